@@ -1,0 +1,130 @@
+-- Trains a character-level GPT on a text file: tide examples/train_gpt.lua [TEXT] [--steps N ...]
+local tide = require "tide"
+
+-- On a GPU, nanoGPT's recipe for Shakespeare. On a CPU, a model small enough to show learning within a minute.
+local on_gpu = tide.default_device() == "cuda"
+local defaults = on_gpu
+    and {layers = 6, heads = 6, width = 384, context = 256, batch = 64, dropout = 0.2, steps = 5000, lr = 1e-3}
+  or {layers = 2, heads = 2, width = 64, context = 64, batch = 16, dropout = 0, steps = 1500, lr = 5e-3}
+local WARMUP_STEPS, EVALUATIONS, SAMPLES = 100, on_gpu and 20 or 10, 3
+local VALIDATION_BATCHES, SAMPLE_LENGTH = on_gpu and 200 or 20, 300
+
+local parser = require("argparse")("tide examples/train_gpt.lua", "Trains a character-level GPT.")
+parser:argument("text", "A UTF-8 file. By default, tide's own docs and sources."):args("?")
+for _, name in ipairs {"layers", "heads", "width", "context", "batch", "dropout", "steps", "lr"} do
+  parser:option("--" .. name, nil, tostring(defaults[name]), tonumber)
+end
+parser:option("--seed", nil, "1", tonumber)
+parser:option("--out", "Where the best weights go.", "gpt.safetensors")
+local args = parser:parse()
+
+local function project_files()
+  local root = (arg[0]:match("^(.*)/") or ".") .. "/.."
+  local quoted, paths = "'" .. root:gsub("'", [['\'']]) .. "'", {}
+  for name in assert(io.popen("cd -- " .. quoted .. " && find README.md docs lua kernels runtime -type f")):lines() do
+    paths[#paths + 1] = (name:find("%.md$") or name:find("%.lua$") or name:find("%.[chu]+$")) and root .. "/" .. name or nil
+  end
+  table.sort(paths, function(a, b) -- by reversed name, which shuffles them so that the held-out end is like the rest
+    return a:gsub("%.%w+$", ""):reverse() .. a < b:gsub("%.%w+$", ""):reverse() .. b
+  end)
+  return paths
+end
+
+tide.seed(args.seed)
+local text = tide.data.text(args.text or project_files())
+text:batch("validation", args.batch, args.context) -- a text that is too short fails now, not at the first evaluation
+
+local config = {
+  vocab = #text.alphabet, context = args.context, layers = args.layers, heads = args.heads, width = args.width,
+  dropout = args.dropout, bias = false,
+}
+local model = tide.models.GPT(config):to(on_gpu and "bf16" or "f32")
+
+local matrices, vectors, count = {}, {}, 0
+for _, parameter in ipairs(model:parameters()) do
+  table.insert(parameter:rank() == 2 and matrices or vectors, parameter)
+  count = count + parameter:numel()
+end
+local groups = {{parameters = matrices, weight_decay = 0.1}, {parameters = vectors, weight_decay = 0}}
+local optimizer = tide.optim.AdamW(groups, {lr = args.lr, betas = {0.9, 0.99}, clip = 1})
+local schedule = tide.optim.schedule {lr = args.lr, final_lr = args.lr / 10, steps = args.steps, warmup = WARMUP_STEPS}
+
+local function loss_on(part, generator)
+  local ids, targets = text:batch(part, args.batch, args.context, {generator = generator})
+  return tide.cross_entropy(model(ids), targets, {overwrite = true})
+end
+
+local train_step = tide.capture(function()
+  optimizer:zero_grad()
+  local loss = loss_on("train")
+  loss:backward()
+  optimizer:step()
+  return loss
+end)
+
+local validation_windows = tide.Generator()
+local validation_step = tide.capture(function()
+  return loss_on("validation", validation_windows)
+end)
+
+local function validation_loss()
+  validation_windows:seed(0) -- the same windows every time
+  local total = 0
+  for _ = 1, VALIDATION_BATCHES do
+    total = total + validation_step()
+  end
+  return (total / VALIDATION_BATCHES):item()
+end
+
+local function sample()
+  local ids = text.validation:narrow(1, 1, 1):to("i64")
+  for _ = 1, SAMPLE_LENGTH do
+    local window = ids:slice(1, -math.min(#ids, args.context)):unsqueeze(1)
+    ids = tide.cat {ids, model(window, {last_only = true})[1]:sample {temperature = 0.8}}
+  end
+  return (text:decode(ids):gsub("[%z\1-\8\11-\31\127]", "?")) -- control characters would drive the terminal
+end
+
+local function evaluating(fn)
+  model:eval()
+  local result = tide.no_grad(fn)
+  model:train()
+  return result
+end
+
+local function save(step)
+  local metadata = {format = "tide char gpt", version = "1", step = tostring(step), alphabet = table.concat(text.alphabet)}
+  for name, value in pairs(config) do
+    metadata[name] = tostring(value)
+  end
+  tide.save(args.out, model:state(), {metadata = metadata})
+end
+
+local device = on_gpu and tide.gpu().name or "the CPU"
+print(("Training %.2fM parameters on %d characters, on %s"):format(count / 1e6, #text.train, device))
+local progress, started, best = tide.Progress(args.steps), tide.clock(), math.huge
+local function every(times, step)
+  return step % math.ceil(args.steps / times) == 0 or step == args.steps
+end
+for step = 1, args.steps do
+  optimizer:set_lr(schedule(step))
+  local loss = train_step()
+  if progress:due(step) then
+    progress:show(step, function(rate)
+      return ("loss %.3f  %.0fk tokens/s"):format(loss:item(), rate * args.batch * args.context / 1e3)
+    end)
+  end
+  if every(EVALUATIONS, step) then
+    local held_out = evaluating(validation_loss)
+    assert(held_out < math.huge, "the loss is no longer finite; try a lower --lr")
+    if held_out < best then
+      best = held_out
+      save(step)
+    end
+    progress:print(("step %d: validation loss %.4f%s"):format(step, held_out, held_out == best and ", saved" or ""))
+  end
+  if every(SAMPLES, step) then
+    progress:print(("--- sample at step %d\n%s\n---"):format(step, evaluating(sample)))
+  end
+end
+print(("Best validation loss %.4f, in %.0f s. Those weights are in %s"):format(best, tide.clock() - started, args.out))

@@ -1,0 +1,261 @@
+// Checks the arguments of attention, and lays out its inputs and results for the kernels.
+#include "kernels/attention/attention.h"
+
+static const char *const alignments[] = {"bottom_right", "top_left", NULL};
+static const char *const families[] = {"best", "mma", NULL};
+
+typedef struct {
+  const tide_tensor *q, *k, *v, *key, *bias, *mask, *alibi, *offsets, *q_offsets, *k_offsets, *q_lengths, *k_lengths;
+  const tide_tensor *grad, *out, *statistics, *lse_grad;
+  double scale, softcap, dropout;
+  tide_integers window;
+  int64_t splits;
+  int align, family;
+  bool causal, deterministic, return_lse, return_mask, wants_bias_grad;
+  const void *generator;
+} attention_args;
+
+static bool is_packed(const attention_args *a) { return a->offsets || a->q_offsets || a->k_offsets; }
+
+static void check_heads(const attention_args *a) {
+  const tide_tensor *q = a->q, *k = a->k, *v = a->v;
+  tide_check_floating(q, "q");
+  tide_check_same_dtype(q, "q", k, "k");
+  tide_check_same_dtype(q, "q", v, "v");
+  int rank = is_packed(a) ? 3 : 4, head = rank - 2;
+  bool fits = q->rank == rank && k->rank == rank && v->rank == rank && q->shape[rank - 1] == k->shape[rank - 1] &&
+              (rank == 3 || q->shape[0] == k->shape[0]);
+  for (int axis = 0; fits && axis <= head; axis++) fits = k->shape[axis] == v->shape[axis];
+  if (!fits)
+    tide_fail("q %s, k %s and v %s must be %s", TIDE_SHAPE_TEXT(q), TIDE_SHAPE_TEXT(k), TIDE_SHAPE_TEXT(v),
+              rank == 3 ? "[total q,H,D], [total k,Hkv,D] and [total k,Hkv,Dv], as offsets are given"
+                        : "[B,Lq,H,D], [B,Lk,Hkv,D] and [B,Lk,Hkv,Dv]");
+  if (k->shape[head] == 0 ? q->shape[head] != 0 : q->shape[head] % k->shape[head] != 0)
+    tide_fail("the %" PRId64 " heads of q must be a multiple of the %" PRId64 " of k", q->shape[head], k->shape[head]);
+  for (const tide_tensor *x = q; x; x = x == q && q != v ? v : NULL)
+    if (x->shape[rank - 1] < 1 || x->shape[rank - 1] > ATTENTION_MAX_HEAD_SIZE)
+      tide_fail("the head size of %s must be from 1 to 256, got shape %s", x == q ? "q" : "v", TIDE_SHAPE_TEXT(x));
+  for (int axis = 0; axis <= head; axis++)
+    if (tide_max(q->shape[axis], k->shape[axis]) > ATTENTION_MAX_ROWS)
+      tide_fail("q %s and k %s may be at most 2^29 long in a dimension", TIDE_SHAPE_TEXT(q), TIDE_SHAPE_TEXT(k));
+  if (q->device == TIDE_CUDA && q->dtype == TIDE_F64) tide_fail("q is f64, which runs only on cpu; use f32 on cuda");
+}
+
+static tide_tensor with_batch(const tide_tensor *x, int rank) {
+  tide_tensor view = *x;
+  int64_t shape[4] = {1};
+  memcpy(shape + 1, x->shape, 3 * sizeof *shape);
+  if (x->rank < rank) tide_try_expand(x, rank, shape, &view);
+  return view;
+}
+
+static int64_t padded_size(const tide_tensor *x) {
+  int64_t unit = x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype) : 1;
+  return tide_ceil_div(x->shape[x->rank - 1], unit) * unit;
+}
+
+// x as [B,L,H,D] with dense heads; on the GPU, aligned and padded with zeros to whole vectors.
+static tide_tensor laid_out(const tide_tensor *x) {
+  tide_tensor view = with_batch(x, 4);
+  int64_t size = view.shape[3], padded = padded_size(x), bytes = x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES : 1;
+  if (size == padded && tide_rows_aligned(&view, bytes)) return view;
+  tide_tensor copy = tide_empty(x->device, x->dtype, TIDE_SHAPE(view.shape[0], view.shape[1], view.shape[2], padded));
+  if (size != padded) tide_fill(&copy, 0);
+  tide_tensor part = tide_narrow(&copy, 3, 0, size);
+  tide_copy(&part, &view);
+  return copy;
+}
+
+// Undoes laid_out, for a result whose last size and rank are those of `like`.
+static tide_tensor as_given(const tide_tensor *x, const tide_tensor *like) {
+  tide_tensor view = tide_narrow(x, 3, 0, like->shape[like->rank - 1]);
+  if (view.shape[3] != x->shape[3]) view = tide_clone(&view, view.dtype);
+  return like->rank == 3 ? tide_select(&view, 0, 0) : view;
+}
+
+static const int32_t *counts(const tide_tensor *x, const char *name, int64_t length) {
+  if (!x) return NULL;
+  tide_check_dtype(x, name, TIDE_I32);
+  tide_check_sizes(x, name, 1, &length);
+  return (const int32_t *)tide_contiguous(x).data;
+}
+
+static void read_sequences(const attention_args *a, attention_job *job) {
+  attention_params *p = &job->params;
+  int64_t sequences = job->q.shape[0];
+  if (is_packed(a)) {
+    if (a->offsets ? a->q_offsets || a->k_offsets : !a->q_offsets || !a->k_offsets)
+      tide_fail("give either offsets, or both q_offsets and k_offsets");
+    const tide_tensor *offsets = a->offsets ? a->offsets : a->q_offsets;
+    if (offsets->rank != 1 || offsets->shape[0] < 1 || offsets->shape[0] > ATTENTION_MAX_ROWS)
+      tide_fail("offsets must be [sequences+1], got %s", TIDE_SHAPE_TEXT(offsets));
+    sequences = offsets->shape[0] - 1;
+    p->q_offsets = counts(offsets, a->offsets ? "offsets" : "q_offsets", sequences + 1);
+    p->k_offsets = a->offsets ? p->q_offsets : counts(a->k_offsets, "k_offsets", sequences + 1);
+  }
+  p->sequences = (int)sequences;
+  p->q_lengths = counts(a->q_lengths, "q_lengths", sequences);
+  p->k_lengths = counts(a->k_lengths, "k_lengths", sequences);
+  p->bad_offsets = tide_fault_site_for(job->q.device, "offsets holds %lld, but must start at 0, never fall, and stay "
+                                                      "within the %lld rows");
+  p->bad_lengths = tide_fault_site_for(job->q.device, "q_lengths or k_lengths holds %lld, for %lld rows");
+}
+
+static tide_tensor over_scores(const tide_tensor *x, const char *name, const attention_job *job) {
+  int64_t shape[] = {job->q.shape[0], job->q.shape[2], job->q.shape[1], job->k.shape[1]};
+  tide_tensor view = {0};
+  int packed = job->params.q_offsets != NULL;
+  if (x && !tide_try_expand(x, 4, shape, &view))
+    tide_fail("%s %s must broadcast to the scores' %s", name, TIDE_SHAPE_TEXT(x),
+              tide_sizes_text(4 - packed, shape + packed).chars);
+  return view;
+}
+
+static void read_score_options(const attention_args *a, attention_job *job) {
+  attention_params *p = &job->params;
+  p->scale = a->scale == -INFINITY ? 1 / sqrt((double)a->q->shape[a->q->rank - 1]) : a->scale;
+  if (!isfinite((float)p->scale)) tide_fail("scale must be finite, got %g", p->scale);
+  if (!(a->softcap >= 0 && isfinite((float)a->softcap))) tide_fail("softcap must be finite and at least 0, got %g", a->softcap);
+  p->softcap = a->softcap;
+  p->dropout = tide_dropout_of(a->dropout, a->key);
+
+  tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;
+  if (window.count != 2 || window.at[0] < -1 || window.at[1] < -1)
+    tide_fail("window must be {left, right}, each a count of keys or -1, got %s", tide_sizes_text(window.count, window.at).chars);
+  p->left = (int)(window.at[0] < 0 ? ATTENTION_UNBOUNDED : tide_min(window.at[0], ATTENTION_UNBOUNDED));
+  p->right = (int)(a->causal ? 0 : window.at[1] < 0 ? ATTENTION_UNBOUNDED : tide_min(window.at[1], ATTENTION_UNBOUNDED));
+  p->top_left = a->align;
+
+  if (a->bias) tide_check_floating(a->bias, "bias");
+  if (a->mask) tide_check_dtype(a->mask, "mask", TIDE_BOOL);
+  job->bias = over_scores(a->bias, "bias", job);
+  job->mask = over_scores(a->mask, "mask", job);
+  if (!a->alibi) return;
+  tide_check_floating(a->alibi, "alibi");
+  tide_tensor slopes = tide_cast(a->alibi, tide_accumulator(job->q.dtype));
+  if (!tide_try_expand(&slopes, TIDE_SHAPE(p->sequences, p->heads), &job->alibi))
+    tide_fail("alibi must be [H] or [B,H], here [%d] or [%d,%d], got %s", p->heads, p->sequences, p->heads,
+              TIDE_SHAPE_TEXT(a->alibi));
+}
+
+static attention_job start_job(const attention_args *a) {
+  check_heads(a);
+  if (a->splits < 0 || a->splits > 1024) tide_fail("splits must be from 1 to 1024, got %" PRId64, a->splits);
+  attention_job job = {laid_out(a->q), laid_out(a->k), laid_out(a->v), .splits = a->splits,
+                       .deterministic = a->deterministic || tide_deterministic, .force_mma = a->family};
+  job.params = (attention_params){.heads = (int)job.q.shape[2], .kv_heads = (int)job.k.shape[2],
+                                  .q_rows = (int)job.q.shape[1], .k_rows = (int)job.k.shape[1],
+                                  .head_size = (int)job.q.shape[3], .value_size = (int)job.v.shape[3], .splits = 1};
+  read_sequences(a, &job);
+  read_score_options(a, &job);
+  return job;
+}
+
+static attention_rows rows_of(const tide_tensor *x) {
+  return (attention_rows){x->data, x->stride[0], x->stride[1], x->stride[2]};
+}
+
+static attention_grid grid_of(const tide_tensor *x) {
+  return (attention_grid){x->data, x->stride[0], x->stride[1], x->stride[2], x->stride[3]};
+}
+
+attention_params attention_params_of(const attention_job *job) {
+  attention_params p = job->params;
+  p.q = rows_of(&job->q), p.k = rows_of(&job->k), p.v = rows_of(&job->v), p.out = rows_of(&job->out);
+  p.dq = rows_of(&job->dq), p.dk = rows_of(&job->dk), p.dv = rows_of(&job->dv), p.grad = rows_of(&job->grad);
+  p.bias = grid_of(&job->bias), p.mask = grid_of(&job->mask);
+  p.bias_grad = grid_of(&job->bias_grad), p.alibi = grid_of(&job->alibi);
+  p.statistics = job->statistics.data, p.lse = job->lse.data, p.lse_grad = job->lse_grad.data;
+  return p;
+}
+
+// Gives the output, the statistics for backward and, if asked, the log-sum-exp [B,H,Lq].
+static void attention_forward(const attention_args *a, tide_tensor *results) {
+  attention_job job = start_job(a);
+  const int64_t *shape = job.q.shape;
+  tide_device device = job.q.device;
+  tide_dtype real = tide_accumulator(job.q.dtype);
+  job.out = tide_empty(device, job.q.dtype, TIDE_SHAPE(shape[0], shape[1], shape[2], job.v.shape[3]));
+  results[1] = job.statistics = tide_empty(device, real, TIDE_SHAPE(shape[0], shape[2], shape[1], 2));
+  if (a->return_lse) {
+    job.lse = tide_empty(device, real, 3, job.statistics.shape);
+    results[2] = is_packed(a) ? tide_select(&job.lse, 0, 0) : job.lse;
+  }
+  if (tide_count(&job.out) > 0) (device == TIDE_CUDA ? tide_attention_forward_gpu : tide_attention_cpu)(&job);
+  results[0] = as_given(&job.out, a->v);
+}
+
+#define SHARED_PARAMETERS                                                                                              \
+  TIDE_OPTION(scale, .fallback = -INFINITY), TIDE_OPTION(causal), TIDE_OPTION(align, .choices = alignments),           \
+      TIDE_OPTION(window), TIDE_OPTION(bias), TIDE_OPTION(mask), TIDE_OPTION(alibi), TIDE_OPTION(softcap),             \
+      TIDE_OPTION(dropout), TIDE_OPTION(offsets), TIDE_OPTION(q_offsets), TIDE_OPTION(k_offsets),                      \
+      TIDE_OPTION(q_lengths), TIDE_OPTION(k_lengths), TIDE_OPTION(splits), TIDE_OPTION(deterministic),                 \
+      TIDE_OPTION(return_lse), TIDE_OPTION(return_mask), TIDE_OPTION(family, .choices = families),                     \
+      TIDE_OPTION(generator)
+TIDE_OP(attention_forward, attention_args, TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v), TIDE_OPTIONAL(key), SHARED_PARAMETERS)
+
+// If q, k and v lie side by side in the rows of one tensor, their gradients go side by side in one buffer, which
+// autograd then passes on whole.
+static bool mirror_packed_qkv(attention_job *job) {
+  const tide_tensor *inputs[] = {&job->q, &job->k, &job->v};
+  tide_tensor *grads[] = {&job->dq, &job->dk, &job->dv};
+  int64_t starts[4] = {0};
+  for (int i = 0; i < 3; i++) {
+    const tide_tensor *x = inputs[i];
+    if (x->storage != job->q.storage || x->shape[1] != job->q.shape[1] || x->data != tide_element(&job->q, starts[i]))
+      return false;
+    starts[i + 1] = starts[i] + x->shape[2] * x->shape[3];
+  }
+  tide_tensor buffer = tide_empty(job->q.device, job->q.dtype, TIDE_SHAPE(job->q.shape[0], job->q.shape[1], starts[3]));
+  for (int i = 0; i < 3; i++) {
+    tide_tensor part = tide_narrow(&buffer, 2, starts[i], starts[i + 1] - starts[i]);
+    *grads[i] = tide_reshape(&part, 4, inputs[i]->shape);
+  }
+  return true;
+}
+
+static tide_tensor output_like(const tide_tensor *x, const char *name, const attention_args *a) {
+  tide_tensor expected = *a->q;
+  expected.shape[expected.rank - 1] = a->v->shape[expected.rank - 1];
+  tide_check_same_dtype(x, name, a->q, "q");
+  tide_check_sizes(x, name, expected.rank, expected.shape);
+  return laid_out(x);
+}
+
+// Gives the gradients of q, k and v and, if it is wanted, one that broadcasts from the bias's.
+static void attention_backward(const attention_args *a, tide_tensor *results) {
+  attention_job job = start_job(a);
+  tide_dtype real = tide_accumulator(job.q.dtype);
+  int64_t scores[] = {job.q.shape[0], job.q.shape[2], job.q.shape[1], job.k.shape[1]};
+  job.grad = output_like(a->grad, "grad", a);
+  job.out = output_like(a->out, "out", a);
+  tide_check_dtype(a->statistics, "statistics", real);
+  tide_check_sizes(a->statistics, "statistics", TIDE_SHAPE(scores[0], scores[1], scores[2], 2));
+  job.statistics = tide_rows_aligned(a->statistics, 2 * tide_dtype_size(real)) ? tide_contiguous(a->statistics)
+                                                                                : tide_clone(a->statistics, real);
+  if (a->lse_grad) {
+    tide_check_dtype(a->lse_grad, "lse_grad", real);
+    tide_check_sizes(a->lse_grad, "lse_grad", 3 - is_packed(a), scores + is_packed(a));
+    job.lse_grad = tide_contiguous(a->lse_grad);
+  }
+  if (a->wants_bias_grad && a->bias) {
+    // The GPU sums over a broadcast with atomics, in any order. To be deterministic, each score gets its own place.
+    bool apart = job.deterministic && job.q.device == TIDE_CUDA;
+    results[3] = tide_zeros(job.q.device, real, apart ? 4 : a->bias->rank, apart ? scores : a->bias->shape);
+    job.bias_grad = over_scores(&results[3], "bias", &job);
+  }
+  if (!mirror_packed_qkv(&job)) {
+    job.dq = tide_empty_like(&job.q, job.q.dtype);
+    job.dk = tide_empty_like(&job.k, job.q.dtype);
+    job.dv = tide_empty_like(&job.v, job.q.dtype);
+  }
+  if (tide_count(&job.q) > 0 && tide_count(&job.k) > 0) {
+    (job.q.device == TIDE_CUDA ? tide_attention_backward_gpu : tide_attention_cpu)(&job);
+  } else {
+    tide_fill(&job.dq, 0), tide_fill(&job.dk, 0), tide_fill(&job.dv, 0);
+  }
+  results[0] = as_given(&job.dq, a->q), results[1] = as_given(&job.dk, a->k), results[2] = as_given(&job.dv, a->v);
+}
+TIDE_OP(attention_backward, attention_args, TIDE_ARG(grad), TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v), TIDE_ARG(out),
+        TIDE_ARG(statistics), TIDE_OPTIONAL(key), TIDE_OPTIONAL(lse_grad), TIDE_OPTIONAL(wants_bias_grad),
+        SHARED_PARAMETERS)

@@ -1,0 +1,21 @@
+#ifndef TIDE_ATTENTION_H
+#define TIDE_ATTENTION_H
+
+#include "kernels/attention/params.h"
+#include "kernels/common/host.h"
+
+// A checked call. Tensors have the four dimensions of params.h, and a missing one has no storage. On the GPU, heads
+// are padded to whole vectors and aligned.
+typedef struct {
+  tide_tensor q, k, v, out, grad, dq, dk, dv, bias, mask, bias_grad, alibi, statistics, lse, lse_grad;
+  attention_params params; // attention_params_of fills in the tensors
+  int64_t splits;          // 0 to choose
+  bool deterministic, force_mma;
+} attention_job;
+
+attention_params attention_params_of(const attention_job *job);
+void tide_attention_cpu(const attention_job *job); // backward if it has a gradient
+void tide_attention_forward_gpu(const attention_job *job);
+void tide_attention_backward_gpu(const attention_job *job);
+
+#endif

@@ -1,0 +1,15 @@
+// What the host sides of the two GPU kernel families share.
+#ifndef TIDE_ATTENTION_GPU_H
+#define TIDE_ATTENTION_GPU_H
+
+#include "kernels/attention/attention.h"
+
+// A kernel with the constants of scores.cuh defined, to which a family adds its own.
+tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry);
+// How many tiles of `rows` cover the queries, or by key the keys, of one head. Packed input gets an upper bound.
+int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows);
+
+void attention_forward_mma(const attention_job *job);
+void attention_backward_mma(const attention_job *job, const attention_params *p, bool by_key);
+
+#endif

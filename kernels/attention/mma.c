@@ -1,0 +1,83 @@
+// Chooses tiles for the mma.sync kernels, which run on every card from sm_80 up.
+#include "kernels/attention/gpu.h"
+
+enum { STRIP = 16, COLUMN_UNIT = 32, ROW_PADDING_BYTES = 16, MAX_SPLITS = 128 };
+
+static int64_t round_up(int64_t value, int64_t unit) { return tide_ceil_div(value, unit) * unit; }
+
+// Of one row of a key tile and one of a value tile.
+static int64_t row_pair_bytes(const attention_job *job, int64_t size, int64_t value_size) {
+  return (size + value_size) * tide_dtype_size(job->q.dtype) + INT64_C(2) * ROW_PADDING_BYTES;
+}
+
+// Splits the keys when the queries alone would leave much of the GPU idle.
+static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t resident, int64_t tile_keys) {
+  const attention_params *p = &job->params;
+  int64_t keys = tide_min(p->k_rows, (int64_t)p->left + p->right + p->q_rows), slots = resident * tide_gpu()->multiprocessors;
+  if (job->splits) return job->splits;
+  return tide_max(1, tide_min(tide_min(slots / blocks, keys / (4 * tile_keys)), MAX_SPLITS));
+}
+
+void attention_forward_mma(const attention_job *job) {
+  attention_params p = attention_params_of(job);
+  int64_t size = round_up(p.head_size, COLUMN_UNIT), value_size = round_up(p.value_size, COLUMN_UNIT);
+  bool half = tide_is_half(job->q.dtype), dropout = p.dropout.key;
+  tide_kernel kernel = attention_kernel(job, "kernels/attention/mma_forward.cu", "attention_forward");
+
+  // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
+  int64_t group = p.heads / p.kv_heads;
+  if (p.q_offsets || dropout || p.q_rows * group > 4 * STRIP) group = 1;
+  int64_t rows = p.q_rows * group, strips = kernel.tuned && rows > 4 * STRIP && !(dropout && size > 64) ? 2 : 1;
+  int64_t warps = tide_min(4, tide_power_of_two_above(tide_ceil_div(rows, STRIP))), keys = half && warps > 1 ? 64 : 32;
+  int64_t bytes = 0;
+  for (;; *(keys > 32 ? &keys : &warps) /= 2) {
+    bytes = warps * strips * STRIP * (size * tide_dtype_size(job->q.dtype) + ROW_PADDING_BYTES) +
+            keys * row_pair_bytes(job, size, value_size);
+    if (bytes <= tide_gpu()->shared_bytes) break;
+  }
+  int64_t tile_rows = warps * strips * STRIP;
+  int64_t tiles = group > 1 ? p.sequences * tide_ceil_div(rows, tile_rows) : attention_tiles(&p, false, tile_rows);
+  int64_t blocks = tiles * p.heads / group, resident = tide_min(tide_gpu()->shared_bytes / (bytes + 1024), 8 / warps);
+  p.splits = (int)choose_splits(job, blocks, tide_max(resident, 1), keys);
+
+  attention_params whole = p;
+  if (p.splits > 1) {
+    tide_tensor parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->out)));
+    p.out.data = whole.grad.data = parts.data;
+    p.statistics = whole.row_terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->statistics))).data;
+    p.lse = NULL;
+  }
+  TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
+              TIDE_INT("STRIPS", strips), TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group), TIDE_INT("SPLIT", p.splits > 1));
+  kernel.blocks = blocks * p.splits, kernel.threads = (int)warps * TIDE_WARP, kernel.shared_bytes = (int)bytes;
+  tide_launch(&kernel, &p);
+  if (p.splits == 1) return;
+  kernel.entry = "attention_combine";
+  kernel.blocks = tide_count(&job->statistics) / 2, kernel.threads = TIDE_WARP, kernel.shared_bytes = 0;
+  tide_launch(&kernel, &whole);
+}
+
+void attention_backward_mma(const attention_job *job, const attention_params *p, bool by_key) {
+  int64_t element = tide_dtype_size(job->q.dtype);
+  int64_t size = round_up(p->head_size, COLUMN_UNIT), value_size = round_up(p->value_size, COLUMN_UNIT);
+  // Wide heads have more sums than one warp has registers, so two warps take the same rows and half the columns each.
+  int64_t halves = by_key && size + value_size > 256 ? 2 : 1;
+  size = round_up(size, halves * COLUMN_UNIT), value_size = round_up(value_size, halves * COLUMN_UNIT);
+  tide_kernel kernel = attention_kernel(job, "kernels/attention/mma_backward.cu", "attention_backward");
+
+  int64_t strips = kernel.tuned && size == 64 && !p->dropout.key ? 2 : 1, own = element == 2 && halves == 1 ? 128 : 64;
+  int64_t walked = element == 2 ? 64 : 32, stages = 2, bytes = 0;
+  for (;; *(own > walked ? &own : walked > STRIP ? &walked : &stages) /= 2) {
+    bytes = (own + stages * walked) * row_pair_bytes(job, size, value_size) + stages * walked * 4 * (int64_t)sizeof(float) +
+            (by_key && p->dq.data ? own * (walked * element + ROW_PADDING_BYTES) : 0);
+    if (bytes <= tide_gpu()->shared_bytes) break;
+  }
+  int64_t warps = own / (strips * STRIP) * halves, step = tide_min(walked, kernel.tuned && strips == 1 && !p->dropout.key ? 64 : 32);
+  TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
+              TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked), TIDE_INT("STEP", step),
+              TIDE_INT("STAGES", stages), TIDE_INT("BY_KEY", by_key), TIDE_INT("ADDS_DQ", by_key && p->dq.data),
+              TIDE_INT("BIAS_GRAD", by_key && p->bias_grad.data));
+  kernel.blocks = attention_tiles(p, by_key, own) * (by_key ? p->kv_heads : p->heads);
+  kernel.threads = (int)warps * TIDE_WARP, kernel.shared_bytes = (int)bytes;
+  tide_launch(&kernel, p);
+}

@@ -1,0 +1,112 @@
+// Attention forward through mma.sync: out = softmax(scores) v, and each row's statistics.
+//
+// Tile    A block owns WARPS * STRIPS * 16 rows and walks the keys KEYS at a time. A row is a query of one head or,
+//         with GROUP above 1, of each of the heads that share keys in turn.
+// Copies  The values arrive while the scores are made, and the next keys while the values are summed.
+// Splits  With SPLIT, a block takes one part of the keys and writes f32 results, which attention_combine merges.
+// Invariants
+//   - Rows that are not used are never read: their tiles hold zeros, because 0 * NaN is NaN.
+//   - A query that sees no key yields 0.
+#include "kernels/attention/mma.cuh"
+
+constexpr int WARP_ROWS = 16 * STRIPS, ROWS = WARPS * WARP_ROWS;
+
+struct Shared {
+  SharedTile<ROWS, D> q;
+  SharedTile<KEYS, D> k;
+  SharedTile<KEYS, DV> v;
+};
+
+TIDE_SHARED i64 statistics_per_part(const attention_params &p) { return i64(PACKED ? 1 : p.sequences) * p.heads * p.q_rows; }
+
+KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
+  extern __shared__ Shared shared[];
+  int splits = SPLIT ? p.splits : 1, part = blockIdx.x % splits;
+  Work work = find_work(p, blockIdx.x / splits, gridDim.x / splits, p.heads / GROUP);
+  auto [s, first] = find_tile(p, false, work.tile, ROWS, true, GROUP);
+  if (first >= s.q.owned * GROUP) return;
+  int head = work.head * GROUP, kv_head = head / (p.heads / p.kv_heads), warp_row = threadIdx.x / WARP * WARP_ROWS;
+
+  attention_range reach = reach_of_rows(p, s, false, first / GROUP, (first + ROWS - 1) / GROUP);
+  int start = reach.first / KEYS * KEYS, share = (max(reach.end - start, 0) + splits * KEYS - 1) / (splits * KEYS) * KEYS;
+  start += part * share;
+  int end = min(reach.end, start + share);
+  attention_range inner = common_reach(p, s, false, (first + warp_row) / GROUP, (first + warp_row + WARP_ROWS - 1) / GROUP);
+
+  Rows rows[STRIPS];
+  UNROLL for (int m = 0; m < STRIPS; m++) {
+    rows[m] = strip_rows(first + warp_row + 16 * m, head);
+    UNROLL for (int r = 0; r < 2; r++) rows[m].head[r] += rows[m].position[r] % GROUP, rows[m].position[r] /= GROUP;
+  }
+  auto fetch_keys = [&](auto &tile, const attention_rows &x, int size, int key) {
+    tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
+  };
+  if (start < end) {
+    shared->q.fetch_from(s.q.used * GROUP - first, p.head_size, [&](int row) {
+      return row_at<T>(p.q, s, s.q.start + (first + row) / GROUP, head + (first + row) % GROUP);
+    });
+    fetch_keys(shared->k, p.k, p.head_size, start);
+  }
+
+  tide_key dropout_key = DROPOUT ? *p.dropout.key : tide_key{};
+  Softmax softmax[STRIPS];
+  float out[STRIPS][DV / 8][4] = {};
+  for (int key = start; key < end; key += KEYS) {
+    await_copies();
+    fetch_keys(shared->v, p.v, p.value_size, key);
+    float scores[STRIPS][KEYS / 8][4] = {};
+    multiply_rows(scores, shared->q, warp_row, shared->k, 0);
+    await_copies();
+    if (key + KEYS < end) fetch_keys(shared->k, p.k, p.head_size, key + KEYS);
+
+    UNROLL for (int m = 0; m < STRIPS; m++) {
+      float slopes[KEYS / 8][4], shrink[2];
+      change_scores<false>(scores[m], slopes, p, s, rows[m], key);
+      if (key < inner.first || key + KEYS > inner.end) hide_unreached<false>(scores[m], p, s, rows[m], key);
+      softmax[m].step(scores[m], score_to_log2(p), shrink);
+      scale_rows(out[m], shrink);
+      if (DROPOUT)
+        each_dropout_choice<false, KEYS / 8>(p, dropout_key, s, rows[m], key, [&](int block, int i, bool kept) {
+          if (!kept) scores[m][block][i] = 0;
+        });
+    }
+    multiply_scores(out, scores, shared->v, 0, 0);
+  }
+
+  using Out = Choose<SPLIT, f32, T>;
+  i64 earlier = part * statistics_per_part(p);
+  UNROLL for (int m = 0; m < STRIPS; m++) {
+    float factor[2];
+    softmax[m].finish(p, s, rows[m], earlier, factor);
+    UNROLL for (int r = 0; r < 2; r++) {
+      Out *row = row_at<Out>(p.out, s, s.q.start + rows[m].position[r], rows[m].head[r]) + earlier * p.value_size;
+      store_row(rows[m].position[r] < s.q.owned ? row : nullptr, p.value_size, out[m], r, factor[r]);
+    }
+  }
+}
+
+#if SPLIT
+// One warp merges one query's parts, whose outputs are in `grad` and statistics in `row_terms`.
+KERNEL(attention_combine, attention_params, WARP) {
+  i64 index = blockIdx.x, token = index / p.heads, count = statistics_per_part(p);
+  i64 row = (token / p.q_rows * p.heads + index % p.heads) * p.q_rows + token % p.q_rows;
+  const float2 *parts = static_cast<const float2 *>(p.row_terms) + row;
+  float most = -INFINITY, sum = 0;
+  for (int part = threadIdx.x; part < p.splits; part += WARP) most = fmaxf(most, parts[part * count].x);
+  most = team_max<WARP>(most);
+  auto weight = [&](float2 part) { return part.y == 0 ? 0 : part.y * fast_exp2((part.x - most) * score_to_log2(p)); };
+  for (int part = threadIdx.x; part < p.splits; part += WARP) sum += weight(parts[part * count]);
+  sum = team_sum<WARP>(sum);
+  for (int column = 4 * threadIdx.x; column < p.value_size; column += 4 * WARP) {
+    float out[4] = {};
+#pragma unroll 4
+    for (int part = 0; part < p.splits; part++) {
+      float values[4], share = sum == 0 ? 0 : weight(parts[part * count]) / sum;
+      load<f32>(values, p.grad.data, (part * count + index) * p.value_size + column);
+      UNROLL for (int i = 0; i < 4; i++) out[i] += share * values[i];
+    }
+    store<T>(p.out.data, index * p.value_size + column, out);
+  }
+  if (threadIdx.x == 0) store_statistics(p, row, 0, most, sum);
+}
+#endif

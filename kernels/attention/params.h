@@ -1,0 +1,112 @@
+// What every attention kernel is given, and the rules that the CPU and the GPU share: which rows belong to a sequence,
+// which keys a query sees, and which scores dropout keeps.
+#ifndef TIDE_ATTENTION_PARAMS_H
+#define TIDE_ATTENTION_PARAMS_H
+
+#include "kernels/common/philox.h"
+
+enum { ATTENTION_MAX_HEAD_SIZE = 256, ATTENTION_MAX_ROWS = 1 << 29, ATTENTION_UNBOUNDED = 1 << 30 };
+
+// [B,L,H,D] with D dense. Packed input is one batch entry that all sequences share.
+typedef struct {
+  void *data;
+  int64_t batch, row, head;
+} attention_rows;
+
+// [B,H,Lq,Lk]
+typedef struct {
+  void *data;
+  int64_t batch, head, query, key;
+} attention_grid;
+
+typedef struct {
+  attention_rows q, k, v, out, grad, dq, dk, dv;
+  attention_grid bias, mask, bias_grad, alibi;
+  const int32_t *q_offsets, *k_offsets, *q_lengths, *k_lengths;
+  // Each [B,H,Lq]. A row's largest score and its sum of exponentials stay apart: beside a huge score, the logarithm of
+  // the sum would be rounded away.
+  void *statistics, *lse, *lse_grad;
+  void *row_terms; // what backward needs of each query: see RowTerms
+  int sequences, heads, kv_heads, q_rows, k_rows, head_size, value_size;
+  int left, right, top_left; // causal is right = 0
+  int splits;
+  double scale, softcap;
+  tide_dropout dropout;
+  tide_fault_site bad_offsets, bad_lengths;
+} attention_params;
+
+// One side of a sequence. Rows from `used` up to `owned` are never read, and their results are 0.
+typedef struct {
+  int start, used, owned;
+} attention_span;
+
+typedef struct {
+  int index, batch;
+  attention_span q, k;
+  int shift; // query i lines up with key i + shift
+} attention_sequence;
+
+// Packed input has one more sequence, with nothing used, which owns the rows past the last offset.
+TIDE_SHARED attention_span attention_span_of(const attention_params *p, const int32_t *offsets, const int32_t *lengths,
+                                             int rows, int index) {
+  attention_span span = {0, rows, rows};
+  if (offsets) {
+    bool spare = index == p->sequences;
+    int start = offsets[index], end = spare ? rows : offsets[index + 1];
+    bool bad_start = start < 0 || start > rows || (index == 0 && start != 0);
+    if (bad_start || end < start || end > rows) {
+      tide_report(p->bad_offsets, bad_start ? start : end, rows);
+      start = end = 0;
+    }
+    span.start = start, span.owned = end - start, span.used = spare ? 0 : span.owned;
+  }
+  if (lengths && index < p->sequences) {
+    int length = lengths[index];
+    if (length < 0 || length > span.owned) tide_report(p->bad_lengths, length, span.owned);
+    span.used = length < 0 || length > span.owned ? 0 : length;
+  }
+  return span;
+}
+
+TIDE_SHARED attention_sequence attention_sequence_at(const attention_params *p, int index) {
+  attention_sequence s = {index, p->q_offsets ? 0 : index, attention_span_of(p, p->q_offsets, p->q_lengths, p->q_rows, index),
+                          attention_span_of(p, p->k_offsets, p->k_lengths, p->k_rows, index), 0};
+  s.shift = p->top_left ? 0 : s.k.used - s.q.used;
+  return s;
+}
+
+typedef struct {
+  int first, end;
+} attention_range;
+
+// The keys that query `position` sees or, by key, the queries that see key `position`.
+TIDE_SHARED attention_range attention_reach(const attention_params *p, const attention_sequence *s, bool by_key,
+                                            int position) {
+  int centre = by_key ? position - s->shift : position + s->shift, limit = by_key ? s->q.used : s->k.used;
+  int back = by_key ? p->right : p->left, ahead = by_key ? p->left : p->right;
+  attention_range range = {centre > back ? centre - back : 0, centre < limit - ahead ? centre + ahead + 1 : limit};
+  if (position >= (by_key ? s->k.used : s->q.used)) range.end = 0;
+  return range;
+}
+
+TIDE_SHARED int64_t attention_row_offset(const attention_rows *x, int batch, int row, int head) {
+  return batch * x->batch + row * x->row + head * x->head;
+}
+
+TIDE_SHARED int64_t attention_grid_offset(const attention_grid *x, const attention_sequence *s, int head, int query,
+                                          int key) {
+  return s->batch * x->batch + head * x->head + (s->q.start + query) * x->query + (s->k.start + key) * x->key;
+}
+
+TIDE_SHARED int64_t attention_statistic_offset(const attention_params *p, const attention_sequence *s, int head, int query) {
+  return ((int64_t)s->batch * p->heads + head) * p->q_rows + s->q.start + query;
+}
+
+// One draw serves the eight scores of a 16 x 16 block that one lane of a tensor core holds: word (2 b + a) has those
+// of query 8 a + lane / 4, and keys 8 b + 2 (lane % 4) and the next.
+TIDE_SHARED tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_head, int query_block, int key_block, int lane) {
+  key.offset += (uint64_t)sequence_head << 32;
+  return tide_philox(key, (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane), TIDE_DROPOUT_ROUNDS);
+}
+
+#endif

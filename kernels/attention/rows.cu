@@ -1,0 +1,28 @@
+// The step before attention's backward: a TEAM of threads finds one query's RowTerms, and clears its sums of dq.
+#include "kernels/attention/params.h"
+#include "kernels/attention/row_terms.cuh"
+#include "kernels/common/device.cuh"
+
+KERNEL(attention_prepare, attention_params, 256) {
+  constexpr int WIDTH = 16 / sizeof(T);
+  i64 index = global_thread() / TEAM, token = index / p.heads;
+  int head = index - token * p.heads, batch = token / p.q_rows, query = token - i64(batch) * p.q_rows;
+  int member = threadIdx.x % TEAM;
+  bool active = batch < (p.q_offsets ? 1 : p.sequences);
+  float mean = 0;
+  for (int column = member * WIDTH; active && column < p.value_size; column += TEAM * WIDTH) {
+    float out[WIDTH], grad[WIDTH];
+    load<T>(out, p.out.data, attention_row_offset(&p.out, batch, query, head) + column);
+    load<T>(grad, p.grad.data, attention_row_offset(&p.grad, batch, query, head) + column);
+    UNROLL for (int i = 0; i < WIDTH; i++) mean += out[i] * grad[i];
+  }
+  mean = team_sum<TEAM>(mean);
+  for (int column = member * 4; active && p.dq.data && column < p.head_size; column += TEAM * 4)
+    static_cast<float4 *>(p.dq.data)[(index * p.head_size + column) / 4] = {};
+  if (!active || member > 0) return;
+  i64 row = (i64(batch) * p.heads + head) * p.q_rows + query;
+  float2 statistics = static_cast<const float2 *>(p.statistics)[row];
+  if (p.lse_grad) mean -= static_cast<const float *>(p.lse_grad)[row];
+  static_cast<RowTerms *>(p.row_terms)[row] =
+      statistics.y == 0 ? RowTerms{0, INFINITY, 0} : RowTerms{statistics.x, log2f(statistics.y), mean};
+}

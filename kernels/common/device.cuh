@@ -1,0 +1,182 @@
+// Element types, vector loads and stores, and sums across threads. The types are named as the dtypes are.
+#pragma once
+#include "kernels/common/shared.h"
+
+using u8 = uint8_t;
+using i32 = int32_t;
+using i64 = int64_t;
+using f32 = float;
+using f64 = double;
+struct f16 {
+  uint16_t bits;
+};
+struct bf16 {
+  uint16_t bits;
+};
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T> constexpr bool is_floating = is_half<T> || is_same<T, f32> || is_same<T, f64>;
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = ~0U;
+constexpr float LOG2E = 1.4426950408889634F, LN2 = 0.6931471805599453F;
+
+#define KERNEL(name, params_type, ...)                                                                                 \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p)
+#define UNROLL _Pragma("unroll")
+
+TIDE_SHARED i64 global_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// Two floats rounded to half precision, the first in the low bits.
+template <class Half> TIDE_SHARED uint32_t pack(float low, float high) {
+  uint32_t bits = 0;
+  if constexpr (is_same<Half, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  if constexpr (is_same<Half, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// By the rules of runtime/dtype.h.
+template <class To, class From> TIDE_SHARED To convert(From value) {
+  if constexpr (is_same<To, From>) {
+    return value;
+  } else if constexpr (is_same<From, bf16>) {
+    return convert<To>(__uint_as_float(uint32_t(value.bits) << 16));
+  } else if constexpr (is_same<From, f16>) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return convert<To>(wide);
+  } else if constexpr (is_half<To>) {
+    return {uint16_t(pack<To>(float(value), 0))};
+  } else if constexpr (is_floating<From> && !is_floating<To> && !is_same<To, bool>) {
+    return To(value == value ? i64(value) : 0);
+  } else {
+    return To(value);
+  }
+}
+
+template <class Half> TIDE_SHARED float2 unpack(uint32_t bits) {
+  if constexpr (is_same<Half, bf16>) return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U)};
+  return {convert<float>(Half{uint16_t(bits)}), convert<float>(Half{uint16_t(bits >> 16)})};
+}
+
+// N neighbouring elements that move as one. Their address must be a multiple of their size, or of 16.
+template <class T, int N> union alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+  uint32_t pairs[is_half<T> ? N / 2 + (N < 2) : 1];
+};
+template <class T> union Vector<T, 1> { T at[1]; };
+template <> union alignas(2) Vector<u8, 2> { u8 at[2]; };
+template <> union alignas(2) Vector<bool, 2> { bool at[2]; };
+
+template <class T, int N> TIDE_SHARED Vector<T, N> fetch(const void *base, i64 offset) {
+  return *reinterpret_cast<const Vector<T, N> *>(static_cast<const T *>(base) + offset);
+}
+
+template <class T, int N, class To> TIDE_SHARED void widen(To (&to)[N], const Vector<T, N> &from) {
+  if constexpr (is_half<T> && N > 1 && !is_same<T, To>) {
+    UNROLL for (int i = 0; i < N; i += 2) {
+      float2 pair = unpack<T>(from.pairs[i / 2]);
+      to[i] = convert<To>(pair.x), to[i + 1] = convert<To>(pair.y);
+    }
+  } else {
+    UNROLL for (int i = 0; i < N; i++) to[i] = convert<To>(from.at[i]);
+  }
+}
+
+template <class T, int N, class From> TIDE_SHARED Vector<T, N> narrow(const From (&from)[N]) {
+  Vector<T, N> to;
+  if constexpr (is_half<T> && N > 1 && !is_same<T, From>) {
+    UNROLL for (int i = 0; i < N; i += 2) to.pairs[i / 2] = pack<T>(float(from[i]), float(from[i + 1]));
+  } else {
+    UNROLL for (int i = 0; i < N; i++) to.at[i] = convert<T>(from[i]);
+  }
+  return to;
+}
+
+template <class T, int N, class To> TIDE_SHARED void load(To (&to)[N], const void *base, i64 offset) {
+  widen(to, fetch<T, N>(base, offset));
+}
+
+template <class T, int N, class From> TIDE_SHARED void store(void *base, i64 offset, const From (&from)[N]) {
+  *reinterpret_cast<Vector<T, N> *>(static_cast<T *>(base) + offset) = narrow<T>(from);
+}
+
+template <class T, class To> TIDE_SHARED To load_one(const void *base, i64 offset) {
+  return convert<To>(static_cast<const T *>(base)[offset]);
+}
+
+template <class T, class From> TIDE_SHARED void store_one(void *base, i64 offset, From value) {
+  static_cast<T *>(base)[offset] = convert<T>(value);
+}
+
+TIDE_SHARED float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The hardware's exponential is exact enough for a result that is rounded to half precision.
+template <class Result, class Real> TIDE_SHARED Real exp_for(Real x) {
+  if constexpr (is_half<Result> && is_same<Real, float>) return fast_exp2(x * LOG2E);
+  return exp(x);
+}
+
+// Both add a vector, at an address that is a multiple of its size.
+TIDE_SHARED void atomic_add(float *to, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
+#else
+  atomicAdd(to, first), atomicAdd(to + 1, second);
+#endif
+}
+
+TIDE_SHARED void atomic_add(float *to, const float (&values)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3])
+               : "memory");
+#else
+  UNROLL for (int i = 0; i < 4; i++) atomicAdd(to + i, values[i]);
+#endif
+}
+
+// Combines each value over a team of TEAM neighbouring threads, and gives all of them the results. TEAM is a power of
+// two below a warp, or whole warps. Every thread of the block must call it.
+template <int TEAM, class T, int N, class Combine> TIDE_SHARED void across_team(T (&values)[N], Combine combine) {
+  UNROLL for (int distance = (TEAM < WARP ? TEAM : WARP) / 2; distance > 0; distance /= 2) {
+    UNROLL for (int i = 0; i < N; i++) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
+  }
+  if constexpr (TEAM > WARP) {
+    __shared__ T of_warp[N][WARP];
+    int first = threadIdx.x / TEAM * (TEAM / WARP);
+    __syncthreads();
+    UNROLL for (int i = 0; i < N; i++) {
+      if (threadIdx.x % WARP == 0) of_warp[i][threadIdx.x / WARP] = values[i];
+    }
+    __syncthreads();
+    UNROLL for (int i = 0; i < N; i++) {
+      values[i] = of_warp[i][first];
+      UNROLL for (int warp = 1; warp < TEAM / WARP; warp++) values[i] = combine(values[i], of_warp[i][first + warp]);
+    }
+  }
+}
+
+template <int TEAM, class T, int N> TIDE_SHARED void team_sums(T (&values)[N]) {
+  across_team<TEAM>(values, [](T a, T b) { return a + b; });
+}
+
+template <int TEAM, class T> TIDE_SHARED T team_sum(T value) {
+  T values[] = {value};
+  team_sums<TEAM>(values);
+  return values[0];
+}
+
+template <int TEAM, class T> TIDE_SHARED T team_max(T value) {
+  T values[] = {value};
+  across_team<TEAM>(values, [](T a, T b) { return fmax(a, b); });
+  return values[0];
+}

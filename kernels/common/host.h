@@ -1,0 +1,62 @@
+// What the host side of every op uses: the runtime, common checks, and the ops that others are built from.
+#ifndef TIDE_HOST_H
+#define TIDE_HOST_H
+
+#include <inttypes.h>
+#include <omp.h>
+#include <string.h>
+
+#include "kernels/common/philox.h"
+#include "runtime/device.h"
+#include "runtime/gpu.h"
+#include "runtime/op.h"
+#include "runtime/storage.h"
+#include "runtime/tensor.h"
+
+enum { TIDE_VECTOR_BYTES = 16, TIDE_WARP = 32, TIDE_THREADS = 256 };
+enum { TIDE_PARALLEL_WORK = 1 << 15 }; // elements; less is not worth waking the CPU's threads
+
+void tide_check_floating(const tide_tensor *x, const char *name);
+void tide_check_ids(const tide_tensor *x, const char *name); // an integer dtype
+void tide_check_dtype(const tide_tensor *x, const char *name, tide_dtype dtype);
+void tide_check_same_dtype(const tide_tensor *a, const char *a_name, const tide_tensor *b, const char *b_name);
+void tide_check_sizes(const tide_tensor *x, const char *name, int rank, const int64_t *shape);
+// Refuses an expanded, transposed or sliced tensor where a kernel walks raw memory.
+void tide_check_dense(const tide_tensor *x, const char *name);
+const tide_key *tide_key_of(const tide_tensor *key);
+tide_dropout tide_dropout_of(double probability, const tide_tensor *key);
+
+void tide_copy(const tide_tensor *to, const tide_tensor *from); // broadcasts and converts, on one device
+void tide_fill(const tide_tensor *x, double value);
+tide_tensor tide_zeros(tide_device device, tide_dtype dtype, int rank, const int64_t *shape);
+tide_tensor tide_clone(const tide_tensor *x, tide_dtype dtype); // contiguous
+// These give x itself or a view of it where they can, and else a copy.
+tide_tensor tide_contiguous(const tide_tensor *x);
+tide_tensor tide_cast(const tide_tensor *x, tide_dtype dtype);
+tide_tensor tide_reshape(const tide_tensor *x, int rank, const int64_t *shape);
+tide_tensor tide_around(const tide_tensor *x, int axis); // [before,axis,after]
+tide_tensor tide_rows(const tide_tensor *x);             // [everything else,last], with dense rows
+
+// Sums the middle axis of [before,length,after] into `sums`, which is contiguous.
+void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate);
+
+tide_strided tide_strided_of(const tide_tensor *x); // of no tensor too
+// Whether kernels may move the last axis `width` elements at a time. True for no tensor.
+bool tide_moves_in_vectors(const tide_tensor *x, int64_t width);
+int64_t tide_power_of_two_above(int64_t value); // the least that is no smaller
+int64_t tide_full_gpu_threads(void);
+#define TIDE_DEFINE(kernel, ...) tide_define_more(kernel, (const tide_define[]){__VA_ARGS__, {0}})
+void tide_define_more(tide_kernel *kernel, const tide_define *more);
+
+// For CPU kernels: one row of a [rows,columns] tensor as doubles, and `count` doubles for each OpenMP thread.
+void tide_load_row(double *to, const tide_tensor *x, int64_t row);
+void tide_store_row(const tide_tensor *x, int64_t row, const double *from);
+double *tide_thread_buffers(int64_t count);
+static inline double *tide_my_buffer(double *buffers, int64_t count) { return buffers + omp_get_thread_num() * count; }
+double tide_read(const tide_tensor *x, int64_t offset);
+int64_t tide_read_integer(const tide_tensor *x, int64_t offset);
+void tide_write(const tide_tensor *x, int64_t offset, double value);
+// Drops from `count` values that start at `first` in the tensor's row-major order.
+void tide_drop(double *values, int64_t count, tide_dropout dropout, int64_t first);
+
+#endif

@@ -1,0 +1,17 @@
+#ifndef TIDE_CROSS_ENTROPY_PARAMS_H
+#define TIDE_CROSS_ENTROPY_PARAMS_H
+
+#include "kernels/common/shared.h"
+
+// Rows of the statistics. The largest logit and the logarithm stay apart, as their sum would round the logarithm away.
+enum { ROW_LOSS, ROW_COUNTED, ROW_MOST, ROW_LOG_SUM, ROW_STATISTICS };
+
+typedef struct {
+  tide_strided logits, out; // [rows,classes]; out is the logits' gradient, and may be the logits
+  tide_strided targets, grad; // [rows]
+  void *statistics;           // [ROW_STATISTICS,rows]
+  int64_t rows, classes, ignore;
+  tide_fault_site fault;
+} cross_entropy_params;
+
+#endif

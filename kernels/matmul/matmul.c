@@ -1,0 +1,118 @@
+// Matrix products. Transposed and sliced views go to the library as they are.
+#include "kernels/matmul/matmul.h"
+
+enum { MAX_BATCHES_PER_CALL = 65535 }; // some of cuBLASLt's kernels put the batch in the grid's last dimension
+
+// How the library can read [batches,rows,columns], after a copy if it cannot as it is.
+static tide_matrix_layout layout_of(tide_tensor *x) {
+  for (int dense = 2; dense >= 1; dense--) {
+    int other = 3 - dense;
+    int64_t leading = x->shape[other] == 1 ? x->shape[dense] : x->stride[other];
+    if ((x->stride[dense] == 1 || x->shape[dense] == 1) && leading >= x->shape[dense] && leading <= INT32_MAX)
+      return (tide_matrix_layout){leading, x->shape[0] == 1 ? 0 : x->stride[0], dense == 1};
+  }
+  *x = tide_clone(x, x->dtype);
+  return layout_of(x);
+}
+
+// c = a b + bias, or c += a b. All are [batches,*,*], and c is contiguous.
+static void multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c, bool accumulate) {
+  int64_t m = c->shape[1], n = c->shape[2], k = a.shape[2];
+  if (tide_count(c) == 0) return;
+  if (tide_max(m, tide_max(n, k)) > INT32_MAX) tide_fail("a matrix may have at most 2^31 - 1 rows and columns");
+  bool on_gpu = c->device == TIDE_CUDA;
+  if (!on_gpu && tide_is_half(a.dtype)) {
+    tide_tensor wide = accumulate ? tide_cast(c, TIDE_F32) : tide_empty_like(c, TIDE_F32);
+    multiply(tide_cast(&a, TIDE_F32), tide_cast(&b, TIDE_F32), bias, &wide, accumulate);
+    tide_copy(c, &wide);
+    return;
+  }
+  tide_tensor fused = {0};
+  if (bias && on_gpu && c->dtype != TIDE_F64 && m > 1 && n > 1 && k > 1) {
+    fused = bias->dtype == c->dtype && tide_rows_aligned(bias, TIDE_VECTOR_BYTES) ? *bias : tide_clone(bias, c->dtype);
+  } else if (bias) {
+    tide_copy(c, bias);
+    accumulate = true;
+  }
+  if (k == 0 && !accumulate) tide_fill(c, 0);
+  if (k == 0) return;
+
+  tide_gemm gemm = {.bias = fused.data, .problem = {m, n, k, 0, a.dtype, c->dtype, accumulate, layout_of(&a),
+                                                    layout_of(&b), {n, c->shape[0] == 1 ? 0 : m * n, false}}};
+  for (int64_t first = 0; first < c->shape[0]; first += MAX_BATCHES_PER_CALL) {
+    gemm.problem.batches = tide_min(MAX_BATCHES_PER_CALL, c->shape[0] - first);
+    gemm.a = tide_element(&a, first * a.stride[0]);
+    gemm.b = tide_element(&b, first * b.stride[0]);
+    gemm.c = tide_element(c, first * m * n);
+    (on_gpu ? tide_gpu_gemm : tide_cpu_gemm)(&gemm);
+  }
+}
+
+typedef struct {
+  const tide_tensor *a, *b, *bias;
+  tide_tensor *into;
+  int dtype;
+} matmul_args;
+
+static tide_tensor as_batches(const tide_tensor *x, tide_integers batch) {
+  int64_t rows = x->shape[x->rank - 2], columns = x->shape[x->rank - 1], count = 1;
+  for (int axis = 0; axis < batch.count; axis++) count *= batch.at[axis];
+  batch.at[batch.count] = rows;
+  batch.at[batch.count + 1] = columns;
+  tide_tensor view;
+  tide_try_expand(x, batch.count + 2, batch.at, &view);
+  return tide_reshape(&view, TIDE_SHAPE(count, rows, columns));
+}
+
+static tide_tensor as_one_matrix(const tide_tensor *x) {
+  tide_tensor around = tide_around(x, x->rank - 1);
+  return tide_reshape(&around, TIDE_SHAPE(1, around.shape[0], around.shape[1]));
+}
+
+// [...,m,k] by [...,k,n], with the leading dimensions broadcast. Half-precision inputs may give an f32 result, and
+// `into` is added to in place of a result.
+static void matmul(const matmul_args *args, tide_tensor *results) {
+  const tide_tensor *a = args->a, *b = args->b;
+  tide_check_floating(a, "a");
+  tide_check_same_dtype(a, "a", b, "b");
+  tide_integers batch = {0};
+  if (a->rank < 2 || b->rank < 2 || a->shape[a->rank - 1] != b->shape[b->rank - 2] ||
+      !tide_broadcast(&batch, a->rank - 2, a->shape) || !tide_broadcast(&batch, b->rank - 2, b->shape))
+    tide_fail("a %s and b %s must be [...,m,k] and [...,k,n]", TIDE_SHAPE_TEXT(a), TIDE_SHAPE_TEXT(b));
+  tide_integers shape = batch;
+  shape.at[shape.count++] = a->shape[a->rank - 2];
+  shape.at[shape.count++] = b->shape[b->rank - 1];
+
+  tide_dtype dtype = args->into ? args->into->dtype : args->dtype >= 0 ? (tide_dtype)args->dtype : a->dtype;
+  if (dtype != a->dtype && dtype != tide_accumulator(a->dtype))
+    tide_fail("inputs of %s cannot give a result of %s", tide_dtype_names[a->dtype], tide_dtype_names[dtype]);
+  if (args->into) {
+    tide_check_sizes(args->into, "into", shape.count, shape.at);
+    tide_check_dense(args->into, "into");
+    if (tide_may_overlap(args->into, a) || tide_may_overlap(args->into, b)) tide_fail("into overlaps an input");
+  }
+  tide_tensor c = args->into ? *args->into : tide_empty(a->device, dtype, shape.count, shape.at);
+  if (!args->into) results[0] = c;
+  c = b->rank == 2 ? as_one_matrix(&c) : as_batches(&c, batch);
+  if (b->rank == 2) multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, args->into);
+  else multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, args->into);
+}
+TIDE_OP(matmul, matmul_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_OPTION(into), TIDE_OPTION(dtype, TIDE_DTYPES))
+
+static void linear_forward(const matmul_args *args, tide_tensor *results) {
+  const tide_tensor *x = args->a, *weight = args->b;
+  tide_check_floating(x, "x");
+  tide_check_same_dtype(x, "x", weight, "weight");
+  if (weight->rank != 2 || x->rank < 1 || x->shape[x->rank - 1] != weight->shape[1])
+    tide_fail("x %s and weight %s must be [...,in] and [out,in]", TIDE_SHAPE_TEXT(x), TIDE_SHAPE_TEXT(weight));
+  if (args->bias) {
+    tide_check_floating(args->bias, "bias");
+    tide_check_sizes(args->bias, "bias", 1, weight->shape);
+  }
+  tide_tensor sized = *x;
+  sized.shape[x->rank - 1] = weight->shape[0];
+  results[0] = tide_empty_like(&sized, x->dtype);
+  tide_tensor c = as_one_matrix(&results[0]), matrix = as_one_matrix(weight);
+  multiply(as_one_matrix(x), tide_transpose(&matrix, 1, 2), args->bias, &c, false);
+}
+TIDE_OP(linear_forward, matmul_args, TIDE_PARAMETER("x", a), TIDE_PARAMETER("weight", b), TIDE_OPTIONAL(bias))

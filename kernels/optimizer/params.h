@@ -1,0 +1,53 @@
+#ifndef TIDE_OPTIMIZER_PARAMS_H
+#define TIDE_OPTIMIZER_PARAMS_H
+
+#include "kernels/common/shared.h"
+
+// What one launch does to every element of its tensors.
+enum { RULE_ZERO, RULE_SQUARES, RULE_SGD, RULE_ADAMW };
+// Entries of the f64 verdict on a step's gradients.
+enum { VERDICT_NORM, VERDICT_SCALE, VERDICT_SKIP, VERDICT_SKIPPED_STEPS, VERDICT_ENTRIES };
+enum { SWEEP_TENSORS = 56, SWEEP_THREADS = 256, SWEEP_CHUNK = 4096 }; // that many tensors fit a kernel's arguments
+
+typedef struct {
+  void *grad, *parameter, *master, *first, *second; // all dense; the last two are the moments
+  double *step;
+  int64_t count, first_chunk;
+} sweep_tensor;
+
+typedef struct {
+  double beta1, beta2, eps, weight_decay; // SGD's momentum is beta1
+  int nesterov;
+} sweep_settings;
+
+typedef struct {
+  sweep_tensor tensors[SWEEP_TENSORS];
+  int count;
+  sweep_settings settings;
+  const double *verdict, *lr;
+  double *notes; // each chunk's sum of squares, or each tensor's two bias corrections
+} sweep_params;
+
+typedef struct {
+  const double *squares; // of all the gradients
+  double clip, *verdict;
+  const tide_fault *fault;
+} verdict_params;
+
+TIDE_SHARED void give_verdict(const verdict_params *p) {
+  double norm = sqrt(*p->squares);
+  bool skip = !(norm < INFINITY) || *(const volatile int *)&p->fault->raised;
+  p->verdict[VERDICT_NORM] = norm;
+  p->verdict[VERDICT_SCALE] = fmin(1.0, p->clip / (norm + 1e-6));
+  p->verdict[VERDICT_SKIP] = skip;
+  p->verdict[VERDICT_SKIPPED_STEPS] += skip;
+}
+
+TIDE_SHARED void advance_step(const sweep_params *p, int64_t tensor) {
+  if (p->verdict[VERDICT_SKIP] != 0) return;
+  double step = ++*p->tensors[tensor].step;
+  p->notes[2 * tensor] = 1 / (1 - pow(p->settings.beta1, step));
+  p->notes[2 * tensor + 1] = 1 / sqrt(1 - pow(p->settings.beta2, step));
+}
+
+#endif

@@ -1,0 +1,34 @@
+// The update of one element, for the CPU and the GPU. The includer defines `real`.
+#ifndef TIDE_OPTIMIZER_RULES_H
+#define TIDE_OPTIMIZER_RULES_H
+
+#include "kernels/optimizer/params.h"
+
+typedef struct {
+  real lr, scale, beta1, rest1, beta2, rest2, eps, weight_decay, shrink, correction1, correction2;
+  bool nesterov;
+} factors;
+
+TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor) {
+  const sweep_settings *s = &p->settings;
+  bool corrected = rule == RULE_ADAMW;
+  factors f = {(real)*p->lr, (real)p->verdict[VERDICT_SCALE], (real)s->beta1, (real)(1 - s->beta1), (real)s->beta2,
+               (real)(1 - s->beta2), (real)s->eps, (real)s->weight_decay, (real)(1 - *p->lr * s->weight_decay),
+               (real)(corrected ? p->notes[2 * tensor] : 1), (real)(corrected ? p->notes[2 * tensor + 1] : 1),
+               s->nesterov != 0};
+  return f;
+}
+
+TIDE_SHARED real updated(int rule, const factors *f, real weight, real grad, real *first, real *second) {
+  grad *= f->scale;
+  if (rule == RULE_SGD) {
+    grad += f->weight_decay * weight;
+    *first = f->beta1 * *first + grad;
+    return weight - f->lr * (f->nesterov ? grad + f->beta1 * *first : *first);
+  }
+  *first = f->beta1 * *first + f->rest1 * grad;
+  *second = f->beta2 * *second + f->rest2 * grad * grad;
+  return weight * f->shrink - f->lr * f->correction1 * *first / (sqrt(*second) * f->correction2 + f->eps);
+}
+
+#endif

@@ -1,0 +1,42 @@
+#include "kernels/reduce/reduce.h"
+
+enum { CHUNK = 256 };
+
+// Reduces up to CHUNK neighbouring columns of one [length,after] slab. A single column is read in runs instead.
+#define DEFINE_REDUCE(name, type, load, store)                                                                         \
+  static void name(const reduction *r, int64_t slab, int64_t first, int64_t columns) {                                 \
+    const tide_tensor *x = &r->x;                                                                                      \
+    type best[CHUNK], read[CHUNK];                                                                                     \
+    int64_t where[CHUNK], run = columns == 1 ? CHUNK : 1;                                                              \
+    for (int64_t c = 0; c < columns; c++) best[c] = r->kind == REDUCE_PROD, where[c] = 0;                              \
+    for (int64_t at = 0; at < x->shape[1]; at += run) {                                                                \
+      int64_t count = columns == 1 ? tide_min(CHUNK, x->shape[1] - at) : columns;                                      \
+      load(read, tide_element(x, slab * x->stride[0] + at * x->stride[1] + first * x->stride[2]), x->dtype,            \
+           x->stride[columns == 1 ? 1 : 2], count);                                                                    \
+      for (int64_t i = 0; i < count; i++) {                                                                            \
+        int64_t c = columns == 1 ? 0 : i, index = columns == 1 ? at + i : at;                                          \
+        if (r->kind == REDUCE_SUM) best[c] += read[i];                                                                 \
+        else if (r->kind == REDUCE_PROD) best[c] *= read[i];                                                           \
+        else if (index == 0 || REDUCE_BEATS(r->kind, read[i], index, best[c], where[c]))                               \
+          best[c] = read[i], where[c] = index;                                                                         \
+      }                                                                                                                \
+    }                                                                                                                  \
+    int64_t offset = slab * x->shape[2] + first;                                                                       \
+    if (r->accumulate) load(read, tide_element(&r->values, offset), r->values.dtype, 1, columns);                      \
+    for (int64_t c = 0; c < columns; c++) best[c] = best[c] / (type)r->divisor + (r->accumulate ? read[c] : 0);        \
+    store(tide_element(&r->values, offset), r->values.dtype, 1, best, columns);                                        \
+    if (r->indices.storage) memcpy(tide_element(&r->indices, offset), where, (size_t)columns * sizeof *where);         \
+  }
+
+DEFINE_REDUCE(reduce_reals, double, tide_load, tide_store)
+DEFINE_REDUCE(reduce_integers, int64_t, tide_load_integers, tide_store_integers)
+
+void tide_reduce_cpu(const reduction *r) {
+  int64_t after = r->x.shape[2], groups = tide_ceil_div(after, CHUNK);
+#pragma omp parallel for if (tide_count(&r->x) >= TIDE_PARALLEL_WORK)
+  for (int64_t task = 0; task < r->x.shape[0] * groups; task++) {
+    int64_t first = task % groups * CHUNK;
+    (tide_is_floating(r->values.dtype) ? reduce_reals : reduce_integers)(r, task / groups, first,
+                                                                         tide_min(CHUNK, after - first));
+  }
+}

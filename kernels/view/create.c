@@ -1,0 +1,60 @@
+// New tensors, and copies of old ones.
+#include "kernels/common/host.h"
+
+typedef struct {
+  tide_integers shape;
+  const tide_tensor *x;
+  int dtype, device;
+} create_args;
+
+static void empty(const create_args *a, tide_tensor *results) {
+  results[0] = tide_empty(a->device < 0 ? tide_default_device() : (tide_device)a->device,
+                          a->dtype < 0 ? TIDE_F32 : (tide_dtype)a->dtype, a->shape.count, a->shape.at);
+}
+TIDE_OP(empty, create_args, TIDE_ARG(shape), TIDE_OPTIONAL(dtype, TIDE_DTYPES), TIDE_OPTIONAL(device, TIDE_DEVICES))
+
+// A contiguous copy, with another dtype or on another device if one is given.
+static void clone(const create_args *a, tide_tensor *results) {
+  const tide_tensor *x = a->x;
+  tide_dtype dtype = a->dtype < 0 ? x->dtype : (tide_dtype)a->dtype;
+  if (a->device < 0 || a->device == (int)x->device) {
+    results[0] = tide_clone(x, dtype);
+    return;
+  }
+  // The GPU converts much faster than the host, whichever way the copy goes.
+  tide_tensor source = x->device == TIDE_CUDA ? tide_cast(x, dtype) : *x;
+  source = tide_contiguous(&source);
+  tide_tensor moved = tide_empty(a->device, source.dtype, x->rank, x->shape);
+  size_t bytes = (size_t)(tide_count(x) * tide_dtype_size(source.dtype));
+  (moved.device == TIDE_CUDA ? tide_gpu_upload : tide_gpu_download)(moved.data, source.data, bytes);
+  results[0] = tide_cast(&moved, dtype);
+}
+TIDE_OP(clone, create_args, TIDE_ARG(x), TIDE_OPTIONAL(dtype, TIDE_DTYPES), TIDE_OPTIONAL(device, TIDE_DEVICES))
+
+typedef struct {
+  tide_tensors tensors;
+  int64_t dim;
+} cat_args;
+
+static void cat(const cat_args *a, tide_tensor *results) {
+  if (a->tensors.count == 0) tide_fail("tensors must hold at least one tensor");
+  const tide_tensor *first = a->tensors.at[0];
+  int axis = tide_axis(first, "dim", a->dim);
+  tide_tensor joined = tide_narrow(first, axis, 0, 0);
+  for (int64_t i = 0; i < a->tensors.count; i++) {
+    const tide_tensor *x = a->tensors.at[i];
+    tide_tensor expected = tide_narrow(first, axis, 0, x->rank == first->rank ? x->shape[axis] : 0);
+    if (!tide_has_shape(x, expected.rank, expected.shape))
+      tide_fail("tensor %" PRId64 " has shape %s, and tensor 1 has %s: they may differ only in dimension %d", i + 1,
+                TIDE_SHAPE_TEXT(x), TIDE_SHAPE_TEXT(first), axis + 1);
+    joined.shape[axis] += x->shape[axis];
+    joined.dtype = tide_promote(joined.dtype, x->dtype);
+    tide_check_shape(joined.rank, joined.shape);
+  }
+  results[0] = tide_empty_like(&joined, joined.dtype);
+  for (int64_t i = 0, start = 0; i < a->tensors.count; start += a->tensors.at[i++]->shape[axis]) {
+    tide_tensor part = tide_narrow(&results[0], axis, start, a->tensors.at[i]->shape[axis]);
+    tide_copy(&part, a->tensors.at[i]);
+  }
+}
+TIDE_OP(cat, cat_args, TIDE_ARG(tensors), TIDE_OPTIONAL(dim, .fallback = 1))

@@ -1,0 +1,301 @@
+-- Walks a recorded graph backward, newest node first, with no recursion. Gradients in flight are handles that only this
+-- module has, so it releases each as soon as it is used instead of waiting for the collector.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+local strided = require "tide.autograd.strided"
+local watch = require "tide.watch"
+
+local kernels, alias, release, is_tensor = native.kernels, native.alias, native.release, native.is_tensor
+
+local engine = {}
+
+---@class tide.Pass
+---@field pending table<tide.Node, any> gradients that have arrived; a list by port for a node with several outputs
+---@field slices table<tide.Node, tide.SliceGradient[]>
+---@field retain? boolean
+---@field wanted? table<tide.Node, tide.Tensor|true> for tide.grad, which leaves `.grad` alone
+---@field useful? table<tide.Node, boolean> the nodes that lead to a wanted one
+
+---@type tide.Pass
+local running
+
+---For a backward function: whether an input's gradient is of any use.
+---@param node tide.Node
+---@param input integer
+---@return boolean
+function engine.needs(node, input)
+  return node[input] and (not running.useful or running.useful[node[input]]) or false
+end
+
+---@param node tide.Node
+---@return boolean # whether gradients go straight into its `.grad`
+local function sums_in_place(node)
+  return node.leaf ~= nil and not node.hooks and not running.wanted
+end
+
+---For a backward function whose kernel adds to a buffer: an input's `.grad` itself where that can be, or else zeros.
+---@param node tide.Node
+---@param input integer
+---@param shape integer[]
+---@param dtype tide.Dtype of the zeros
+---@param device tide.Device
+---@return tide.Tensor? buffer nil if the gradient is not needed
+---@return tide.Tensor? result what the backward function must return for this input
+function engine.accumulator(node, input, shape, dtype, device)
+  if not engine.needs(node, input) then
+    return nil, nil
+  end
+  local target = node[input]
+  local direct = sums_in_place(target) and dtypes.accumulator[target.dtype] == dtype
+  if direct and watch.read(target, "grad") then
+    return target.grad, nil
+  end
+  local zeros = kernels.empty(shape, dtype, device)
+  kernels.copy(0, zeros)
+  return direct and watch.write(target, "grad", zeros) or zeros, not direct and zeros or nil
+end
+
+---@param total tide.Tensor? the engine's own
+---@param grad tide.Tensor the engine's own
+---@return tide.Tensor
+local function merged(total, grad)
+  if not total then
+    return grad
+  end
+  local sum = kernels.add(total, grad, native.owns_storage(total) and total or nil)
+  release(grad)
+  release(sum and total)
+  return sum or total
+end
+
+---@param grad tide.Tensor the engine's own
+---@param dtype tide.Dtype
+---@param private? boolean it must also be contiguous, and share its memory with nothing
+---@return tide.Tensor
+local function converted(grad, dtype, private)
+  if grad:dtype() == dtype and (not private or native.owns_storage(grad)) then
+    return grad
+  end
+  local copy = kernels.clone(grad, dtype)
+  release(grad)
+  return copy
+end
+
+---@param node tide.Node
+---@return tide.Dtype # of its gradient, which is kept wide on its way to a `.grad`
+local function gradient_dtype(node)
+  return node.leaf and not running.wanted and dtypes.accumulator[node.dtype] or node.dtype
+end
+
+---@param leaf tide.Node
+---@param grad tide.Tensor the engine's own
+local function add_to_leaf(leaf, grad)
+  if watch.read(leaf, "grad") then
+    kernels.add(leaf.grad, grad, leaf.grad)
+    release(grad)
+  else
+    watch.write(leaf, "grad", converted(grad, dtypes.accumulator[leaf.dtype], true))
+  end
+end
+
+---@param node tide.Node
+---@param grad tide.Tensor the engine's own
+local function deliver(node, grad)
+  if sums_in_place(node) then
+    add_to_leaf(node, grad)
+  else
+    running.pending[node] = merged(running.pending[node], converted(grad, gradient_dtype(node)))
+  end
+end
+
+---@param node tide.Node
+---@return tide.Tensor? # its whole gradient, after its hooks
+local function take_gradient(node)
+  local grad, parts = running.pending[node], running.slices[node]
+  running.pending[node], running.slices[node] = nil, nil
+  if parts then
+    local joined = strided.join_slices(parts)
+    for _, part in ipairs(parts) do
+      release(part.grad)
+    end
+    grad = merged(grad, converted(joined, gradient_dtype(node)))
+  end
+  for _, entry in ipairs(grad and node.hooks or native.no_record) do
+    grad = converted(grad, gradient_dtype(node), true) -- the hook may change it in place
+    local changed = entry.hook(alias(grad))
+    if changed ~= nil then
+      local fits = is_tensor(changed) and native.same_shape(changed, grad) and changed:device() == grad:device()
+      check.that(fits, "backward", "a hook's result", "nil or " .. native.describe(grad) .. " on its device", changed)
+      grad = converted(alias(changed), gradient_dtype(node))
+    end
+  end
+  return grad
+end
+
+---@param node tide.Node
+local function check_saved(node)
+  if node.spent then
+    check.fail("backward: an earlier backward released what %s saved; give that one {retain = true}", node.name)
+  end
+  for _, value in next, node.saved or native.no_record do
+    if is_tensor(value) and native.changed(value) then
+      check.fail("backward: %s saved %s, which has since been changed in place", node.name, native.describe(value))
+    end
+  end
+end
+
+---@param values table
+---@return boolean # whether any was a tensor
+local function release_all(values)
+  local any = false
+  for _, value in next, values do
+    any = any or is_tensor(value)
+    release(value)
+  end
+  return any
+end
+
+---@param node tide.Node
+---@param grads tide.Tensor[] of its outputs
+local function run_backward(node, grads)
+  check_saved(node)
+  local results, kept = {node.backward(node, unpack(grads, 1, node.outputs or 1))}, {}
+  results = node.returns_list and results[1] or results
+  -- A result may be one of `grads`, or stand twice, so each input gets a handle of its own.
+  for input = 1, #node do
+    kept[input] = results[input] and engine.needs(node, input) and alias(results[input])
+  end
+  release_all(results)
+  release_all(grads)
+  node.spent = node.saved and not running.retain and release_all(node.saved)
+  for input = 1, #node do
+    if kept[input] then
+      deliver(node[input], kept[input])
+    end
+  end
+end
+
+---@param node tide.Node
+local function visit(node)
+  local pass = running
+  if node.outputs then
+    local grads = pass.pending[node]
+    pass.pending[node] = nil
+    return grads and run_backward(node, grads)
+  end
+  local grad = take_gradient(node)
+  if not grad then
+    return
+  elseif pass.wanted and pass.wanted[node] then
+    pass.wanted[node] = alias(grad)
+  end
+  local leads_on = false
+  for input = 1, #node do
+    leads_on = leads_on or engine.needs(node, input)
+  end
+  if node.leaf and not pass.wanted then
+    add_to_leaf(node, grad)
+  elseif not leads_on then
+    release(grad)
+  elseif node.port then
+    pass.pending[node[1]] = pass.pending[node[1]] or {}
+    pass.pending[node[1]][node.port] = grad
+  elseif node.slice then
+    pass.slices[node[1]] = pass.slices[node[1]] or {}
+    table.insert(pass.slices[node[1]], {slice = node.slice, grad = grad})
+  else
+    run_backward(node, {grad})
+  end
+end
+
+---@param roots tide.Node[]
+---@return tide.Node[] # all that they reach, oldest first
+local function reachable(roots)
+  local nodes, seen = {}, {}
+  local function add(node)
+    if node and not seen[node] then
+      seen[node], nodes[#nodes + 1] = true, node
+    end
+  end
+  for _, root in ipairs(roots) do
+    add(root)
+  end
+  local at = 1
+  while nodes[at] do
+    for input = 1, #nodes[at] do
+      add(nodes[at][input])
+    end
+    at = at + 1
+  end
+  table.sort(nodes, function(a, b)
+    return a.order < b.order
+  end)
+  return nodes
+end
+
+---@param roots tide.Node[]
+---@param seeds tide.Tensor[]
+local function walk(roots, seeds)
+  local nodes, useful = reachable(roots), running.useful
+  for _, node in ipairs(nodes) do
+    local leads_on = not useful
+    for input = 1, useful and #node or 0 do
+      leads_on = leads_on or useful and useful[node[input]]
+    end
+    if useful then
+      useful[node] = leads_on or running.wanted[node] ~= nil
+    end
+    if leads_on then
+      check_saved(node) -- before any gradient has changed
+    end
+  end
+  for i, root in ipairs(roots) do
+    deliver(root, alias(seeds[i]))
+  end
+  for i = #nodes, 1, -1 do
+    visit(nodes[i])
+  end
+end
+
+---@param name string the function
+---@param output tide.Tensor
+---@param grad? tide.Tensor
+---@return tide.Tensor
+local function seed_for(name, output, grad)
+  if grad == nil and output:numel() ~= 1 then
+    check.fail("%s: the output is %s, not one number; reduce it, or give its gradient", name, native.describe(output))
+  elseif grad == nil then
+    grad = kernels.empty(output:shape(), output:dtype(), output:device())
+    kernels.copy(1, grad)
+  elseif not (is_tensor(grad) and native.same_shape(grad, output) and grad:device() == output:device()) then
+    local expected = ("a tensor of shape %s on %s"):format(check.shape_text(output:shape()), output:device())
+    check.that(false, name, "grad", expected, grad)
+  end
+  return grad
+end
+
+---@param name string the function
+---@param outputs tide.Tensor[]
+---@param grads tide.Tensor[] nil for an output of one element stands for 1
+---@param retain? boolean
+---@param wanted? table<tide.Node, tide.Tensor|true> gets these nodes' gradients, and then no `.grad` changes
+function engine.run(name, outputs, grads, retain, wanted)
+  local roots, seeds = {}, {}
+  for i, output in ipairs(outputs) do
+    check.tensor(name, "the output", output)
+    roots[i] = autograd.node_of(output)
+      or check.fail("%s: the output depends on no tensor that requires a gradient, or was made under no_grad or capture", name)
+    seeds[i] = seed_for(name, output, grads[i])
+  end
+  local outer = running
+  running = {pending = {}, slices = {}, retain = retain, wanted = wanted, useful = wanted and {}}
+  local ok, problem = pcall(autograd.with_mode, false, walk, roots, seeds)
+  running = outer
+  if not ok then
+    error(problem, 0)
+  end
+end
+
+return engine

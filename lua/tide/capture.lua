@@ -1,0 +1,186 @@
+-- tide.capture: replays a function's GPU work as one CUDA graph.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local native = require "tide.native"
+local watch = require "tide.watch"
+
+local kernels = native.kernels
+
+local MAX_VARIANTS = 32 -- a graph keeps its memory, so the one that has been unused for longest is dropped
+local MAX_DEPTH = 16
+
+---@class tide.Variant
+---@field signature string
+---@field watched tide.Watched[]
+---@field uses_gpu boolean
+---@field arguments table kept, since the signature names objects by address
+---@field graph? userdata
+---@field inputs? tide.Tensor[]
+---@field results? table
+
+---@param ... any
+---@return table
+local function pack(...)
+  return {n = select("#", ...), ...}
+end
+
+---Copies plain tables, in a fixed order, with each other value put through `change`.
+---@param value any
+---@param change fun(value: any, path: string): any
+---@param path string
+---@param depth integer
+---@return any
+local function map(value, change, path, depth)
+  if type(value) ~= "table" or getmetatable(value) then
+    return change(value, path)
+  elseif depth > MAX_DEPTH then
+    check.fail("capture: arguments and results may be nested at most %d tables deep", MAX_DEPTH)
+  end
+  local keys, copy = {}, {}
+  for key in pairs(value) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, function(a, b)
+    return type(a) .. tostring(a) < type(b) .. tostring(b)
+  end)
+  for _, key in ipairs(keys) do
+    copy[key] = map(value[key], change, ("%s[%q]"):format(path, tostring(key)), depth + 1)
+  end
+  return copy
+end
+
+---@param values table
+---@param made? tide.Tensor[] gets the copies
+---@return table # the same values, with a fresh copy of each tensor
+local function with_fresh_tensors(values, made)
+  return map(values, function(value)
+    if not native.is_tensor(value) then
+      return value
+    end
+    local copy = kernels.clone(value)
+    table.insert(made or {}, copy)
+    return copy
+  end, "", 0)
+end
+
+---@param arguments table
+---@return string signature
+---@return tide.Tensor[] tensors
+local function describe(arguments)
+  local words, tensors = {tostring(autograd.enabled()), tostring(native.deterministic())}, {}
+  map(arguments, function(value, path)
+    local kind = type(value)
+    if native.is_tensor(value) then
+      if autograd.tracks(value) then
+        check.fail("capture: an argument requires a gradient, but arguments are copied in; use it from outside instead")
+      end
+      tensors[#tensors + 1] = value
+      value = value:dtype() .. value:device() .. check.shape_text(value:shape())
+    elseif kind == "number" or kind == "string" or kind == "boolean" then
+      value = (kind == "number" and "%a" or "%q"):format(kind == "boolean" and tostring(value) or value)
+    else
+      value = ("%p"):format(value)
+    end
+    words[#words + 1] = path .. kind .. value
+  end, "", 0)
+  return table.concat(words, " "), tensors
+end
+
+---A rehearsal may itself have set things up, such as the gradients, so for it the state that it left counts too.
+---@param variant tide.Variant
+---@return boolean
+local function still_holds(variant)
+  for _, entry in ipairs(variant.watched) do
+    local now = entry.holder[entry.key]
+    if entry.was_read and now ~= entry.before and (variant.graph or now ~= entry.after) then
+      return false
+    end
+  end
+  return true
+end
+
+---@param variant tide.Variant
+---@param run fun(fn: function): any native.rehearse or native.record
+---@param fn function
+---@param arguments table
+---@return any outcome of `run`
+---@return table results of `fn`
+local function run_watched(variant, run, fn, arguments)
+  local results
+  local watched, ok, outcome = watch.during(run, function()
+    results = pack(fn(unpack(arguments, 1, arguments.n)))
+  end)
+  if ok then
+    variant.watched = watched
+    return outcome, results
+  end
+  for _, entry in ipairs(run == native.record and watched or {}) do
+    entry.holder[entry.key] = entry.before -- none of the recorded work has run
+  end
+  if type(outcome) == "string" and outcome:find("attempt to yield across") then
+    check.fail("capture: a captured function cannot yield")
+  end
+  error(outcome, 0)
+end
+
+---@param variant tide.Variant
+---@param tensors tide.Tensor[]
+---@return table results
+local function replay(variant, tensors)
+  for i, tensor in ipairs(tensors) do
+    kernels.copy(tensor, variant.inputs[i])
+  end
+  native.replay(variant.graph)
+  for _, entry in ipairs(variant.watched) do
+    entry.holder[entry.key] = entry.after
+  end
+  return variant.results
+end
+
+---@param variants tide.Variant[] most recently used first
+---@param signature string
+---@return tide.Variant? # taken out of the list
+local function take_variant(variants, signature)
+  for _, wants_graph in ipairs {true, false} do
+    for i, variant in ipairs(variants) do
+      if (variant.graph ~= nil) == wants_graph and variant.signature == signature and still_holds(variant) then
+        return table.remove(variants, i)
+      end
+    end
+  end
+end
+
+---Wraps a function so that, for each signature, the first call runs it, the second records it, and later ones replay
+---the record. Tensor arguments are copied in, and results are fresh and carry no gradient. Work that is all on the CPU
+---is simply called.
+---@generic F: function
+---@param fn F
+---@return F
+local function capture(fn)
+  check.that(type(fn) == "function" or type(fn) == "table", "capture", "fn", "a function", fn)
+  local variants = {}
+  return function(...)
+    if native.inside_capture() then
+      return fn(...)
+    end
+    local arguments = pack(...)
+    local signature, tensors = describe(arguments)
+    local variant, results = take_variant(variants, signature), nil
+    if not variant or not variant.uses_gpu then
+      variant = {signature = signature, watched = {}, uses_gpu = false, arguments = map(arguments, function(value)
+        return not native.is_tensor(value) and value
+      end, "", 0)}
+      variant.uses_gpu, results = run_watched(variant, native.rehearse, fn, with_fresh_tensors(arguments))
+    elseif not variant.graph then
+      variant.inputs = {}
+      local inputs = with_fresh_tensors(arguments, variant.inputs)
+      variant.graph, variant.results = run_watched(variant, native.record, fn, inputs)
+    end
+    table.insert(variants, 1, variant)
+    variants[MAX_VARIANTS + 1] = nil
+    results = with_fresh_tensors(results or replay(variant, tensors))
+    return unpack(results, 1, results.n)
+  end
+end
+
+return capture

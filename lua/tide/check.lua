@@ -1,0 +1,109 @@
+-- Checks of arguments for functions written in Lua. Those of the kernels are made by the binding, in the same words.
+local native = require "tide.native"
+
+local check = {}
+
+local NO_OPTIONS = {}
+
+---Raises an error that points at the user's line.
+---@param message string a format, which starts with the function's name and a colon
+---@param ... any
+function check.fail(message, ...)
+  native.raise(message:format(...))
+end
+
+---@param ok any whether the value is acceptable
+---@param name string the function
+---@param argument string
+---@param expected string what it must be
+---@param value any
+function check.that(ok, name, argument, expected, value)
+  if not ok then
+    check.fail("%s: %s must be %s, got %s", name, argument, expected, native.describe(value))
+  end
+end
+
+---@param name string the function
+---@param argument string
+---@param value any
+function check.tensor(name, argument, value)
+  check.that(native.is_tensor(value), name, argument, "a tensor", value)
+end
+
+---@param name string the function
+---@param argument string
+---@param value any
+---@param least? number
+---@return integer value
+function check.integer(name, argument, value, least)
+  local ok = type(value) == "number" and value % 1 == 0 and math.abs(value) <= 2 ^ 53 and value >= (least or value)
+  check.that(ok, name, argument, least and "an integer of at least " .. least or "an integer", value)
+  return value
+end
+
+---Checks a finite number within inclusive bounds.
+---@param name string the function
+---@param argument string
+---@param value any
+---@param least? number
+---@param most? number
+---@return number value
+function check.number(name, argument, value, least, most)
+  if not (type(value) == "number" and value * 0 == 0 and value >= (least or value) and value <= (most or value)) then
+    local bounds = most and (" from %g to %g"):format(least, most) or least and (" of at least %g"):format(least) or ""
+    check.that(false, name, argument, "a finite number" .. bounds, value)
+  end
+  return value
+end
+
+---Makes a checker of option tables.
+---@param types table<string, string> each option's type as `type` names it, or "tensor", or "any"
+---@return fun(name: string, options: table?): table # gives the options, or an empty table for nil
+function check.options(types)
+  return function(name, options)
+    if options == nil then
+      return NO_OPTIONS
+    end
+    check.that(type(options) == "table", name, "the options", "a table", options)
+    for key, value in pairs(options) do
+      local expected = types[key]
+      if not expected then
+        native.raise_unknown(name, "option", tostring(key), check.sorted_keys(types))
+      elseif expected ~= "any" and expected ~= (native.is_tensor(value) and "tensor" or type(value)) then
+        check.that(false, name, key, "a " .. expected, value)
+      end
+    end
+    return options
+  end
+end
+
+---@param map table
+---@return string[] # its keys as strings
+function check.sorted_keys(map)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = tostring(key)
+  end
+  table.sort(keys)
+  return keys
+end
+
+---@param name string the function
+---@param argument string
+---@param value any
+---@param choices table<string, any>
+---@return any # the entry of choices that the value names
+function check.choice(name, argument, value, choices)
+  if choices[value] == nil then
+    check.that(false, name, argument, "one of " .. table.concat(check.sorted_keys(choices), ", "), value)
+  end
+  return choices[value]
+end
+
+---@param shape integer[]
+---@return string # such as "[2,3]"
+function check.shape_text(shape)
+  return "[" .. table.concat(shape, ",") .. "]"
+end
+
+return check

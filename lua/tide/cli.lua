@@ -1,0 +1,103 @@
+-- The command line of the tide program.
+local argparse = require "argparse"
+local native = require "tide.native"
+local terminal = require "tide.terminal"
+
+local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = true}
+
+---@return table
+local function make_parser()
+  local parser = argparse("tide", "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt.")
+  parser:argument("script", "A file to run, followed by its own arguments."):args("?")
+  parser:option("-e", "Runs this code first, with `tide` loaded."):argname("<code>"):count("*")
+  parser:option("--device", "Where new tensors go. Default: $TIDE_DEVICE, or the GPU if there is one."):choices {"cpu", "cuda"}
+  parser:option("--compile-for", "Fills the kernel cache for a card, such as sm_90a, without running on one."):argname("<target>")
+  parser:flag("--version", "Shows the version.")
+  return parser
+end
+
+---Globals for users' code, where reading one that was never set is an error.
+---@return table
+local function strict_globals()
+  local assigned = {}
+  return setmetatable({}, {
+    __index = function(_, name)
+      if _G[name] == nil and not assigned[name] then
+        error(("undefined global '%s'"):format(tostring(name)), 2)
+      end
+      return _G[name]
+    end,
+    __newindex = function(_, name, value)
+      assigned[name], _G[name] = true, value
+    end,
+  })
+end
+
+---@param problem any
+---@return string # with the user's own frames, if the error is not at the top of the script
+local function with_callers(problem)
+  local lines = {}
+  for level = 2, 100 do
+    local frame = debug.getinfo(level, "Sl")
+    if frame and frame.currentline > 0 and not frame.source:find("lua/tide/") then
+      lines[#lines + 1] = ("\n  called from %s:%d"):format(frame.short_src, frame.currentline)
+    end
+  end
+  return tostring(problem) .. table.concat(lines, "", 2)
+end
+
+---@param options table
+---@param script_arguments string[]
+---@return boolean ok
+local function run(options, script_arguments)
+  if options.compile_for then
+    native.compile_only(options.compile_for)
+  end
+  local device = options.device or os.getenv("TIDE_DEVICE") or ""
+  if device ~= "" and device ~= "cpu" and device ~= "cuda" then
+    error(("TIDE_DEVICE must be cpu or cuda, got '%s'"):format(device), 0)
+  elseif device ~= "" then
+    native.default_device(device)
+  end
+  local environment = strict_globals()
+  local function run_chunk(chunk, problem)
+    (chunk or error(problem, 0))(unpack(script_arguments))
+  end
+  terminal.catch_interrupts()
+  for _, code in ipairs(options.e) do
+    environment.tide = require "tide"
+    run_chunk(load(code, "=(command line)", "t", environment))
+  end
+  if options.script then
+    run_chunk(loadfile(options.script, "t", environment))
+  elseif #options.e == 0 then
+    return require("tide.repl")(environment)
+  end
+  native.synchronize() -- a kernel may yet have an error to report
+  return true
+end
+
+---@param words string[] the command line, with the program at 0
+---@return integer # the exit status
+return function(words)
+  local script_at = 1
+  while words[script_at] and words[script_at]:find("^%-") do
+    script_at = script_at + (TAKES_VALUE[words[script_at]] and 2 or 1)
+  end
+  local options = make_parser():parse {unpack(words, 1, math.min(script_at, #words))}
+  if options.version then
+    print("tide " .. native.version)
+    return 0
+  end
+  _G.arg = {} -- as in stock Lua: the script at 0, and what came before it below
+  for i = 0, #words do
+    _G.arg[i - script_at] = words[i]
+  end
+  package.loaded.argparse = nil -- it reads `arg` when it is loaded, and a script may want it too
+  local ok, result = xpcall(run, with_callers, options, _G.arg)
+  if not ok then
+    io.stdout:flush()
+    io.stderr:write("tide: ", tostring(result), "\n")
+  end
+  return ok and result and 0 or tostring(result):find("^interrupted") and 130 or 1
+end

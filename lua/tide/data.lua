@@ -1,0 +1,124 @@
+-- Text as characters, ready for batches.
+local check = require "tide.check"
+local native = require "tide.native"
+local tide = require "tide"
+
+---@class tide.data
+local data = {}
+
+---@class tide.Text
+---@field alphabet string[] the character of id i is alphabet[i + 1]; they are in the order of their code points
+---@field train tide.Tensor i32 ids
+---@field validation tide.Tensor the ids that follow them
+---@field package name string
+---@field package ids table<string, integer>
+local Text = {}
+Text.__index = Text
+
+local CHARACTER = "[^\128-\191][\128-\191]*"
+local IDS_PER_TABLE = 2 ^ 20
+
+local text_options = check.options {validation = "number", device = "string"}
+local batch_options = check.options {generator = "table"}
+
+---@param path string
+---@return string # with no byte order mark, and \n for each line end
+local function read_text(path)
+  check.that(type(path) == "string", "text", "path", "a file's name", path)
+  local file, reason = io.open(path, "rb")
+  local text
+  if file then
+    text, reason = file:read("*a")
+    reason = reason and path .. ": " .. reason
+    file:close()
+  end
+  if not text then
+    check.fail("text: cannot read %s", reason)
+  elseif text:find("\0", 1, true) then
+    local kind = (text:find("^\255\254") or text:find("^\254\255")) and "is UTF-16" or "has zero bytes, so it is binary or UTF-16"
+    check.fail("text: %s %s; save it as UTF-8 text", path, kind)
+  end
+  text = text:gsub("^\239\187\191", ""):gsub("\r\n?", "\n")
+  if not native.json_quote(text) then -- the JSON library knows UTF-8
+    check.fail("text: %s is not UTF-8; save it in that encoding", path)
+  end
+  return text
+end
+
+---Reads UTF-8 text, and holds out its end for validation.
+---@param paths string|string[] a file, or several to join
+---@param options? {validation: number?, device: tide.Device?} the share to hold out; by default 0.1
+---@return tide.Text
+function data.text(paths, options)
+  options = text_options("text", options)
+  local share = check.number("text", "validation", options.validation or 0.1, 0, 1)
+  paths = type(paths) == "table" and paths or {paths or false}
+  local parts, ids = {}, {}
+  for i, path in ipairs(paths) do
+    parts[i] = read_text(path)
+  end
+  local text, name = table.concat(parts), #paths == 1 and paths[1] or ("the text of %d files"):format(#paths)
+  if text == "" then
+    check.fail("text: %s is empty", name)
+  end
+  for character in text:gmatch(CHARACTER) do
+    ids[character] = true
+  end
+  local self = setmetatable({name = name, ids = ids, alphabet = check.sorted_keys(ids)}, Text)
+  for i, character in ipairs(self.alphabet) do
+    ids[character] = i - 1
+  end
+  local all = self:encode(text, options.device)
+  local kept = math.floor(all:size(1) * (1 - share))
+  self.train, self.validation = unpack(all:split {kept, all:size(1) - kept})
+  return self
+end
+
+---@param text string
+---@param device? tide.Device
+---@return tide.Tensor # i32 [characters]
+function Text:encode(text, device)
+  check.that(type(text) == "string", "encode", "text", "a string", text)
+  local parts, ids, options = {}, {}, {dtype = "i32", device = device or self.train and self.train:device()}
+  for character in text:gmatch(CHARACTER) do
+    ids[#ids + 1] = self.ids[character] or check.fail("encode: %q is not in the alphabet of %s", character, self.name)
+    if #ids == IDS_PER_TABLE then
+      parts[#parts + 1], ids = tide.tensor(ids, options), {}
+    end
+  end
+  parts[#parts + 1] = tide.tensor(ids, options)
+  return tide.cat(parts)
+end
+
+---@param ids tide.Tensor|integer[]
+---@return string
+function Text:decode(ids)
+  check.that(type(ids) == "table" or tide.is_tensor(ids), "decode", "ids", "a tensor or a list", ids)
+  local characters = {}
+  for i, id in ipairs(type(ids) == "table" and ids or ids:flatten():totable()) do
+    characters[i] = type(id) == "number" and self.alphabet[id + 1]
+    check.that(characters[i], "decode", "an id", ("from 0 to %d"):format(#self.alphabet - 1), id)
+  end
+  return table.concat(characters)
+end
+
+---Draws windows at random. All the work is on the text's device, so it can be captured.
+---@param part "train"|"validation"
+---@param size integer windows
+---@param length integer
+---@param options? {generator: tide.Generator?}
+---@return tide.Tensor ids [size,length]
+---@return tide.Tensor targets the id that follows each
+function Text:batch(part, size, length, options)
+  local ids = check.choice("batch", "part", part, {train = self.train, validation = self.validation})
+  if ids:size(1) <= check.integer("batch", "length", length, 1) then
+    check.fail("batch: %s is too short: its %s part has %d characters, and a context of %d needs %d",
+      self.name, part, ids:size(1), length, length + 1)
+  end
+  local where = {device = ids:device(), generator = batch_options("batch", options).generator}
+  local starts = tide.randint(0, ids:size(1) - length, {check.integer("batch", "size", size, 1), 1}, where)
+  local windows = ids[starts + tide.arange(length + 1, {device = ids:device()})]
+  return windows:narrow(2, 1, length), windows:narrow(2, 2, length)
+end
+
+return data

@@ -1,0 +1,66 @@
+-- tide: tensors, gradients and GPU kernels. An op whose first argument is a tensor is both a function here and a method.
+local check = require "tide.check"
+local native = require "tide.native"
+
+---@class tide: tide.Ops, tide.Functions
+---@field nn tide.nn
+---@field optim tide.optim
+---@field data tide.data
+---@field models tide.models
+---@field Progress tide.Progress
+local tide = {
+  version = native.version,
+  ---The raw forward and backward kernels, which record no gradients.
+  kernels = native.kernels,
+  is_tensor = native.is_tensor,
+  synchronize = native.synchronize,
+  clock = native.clock,
+  sleep = native.sleep,
+  deterministic = native.deterministic,
+  default_device = native.default_device,
+  gpu = native.gpu,
+  memory = native.memory,
+  trim_memory = native.trim_memory,
+  capture = require "tide.capture",
+}
+
+local MODULES = {
+  "autograd.api", "ops.add_norm", "ops.attention", "ops.create", "ops.cross_entropy", "ops.elementwise", "ops.in_place",
+  "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.softmax", "ops.sort", "ops.view", "safetensors",
+}
+local LOADED_ON_USE = {nn = "tide.nn", optim = "tide.optim", data = "tide.data", models = "tide.models", Progress = "tide.progress"}
+
+local methods = {}
+for _, name in ipairs {"shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable"} do
+  methods[name] = native[name]
+end
+for _, path in ipairs(MODULES) do
+  local module = require("tide." .. path)
+  for name, op in pairs(module.ops or {}) do
+    tide[name], methods[name], native.public_names[op] = op, op, name
+  end
+  for name, fn in pairs(module.functions or {}) do
+    tide[name], native.public_names[fn] = fn, name
+  end
+end
+require("tide.tensor")(methods)
+
+local device = os.getenv("TIDE_DEVICE")
+if device and device ~= "" and not package.loaded["tide.cli"] then -- the program has read it already, beside --device
+  check.that(device == "cpu" or device == "cuda", "tide", "TIDE_DEVICE", "cpu or cuda", device)
+  native.default_device(device)
+end
+
+return setmetatable(tide, {
+  __index = function(_, key)
+    if not LOADED_ON_USE[key] then
+      local names = check.sorted_keys(tide)
+      for name in pairs(LOADED_ON_USE) do
+        names[#names + 1] = name
+      end
+      native.raise_unknown("tide", "name", tostring(key), names)
+    end
+    tide[key] = require(LOADED_ON_USE[key])
+    return tide[key]
+  end,
+})

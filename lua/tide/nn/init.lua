@@ -1,0 +1,189 @@
+-- Layers.
+local check = require "tide.check"
+local module = require "tide.nn.module"
+local tide = require "tide"
+
+---@class tide.nn
+local nn = {Module = module.new_class, parameter = module.parameter}
+
+local linear_options = check.options {bias = "boolean", std = "number"}
+local embedding_options = check.options {std = "number"}
+local norm_options = check.options {eps = "number", bias = "boolean"}
+local attention_options = check.options {
+  width = "number", heads = "number", kv_heads = "number", causal = "boolean", window = "table", dropout = "number",
+  bias = "boolean",
+}
+local mlp_options = check.options {width = "number", hidden = "number", activation = "any", dropout = "number", bias = "boolean"}
+
+---@param defaults table
+---@param overrides? table
+---@return table # defaults, changed
+local function overridden(defaults, overrides)
+  check.that(overrides == nil or type(overrides) == "table", "forward", "the options", "a table", overrides)
+  for key, value in pairs(overrides or {}) do
+    defaults[key] = value
+  end
+  return defaults
+end
+
+---y = x weight^T + bias
+nn.Linear = nn.Module("Linear")
+
+---@param inputs integer
+---@param outputs integer
+---@param options? {bias: boolean?, std: number?} values start uniform within 1 / sqrt(inputs); or normal weights and a zero bias
+function nn.Linear:init(inputs, outputs, options)
+  options = linear_options("Linear", options)
+  local shape = {check.integer("Linear", "outputs", outputs, 1), check.integer("Linear", "inputs", inputs, 1)}
+  local function uniform(size)
+    return (tide.rand(size) * 2 - 1) / math.sqrt(inputs)
+  end
+  self.weight = nn.parameter(options.std and tide.randn(shape) * options.std or uniform(shape))
+  if options.bias ~= false then
+    self.bias = nn.parameter(options.std and tide.zeros {outputs} or uniform {outputs})
+  end
+end
+
+---@param x tide.Tensor [...,inputs]
+---@return tide.Tensor # [...,outputs]
+function nn.Linear:forward(x)
+  return tide.linear(x, self.weight, self.bias)
+end
+
+---A row of weights for each id.
+nn.Embedding = nn.Module("Embedding")
+
+---@param rows integer
+---@param width integer
+---@param options? {std: number?} of the normal values that it starts with; by default 1
+function nn.Embedding:init(rows, width, options)
+  local shape = {check.integer("Embedding", "rows", rows, 1), check.integer("Embedding", "width", width, 1)}
+  self.weight = nn.parameter(tide.randn(shape) * (embedding_options("Embedding", options).std or 1))
+end
+
+---@param ids tide.Tensor from 0
+---@return tide.Tensor # [...,width]
+function nn.Embedding:forward(ids)
+  return tide.embedding(ids, self.weight)
+end
+
+---Normalises the last dimension. Its weights stay f32 in a half-precision model.
+nn.LayerNorm = nn.Module("LayerNorm")
+nn.LayerNorm.kind = "layer"
+
+---@param width integer
+---@param options? {eps: number?, bias: boolean?} LayerNorm has a bias by default, and RMSNorm has none
+function nn.LayerNorm:init(width, options)
+  options = norm_options(self.class_name, options)
+  self.eps = check.number(self.class_name, "eps", options.eps or 1e-5, 0)
+  self.weight = nn.parameter(tide.ones {check.integer(self.class_name, "width", width, 1)}, {f32 = true})
+  if options.bias or options.bias == nil and self.kind == "layer" then
+    self.bias = nn.parameter(tide.zeros {width}, {f32 = true})
+  end
+end
+
+---@param x tide.Tensor [...,width]
+---@param options? tide.AddNormOptions to fuse a residual and dropout, which applies only in training
+---@return tide.Tensor ... as from tide.add_norm
+function nn.LayerNorm:forward(x, options)
+  options = overridden({kind = self.kind, eps = self.eps, bias = self.bias}, options)
+  options.dropout = self.training and options.dropout or nil
+  return tide.add_norm(x, self.weight, options)
+end
+
+nn.RMSNorm = nn.Module("RMSNorm", nn.LayerNorm)
+nn.RMSNorm.kind = "rms"
+
+---Dropout in training, and nothing in evaluation.
+nn.Dropout = nn.Module("Dropout")
+
+---@param probability number
+function nn.Dropout:init(probability)
+  self.probability = check.number("Dropout", "probability", probability, 0, 1)
+end
+
+---@param x tide.Tensor
+---@return tide.Tensor
+function nn.Dropout:forward(x)
+  return tide.dropout(x, self.training and self.probability or 0)
+end
+
+---Self-attention, with one projection for q, k and v, and one for the output.
+nn.Attention = nn.Module("Attention")
+
+---@param options {width: integer, heads: integer, kv_heads: integer?, causal: boolean?, window: integer[]?, dropout: number?, bias: boolean?}
+function nn.Attention:init(options)
+  options = attention_options("Attention", options)
+  local width = check.integer("Attention", "width", options.width, 1)
+  self.heads = check.integer("Attention", "heads", options.heads, 1)
+  self.kv_heads = check.integer("Attention", "kv_heads", options.kv_heads or self.heads, 1)
+  check.that(width % self.heads == 0, "Attention", "width", "a multiple of the " .. self.heads .. " heads", width)
+  check.that(self.heads % self.kv_heads == 0, "Attention", "heads", "a multiple of kv_heads", self.heads)
+  self.head_size, self.causal, self.window = width / self.heads, options.causal, options.window
+  self.dropout = check.number("Attention", "dropout", options.dropout or 0, 0, 1)
+  self.qkv = nn.Linear(width, (self.heads + 2 * self.kv_heads) * self.head_size, {bias = options.bias})
+  self.out = nn.Linear(width, width, {bias = options.bias})
+end
+
+---@param x tide.Tensor [B,L,width], or packed [total,width]
+---@param options? tide.AttentionOptions such as a mask or offsets
+---@return tide.Tensor # of x's shape
+function nn.Attention:forward(x, options)
+  local qkv = self.qkv(x)
+  local shape = qkv:shape()
+  shape[#shape], shape[#shape + 1] = self.heads + 2 * self.kv_heads, self.head_size
+  local q, k, v = unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
+  options = overridden({causal = self.causal, window = self.window, dropout = self.training and self.dropout or nil}, options)
+  return self.out(tide.attention(q, k, v, options):flatten(-2))
+end
+
+---@type table<string, fun(x: tide.Tensor): tide.Tensor>
+local activations = {gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh}
+
+function activations.gelu_tanh(x)
+  return x:gelu {approximate = "tanh"}
+end
+
+---Two linear layers with an activation between them.
+nn.MLP = nn.Module("MLP")
+
+---@param options {width: integer, hidden: integer?, activation: string|function?, dropout: number?, bias: boolean?} by default 4 times as wide, with "gelu"
+function nn.MLP:init(options)
+  options = mlp_options("MLP", options)
+  local width = check.integer("MLP", "width", options.width, 1)
+  local hidden, activation = check.integer("MLP", "hidden", options.hidden or 4 * width, 1), options.activation or "gelu"
+  self.activation = type(activation) == "function" and activation or check.choice("MLP", "activation", activation, activations)
+  self.up, self.down = nn.Linear(width, hidden, {bias = options.bias}), nn.Linear(hidden, width, {bias = options.bias})
+  self.dropout = nn.Dropout(options.dropout or 0)
+end
+
+---@param x tide.Tensor [...,width]
+---@return tide.Tensor # of x's shape
+function nn.MLP:forward(x)
+  return self.dropout(self.down(self.activation(self.up(x))))
+end
+
+---Calls its layers in turn. Layer i is `sequence[i]`.
+nn.Sequential = nn.Module("Sequential")
+
+---@param ... any modules or functions, or one list of them
+function nn.Sequential:init(...)
+  local first = ...
+  local layers = select("#", ...) == 1 and type(first) == "table" and not getmetatable(first) and first or {...}
+  for i = 1, table.maxn(layers) do
+    local callable = type(layers[i]) == "function" or type(layers[i]) == "table" and (getmetatable(layers[i]) or {}).__call
+    check.that(callable, "Sequential", "layer " .. i, "a module or a function", layers[i])
+    self[i] = layers[i]
+  end
+end
+
+---@param x tide.Tensor
+---@return tide.Tensor
+function nn.Sequential:forward(x)
+  for _, layer in ipairs(self) do
+    x = layer(x)
+  end
+  return x
+end
+
+return nn

@@ -1,0 +1,230 @@
+-- The base of layers and models. A module's parameters, buffers and children are simply its fields, or the entries of
+-- plain tables in its fields. They are named by their dotted paths, and always listed in the order of those names.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local create = require "tide.ops.create"
+local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+local watch = require "tide.watch"
+
+---@class tide.Module
+---@field training boolean
+---@field class_name string
+---@field [any] any
+---@overload fun(...: any): any
+local Module = {}
+
+local classes = setmetatable({}, {__mode = "k"})
+local load_options = check.options {strict = "boolean"}
+
+---@param value any
+---@return boolean
+local function is_module(value)
+  return type(value) == "table" and classes[getmetatable(value) or false] ~= nil
+end
+
+---@param value any
+---@return boolean
+local function is_parameter(value)
+  return native.is_tensor(value) and autograd.peek(value).parameter ~= nil
+end
+
+---Every tensor and module below `root`, under each name that it has.
+---@param root tide.Module
+---@return {name: string, value: any}[] # sorted by name
+local function members(root)
+  local found, ancestors = {}, {}
+  local function walk(holder, prefix)
+    ancestors[holder] = true
+    for key, value in pairs(holder) do
+      local name = (type(key) == "string" or type(key) == "number") and not ancestors[value] and prefix .. key
+      if name and (is_module(value) or native.is_tensor(value)) then
+        found[#found + 1] = {name = name, value = value}
+      end
+      if name and (is_module(value) or type(value) == "table" and not getmetatable(value)) then
+        walk(value, name .. ".")
+      end
+    end
+    ancestors[holder] = nil
+  end
+  check.that(is_module(root), "module", "self", "a module (methods take a colon)", root)
+  walk(root, "")
+  table.sort(found, function(a, b)
+    return a.name < b.name
+  end)
+  return found
+end
+
+---@param root tide.Module
+---@param wanted fun(value: any): boolean
+---@return fun(): string?, any # each such member once, under its first name
+local function each(root, wanted)
+  local list, seen, at = members(root), {}, 0
+  return function()
+    repeat
+      at = at + 1
+    until not list[at] or wanted(list[at].value) and not seen[list[at].value]
+    if list[at] then
+      seen[list[at].value] = true
+      return list[at].name, list[at].value
+    end
+  end
+end
+
+---@return fun(): string?, tide.Tensor # an iterator; tied weights come once
+function Module:named_parameters()
+  return each(self, is_parameter)
+end
+
+---@return fun(): string?, tide.Module # an iterator over all the modules below this one
+function Module:named_modules()
+  return each(self, is_module)
+end
+
+---@return tide.Tensor[]
+function Module:parameters()
+  local list = {}
+  for name, parameter in self:named_parameters() do
+    autograd.peek(parameter).parameter.name = name -- an optimiser keys its state by it
+    list[#list + 1] = parameter
+  end
+  return list
+end
+
+---@return table<string, tide.Tensor> # every parameter and buffer, sharing its memory
+function Module:state()
+  local state = {}
+  for name, tensor in each(self, native.is_tensor) do
+    state[name] = tensor:detach()
+  end
+  return state
+end
+
+---Copies values in, converting them. If anything is wrong, nothing changes.
+---@param tensors table<string, tide.Tensor>
+---@param options? {strict: boolean?} with `strict = false`, names may be missing or left over
+---@return tide.Module self
+function Module:load_state(tensors, options)
+  check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
+  local strict, known, sources = load_options("load_state", options).strict ~= false, {}, {}
+  for _, member in ipairs(members(self)) do
+    local target, source = member.value, tensors[member.name]
+    if native.is_tensor(target) and source ~= nil then
+      local fits = native.is_tensor(source) and native.same_shape(source, target)
+      check.that(fits, "load_state", member.name, "a tensor of shape " .. check.shape_text(target:shape()), source)
+      known[member.name], sources[target] = true, sources[target] or source
+    end
+  end
+  for name, tensor in each(self, native.is_tensor) do
+    if strict and not sources[tensor] then
+      check.fail("load_state: %s is missing", name)
+    end
+  end
+  for _, name in ipairs(strict and check.sorted_keys(tensors) or {}) do
+    if not known[name] then
+      check.fail("load_state: %s has no tensor named %s", self.class_name, name)
+    end
+  end
+  for target, source in pairs(sources) do
+    native.kernels.copy(source:detach():to(target:device()), target)
+  end
+  return self
+end
+
+---Converts every tensor in place. Integer buffers keep their dtype, and parameters marked f32 never become half.
+---@param ... string a dtype, a device, or both
+---@return tide.Module self
+function Module:to(...)
+  local dtype, device = create.destination(...)
+  check.that(not dtype or dtypes.accumulator[dtype], "to", "a module's dtype", "floating point", dtype)
+  local converted = {}
+  for _, tensor in each(self, native.is_tensor) do
+    local spared = is_parameter(tensor) and autograd.peek(tensor).parameter.f32
+    local wanted = dtypes.accumulator[tensor:dtype()] and (spared and dtypes.accumulator[dtype] or dtype)
+    local before = tensor:detach()
+    local after = before:to {dtype = wanted, device = device}
+    converted[tensor] = after ~= before and after or nil
+  end
+  for tensor, replacement in pairs(converted) do -- only now, as the copies may have run out of memory
+    autograd.move_leaf(tensor, replacement)
+  end
+  return self
+end
+
+---@param training? boolean by default true
+---@return tide.Module self
+function Module:train(training)
+  check.that(training == nil or type(training) == "boolean", "train", "training", "true or false", training)
+  watch.write(self, "training", training ~= false)
+  for _, module in self:named_modules() do
+    watch.write(module, "training", training ~= false)
+  end
+  return self
+end
+
+---@return tide.Module self
+function Module:eval()
+  return self:train(false)
+end
+
+---Makes the module. A class defines its own.
+function Module.init() end
+
+---@param self tide.Module
+function Module.forward(self)
+  check.fail("%s: this module has no forward method", self.class_name)
+end
+
+---@param module tide.Module
+---@param ... any
+---@return any ...
+local function call(module, ...)
+  watch.read(module, "training")
+  return module:forward(...)
+end
+
+---@param module tide.Module
+---@return string # its class, and a line for each tensor
+local function outline(module)
+  local lines, count = {}, 0
+  for name, tensor in each(module, native.is_tensor) do
+    lines[#lines + 1] = ("\n  %s  %s %s"):format(name, tensor:dtype(), check.shape_text(tensor:shape()))
+    count = count + (is_parameter(tensor) and tensor:numel() or 0)
+  end
+  return ("%s, %d parameters%s"):format(module.class_name, count, table.concat(lines))
+end
+
+---Makes a class. Define its `init` and `forward`; calling it makes a module, and calling that runs `forward`.
+---@param name string
+---@param parent? tide.Module a class to inherit from
+---@return tide.Module
+local function new_class(name, parent)
+  check.that(type(name) == "string", "Module", "name", "a string", name)
+  check.that(parent == nil or classes[parent], "Module", "parent", "a class", parent)
+  local class = {class_name = name, __call = call, __tostring = outline}
+  class.__index, classes[class] = class, true
+  return setmetatable(class, {
+    __index = parent or Module,
+    __call = function(_, ...)
+      local module = setmetatable({training = true}, class)
+      module:init(...)
+      return module
+    end,
+  })
+end
+
+local parameter_options = check.options {f32 = "boolean"}
+
+---Marks a tensor as a weight to learn.
+---@param tensor tide.Tensor
+---@param options? {f32: boolean?} `f32` spares it when its module is converted to half precision
+---@return tide.Tensor # contiguous, with no history
+local function parameter(tensor, options)
+  check.that(native.is_tensor(tensor) and dtypes.accumulator[tensor:dtype()], "parameter", "tensor", "a floating-point tensor", tensor)
+  local weight = tensor:detach():contiguous()
+  autograd.set_requires_grad(weight, true)
+  autograd.record_of(weight).parameter = {f32 = parameter_options("parameter", options).f32}
+  return weight
+end
+
+return {new_class = new_class, parameter = parameter}

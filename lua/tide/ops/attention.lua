@@ -1,0 +1,102 @@
+-- Softmax attention, in memory that is linear in the length.
+local autograd = require "tide.autograd"
+local engine = require "tide.autograd.engine"
+local generator = require "tide.generator"
+local native = require "tide.native"
+local strided = require "tide.autograd.strided"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+
+---@class tide.AttentionOptions
+---@field scale? number by default 1 / sqrt(D)
+---@field causal? boolean
+---@field align? "bottom_right"|"top_left" which query lines up with which key; by default the last with the last
+---@field window? integer[] {left, right}: the keys seen on each side, or -1 for all
+---@field bias? tide.Tensor added to the scores; broadcasts to [B,H,Lq,Lk]
+---@field mask? tide.Tensor true is visible; broadcasts likewise
+---@field alibi? tide.Tensor slopes, [H] or [B,H]
+---@field softcap? number bounds the scaled scores by tanh
+---@field dropout? number
+---@field offsets? tide.Tensor i32 [sequences+1], for packed input
+---@field q_offsets? tide.Tensor
+---@field k_offsets? tide.Tensor
+---@field q_lengths? tide.Tensor i32 [B], the rows that are used
+---@field k_lengths? tide.Tensor
+---@field splits? integer parts that the keys are split into, to fill the GPU
+---@field deterministic? boolean
+---@field family? "best"|"mma" "mma" forces the kernels that every card can run
+---@field return_lse? boolean also return the log-sum-exp, [B,H,Lq]
+---@field return_mask? boolean also return what dropout kept, bool [B,H,Lq,Lk]
+---@field generator? tide.Generator
+
+local NO_OPTIONS = {}
+local MAX_HEAD_SIZE = 256
+
+---@param node tide.Node
+---@param grad? tide.Tensor
+---@param lse_grad? tide.Tensor
+---@return tide.Tensor q
+---@return tide.Tensor k
+---@return tide.Tensor v
+---@return tide.Tensor? bias
+local function attention_backward(node, grad, lse_grad)
+  local q, k, v, out, statistics, key = unpack(node.saved, 1, 6)
+  local options = {}
+  for name, value in pairs(node.saved) do
+    options[name] = type(name) == "string" and value or nil
+  end
+  local dq, dk, dv, bias_grad = kernels.attention_backward(grad or strided.zeros(out:shape(), out), q, k, v, out,
+    statistics, key, lse_grad, engine.needs(node, 4), options)
+  return dq, dk, dv, bias_grad and autograd.sum_to(bias_grad, options.bias:shape())
+end
+
+---Shows what the kernel itself keeps: with equal scores and one-hot values, an output is 0 just where a key was dropped.
+---@param q tide.Tensor
+---@param k tide.Tensor
+---@param key? tide.Tensor
+---@param options tide.AttentionOptions
+---@return tide.Tensor
+local function dropout_mask(q, k, key, options)
+  local plain = {dropout = options.dropout, offsets = options.offsets, q_offsets = options.q_offsets, k_offsets = options.k_offsets}
+  local device, keys, parts = q:device(), k:size(-3), {}
+  local positions = kernels.empty({keys, 1, 1}, "i64", device)
+  kernels.ramp(0, 1, positions)
+  local zero = native.from_table(0, "f32", device)
+  for first = 0, math.max(keys - 1, 0), MAX_HEAD_SIZE do
+    local columns, shape = kernels.empty({MAX_HEAD_SIZE}, "i64", device), k:shape()
+    kernels.ramp(first, 1, columns)
+    shape[#shape] = MAX_HEAD_SIZE
+    local one_hot = positions:eq(columns):to("f32"):expand(shape)
+    parts[#parts + 1] = kernels.attention_forward(zero:expand(q:shape()), zero:expand(k:shape()), one_hot, key, plain):ne(0)
+  end
+  return kernels.cat(parts, -1):narrow(-1, 1, keys):transpose(-3, -2)
+end
+
+---@param q tide.Tensor [B,Lq,H,D], or packed [total,H,D]
+---@param k tide.Tensor [B,Lk,Hkv,D], with Hkv dividing H
+---@param v tide.Tensor [B,Lk,Hkv,Dv]
+---@param options? tide.AttentionOptions
+---@return tide.Tensor out [B,Lq,H,Dv]; 0 for a query that sees no key
+---@return tide.Tensor ... the log-sum-exp and the mask, those that are asked for
+function ops.attention(q, k, v, options)
+  local given = type(options) == "table" and options or NO_OPTIONS
+  local key = generator.dropout_key("attention", q, options)
+  local out, statistics, lse = kernels.attention_forward(q, k, v, key, options)
+  local results = {out, lse}
+  if autograd.tracks(q, k, v, given.bias) then
+    local saved = {q, k, v, out, statistics, key}
+    for name, value in pairs(given) do
+      saved[name] = name == "window" and {value[1], value[2]} or value
+    end
+    autograd.record_many(results, {name = "attention", backward = attention_backward, saved = saved}, {q, k, v, given.bias}, 4)
+  end
+  if given.return_mask then
+    results[#results + 1] = dropout_mask(q, k, key, given)
+  end
+  return unpack(results)
+end
+
+return {ops = ops}

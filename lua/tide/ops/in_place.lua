@@ -1,0 +1,106 @@
+-- Ops that change a tensor in place. When gradients are recorded, the write becomes part of the history of the tensor
+-- and of every view that shares its elements.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local elementwise = require("tide.ops.elementwise").ops
+local native = require "tide.native"
+local strided = require "tide.autograd.strided"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+
+---Whether a write must be recorded. Refuses one that would lose a leaf's value.
+---@param name string the function
+---@param x tide.Tensor
+---@param value any
+---@return boolean
+local function is_tracked_write(name, x, value)
+  check.tensor(name, "x", x)
+  local base = autograd.peek(x).base or x
+  local node = autograd.tracks(base) and autograd.node_of(base)
+  if node and node.leaf then
+    check.fail("%s: x requires a gradient, or is a view of a tensor that does; change it inside tide.no_grad", name)
+  end
+  return autograd.tracks(base, value)
+end
+
+---@param node {shape: integer[]?}
+---@param grad tide.Tensor
+---@return tide.Tensor
+local function replace_backward(node, grad)
+  return autograd.sum_to(grad, node.shape)
+end
+
+---@param x tide.Tensor
+---@param source tide.Tensor|number broadcast to x's shape, and converted to its dtype and device
+---@return tide.Tensor x
+function ops.copy_(x, source)
+  local tracked = is_tracked_write("copy_", x, source)
+  check.that(type(source) == "number" or native.is_tensor(source), "copy_", "source", "a tensor or a number", source)
+  if type(source) ~= "number" then
+    source = source:to(x:device())
+  end
+  kernels.copy(source, x)
+  local base = autograd.peek(x).base
+  if tracked and base then
+    autograd.record(base, strided.overwrite_node(base, x, type(source) == "number" and {} or source:shape()), base, source)
+  elseif tracked then
+    autograd.record(x, {backward = replace_backward, shape = autograd.shape_if_broadcast(source, x)}, source)
+  end
+  return x
+end
+
+---@param x tide.Tensor
+---@param value number|boolean|tide.Tensor
+---@return tide.Tensor x
+function ops.fill_(x, value)
+  check.that(value ~= nil, "fill_", "value", "a number or a boolean", value)
+  return (ops.copy_(x, value == true and 1 or value or 0))
+end
+
+---@param x tide.Tensor
+---@return tide.Tensor x
+function ops.zero_(x)
+  return (ops.copy_(x, 0))
+end
+
+---@param name string an elementwise op of two operands
+---@return fun(x: tide.Tensor, y: tide.Operand): tide.Tensor
+local function in_place(name)
+  local kernel, op, public_name = kernels[name], elementwise[name], name .. "_"
+  return function(x, y)
+    if not is_tracked_write(public_name, x, y) then
+      kernel(x, y, x)
+      return x
+    end
+    -- The op may save its operands, which the write is about to change.
+    check.that(dtypes.accumulator[x:dtype()], public_name, "x", "floating point, as y is", x)
+    local result = op(x:clone(), type(y) == "userdata" and native.shares_storage(x, y) and y:clone() or y)
+    return (ops.copy_(x, result))
+  end
+end
+
+ops.add_, ops.sub_, ops.mul_, ops.div_ = in_place "add", in_place "sub", in_place "mul", in_place "div"
+
+---@param x tide.Tensor
+---@param low? number
+---@param high? number
+---@return tide.Tensor x
+function ops.clamp_(x, low, high)
+  check.tensor("clamp_", "x", x)
+  return (ops.copy_(x, x:clamp(low, high)))
+end
+
+---@param x tide.Tensor
+---@param mask tide.Tensor bool
+---@param value tide.Operand
+---@return tide.Tensor x
+function ops.masked_fill_(x, mask, value)
+  check.tensor("masked_fill_", "x", x)
+  return (ops.copy_(x, x:masked_fill(mask, value)))
+end
+
+return {ops = ops}

@@ -1,0 +1,164 @@
+-- Reading and writing by index. The values of an index count from 0.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local engine = require "tide.autograd.engine"
+local native = require "tide.native"
+
+local kernels, tracks = native.kernels, autograd.tracks
+
+---@class tide.Ops
+local ops = {}
+
+local ADD = {add = true}
+local put_options = check.options {add = "boolean"}
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor?
+local function read_backward(node, grad)
+  local sums, result = engine.accumulator(node, 1, node.shape, dtypes.accumulator[grad:dtype()], grad:device())
+  node.inverse(sums, node.dim, node.saved[1], grad, ADD)
+  return result
+end
+
+---@param name string
+---@param result tide.Tensor
+---@param x tide.Tensor
+---@param dim integer
+---@param index tide.Tensor
+---@param inverse function the kernel that writes where this op reads
+---@return tide.Tensor result
+local function record_read(name, result, x, dim, index, inverse)
+  if tracks(x) then
+    local node = {name = name, backward = read_backward, inverse = inverse, dim = dim, shape = x:shape(), saved = {index}}
+    autograd.record(result, node, x)
+  end
+  return result
+end
+
+---@param index any
+---@param like any
+---@return any # a list of numbers as an i64 tensor beside `like`
+local function as_index(index, like)
+  return type(index) == "table" and native.is_tensor(like) and native.from_table(index, "i64", like:device()) or index
+end
+
+---`result[i][j] = x[i][index[i][j]]` for dim 2, and likewise for others.
+---@param x tide.Tensor
+---@param dim integer
+---@param index tide.Tensor of the result's shape
+---@return tide.Tensor
+function ops.gather(x, dim, index)
+  return record_read("gather", kernels.gather(x, dim, index), x, dim, index, kernels.scatter)
+end
+
+---@param x tide.Tensor
+---@param dim integer
+---@param index tide.Tensor|integer[] of any shape, which takes that dimension's place
+---@return tide.Tensor
+function ops.index_select(x, dim, index)
+  local ids = as_index(index, x)
+  return record_read("index_select", kernels.index_select(x, dim, ids), x, dim, ids, kernels.index_put)
+end
+
+---@param ids tide.Tensor of any shape
+---@param weight tide.Tensor [rows,width]
+---@return tide.Tensor # [...,width]
+function ops.embedding(ids, weight)
+  return record_read("embedding", kernels.embedding(ids, weight), weight, 1, ids, kernels.index_put)
+end
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor x
+---@return tide.Tensor? source
+local function write_backward(node, grad)
+  local index, kept = node.saved[1], grad
+  if not node.add then
+    kept = kernels.clone(grad)
+    kernels[node.name](kept, node.dim, index, native.from_table(0, grad:dtype(), grad:device()))
+  end
+  return kept, engine.needs(node, 2) and autograd.sum_to(node.inverse(grad, node.dim, index), node.shape) or nil
+end
+
+---@param name "scatter"|"index_put"
+---@param inverse function the kernel that reads where this op writes
+---@return fun(x: tide.Tensor, dim: integer, index: tide.Tensor|table, source: tide.Operand, options: {add: boolean?}?): tide.Tensor
+local function writer(name, inverse)
+  return function(x, dim, index, source, options)
+    check.tensor(name, "x", x)
+    local add, ids, result = put_options(name, options).add, as_index(index, x), kernels.clone(x)
+    local values = type(source) == "number" and native.from_table(source, x:dtype(), x:device()) or source
+    kernels[name](result, dim, ids, values, options)
+    if tracks(x, values) then
+      local shape = native.shape(values)
+      local node = {name = name, backward = write_backward, inverse = inverse, dim = dim, add = add, shape = shape, saved = {ids}}
+      autograd.record(result, node, x, values)
+    end
+    return result
+  end
+end
+
+---A copy of x with `source` written, or with `add` added, where `gather` would read.
+ops.scatter = writer("scatter", kernels.gather)
+---A copy of x with `source` written, or with `add` added, where `index_select` would read.
+ops.index_put = writer("index_put", kernels.index_select)
+
+---@param size integer
+---@param like tide.Tensor
+---@param start? integer
+---@param step? integer
+---@return tide.Tensor # i64
+local function counting(size, like, start, step)
+  local numbers = kernels.empty({size}, "i64", like:device())
+  kernels.ramp(start or 0, step or 1, numbers)
+  return numbers
+end
+
+---@param x tide.Tensor
+---@param dim? integer by default 1
+---@return tide.Tensor # a copy, with that dimension reversed
+function ops.flip(x, dim)
+  local size = x:size(native.dimension(x, dim or 1, "flip"))
+  return (ops.index_select(x, dim or 1, counting(size, x, size - 1, -1)))
+end
+
+---@param name "tril"|"triu"
+---@param drops function of a column less its row, and the diagonal
+---@return fun(x: tide.Tensor, diagonal: integer?): tide.Tensor
+local function triangle(name, drops)
+  return function(x, diagonal)
+    check.that(native.is_tensor(x) and x:rank() >= 2, name, "x", "a tensor of 2 or more dimensions", x)
+    local rows = counting(x:size(-2), x, check.integer(name, "diagonal", diagonal or 0)):unsqueeze(2)
+    return (x:masked_fill(drops(counting(x:size(-1), x), rows), 0))
+  end
+end
+
+---Zeros what lies above a diagonal of the last two dimensions: the main one, or that many above it.
+ops.tril = triangle("tril", kernels.gt)
+---Zeros what lies below it.
+ops.triu = triangle("triu", kernels.lt)
+
+---@param ids tide.Tensor
+---@param classes integer
+---@return tide.Tensor # f32 [...,classes]
+function ops.one_hot(ids, classes)
+  check.tensor("one_hot", "ids", ids)
+  local shape = ids:shape()
+  shape[#shape + 1] = check.integer("one_hot", "classes", classes, 1)
+  return (ops.scatter(native.from_table(0, "f32", ids:device()):expand(shape), -1, ids:unsqueeze(-1), 1))
+end
+
+---Waits for the GPU, as the result's size depends on the values.
+---@param x tide.Tensor
+---@return tide.Tensor # i64 [count]: the places in the flattened x that are not 0
+function ops.nonzero(x)
+  check.tensor("nonzero", "x", x)
+  local hits = x:ne(0):reshape {x:numel()}
+  local count = hits:sum():item()
+  local slots = hits:where(hits:cumsum() - 1, count) -- the misses all land in one spare slot
+  return ops.index_put(counting(count + 1, x), 1, slots, counting(x:numel(), x)):narrow(1, 1, count)
+end
+
+return {ops = ops}

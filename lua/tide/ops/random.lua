@@ -1,0 +1,161 @@
+-- Random tensors, dropout and sampling. Each takes a `generator` option.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local generator = require "tide.generator"
+local native = require "tide.native"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+---@class tide.Functions
+local functions = {}
+
+---@alias tide.RandomOptions {dtype: tide.Dtype?, device: tide.Device?, requires_grad: boolean?, generator: tide.Generator?}
+
+local create_options = check.options {dtype = "string", device = "string", requires_grad = "boolean", generator = "table"}
+local dropout_options = check.options {generator = "table"}
+local multinomial_options = check.options {replacement = "boolean", generator = "table"}
+local sample_options = check.options {temperature = "number", top_k = "number", top_p = "number", generator = "table"}
+
+functions.Generator = generator.new
+
+---Seeds the default generator, which starts at 0.
+---@param seed integer
+function functions.seed(seed)
+  generator.default:seed(seed)
+end
+
+---@param name "rand"|"randn"|"randint"
+---@param shape integer|integer[]
+---@param options? tide.RandomOptions
+---@param dtype tide.Dtype unless the options give one
+---@param ... integer for the kernel
+---@return tide.Tensor
+local function drawn(name, shape, options, dtype, ...)
+  options = create_options(name, options)
+  local x = kernels.empty(shape, options.dtype or dtype, options.device)
+  kernels[name](x, generator.key_for(name, options, x:device()), ...)
+  if options.requires_grad then
+    autograd.set_requires_grad(x, true)
+  end
+  return x
+end
+
+---@param shape integer|integer[]
+---@param options? tide.RandomOptions
+---@return tide.Tensor # uniform from 0 up to but not including 1
+function functions.rand(shape, options)
+  return (drawn("rand", shape, options, "f32"))
+end
+
+---@param shape integer|integer[]
+---@param options? tide.RandomOptions
+---@return tide.Tensor # standard normal
+function functions.randn(shape, options)
+  return (drawn("randn", shape, options, "f32"))
+end
+
+---Integers from low up to but not including high. `randint(high, shape)` starts at 0.
+---@param low integer
+---@param high integer|integer[]
+---@param shape? integer|integer[]|tide.RandomOptions
+---@param options? tide.RandomOptions
+---@return tide.Tensor # i64, unless the options say otherwise
+function functions.randint(low, high, shape, options)
+  if type(high) == "table" then
+    return (drawn("randint", high, shape --[[@as table?]], "i64", 0, low))
+  end
+  return (drawn("randint", shape --[[@as table]], options, "i64", low, high))
+end
+
+---@param count integer
+---@param options? {device: tide.Device?, generator: tide.Generator?}
+---@return tide.Tensor # i64: 0 to count - 1 in a random order
+function functions.randperm(count, options)
+  options = create_options("randperm", options)
+  local keys = drawn("rand", {count}, {device = options.device, generator = options.generator}, "f64")
+  return (keys:argsort():to(options.dtype or "i64"))
+end
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor
+local function dropout_backward(node, grad)
+  return kernels.dropout(grad, node.probability, node.saved[1])
+end
+
+---Zeros each element with the given probability, and scales the others by 1 / (1 - probability).
+---@param x tide.Tensor
+---@param probability number
+---@param options? {generator: tide.Generator?}
+---@return tide.Tensor
+function ops.dropout(x, probability, options)
+  check.tensor("dropout", "x", x)
+  options = dropout_options("dropout", options)
+  if check.number("dropout", "probability", probability, 0, 1) == 0 then
+    return x
+  end
+  local key = generator.key_for("dropout", options, x:device())
+  local y = kernels.dropout(x, probability, key)
+  if autograd.tracks(x) then
+    autograd.record(y, {name = "dropout", backward = dropout_backward, probability = probability, saved = {key}}, x)
+  end
+  return y
+end
+
+---Draws indices in proportion to weights, which need not sum to 1.
+---@param weights tide.Tensor [...,choices]
+---@param count? integer by default 1
+---@param options? {replacement: boolean?, generator: tide.Generator?}
+---@return tide.Tensor # i64 [...,count]
+function ops.multinomial(weights, count, options)
+  check.tensor("multinomial", "weights", weights)
+  local shape = weights:shape()
+  local choices = shape[native.dimension(weights, -1, "multinomial")]
+  options = multinomial_options("multinomial", options)
+  count = check.integer("multinomial", "count", count or 1, 1)
+  if choices == 0 or count > choices and not options.replacement then
+    check.fail("multinomial: cannot draw %d from weights %s", count, check.shape_text(shape))
+  end
+  shape[#shape] = count
+  local rows = kernels.clone(weights, "f64"):reshape {weights:numel() / choices, choices}
+  local sums = rows:ge(0):where(rows, 0 / 0):cumsum() -- a negative weight spoils its row, which the kernel reports
+  local uniform = {device = weights:device(), generator = options.generator}
+  if count == 1 or options.replacement then
+    return kernels.multinomial(sums, drawn("rand", {rows:size(1), count}, uniform, "f64")):reshape(shape)
+  end
+  -- Each choice arrives after an exponential wait at its weight's rate, and the first arrivals are the draws.
+  local rates = rows / -(-drawn("rand", rows:shape(), uniform, "f64")):log1p()
+  local order = rates:argsort {descending = true}:narrow(2, 1, count)
+  local last = rows:gather(2, order:narrow(2, count, 1))
+  kernels.multinomial(last + sums:narrow(2, choices, 1) * 0, last * 0) -- for its check that there were enough
+  return order:reshape(shape):contiguous()
+end
+
+---Draws one token from each row of logits. Temperature 0 takes the likeliest.
+---@param logits tide.Tensor [...,classes]
+---@param options? {temperature: number?, top_k: integer?, top_p: number?, generator: tide.Generator?}
+---@return tide.Tensor # i64 [...]
+function ops.sample(logits, options)
+  check.that(native.is_tensor(logits) and dtypes.accumulator[logits:dtype()], "sample", "logits", "a floating-point tensor", logits)
+  options = sample_options("sample", options)
+  local temperature = check.number("sample", "temperature", options.temperature or 1, 0)
+  if temperature == 0 then
+    return (logits:argmax(-1))
+  end
+  local scores, order = kernels.clone(logits, dtypes.accumulator[logits:dtype()]), nil
+  if options.top_k or options.top_p then
+    local k = check.integer("sample", "top_k", options.top_k or scores:size(-1), 1)
+    scores, order = scores:topk(math.min(k, scores:size(-1)), {return_indices = true})
+  end
+  local weights = ((scores - scores:max(-1, {keepdim = true})) / temperature):softmax()
+  if options.top_p then -- the fewest that reach it together
+    weights = (weights:cumsum() - weights):le(check.number("sample", "top_p", options.top_p, 0, 1)):where(weights, 0)
+  end
+  local choice = ops.multinomial(weights, 1, {generator = options.generator})
+  return ((order and order:gather(-1, choice) or choice):squeeze(-1))
+end
+
+return {ops = ops, functions = functions}

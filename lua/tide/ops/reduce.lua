@@ -1,0 +1,195 @@
+-- Reductions. `dim` is a dimension, a list of them, or nil for all; `keepdim` leaves them in with size 1.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+
+local kernels, tracks = native.kernels, autograd.tracks
+
+---@class tide.Ops
+local ops = {}
+
+---@alias tide.Dims integer|integer[]|table|nil
+---@alias tide.Reduction fun(x: tide.Tensor, dim: tide.Dims, options: table?): tide.Tensor, tide.Tensor?
+
+local KEEP = {keepdim = true}
+local keep_options = check.options {keepdim = "boolean"}
+local spread_options = check.options {keepdim = "boolean", correction = "number"}
+
+---Lets the options stand where `dim` is left out.
+---@param dim any
+---@param options any
+---@return any dim
+---@return any options
+local function shifted(dim, options)
+  if options == nil and type(dim) == "table" and dim[1] == nil then
+    return nil, dim
+  end
+  return dim, options
+end
+
+---@param x tide.Tensor
+---@param dim tide.Dims
+---@return integer[] shape x's, with the reduced dimensions of size 1
+---@return integer count of elements behind each result
+---@return integer[] dims
+local function kept_shape(x, dim)
+  local shape, count, dims = x:shape(), 1, {}
+  for i = 1, dim == nil and #shape or type(dim) == "table" and #dim or 1 do
+    dims[i] = dim == nil and i or native.dimension(x, type(dim) == "table" and dim[i] or dim, "reduce")
+    count, shape[dims[i]] = count * shape[dims[i]], 1
+  end
+  return shape, count, dims
+end
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor
+local function reduction_backward(node, grad)
+  return kernels.expand(node.spread(kernels.reshape(grad, node.kept), node), node.shape)
+end
+
+---@param name string
+---@param spread? fun(grad: tide.Tensor, node: tide.Node): tide.Tensor the gradient of x, or one that broadcasts to it
+---@param saves? boolean whether that reads x
+---@return tide.Reduction
+local function reduction(name, spread, saves)
+  local kernel = kernels[name]
+  return function(x, dim, options)
+    dim, options = shifted(dim, options)
+    local result, indices = kernel(x, dim, options)
+    if spread and tracks(x) then
+      local kept, count, dims = kept_shape(x, dim)
+      autograd.record(result, {
+        name = name, backward = reduction_backward, spread = spread, saved = saves and {x},
+        shape = x:shape(), kept = kept, count = count, dims = dims,
+      }, x)
+    end
+    if indices then
+      return result, indices
+    end
+    return result
+  end
+end
+
+---Equal extremes share the gradient.
+---@param grad tide.Tensor
+---@param node tide.Node
+---@return tide.Tensor
+local function spread_over_extremes(grad, node)
+  local x = node.saved[1]
+  local hits = x:eq(kernels[node.name](x, node.dims, KEEP)):logical_or(x:isnan())
+  return hits:where(grad / hits:sum(node.dims, KEEP), 0)
+end
+
+---The product of the others, found without dividing by a zero.
+---@param grad tide.Tensor
+---@param node tide.Node
+---@return tide.Tensor
+local function spread_over_factors(grad, node)
+  local zeros = node.saved[1]:eq(0)
+  local factors = zeros:where(1, node.saved[1])
+  return zeros:sum(node.dims, KEEP):gt(zeros):where(0, grad * factors:prod(node.dims, KEEP) / factors)
+end
+
+---Options: `keepdim`, `dtype`. Integers and booleans sum to i64.
+ops.sum = reduction("sum", function(grad)
+  return grad
+end)
+ops.mean = reduction("mean", function(grad, node)
+  return kernels.div(grad, node.count)
+end)
+ops.prod = reduction("prod", spread_over_factors, true)
+---Options: `keepdim`, `return_indices`. NaN beats every number.
+ops.max = reduction("max", spread_over_extremes, true)
+ops.min = reduction("min", spread_over_extremes, true)
+---The first place of the extreme, from 0.
+ops.argmax = reduction "argmax"
+ops.argmin = reduction "argmin"
+
+---Makes a reduction from one that works in full precision and keeps its dimensions.
+---@param name string
+---@param read_options fun(name: string, options: table?): table
+---@param reduce fun(x: tide.Tensor, dims: integer[], count: integer, options: table): tide.Tensor
+---@return tide.Reduction
+local function composed(name, read_options, reduce)
+  return function(x, dim, options)
+    check.tensor(name, "x", x)
+    dim, options = shifted(dim, options)
+    options = read_options(name, options)
+    local _, count, dims = kept_shape(x, dim)
+    local dtype = dtypes.accumulator[x:dtype()] and x:dtype() or "f32"
+    local result = reduce(x:to(dtypes.accumulator[dtype]), dims, count, options)
+    if not options.keepdim then
+      table.sort(dims)
+      for i = #dims, 1, -1 do
+        result = result:squeeze(dims[i])
+      end
+    end
+    return (result:to(result:dtype() == "bool" and "bool" or dtype))
+  end
+end
+
+---@param x tide.Tensor
+---@param dims integer[]
+---@return tide.Tensor # kept, and x itself for no dimensions
+local function sum_over(x, dims)
+  return dims[1] and x:sum(dims, KEEP) or x
+end
+
+---@param x tide.Tensor
+---@param dims integer[]
+---@param count integer
+---@param options {correction: number?}
+---@return tide.Tensor
+local function variance(x, dims, count, options)
+  local centred = x - sum_over(x, dims) / count
+  return sum_over(centred:square(), dims) / math.max(count - (options.correction or 1), 0)
+end
+
+---@param squares tide.Tensor
+---@return tide.Tensor # the square root, with a gradient of 0 at 0
+local function root(squares)
+  local zeros = squares:eq(0)
+  return zeros:where(0, zeros:where(1, squares):sqrt())
+end
+
+---Options: `keepdim`, and `correction`, which is taken from the count (by default 1).
+ops.var = composed("var", spread_options, variance)
+ops.std = composed("std", spread_options, function(...)
+  return root(variance(...))
+end)
+---The Euclidean length.
+ops.norm = composed("norm", keep_options, function(x, dims)
+  return root(sum_over(x:square(), dims))
+end)
+ops.logsumexp = composed("logsumexp", keep_options, function(x, dims, count)
+  local most = count > 0 and kernels.max(x, dims, KEEP) or sum_over(x:detach(), dims)
+  most = most:isfinite():where(most, 0)
+  return sum_over((x - most):exp(), dims):log() + most
+end)
+ops.any = composed("any", keep_options, function(x, dims)
+  return sum_over(x:ne(0), dims):gt(0)
+end)
+ops.all = composed("all", keep_options, function(x, dims)
+  return sum_over(x:eq(0), dims):eq(0)
+end)
+
+---@param node {dim: integer?, reverse: boolean?}
+---@param grad tide.Tensor
+---@return tide.Tensor
+local function cumsum_backward(node, grad)
+  return kernels.cumsum(grad, node.dim, {reverse = not node.reverse})
+end
+
+---@param x tide.Tensor
+---@param dim? integer by default -1
+---@param options? {reverse: boolean?} `reverse` sums from the end
+---@return tide.Tensor
+function ops.cumsum(x, dim, options)
+  dim, options = shifted(dim, options)
+  local y = kernels.cumsum(x, dim, options)
+  return tracks(x) and autograd.record(y, {backward = cumsum_backward, dim = dim, reverse = options and options.reverse}, x) or y
+end
+
+return {ops = ops}

@@ -1,0 +1,30 @@
+-- Softmax and its logarithm.
+local autograd = require "tide.autograd"
+local native = require "tide.native"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor
+local function softmax_backward(node, grad)
+  return kernels[node.name .. "_backward"](grad, node.saved[1], node.dim)
+end
+
+---@param name string
+---@return fun(x: tide.Tensor, dim: integer?): tide.Tensor # along dim, by default the last
+local function normalizer(name)
+  local kernel = kernels[name .. "_forward"]
+  return function(x, dim)
+    local y = kernel(x, dim)
+    return autograd.tracks(x) and autograd.record(y, {name = name, backward = softmax_backward, saved = {y}, dim = dim}, x) or y
+  end
+end
+
+ops.softmax = normalizer "softmax"
+ops.log_softmax = normalizer "log_softmax"
+
+return {ops = ops}

@@ -1,0 +1,52 @@
+-- A progress bar on standard error: redrawn in place on a terminal, and a line now and then in a log.
+local check = require "tide.check"
+local native = require "tide.native"
+
+---@class tide.Progress
+---@field package total integer
+---@field package live boolean whether it is on a terminal
+---@field package shown_at number
+---@field package shown_step integer
+---@field package rate? number steps a second
+---@overload fun(total: integer): tide.Progress
+local Progress = {}
+Progress.__index = Progress
+
+local BAR_WIDTH, SECONDS_ON_TERMINAL, SECONDS_IN_LOG = 20, 0.2, 5
+local CLEAR_LINE = "\r\27[K"
+
+---Reading a loss waits for the GPU, so a loop asks this first.
+---@param step integer
+---@return boolean # whether it is time to call `show`
+function Progress:due(step)
+  return step == 1 or step == self.total or native.clock() - self.shown_at >= (self.live and SECONDS_ON_TERMINAL or SECONDS_IN_LOG)
+end
+
+---@param step integer the steps that are done
+---@param describe fun(steps_per_second: number): string the text after the bar
+function Progress:show(step, describe)
+  native.synchronize()
+  local now = native.clock()
+  local rate = (step - self.shown_step) / (now - self.shown_at)
+  self.rate = self.shown_step > 1 and (self.rate + rate) / 2 or rate -- the first step compiles, and says little
+  self.shown_at, self.shown_step = now, step
+  local filled, left = math.floor(BAR_WIDTH * step / self.total), math.ceil((self.total - step) / self.rate)
+  local line = ("[%s%s] %d/%d  %s"):format(("#"):rep(filled), (" "):rep(BAR_WIDTH - filled), step, self.total, describe(self.rate))
+  line = line .. (step > 1 and ("  %d:%02d left"):format(left / 60, left % 60) or "")
+  io.stderr:write(self.live and CLEAR_LINE or "", line, (not self.live or step == self.total) and "\n" or "")
+end
+
+---Prints a line to standard output, above the bar.
+---@param text string
+function Progress:print(text)
+  io.stderr:write(self.live and CLEAR_LINE or "")
+  io.stdout:write(text, "\n")
+  io.stdout:flush()
+end
+
+return setmetatable(Progress --[[@as table]], {
+  __call = function(_, total)
+    check.integer("Progress", "total", total, 1)
+    return setmetatable({total = total, live = native.is_terminal(io.stderr), shown_at = native.clock(), shown_step = 0}, Progress)
+  end,
+})

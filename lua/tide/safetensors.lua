@@ -1,0 +1,224 @@
+-- The safetensors format: the header's length in 8 bytes, a JSON header, and the tensors' bytes end to end.
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+
+---@class tide.Functions
+local functions = {}
+
+local MAX_HEADER_BYTES = 100e6 -- the format's own limit
+local METADATA = "__metadata__"
+
+local save_options = check.options {metadata = "table"}
+local load_options = check.options {device = "string", return_metadata = "boolean"}
+
+---@param path string
+---@param name string the function
+local function check_path(name, path)
+  check.that(type(path) == "string" and path ~= "" and not path:find("%z"), name, "path", "a file's name", path)
+end
+
+---Calls `use`, then `finish` whatever happens.
+---@param use function
+---@param finish fun(ok: boolean)
+---@return any ... two of use's results
+local function finally(use, finish)
+  local ok, first, second = pcall(use)
+  finish(ok)
+  if not ok then
+    error(first, 0)
+  end
+  return first, second
+end
+
+---@param text any
+---@param what string
+---@return string # a JSON literal
+local function quoted(text, what)
+  local literal = type(text) == "string" and not (what == "a name" and text:find("%z")) and native.json_quote(text)
+  check.that(literal, "save", what, "a UTF-8 string", text)
+  return literal --[[@as string]]
+end
+
+---@param tensors table<string, tide.Tensor>
+---@param metadata? table<string, string>
+---@return string header with its length before it
+---@return string[] names in the order of their bytes
+local function make_header(tensors, metadata)
+  local names, entries, offset = {}, {}, 0
+  for name, tensor in pairs(tensors) do
+    check.tensor("save", quoted(name, "a name"), tensor)
+    check.that(name ~= METADATA, "save", "a name", "other than the format's own", name)
+    names[#names + 1] = name
+  end
+  table.sort(names, function(a, b) -- the widest first, so that each is aligned
+    local a_bytes, b_bytes = dtypes.bytes[tensors[a]:dtype()], dtypes.bytes[tensors[b]:dtype()]
+    return a_bytes > b_bytes or a_bytes == b_bytes and a < b
+  end)
+  if metadata then
+    local fields = {}
+    for key, value in pairs(metadata) do
+      fields[#fields + 1] = quoted(key, "a name") .. ":" .. quoted(value, "metadata " .. key)
+    end
+    table.sort(fields)
+    entries[1] = ('"%s":{%s}'):format(METADATA, table.concat(fields, ","))
+  end
+  for _, name in ipairs(names) do
+    local tensor = tensors[name]
+    local finish = offset + tensor:numel() * dtypes.bytes[tensor:dtype()]
+    entries[#entries + 1] = ('%s:{"dtype":"%s","shape":%s,"data_offsets":[%d,%d]}')
+      :format(quoted(name, "a name"), tensor:dtype():upper(), check.shape_text(tensor:shape()), offset, finish)
+    offset = finish
+  end
+  local header, length = "{" .. table.concat(entries, ",") .. "}", {}
+  header = header .. (" "):rep(-#header % 8)
+  if #header > MAX_HEADER_BYTES then
+    check.fail("save: the names and metadata take %d bytes, and the format allows %d", #header, MAX_HEADER_BYTES)
+  end
+  for i = 1, 8 do
+    length[i] = math.floor(#header / 256 ^ (i - 1)) % 256
+  end
+  return string.char(unpack(length)) .. header, names
+end
+
+---Writes a safetensors file. An existing file is replaced only once the new one is whole.
+---@param path string
+---@param tensors table<string, tide.Tensor>
+---@param options? {metadata: table<string, string>?}
+function functions.save(path, tensors, options)
+  check_path("save", path)
+  check.that(type(tensors) == "table", "save", "tensors", "a table from names to tensors", tensors)
+  local header, names = make_header(tensors, save_options("save", options).metadata)
+  local function must(result, reason)
+    return result or check.fail("save: cannot write %s: %s", path, reason:match("([^:]*)$"):gsub("^ ", ""))
+  end
+  local target = must(native.regular_file(path))
+  local draft = ("%s.%d.partial"):format(target, native.process_id())
+  local file = must(io.open(draft, "wb"))
+  finally(function()
+    must(file:write(header))
+    for _, name in ipairs(names) do
+      must(native.write_tensor(file, tensors[name]))
+    end
+    must(native.sync_file(file))
+    must(os.rename(draft, target))
+  end, function(ok)
+    file:close()
+    return ok or os.remove(draft)
+  end)
+end
+
+---@param value any
+---@return boolean
+local function is_object(value)
+  return type(value) == "table" and getmetatable(value) ~= native.json_array
+end
+
+---@param value any
+---@return boolean
+local function is_size_list(value)
+  local ok = getmetatable(value) == native.json_array
+  for _, size in ipairs(ok and value or {}) do
+    ok = ok and type(size) == "number" and size >= 0 and size % 1 == 0 and size <= 2 ^ 53
+  end
+  return ok
+end
+
+---Checks every entry against the file's size, before any tensor is allocated.
+---@param header table
+---@param data_bytes integer
+---@param refuse fun(message: string, ...: any)
+---@return {name: string, dtype: tide.Dtype, shape: integer[]}[] # in the order of their bytes
+local function read_entries(header, data_bytes, refuse)
+  local entries = {}
+  for _, name in ipairs(check.sorted_keys(header)) do
+    local entry = header[name]
+    if not (is_object(entry) and is_size_list(entry.shape) and is_size_list(entry.data_offsets) and #entry.data_offsets == 2) then
+      refuse("the entry for %q needs a shape and two data_offsets", name)
+    end
+    local dtype, first, finish = tostring(entry.dtype):lower(), unpack(entry.data_offsets)
+    local bytes = dtypes.bytes[dtype] or refuse("%q has dtype %s, which tide does not have", name, tostring(entry.dtype))
+    for _, size in ipairs(entry.shape) do
+      bytes = bytes * size
+    end
+    if finish - first ~= bytes then
+      refuse("%q is %s %s, which takes %.0f bytes, but is given %d", name, dtype, check.shape_text(entry.shape), bytes, finish - first)
+    end
+    entries[#entries + 1] = {name = name, dtype = dtype, shape = entry.shape, first = first, finish = finish}
+  end
+  table.sort(entries, function(a, b)
+    return a.first < b.first or a.first == b.first and a.finish < b.finish
+  end)
+  local offset = 0
+  for _, entry in ipairs(entries) do
+    if entry.first ~= offset then
+      refuse("the data of %q starts at byte %d, where %d was due", entry.name, entry.first, offset)
+    end
+    offset = entry.finish
+  end
+  if offset ~= data_bytes then
+    refuse("it is %s: the header lists %d bytes of data, and there are %d", offset > data_bytes and "truncated" or "too long", offset, data_bytes)
+  end
+  return entries
+end
+
+---@param file file*
+---@param device tide.Device
+---@param refuse fun(message: string, ...: any)
+---@return table<string, tide.Tensor>
+---@return table<string, string> metadata
+local function read_file(file, device, refuse)
+  local start, reason = file:read(8)
+  if reason or #(start or "") < 8 then
+    refuse("%s", reason or "it is too short to be a safetensors file")
+  end
+  local size, length = file:seek("end"), 0
+  for i = 8, 1, -1 do
+    length = length * 256 + start:byte(i)
+  end
+  if length > math.min(size - 8, MAX_HEADER_BYTES) then
+    refuse("it is truncated, or no safetensors file: its header would be %.0f bytes, in a file of %d", length, size)
+  end
+  file:seek("set", 8)
+  local header, problem = native.json_decode(file:read(length) or "")
+  if not is_object(header) then
+    refuse("its header is not a JSON object%s", problem and " (" .. problem .. ")" or "")
+  end
+  local metadata, tensors = is_object(header[METADATA]) and header[METADATA] or {}, {}
+  header[METADATA] = nil
+  for _, entry in ipairs(read_entries(header, size - 8 - length, refuse)) do
+    local tensor = native.kernels.empty(entry.shape, entry.dtype, "cpu")
+    local ok, failure = native.read_tensor(file, tensor)
+    tensors[entry.name] = ok and tensor:to(device) or refuse("%s", failure)
+    native.release(device ~= "cpu" and tensor)
+  end
+  return tensors, metadata
+end
+
+---Reads a safetensors file into new tensors.
+---@param path string
+---@param options? {device: tide.Device?, return_metadata: boolean?}
+---@return table<string, tide.Tensor> tensors
+---@return table<string, string>? metadata
+function functions.load(path, options)
+  check_path("load", path)
+  options = load_options("load", options)
+  local function refuse(message, ...)
+    check.fail("load: cannot read %s: %s", path, message:format(...))
+  end
+  local file, reason = io.open(path, "rb")
+  if not file then
+    return refuse("%s", tostring(reason):sub(#path + 3)), nil
+  end
+  local tensors, metadata = finally(function()
+    return read_file(file, options.device or native.default_device(), refuse)
+  end, function()
+    file:close()
+  end)
+  if options.return_metadata then
+    return tensors, metadata
+  end
+  return tensors
+end
+
+return {functions = functions}

@@ -1,0 +1,42 @@
+// The Lua module tide.native. No Lua error may pass through tide_protect, and no failure may pass through Lua.
+#ifndef TIDE_BINDING_H
+#define TIDE_BINDING_H
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "runtime/tide.h"
+
+int luaopen_tide_native(lua_State *lua);
+
+// Raises a Lua error that points at the user's line, above any of tide's own Lua code.
+_Noreturn void tide_raise(lua_State *lua, const char *format, ...) __attribute__((format(printf, 2, 3)));
+// Names a value for an error message, in a string that is left on the stack.
+const char *tide_describe(lua_State *lua, int index);
+// Raises that `key` is none of `names`, with the nearest of them or else all.
+_Noreturn void tide_raise_unknown(lua_State *lua, const char *function, const char *what, const char *key,
+                                  const char *const *names);
+int tide_check_choice(lua_State *lua, int index, const char *function, const char *argument, const char *const *names);
+bool tide_to_integer(lua_State *lua, int index, int64_t *value);
+
+// The coroutine that is calling into the runtime, which the allocator collects through.
+extern lua_State *tide_caller;
+// Runs body under tide_protect, and raises its failure.
+void tide_run(lua_State *lua, const char *function, void (*body)(void *), void *data);
+
+tide_tensor *tide_to_tensor(lua_State *lua, int index); // NULL if the value is none
+tide_tensor *tide_check_tensor(lua_State *lua, int index, const char *function);
+void tide_push_tensor(lua_State *lua, const tide_tensor *x); // takes over a reference to its storage
+// Pushes x, contiguous and on the host.
+const tide_tensor *tide_push_on_host(lua_State *lua, const tide_tensor *x, const char *function);
+
+// Each adds its functions to the table on top of the stack.
+void tide_open_errors(lua_State *lua);
+void tide_open_handles(lua_State *lua);
+void tide_open_values(lua_State *lua);
+void tide_open_ops(lua_State *lua);
+void tide_open_files(lua_State *lua);
+void tide_open_json(lua_State *lua);
+void tide_open_graphs(lua_State *lua);
+
+#endif

@@ -1,0 +1,59 @@
+// Tensors' bytes to and from Lua's files. Failures return nil and a reason, as those of Lua's io library do.
+#include <errno.h>
+#include <lualib.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "runtime/binding/binding.h"
+#include "runtime/storage.h"
+#include "runtime/tensor.h"
+
+static FILE *check_file(lua_State *lua) { return *(FILE **)luaL_checkudata(lua, 1, LUA_FILEHANDLE); }
+
+static size_t bytes_of(const tide_tensor *x) { return (size_t)(tide_count(x) * tide_dtype_size(x->dtype)); }
+
+// (file, x): fills a contiguous host tensor.
+static int read_tensor(lua_State *lua) {
+  FILE *file = check_file(lua);
+  const tide_tensor *x = tide_check_tensor(lua, 2, "read_tensor");
+  luaL_argcheck(lua, x->device == TIDE_CPU && tide_is_contiguous(x), 2, "must be contiguous and on cpu");
+  errno = ENODATA;
+  bool whole = fread(x->data, 1, bytes_of(x), file) == bytes_of(x);
+  for (size_t i = 0; x->dtype == TIDE_BOOL && i < bytes_of(x); i++) x->data[i] = (char)(x->data[i] != 0);
+  return luaL_fileresult(lua, whole, NULL);
+}
+
+static int write_tensor(lua_State *lua) {
+  FILE *file = check_file(lua);
+  const tide_tensor *x = tide_push_on_host(lua, tide_check_tensor(lua, 2, "save"), "save");
+  return luaL_fileresult(lua, fwrite(x->data, 1, bytes_of(x), file) == bytes_of(x), NULL);
+}
+
+static int sync_file(lua_State *lua) {
+  FILE *file = check_file(lua);
+  return luaL_fileresult(lua, fflush(file) == 0 && fsync(fileno(file)) == 0, NULL);
+}
+
+// The file that a path leads to through any links, if it is a regular one or does not exist yet.
+static int regular_file(lua_State *lua) {
+  const char *path = luaL_checkstring(lua, 1);
+  char resolved[PATH_MAX];
+  struct stat status;
+  if (!realpath(path, resolved)) return lua_pushvalue(lua, 1), 1;
+  if (stat(resolved, &status) == 0 && S_ISREG(status.st_mode)) return lua_pushstring(lua, resolved), 1;
+  return lua_pushnil(lua), lua_pushliteral(lua, "it is not a regular file"), 2;
+}
+
+static int is_terminal(lua_State *lua) { return lua_pushboolean(lua, isatty(fileno(check_file(lua)))), 1; }
+
+static int process_id(lua_State *lua) { return lua_pushinteger(lua, getpid()), 1; }
+
+void tide_open_files(lua_State *lua) {
+  static const luaL_Reg functions[] = {{"read_tensor", read_tensor}, {"write_tensor", write_tensor},
+                                       {"sync_file", sync_file},     {"is_terminal", is_terminal},
+                                       {"process_id", process_id}, {"regular_file", regular_file},   {0}};
+  luaL_register(lua, NULL, functions);
+}

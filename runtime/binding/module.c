@@ -1,0 +1,140 @@
+// Opens tide.native, ties the allocator to Lua's collector, and holds the functions about the runtime as a whole.
+#include <luajit.h>
+#include <time.h>
+
+#include "runtime/binding/binding.h"
+#include "runtime/gpu.h"
+
+lua_State *tide_caller;
+
+void tide_run(lua_State *lua, const char *function, void (*body)(void *), void *data) {
+  tide_caller = lua;
+  const char *failure = tide_protect(function, body, data);
+  if (failure) tide_raise(lua, "%s", failure);
+}
+
+static int collect_all(lua_State *lua) {
+  if (lua_touserdata(lua, 1)) {
+    luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH); // traces pin the tensors that they saw
+    lua_gc(lua, LUA_GCCOLLECT, 0); // what a finaliser lets go of needs the second one
+  }
+  lua_gc(lua, LUA_GCCOLLECT, 0);
+  return 0;
+}
+
+// Protected, because a user's finaliser may raise.
+static void collect(bool last_resort) {
+  lua_State *lua = tide_caller;
+  if (lua_cpcall(lua, collect_all, last_resort ? lua : NULL) != 0) lua_pop(lua, 1);
+  tide_caller = lua;
+}
+
+static void wait_for_gpu(void *unused) { (void)unused, tide_synchronize(); }
+static int synchronize(lua_State *lua) { return tide_run(lua, "synchronize", wait_for_gpu, NULL), 0; }
+
+static int monotonic_clock(lua_State *lua) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return lua_pushnumber(lua, (double)now.tv_sec + (double)now.tv_nsec * 1e-9), 1;
+}
+
+static int pause_for(lua_State *lua) {
+  double seconds = luaL_checknumber(lua, 1);
+  luaL_argcheck(lua, seconds >= 0 && seconds < 1e9, 1, "must be a time to wait");
+  nanosleep(&(struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)}, NULL);
+  return 0;
+}
+
+static int deterministic(lua_State *lua) {
+  if (!lua_isnoneornil(lua, 1) && !lua_isboolean(lua, 1))
+    tide_raise(lua, "deterministic: on must be true or false, got %s", tide_describe(lua, 1));
+  if (lua_isboolean(lua, 1)) tide_deterministic = lua_toboolean(lua, 1);
+  return lua_pushboolean(lua, tide_deterministic), 1;
+}
+
+static void choose_device(void *device) { tide_set_default_device(*(tide_device *)device); }
+
+static tide_device device_at(lua_State *lua, int index, const char *function) {
+  return lua_isnoneornil(lua, index) ? tide_default_device()
+                                     : (tide_device)tide_check_choice(lua, index, function, "device", tide_device_names);
+}
+
+static int default_device(lua_State *lua) {
+  tide_device device = device_at(lua, 1, "default_device");
+  if (!lua_isnoneornil(lua, 1)) tide_run(lua, "default_device", choose_device, &device);
+  return lua_pushstring(lua, tide_device_names[device]), 1;
+}
+
+static void set_number(lua_State *lua, const char *name, size_t value) {
+  lua_pushnumber(lua, (double)value);
+  lua_setfield(lua, -2, name);
+}
+
+static void start_gpu(void *info) { *(const tide_gpu_info **)info = tide_gpu(); }
+
+// Gives a table about the card, or nil and the reason that there is none.
+static int gpu(lua_State *lua) {
+  if (tide_gpu_absence()) return lua_pushnil(lua), lua_pushstring(lua, tide_gpu_absence()), 2;
+  const tide_gpu_info *info = NULL;
+  tide_run(lua, "gpu", start_gpu, &info);
+  lua_newtable(lua);
+  lua_pushstring(lua, info->name);
+  lua_setfield(lua, -2, "name");
+  set_number(lua, "architecture", (size_t)info->architecture);
+  set_number(lua, "multiprocessors", (size_t)info->multiprocessors);
+  set_number(lua, "memory", info->memory_bytes);
+  return 1;
+}
+
+static void stand_in_for(void *target) { tide_gpu_compile_only(target); }
+
+static int compile_only(lua_State *lua) {
+  return tide_run(lua, "--compile-for", stand_in_for, (void *)luaL_checkstring(lua, 1)), 0;
+}
+
+static int memory(lua_State *lua) {
+  tide_memory use = tide_memory_use(device_at(lua, 1, "memory"));
+  lua_newtable(lua);
+  set_number(lua, "live", use.live);
+  set_number(lua, "cached", use.reserved - use.live);
+  set_number(lua, "peak", use.peak_live);
+  set_number(lua, "peak_reserved", use.peak_reserved);
+  set_number(lua, "collections", use.collections);
+  return 1;
+}
+
+static void release_and_reset(void *device) {
+  collect(true);
+  tide_release_cache(*(tide_device *)device);
+  tide_reset_peak_memory(*(tide_device *)device);
+}
+
+static int trim_memory(lua_State *lua) {
+  return tide_run(lua, "trim_memory", release_and_reset, &(tide_device){device_at(lua, 1, "trim_memory")}), 0;
+}
+
+int luaopen_tide_native(lua_State *lua) {
+  static const luaL_Reg functions[] = {
+      {"synchronize", synchronize}, {"clock", monotonic_clock}, {"sleep", pause_for}, {"deterministic", deterministic},
+      {"default_device", default_device}, {"gpu", gpu}, {"compile_only", compile_only}, {"memory", memory},
+      {"trim_memory", trim_memory}, {0}};
+  // A userdata starts with the environment of the function that made it, and that is where autograd keeps a tensor's
+  // record. This empty table is the one that stands for none.
+  lua_newtable(lua);
+  lua_replace(lua, LUA_ENVIRONINDEX);
+  lua_newtable(lua);
+  lua_pushvalue(lua, LUA_ENVIRONINDEX);
+  lua_setfield(lua, -2, "no_record");
+  lua_pushliteral(lua, TIDE_VERSION);
+  lua_setfield(lua, -2, "version");
+  luaL_register(lua, NULL, functions);
+  tide_open_errors(lua);
+  tide_open_handles(lua);
+  tide_open_values(lua);
+  tide_open_ops(lua);
+  tide_open_files(lua);
+  tide_open_json(lua);
+  tide_open_graphs(lua);
+  tide_collector = collect;
+  return 1;
+}

@@ -1,0 +1,137 @@
+// Between tensors and Lua's numbers and nested tables.
+#include <inttypes.h>
+#include <math.h>
+
+#include "kernels/common/host.h"
+#include "runtime/binding/binding.h"
+
+enum { MAX_TABLE_ENTRIES = 1 << 26 }; // half of what one LuaJIT array holds
+
+typedef struct {
+  const tide_tensor *from;
+  tide_tensor tensor;
+} transfer;
+
+static void make_host_tensor(void *data) {
+  tide_tensor *x = &((transfer *)data)->tensor;
+  *x = tide_empty(TIDE_CPU, x->dtype, x->rank, x->shape);
+  tide_retain(x->storage);
+}
+
+static void upload(void *data) {
+  transfer *t = data;
+  t->tensor = tide_empty(TIDE_CUDA, t->from->dtype, t->from->rank, t->from->shape);
+  if (tide_graph_recording()) tide_graph_hold(t->from->storage, false); // each replay copies it again
+  tide_gpu_upload(t->tensor.data, t->from->data, t->from->storage->bytes);
+  tide_retain(t->tensor.storage);
+}
+
+static void download(void *data) {
+  transfer *t = data;
+  tide_check_readable();
+  t->tensor = tide_contiguous(t->from);
+  if (t->from->device == TIDE_CUDA) {
+    tide_tensor host = tide_empty(TIDE_CPU, t->from->dtype, t->from->rank, t->from->shape);
+    tide_gpu_download(host.data, t->tensor.data, host.storage->bytes);
+    t->tensor = host;
+  }
+  tide_retain(t->tensor.storage);
+}
+
+const tide_tensor *tide_push_on_host(lua_State *lua, const tide_tensor *x, const char *function) {
+  transfer t = {.from = x};
+  tide_run(lua, function, download, &t);
+  tide_push_tensor(lua, &t.tensor);
+  return tide_to_tensor(lua, -1);
+}
+
+static bool holds(tide_dtype dtype, double value) {
+  static const double least[] = {0, 0, -0x1p31, -0x1p63}, beyond[] = {2, 256, 0x1p31, 0x1p63};
+  return tide_is_floating(dtype) || (value == floor(value) && value >= least[dtype] && value < beyond[dtype]);
+}
+
+// Copies the value on top of the stack, which stands for the axes from `axis` on.
+static void fill(lua_State *lua, const tide_tensor *x, int axis, int64_t *written) {
+  int type = lua_type(lua, -1);
+  if (axis == x->rank) {
+    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN)
+      tide_raise(lua, "tensor: values of shape %s must be numbers or booleans, but element %" PRId64 " is %s",
+                 TIDE_SHAPE_TEXT(x), *written + 1, tide_describe(lua, -1));
+    double value = type == LUA_TNUMBER ? lua_tonumber(lua, -1) : lua_toboolean(lua, -1);
+    if (!holds(x->dtype, value))
+      tide_raise(lua, "tensor: values holds %.16g, which is no %s", value, tide_dtype_names[x->dtype]);
+    tide_write(x, (*written)++, value);
+    return;
+  }
+  if (type != LUA_TTABLE || (int64_t)lua_objlen(lua, -1) != x->shape[axis])
+    tide_raise(lua, "tensor: values are ragged: the first entries give shape %s, but one at depth %d has no %" PRId64
+                    " entries", TIDE_SHAPE_TEXT(x), axis + 1, x->shape[axis]);
+  for (int i = 1; i <= x->shape[axis]; i++) {
+    lua_rawgeti(lua, -1, i);
+    fill(lua, x, axis + 1, written);
+    lua_pop(lua, 1);
+  }
+}
+
+static void find_default_device(void *device) { *(tide_device *)device = tide_default_device(); }
+
+// (values, dtype, device): booleans give bool and numbers f32, unless the dtype is given.
+static int from_table(lua_State *lua) {
+  lua_settop(lua, 3);
+  transfer t = {0};
+  for (lua_pushvalue(lua, 1); lua_istable(lua, -1); lua_rawgeti(lua, -1, 1)) {
+    if (t.tensor.rank == TIDE_MAX_RANK) tide_raise(lua, "tensor: values are nested more than 8 deep");
+    t.tensor.shape[t.tensor.rank++] = (int64_t)lua_objlen(lua, -1);
+  }
+  t.tensor.dtype = lua_isboolean(lua, -1) ? TIDE_BOOL : TIDE_F32;
+  if (!lua_isnil(lua, 2)) t.tensor.dtype = tide_check_choice(lua, 2, "tensor", "dtype", tide_dtype_names);
+  tide_device device = TIDE_CPU;
+  if (lua_isnil(lua, 3)) tide_run(lua, "tensor", find_default_device, &device);
+  else device = tide_check_choice(lua, 3, "tensor", "device", tide_device_names);
+  lua_settop(lua, 1);
+
+  tide_run(lua, "tensor", make_host_tensor, &t);
+  tide_push_tensor(lua, &t.tensor);
+  t.from = tide_to_tensor(lua, -1);
+  lua_pushvalue(lua, 1);
+  fill(lua, t.from, 0, &(int64_t){0});
+  lua_pop(lua, 1);
+  if (device == TIDE_CPU) return 1;
+  tide_run(lua, "tensor", upload, &t);
+  return tide_push_tensor(lua, &t.tensor), 1;
+}
+
+// Pushes the axes from `axis` on.
+static void push_values(lua_State *lua, const tide_tensor *x, int axis, int64_t *read) {
+  if (axis >= x->rank) {
+    double value = tide_read(x, (*read)++);
+    if (x->dtype == TIDE_BOOL) lua_pushboolean(lua, value != 0);
+    else lua_pushnumber(lua, isnan(value) ? NAN : value); // LuaJIT would take some NaNs for pointers
+    return;
+  }
+  lua_createtable(lua, (int)x->shape[axis], 0);
+  for (int i = 1; i <= x->shape[axis]; i++) {
+    push_values(lua, x, axis + 1, read);
+    lua_rawseti(lua, -2, i);
+  }
+}
+
+static int totable(lua_State *lua) {
+  const tide_tensor *x = tide_check_tensor(lua, 1, "totable");
+  int64_t entries = 1;
+  for (int axis = 0; axis < x->rank && x->shape[axis] > 0; axis++) entries *= x->shape[axis];
+  if (entries > MAX_TABLE_ENTRIES)
+    tide_raise(lua, "totable: x %s has more than the 2^26 elements that fit a table", TIDE_SHAPE_TEXT(x));
+  return push_values(lua, tide_push_on_host(lua, x, "totable"), 0, &(int64_t){0}), 1;
+}
+
+static int item(lua_State *lua) {
+  const tide_tensor *x = tide_check_tensor(lua, 1, "item");
+  if (tide_count(x) != 1) tide_raise(lua, "item: x must have one element, got shape %s", TIDE_SHAPE_TEXT(x));
+  return push_values(lua, tide_push_on_host(lua, x, "item"), x->rank, &(int64_t){0}), 1;
+}
+
+void tide_open_values(lua_State *lua) {
+  static const luaL_Reg functions[] = {{"from_table", from_table}, {"totable", totable}, {"item", item}, {0}};
+  luaL_register(lua, NULL, functions);
+}

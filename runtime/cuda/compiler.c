@@ -1,0 +1,133 @@
+#include "runtime/cuda/compiler.h"
+
+#include <inttypes.h>
+#include <nvrtc.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "runtime/cuda/driver.h"
+#include "runtime/embedded.h"
+#include "runtime/storage.h"
+
+// clang-format off
+#define NVRTC_SYMBOLS(X)                                                                                               \
+  X(nvrtcVersion) X(nvrtcCreateProgram) X(nvrtcCompileProgram) X(nvrtcDestroyProgram) X(nvrtcGetErrorString)           \
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+// clang-format on
+
+static struct nvrtc_symbols {
+  NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL)
+} nvrtc;
+
+enum { MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 4 };
+
+typedef struct {
+  int file_count, option_count;
+  const char *paths[MAX_FILES], *texts[MAX_FILES]; // the kernel's source, then all that it includes
+  const char *options[MAX_OPTIONS];
+} job;
+
+static void load_nvrtc(void) {
+  if (nvrtc.nvrtcVersion) return;
+  void *library = tide_open_library("libnvrtc.so." TIDE_CUDA_MAJOR,
+                                    "cannot load NVRTC; add the CUDA Toolkit's lib64 folder to LD_LIBRARY_PATH");
+  struct nvrtc_symbols loaded;
+  NVRTC_SYMBOLS(TIDE_LOAD_SYMBOL)
+  nvrtc = loaded;
+}
+
+static void add_file(job *j, const char *path, size_t length) {
+  const tide_embedded *file = tide_kernel_sources;
+  while (file->path && (strncmp(file->path, path, length) != 0 || file->path[length])) file++;
+  if (!file->path) tide_fail("the kernel source %.*s is not built in", (int)length, path);
+  for (int i = 0; i < j->file_count; i++)
+    if (j->paths[i] == file->path) return;
+  if (j->file_count == MAX_FILES) tide_fail("%s includes more than %d files", j->paths[0], MAX_FILES);
+  j->paths[j->file_count] = file->path;
+  j->texts[j->file_count++] = file->text;
+}
+
+static void add_sources(job *j, const char *path) {
+  static const char directive[] = "#include \"";
+  add_file(j, path, strlen(path));
+  for (int i = 0; i < j->file_count; i++) {
+    for (const char *at = j->texts[i]; (at = strstr(at, directive));) {
+      at += strlen(directive);
+      add_file(j, at, strcspn(at, "\""));
+    }
+  }
+}
+
+static const char *option_text(const char *prefix, const char *name, const char *text, int64_t number) {
+  size_t bytes = strlen(prefix) + strlen(name) + (text ? strlen(text) : 0) + 32;
+  char *option = tide_scratch(bytes);
+  if (text) snprintf(option, bytes, "%s%s=%s", prefix, name, text);
+  if (!text) snprintf(option, bytes, "%s%s=%" PRId64, prefix, name, number);
+  return option;
+}
+
+static void add_options(job *j, const tide_kernel *kernel) {
+  int architecture = tide_gpu()->architecture;
+  char target[16];
+  snprintf(target, sizeof target, "sm_%d%s", architecture, architecture == 90 ? "a" : "");
+  j->options[j->option_count++] = option_text("--", "gpu-architecture", target, 0);
+  j->options[j->option_count++] = "--std=c++20";
+  j->options[j->option_count++] = "--device-as-default-execution-space";
+  j->options[j->option_count++] = "--ptxas-options=--verbose";
+  for (const tide_define *define = kernel->defines; define < kernel->defines + TIDE_MAX_DEFINES && define->name; define++)
+    j->options[j->option_count++] = option_text("-D", define->name, define->text, define->number);
+}
+
+static XXH128_hash_t cache_key(const job *j) {
+  int version[2] = {0};
+  nvrtc.nvrtcVersion(&version[0], &version[1]);
+  XXH3_state_t state;
+  XXH3_128bits_reset(&state);
+  XXH3_128bits_update(&state, version, sizeof version);
+  for (int i = 0; i < j->file_count; i++) XXH3_128bits_update(&state, j->texts[i], strlen(j->texts[i]) + 1);
+  for (int i = 0; i < j->option_count; i++) XXH3_128bits_update(&state, j->options[i], strlen(j->options[i]) + 1);
+  return XXH3_128bits_digest(&state);
+}
+
+static void print_report(const tide_kernel *kernel, const job *j, const char *log) {
+  printf("compiled %s%s", kernel->tuned ? "tuned " : "", kernel->source);
+  for (int i = 0; i < j->option_count; i++)
+    if (strncmp(j->options[i], "-D", 2) == 0) printf(" %s", j->options[i] + 2);
+  printf("\n%s\n", log);
+  fflush(stdout);
+}
+
+static tide_cubin run_nvrtc(const tide_kernel *kernel, const job *j) {
+  nvrtcProgram program = NULL;
+  nvrtcResult result =
+      nvrtc.nvrtcCreateProgram(&program, j->texts[0], j->paths[0], j->file_count - 1, j->texts + 1, j->paths + 1);
+  if (result != NVRTC_SUCCESS) tide_fail("NVRTC cannot start: %s", nvrtc.nvrtcGetErrorString(result));
+  result = nvrtc.nvrtcCompileProgram(program, j->option_count, j->options);
+  size_t log_bytes = 0;
+  nvrtc.nvrtcGetProgramLogSize(program, &log_bytes);
+  char *log = tide_scratch(log_bytes);
+  nvrtc.nvrtcGetProgramLog(program, log);
+  tide_cubin cubin = {0};
+  if (result == NVRTC_SUCCESS) {
+    nvrtc.nvrtcGetCUBINSize(program, &cubin.bytes);
+    cubin.data = tide_scratch(cubin.bytes);
+    nvrtc.nvrtcGetCUBIN(program, cubin.data);
+  }
+  nvrtc.nvrtcDestroyProgram(&program);
+  if (!cubin.data) tide_fail("%s does not compile (%s):\n%s", j->paths[0], nvrtc.nvrtcGetErrorString(result), log);
+  if (tide_compile_only) print_report(kernel, j, log);
+  return cubin;
+}
+
+tide_cubin tide_compile(const tide_kernel *kernel) {
+  load_nvrtc();
+  job j = {0};
+  add_sources(&j, kernel->source);
+  add_options(&j, kernel);
+  XXH128_hash_t key = cache_key(&j);
+  tide_cubin cubin = tide_cache_read(key);
+  if (cubin.data) return cubin;
+  cubin = run_nvrtc(kernel, &j);
+  tide_cache_write(key, cubin);
+  return cubin;
+}

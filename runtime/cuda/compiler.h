@@ -1,0 +1,19 @@
+// From a kernel's description to machine code, through the disk cache.
+#ifndef TIDE_COMPILER_H
+#define TIDE_COMPILER_H
+
+#include <xxhash.h>
+
+#include "runtime/gpu.h"
+
+typedef struct {
+  char *data; // scratch memory of the running op
+  size_t bytes;
+} tide_cubin;
+
+tide_cubin tide_compile(const tide_kernel *kernel);
+
+tide_cubin tide_cache_read(XXH128_hash_t key); // NULL data if the entry is missing or damaged
+void tide_cache_write(XXH128_hash_t key, tide_cubin cubin);
+
+#endif

@@ -1,0 +1,129 @@
+#include "runtime/cuda/driver.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { LEAST_ARCHITECTURE = 80 };
+
+tide_driver_symbols tide_driver;
+CUstream tide_stream;
+bool tide_compile_only;
+
+static CUdevice card;
+static tide_gpu_info info;
+static bool started;
+
+void tide_check_driver(CUresult result, const char *call) {
+  if (result == CUDA_SUCCESS) return;
+  const char *reason = "unknown error";
+  tide_driver.cuGetErrorString(result, &reason);
+  tide_fail("%s failed: %s", call, reason ? reason : "unknown error");
+}
+
+static int attribute(CUdevice_attribute which) {
+  int value = 0;
+  TIDE_DRIVER(cuDeviceGetAttribute, &value, which, card);
+  return value;
+}
+
+static void find_card(void *unused) {
+  (void)unused;
+  void *library = tide_open_library("libcuda.so.1", "no NVIDIA driver is installed");
+  int version = 0;
+  ((__typeof__(&cuDriverGetVersion))tide_find_symbol(library, "cuDriverGetVersion"))(&version);
+  if (version / 1000 < CUDA_VERSION / 1000)
+    tide_fail("the NVIDIA driver supports CUDA %d, but tide was built for %d; update the driver", version / 1000,
+              CUDA_VERSION / 1000);
+  tide_driver_symbols loaded;
+  TIDE_DRIVER_SYMBOLS(TIDE_LOAD_SYMBOL)
+  tide_driver = loaded;
+  TIDE_DRIVER(cuInit, 0);
+  TIDE_DRIVER(cuDeviceGet, &card, 0);
+  TIDE_DRIVER(cuDeviceGetName, info.name, sizeof info.name, card);
+  TIDE_DRIVER(cuDeviceTotalMem, &info.memory_bytes, card);
+  info.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                      attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  info.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  info.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  if (info.architecture < LEAST_ARCHITECTURE)
+    tide_fail("%s is sm_%d, and tide needs sm_%d or later", info.name, info.architecture, LEAST_ARCHITECTURE);
+}
+
+const char *tide_gpu_absence(void) {
+  static bool searched;
+  static char absence[512];
+  if (!searched && !tide_compile_only) {
+    const char *failure = tide_protect("cuda", find_card, NULL);
+    if (failure) snprintf(absence, sizeof absence, "%s", failure + strlen("cuda: "));
+    searched = true;
+  }
+  return absence[0] ? absence : NULL;
+}
+
+const tide_gpu_info *tide_gpu(void) {
+  if (started) return &info;
+  if (tide_gpu_absence()) tide_fail("no GPU to use: %s", tide_gpu_absence());
+  CUcontext context = NULL;
+  TIDE_DRIVER(cuDevicePrimaryCtxRetain, &context, card);
+  TIDE_DRIVER(cuCtxSetCurrent, context);
+  TIDE_DRIVER(cuStreamCreate, &tide_stream, CU_STREAM_NON_BLOCKING);
+  TIDE_DRIVER(cuMemHostAlloc, (void **)&info.fault, sizeof *info.fault, CU_MEMHOSTALLOC_DEVICEMAP);
+  *info.fault = (tide_fault){0};
+  started = true;
+  return &info;
+}
+
+bool tide_gpu_started(void) { return started; }
+
+void tide_gpu_compile_only(const char *target) {
+  static tide_fault fault;
+  static const tide_gpu_info cards[] = {
+      {"sm_80", 80, 108, 163 << 10, 0, &fault},   {"sm_86", 86, 82, 99 << 10, 0, &fault},
+      {"sm_89", 89, 128, 99 << 10, 0, &fault},    {"sm_90a", 90, 132, 227 << 10, 0, &fault},
+      {"sm_100", 100, 148, 227 << 10, 0, &fault}, {"sm_120", 120, 170, 99 << 10, 0, &fault},
+  };
+  if (started) tide_fail("the GPU is already in use");
+  for (size_t i = 0; i < sizeof cards / sizeof *cards; i++) {
+    if (strcmp(cards[i].name, target) != 0) continue;
+    info = cards[i];
+    tide_compile_only = true;
+    return;
+  }
+  tide_fail("the target must be sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120, got '%s'", target);
+}
+
+void *tide_gpu_reserve(size_t bytes) {
+  tide_gpu();
+  static CUdeviceptr unused_address = 1ULL << 40;
+  CUdeviceptr data = unused_address;
+  if (tide_compile_only) {
+    unused_address += (bytes + 511) / 512 * 512;
+  } else {
+    CUresult result = tide_driver.cuMemAlloc(&data, bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return NULL;
+    tide_check_driver(result, "cuMemAlloc");
+  }
+  return (void *)data; // NOLINT(performance-no-int-to-ptr)
+}
+
+void tide_gpu_unreserve(void *data) {
+  tide_gpu_wait();
+  TIDE_DRIVER(cuMemFree, (CUdeviceptr)data);
+}
+
+void tide_gpu_upload(void *to, const void *from, size_t bytes) {
+  if (bytes) TIDE_DRIVER(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, tide_stream);
+}
+
+void tide_gpu_download(void *to, const void *from, size_t bytes) {
+  tide_check_readable();
+  if (tide_compile_only) memset(to, 0, bytes);
+  if (bytes) TIDE_DRIVER(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, tide_stream);
+  tide_synchronize();
+}
+
+void tide_gpu_clear(void *data, size_t bytes) {
+  if (bytes) TIDE_DRIVER(cuMemsetD8Async, (CUdeviceptr)data, 0, bytes, tide_stream);
+}
+
+void tide_gpu_wait(void) { TIDE_DRIVER(cuStreamSynchronize, tide_stream); }

@@ -1,0 +1,37 @@
+// The CUDA driver, loaded at run time so that one binary works with or without it.
+#ifndef TIDE_DRIVER_H
+#define TIDE_DRIVER_H
+
+#include <cuda.h>
+
+#include "runtime/device.h"
+#include "runtime/gpu.h"
+
+// CUDA's headers rename some functions (cuMemAlloc is cuMemAlloc_v2), so names are expanded before they are quoted.
+#define TIDE_QUOTE(name) #name
+#define TIDE_DECLARE_SYMBOL(name) __typeof__ (&name) name; // NOLINT(bugprone-macro-parentheses)
+#define TIDE_LOAD_SYMBOL(name) loaded.name = (__typeof__(&name))tide_find_symbol(library, TIDE_QUOTE(name));
+
+// clang-format off
+#define TIDE_DRIVER_SYMBOLS(X)                                                                                         \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)        \
+  X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) X(cuCtxSetCurrent) X(cuStreamCreate) X(cuStreamSynchronize)          \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async)            \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuEventCreate)                \
+  X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuStreamBeginCapture) X(cuStreamEndCapture)           \
+  X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)
+// clang-format on
+
+typedef struct {
+  TIDE_DRIVER_SYMBOLS(TIDE_DECLARE_SYMBOL)
+} tide_driver_symbols;
+
+extern tide_driver_symbols tide_driver;
+extern CUstream tide_stream;
+extern bool tide_compile_only;
+
+void tide_check_driver(CUresult result, const char *call);
+// Calls the driver and fails if it does. Does nothing when only compiling.
+#define TIDE_DRIVER(name, ...) (tide_compile_only ? (void)0 : tide_check_driver(tide_driver.name(__VA_ARGS__), #name))
+
+#endif

@@ -1,0 +1,98 @@
+// CUDA graphs. A graph replays into fixed addresses, so it has a private pool, and holds every outside storage that
+// its ops were given.
+#include <stdlib.h>
+
+#include "runtime/cuda/driver.h"
+#include "runtime/storage.h"
+
+typedef struct {
+  tide_storage *storage;
+  bool written;
+} hold;
+
+struct tide_graph {
+  int64_t serial;
+  CUgraphExec executable;
+  tide_pool *pool;
+  hold *holds;
+  int64_t hold_count, hold_capacity;
+  tide_graph *next_dropped;
+};
+
+static tide_graph *recording, *dropped;
+
+bool tide_graph_recording(void) { return recording != NULL; }
+
+static void destroy_dropped(void) {
+  while (dropped) {
+    tide_graph *graph = dropped;
+    dropped = graph->next_dropped;
+    if (graph->executable) tide_driver.cuGraphExecDestroy(graph->executable);
+    free(graph);
+  }
+}
+
+tide_graph *tide_graph_begin(void) {
+  static int64_t serial;
+  if (recording) tide_fail("another graph is being recorded");
+  tide_gpu();
+  destroy_dropped();
+  // Relaxed, so that memory can be reserved and kernels loaded meanwhile.
+  tide_pool *pool = tide_pool_open();
+  recording = tide_checked(malloc(sizeof *recording));
+  *recording = (tide_graph){.serial = ++serial, .pool = pool};
+  TIDE_DRIVER(cuStreamBeginCapture, tide_stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+  return recording;
+}
+
+void tide_graph_hold(tide_storage *storage, bool written) {
+  tide_graph *graph = recording;
+  if (tide_block_pool(storage->block) == graph->pool) return;
+  if (storage->holder != graph->serial) {
+    if (graph->hold_count == graph->hold_capacity) {
+      int64_t capacity = 2 * graph->hold_capacity + 64;
+      graph->holds = tide_checked(realloc(graph->holds, (size_t)capacity * sizeof(hold)));
+      graph->hold_capacity = capacity;
+    }
+    tide_retain(storage);
+    storage->holder = graph->serial;
+    storage->held_at = graph->hold_count++;
+    graph->holds[storage->held_at] = (hold){storage, false};
+  }
+  graph->holds[storage->held_at].written |= written;
+}
+
+static CUresult stop_recording(CUgraph *recorded) {
+  recording = NULL;
+  tide_pool_close();
+  return tide_compile_only ? CUDA_SUCCESS : tide_driver.cuStreamEndCapture(tide_stream, recorded);
+}
+
+void tide_graph_end(tide_graph *graph) {
+  CUgraph recorded = NULL;
+  tide_check_driver(stop_recording(&recorded), "cuStreamEndCapture");
+  if (!recorded) return;
+  CUresult result = tide_driver.cuGraphInstantiateWithFlags(&graph->executable, recorded, 0);
+  tide_driver.cuGraphDestroy(recorded);
+  tide_check_driver(result, "cuGraphInstantiate");
+}
+
+void tide_graph_abandon(tide_graph *graph) {
+  CUgraph recorded = NULL;
+  if (recording == graph) stop_recording(&recorded);
+  if (recorded) tide_driver.cuGraphDestroy(recorded);
+}
+
+void tide_graph_replay(tide_graph *graph) {
+  tide_raise_fault(TIDE_CUDA);
+  TIDE_DRIVER(cuGraphLaunch, graph->executable, tide_stream);
+  for (int64_t i = 0; i < graph->hold_count; i++) graph->holds[i].storage->version += graph->holds[i].written;
+}
+
+void tide_graph_drop(tide_graph *graph) {
+  for (int64_t i = 0; i < graph->hold_count; i++) tide_release(graph->holds[i].storage);
+  free(graph->holds);
+  tide_pool_retire(graph->pool);
+  graph->next_dropped = dropped;
+  dropped = graph;
+}

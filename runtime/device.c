@@ -1,0 +1,74 @@
+#include "runtime/device.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "runtime/gpu.h"
+#include "runtime/storage.h"
+
+const char *const tide_device_names[] = {"cpu", "cuda", NULL};
+bool tide_deterministic, tide_inside_capture;
+int64_t tide_gpu_uses;
+
+static int default_device = -1;
+static tide_fault cpu_fault;
+
+tide_device tide_default_device(void) {
+  if (default_device < 0) default_device = tide_gpu_absence() ? TIDE_CPU : TIDE_CUDA;
+  return (tide_device)default_device;
+}
+
+void tide_set_default_device(tide_device device) {
+  if (device == TIDE_CUDA) tide_gpu();
+  default_device = (int)device;
+}
+
+static tide_fault *fault_record(tide_device device) { return device == TIDE_CPU ? &cpu_fault : tide_gpu()->fault; }
+
+tide_fault_site tide_fault_site_for(tide_device device, const char *format) {
+  return (tide_fault_site){fault_record(device), tide_scope_name(), format};
+}
+
+void tide_raise_fault(tide_device device) {
+  tide_fault *record = fault_record(device);
+  if (!*(volatile int *)&record->raised) return;
+  if (device == TIDE_CUDA) tide_gpu_wait(); // the kernel may still be filling the record
+  record->raised = 0;
+  static char origin[128];
+  snprintf(origin, sizeof origin, "%s (an earlier call, found on the GPU)", record->op);
+  if (device == TIDE_CUDA) tide_blame(origin);
+  tide_fail(record->format, record->value, record->limit);
+}
+
+void tide_check_readable(void) {
+  if (tide_inside_capture)
+    tide_fail("cannot read values or wait for the GPU inside a captured function; return the tensor and read it after");
+}
+
+void tide_synchronize(void) {
+  tide_check_readable();
+  if (!tide_gpu_started()) return;
+  tide_gpu_wait();
+  tide_raise_fault(TIDE_CUDA);
+}
+
+void tide_note_use(const tide_tensor *x, const char *argument, bool written) {
+  if (x->device == TIDE_CUDA) tide_gpu_uses++;
+  if (!tide_graph_recording()) return;
+  if (x->device == TIDE_CPU)
+    tide_fail("%s is on cpu, but a captured function that uses the GPU replays only GPU work; move it to cuda first",
+              argument);
+  tide_graph_hold(x->storage, written);
+}
+
+void *tide_open_library(const char *file, const char *remedy) {
+  void *library = dlopen(file, RTLD_LAZY | RTLD_LOCAL);
+  if (!library) tide_fail("%s (%s)", remedy, dlerror());
+  return library;
+}
+
+void *tide_find_symbol(void *library, const char *name) {
+  void *symbol = dlsym(library, name);
+  if (!symbol) tide_fail("a library is too old: %s", dlerror());
+  return symbol;
+}

@@ -1,0 +1,20 @@
+// What is common to both devices: faults, reading values, and the rules inside a captured function.
+#ifndef TIDE_DEVICE_H
+#define TIDE_DEVICE_H
+
+#include "runtime/fault.h"
+#include "runtime/tide.h"
+
+tide_fault_site tide_fault_site_for(tide_device device, const char *format);
+void tide_raise_fault(tide_device device); // if there is one
+
+// A captured function is running: eagerly, or while a graph records it.
+extern bool tide_inside_capture;
+extern int64_t tide_gpu_uses; // counts the GPU tensors given to ops
+void tide_check_readable(void);
+void tide_note_use(const tide_tensor *x, const char *argument, bool written);
+
+void *tide_open_library(const char *file, const char *remedy);
+void *tide_find_symbol(void *library, const char *name);
+
+#endif

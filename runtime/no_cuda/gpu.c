@@ -1,0 +1,30 @@
+// The GPU of a build that found no CUDA headers: every use of it is refused.
+#include "runtime/gpu.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+const char *tide_gpu_absence(void) {
+  return "this tide was built without the CUDA Toolkit; install CUDA 13 and run scripts/setup again";
+}
+
+static _Noreturn void refuse(void) { tide_fail("no GPU to use: %s", tide_gpu_absence()); }
+
+bool tide_gpu_started(void) { return false; }
+bool tide_graph_recording(void) { return false; }
+void tide_graph_drop(tide_graph *graph) {}
+
+const tide_gpu_info *tide_gpu(void) { refuse(); }
+void tide_gpu_compile_only(const char *target) { refuse(); }
+void *tide_gpu_reserve(size_t bytes) { refuse(); }
+void tide_gpu_unreserve(void *data) { refuse(); }
+void tide_gpu_upload(void *to, const void *from, size_t bytes) { refuse(); }
+void tide_gpu_download(void *to, const void *from, size_t bytes) { refuse(); }
+void tide_gpu_clear(void *data, size_t bytes) { refuse(); }
+void tide_gpu_wait(void) { refuse(); }
+void tide_launch(const tide_kernel *kernel, const void *params) { refuse(); }
+void tide_gpu_gemm(const tide_gemm *gemm) { refuse(); }
+tide_graph *tide_graph_begin(void) { refuse(); }
+void tide_graph_end(tide_graph *graph) { refuse(); }
+void tide_graph_replay(tide_graph *graph) { refuse(); }
+void tide_graph_abandon(tide_graph *graph) { refuse(); }
+void tide_graph_hold(tide_storage *storage, bool written) { refuse(); }

@@ -1,0 +1,53 @@
+-- Calls a covering set of kernel variants. Under `tide --compile-for TARGET` that compiles them with no GPU.
+local tide = require "tide"
+
+local function randn(shape, dtype)
+  return tide.randn(shape, {dtype = dtype, requires_grad = true})
+end
+
+local function both_ways(output)
+  output:sum():backward()
+end
+
+local function attention(dtype, size, options, queries)
+  local rows = options.offsets and {} or {2}
+  local function heads(length, count)
+    return randn(rows[1] and {2, length, count, size} or {length, count, size}, dtype)
+  end
+  both_ways(tide.attention(heads(queries or 4096, 8), heads(4096, 2), heads(4096, 2), options))
+end
+
+local families = tide.gpu().architecture == 90 and {"best", "mma"} or {"best"}
+for _, family in ipairs(families) do
+  for _, size in ipairs {64, 128} do
+    attention("bf16", size, {family = family, causal = true})
+    attention("f16", size, {family = family, causal = true, dropout = 0.1})
+  end
+end
+attention("bf16", 128, {}, 1)
+attention("bf16", 256, {offsets = tide.zeros({3}, {dtype = "i32"}), deterministic = true})
+attention("f32", 32, {softcap = 30, alibi = tide.ones {8}, bias = randn({4096, 4096}), mask = tide.full({4096}, true)})
+
+for _, case in ipairs {{384, "layer"}, {768, "layer"}, {4096, "rms"}, {8192, "layer"}, {16384, "rms"}, {1001, "layer", "f64"}} do
+  local width, kind, dtype = unpack(case)
+  local options = {kind = kind, residual = randn({64, width}), bias = randn {width}, dropout = 0.1, return_sum = true}
+  local y, sum = tide.add_norm(randn({64, width}, dtype or "bf16"), randn {width}, options)
+  both_ways(y + sum)
+end
+
+local ids = tide.randint(0, 65, {4096})
+for _, case in ipairs {{65, "f32"}, {50257, "bf16"}} do
+  both_ways(tide.cross_entropy(randn({4096, case[1]}, case[2]), ids))
+end
+
+for _, dtype in ipairs {"bf16", "f64"} do
+  local x = randn({4096, 384}, dtype)
+  both_ways(tide.embedding(ids, x):gelu {approximate = "tanh"}:dropout(0.1):softmax():cumsum(1):sort():max(1))
+  tide.optim.AdamW {x}:step()
+  local optimizer = tide.optim.SGD {x}
+  optimizer:step()
+  optimizer:zero_grad()
+end
+tide.deterministic(true)
+both_ways(tide.embedding(ids, randn {65, 3}):transpose():log_softmax())
+tide.rand {4, 9}:multinomial(2):floor_divide(2):cumsum():argmax()

@@ -1,0 +1,235 @@
+local layers = require "spec.reference.layers"
+local support = require "spec.support"
+local tide = require "tide"
+
+local maybe, pick, fails, on_both, on_gpu = support.maybe, support.pick, support.fails, support.on_both, support.on_gpu
+
+local FAMILIES = {"best", "mma"}
+
+local function rarely(value)
+  return math.random() < 0.25 and value or nil
+end
+
+local function i32(values)
+  return tide.tensor(values, {dtype = "i32"})
+end
+
+-- Cuts may repeat, and may stop short of the last row.
+local function random_offsets(rows, sequences)
+  local cuts = {0}
+  for i = 1, sequences do
+    cuts[i + 1] = pick {math.random(0, rows), math.random(0, rows), rows}
+  end
+  table.sort(cuts)
+  return {shape = {sequences + 1}, data = cuts, dtype = "i32"}
+end
+
+-- Shapes, and options whose tensors are still arrays.
+local function random_case(longest, sizes)
+  local packed, kv_heads, size = rarely(true), math.random(2), pick(sizes)
+  local batch, heads = packed and 1 or math.random(2), kv_heads * pick {1, 1, 3}
+  local queries, sequences = pick {1, math.random(longest), math.random(longest), longest}, packed and math.random(3) or batch
+  local keys = pick {queries, math.random(longest)}
+  local function over_scores()
+    return pick {{queries, keys}, {heads, queries, keys}, {packed and heads or batch, 1, keys}}
+  end
+  local o = {
+    causal = maybe(true), align = rarely("top_left"), scale = rarely(pick {0.3, -0.2}), softcap = rarely(1.5),
+    window = rarely {math.random(-1, keys), math.random(-1, keys)}, dropout = rarely(0.25), splits = rarely(3),
+    deterministic = rarely(true), alibi = rarely(support.random(pick {{heads}, {sequences, heads}}, 0, 0.25)),
+    mask = rarely(support.integers(pick {{queries, keys}, {heads, 1, keys}}, 0, 1, "bool")),
+  }
+  if packed then
+    o.q_offsets, o.k_offsets = random_offsets(queries, sequences), random_offsets(keys, sequences)
+  else
+    o.q_lengths, o.k_lengths = rarely(support.integers({batch}, 0, queries, "i32")), rarely(support.integers({batch}, 0, keys, "i32"))
+  end
+  local bias = rarely(over_scores())
+  if bias and #bias == 3 and bias[2] == 1 and not packed then
+    table.insert(bias, 2, 1)
+  end
+  return {batch, queries, heads, size}, {batch, keys, kv_heads, size}, {batch, keys, kv_heads, pick {size, size, pick(sizes)}}, bias, o
+end
+
+-- Packed input has one batch entry here, which the op does not take.
+local function attend(q, k, v, bias, o, more)
+  local options = {bias = bias, return_lse = true}
+  for _, source in ipairs {o, more or {}} do
+    for name, value in pairs(source) do
+      local is_array = type(value) == "table" and value.data
+      options[name] = is_array and tide.tensor(value.data, {dtype = value.dtype or "f64", device = q:device()}):reshape(value.shape) or value
+    end
+  end
+  if not o.q_offsets then
+    return tide.attention(q, k, v, options)
+  end
+  local out, lse, kept = tide.attention(q[1], k[1], v[1], options)
+  return out:unsqueeze(1), lse:unsqueeze(1), kept
+end
+
+local function describe_case(shape, value_shape, o)
+  local names = require("tide.check").sorted_keys(o)
+  return ("q [%s], v [%s], %s"):format(table.concat(shape, ","), table.concat(value_shape, ","), table.concat(names, " "))
+end
+
+local function sweep_against_cpu(cases, sizes, dtypes, simplify)
+  for _ = 1, cases do
+    local q, k, v, bias, o = random_case(pick {70, 200, 450}, sizes)
+    local like, family = {dtype = pick(dtypes)}, pick(FAMILIES)
+    if simplify then
+      bias, o.mask, o.alibi, o.softcap, o.scale, o.splits, v[4], family = nil, nil, nil, nil, nil, nil, q[4], simplify
+    end
+    local what = ("%s %s %s%s"):format(family, like.dtype, describe_case(q, v, o), bias and " bias" or "")
+    support.matches_cpu(what, support.TOLERANCE[like.dtype] / 3, function(a, b, c, d)
+      return attend(a, b, c, d, o, {family = family})
+    end, tide.randn(q, like), tide.randn(k, like), tide.randn(v, like), unpack {bias and tide.randn(bias, like)})
+  end
+end
+
+local function with_gradients(options, q, k, v)
+  return support.results(function(a, b, c)
+    return tide.attention(a, b, c, options)
+  end, {q, k, v}, tide.detach)
+end
+
+describe("attention", function()
+  on_both("follows its definition under random options", function(device)
+    for _ = 1, device == "cpu" and 60 or 6 do
+      local q, k, v, bias, o = random_case(device == "cpu" and pick {5, 5, 20} or 6, {3, 8})
+      local dtype, kept = pick(device == "cpu" and {"f64", "f64", "bf16"} or {"f32", "f16"}), nil
+      support.agrees(describe_case(q, v, o), dtype, function(a, b, c, d)
+        local out, lse, mask = attend(a, b, c, d, o, {return_mask = o.dropout and true})
+        kept = mask and support.to_array(mask)
+        return out, lse
+      end, function(a, b, c, d)
+        return layers.attention(a, b, c, setmetatable({bias = d, kept = kept}, {__index = o}))
+      end, support.random(q, -1, 1), support.random(k, -1, 1), support.random(v), bias and support.random(bias))
+    end
+  end)
+
+  for part = 1, 4 do
+    on_gpu("matches the CPU under random options #sweep" .. part, function()
+      math.randomseed(part)
+      sweep_against_cpu(8, {20, 64, 64, 96, 128, 128, 256}, {"bf16", "f16", "f32"})
+    end)
+    on_gpu("matches the CPU in the tuned kernels #tuned" .. part, function()
+      math.randomseed(10 + part)
+      sweep_against_cpu(12, {part % 2 == 0 and 64 or 128}, {"bf16", "bf16", "f16"}, part <= 2 and "best" or "mma")
+    end)
+  end
+
+  on_both("the gradients of packed q, k and v views land in one buffer", function()
+    local qkv = tide.randn({2, 70, 8, 64}, {dtype = "bf16", requires_grad = true})
+    local function loss(convert)
+      local q, k, v = unpack(qkv:split({4, 2, 2}, 3))
+      return tide.attention(convert(q), convert(k), convert(v), {causal = true, deterministic = true}):square():sum()
+    end
+    local q, k, v = unpack(qkv:detach():split({4, 2, 2}, 3))
+    local out, statistics = tide.kernels.attention_forward(q, k, v)
+    local dq, _, dv = tide.kernels.attention_backward(out, q, k, v, out, statistics)
+    assert.is_true(require("tide.native").shares_storage(dq, dv))
+    support.near(tide.grad(loss(function(x) return x end), qkv), tide.grad(loss(tide.clone), qkv), 0)
+  end)
+
+  on_both("queries that see nothing give 0, and empty input is no error", function()
+    local x = tide.randn {1, 8, 1, 8}
+    local results = with_gradients({mask = tide.arange(8):lt(4):reshape {8, 1}}, x, x, x)
+    assert.same({0, 0}, {results[1][{1, {5, 8}}]:abs():max():item(), results[2][{1, {5, 8}}]:abs():max():item()})
+    assert.is_true(tide.cat(results):isfinite():all():item())
+
+    local like = {dtype = "bf16"}
+    local kv = tide.randn({5, 1, 256}, like)
+    results = with_gradients({q_offsets = i32 {0, 0, 2}, k_offsets = i32 {0, 3, 5}}, tide.randn({2, 1, 256}, like), kv, kv)
+    assert.equal(0, tide.cat {results[3][{{1, 3}}], results[4][{{1, 3}}]}:abs():max():item())
+
+    kv = tide.ones({0, 16, 2, 64}, like)
+    results = with_gradients(nil, tide.ones({0, 4, 2, 64}, like), kv, kv)
+    assert.same({{0, 4, 2, 64}, {0, 16, 2, 64}}, {results[1]:shape(), results[3]:shape()})
+    kv = tide.ones({1, 0, 2, 64}, like)
+    results = with_gradients(nil, tide.ones({1, 4, 2, 64}, like), kv, kv)
+    assert.equal(0, tide.cat {results[1], results[2]}:abs():max():item())
+  end)
+
+  on_both("rows that are not used are never read", function()
+    for _, queries in ipairs {1, 200} do
+      local like = {dtype = "bf16"}
+      local q, cache = tide.randn({1, queries, 2, 64}, like), tide.randn({1, 128, 2, 64}, like)
+      local used = cache:narrow(2, 1, 32)
+      cache[{1, {33, 128}}] = 0 / 0
+      local padded, exact = with_gradients({k_lengths = i32 {32}}, q, cache, cache), with_gradients(nil, q, used, used)
+      support.near(tide.cat {padded[1], padded[2]}, tide.cat {exact[1], exact[2]}, 1e-2)
+    end
+    local x = tide.randn({6, 1, 64}, {dtype = "f16"})
+    x[{{5, 6}}] = 0 / 0
+    for _, result in ipairs(with_gradients({offsets = i32 {0, 2, 4}}, x, x, x)) do
+      assert.is_true(result:isfinite():all():item())
+      assert.equal(0, result[{{5, 6}}]:abs():max():item())
+    end
+  end)
+
+  on_both("survives huge scores", function()
+    for _, length in ipairs {1, 256} do
+      local x = tide.full({1, length, 1, 64}, 133120, {dtype = "bf16"})
+      local results = with_gradients(nil, x, x, x)
+      support.near(results[1], x, 0)
+      assert.is_true(tide.cat(results):isfinite():all():item())
+    end
+    local like = {dtype = "f16"}
+    local q, v = tide.full({1, 1, 1, 16}, 4, like), tide.randn({1, 1, 1, 16}, like)
+    q.requires_grad, v.requires_grad = true, true
+    local k = q * -2
+    local out = tide.attention(q, k, v)
+    local grads = tide.grad(out, {q, k, v}, {grads = v:detach()})
+    support.near(tide.cat {out, grads[3]}, tide.cat {v, v}, 0)
+    assert.is_true(tide.cat {grads[1], grads[2]}:abs():max():item() < 1e-4)
+
+    local bias, values = tide.zeros {3, 3}, tide.randn({1, 3, 1, 4}, {requires_grad = true})
+    bias[2] = -3.4028234663852886e38
+    out = tide.attention(tide.zeros {1, 3, 1, 4}, values:detach(), values, {bias = bias})
+    support.near(out[1][2], values:mean(2)[1], 1e-6)
+    support.near(tide.grad(out:sum(), values), tide.ones_like(values), 1e-6)
+  end)
+
+  on_both("the last query lines up with the last key", function()
+    local v = tide.arange(1, 6):to("f32"):reshape {1, 5, 1, 1}
+    support.near(tide.attention(tide.zeros {1, 2, 1, 1}, v, v, {causal = true}):flatten(), tide.tensor {2.5, 3}, 1e-6)
+  end)
+
+  on_both("bad input is refused by name", function()
+    local x, packed = tide.randn {1, 4, 2, 8}, tide.randn {4, 2, 8}
+    fails(function() return tide.attention(x, x, x, {casual = true}) end, "attention: unknown option 'casual'; did you mean 'causal'")
+    fails(function() return tide.attention(x, packed, x) end, "must be [B,Lq,H,D]")
+    fails(function() return tide.attention(x, x, tide.ones {1, 4, 2, 257}) end, "head size of v must be from 1 to 256")
+    fails(function() return tide.attention(x, x, x, {bias = tide.ones {3, 4}}) end, "bias [3,4] must broadcast")
+    fails(function() return tide.attention(x, x, x, {k_lengths = i32 {5}}) end, "attention", "holds 5, for 4 rows")
+    for _, offsets in ipairs {{0, 3, 2}, {0, 2, 5}, {1, 2, 4}, {0, -1, 4}} do
+      fails(function() return tide.attention(packed, packed, packed, {offsets = i32(offsets)}) end, "attention", "offsets holds")
+    end
+  end)
+
+  on_gpu("deterministic gradients repeat bit for bit", function()
+    local x = tide.randn({2, 1500, 4, 64}, {dtype = "bf16"})
+    local function gradients()
+      return tide.cat(with_gradients({deterministic = true, dropout = 0.1}, x, x, x))
+    end
+    support.near(gradients(), gradients(), 0)
+  end)
+
+  on_gpu("passes the limits of the grid and of 32-bit offsets #large", function()
+    local x = tide.randn({80000 * 16, 1, 64}, {dtype = "bf16", requires_grad = true})
+    local function last_rows(input, count, options)
+      local out = tide.attention(input, input, input, options)
+      return tide.cat {out:narrow(1, -count, count), tide.grad(out, input, {grads = out:detach()}):narrow(1, -count, count)}
+    end
+    local last = x:narrow(1, -16, 16)
+    support.near(last_rows(x, 16, {offsets = (tide.arange(80001) * 16):to("i32")}), last_rows(last, 16, {offsets = i32 {0, 16}}), 1e-2)
+
+    x = tide.randn({4 * 28800 + 9000, 15, 16, 72}, {dtype = "bf16", requires_grad = true})
+    support.near(last_rows(x, 3), last_rows(x:narrow(1, -3, 3), 3), 1e-2)
+
+    x = tide.randn({3, 1, 64}, {dtype = "bf16", requires_grad = true})
+    local far_apart = tide.kernels.as_strided(tide.empty({2 ^ 31 + 64}, {dtype = "bf16"}), {3, 1, 64}, {2 ^ 30, 64, 1}):copy_(x:detach())
+    local out = tide.attention(x, x, x, {offsets = i32 {0, 2, 3}})
+    support.near(tide.grad(out, x, {grads = far_apart, retain = true}), tide.grad(out, x, {grads = x:detach()}), 0)
+  end)
+end)
