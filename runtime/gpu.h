@@ -14,8 +14,8 @@ typedef struct {
   tide_fault *fault; // host memory that kernels can write
 } tide_gpu_info;
 
-const char *tide_gpu_absence(void);   // why there is no GPU to use, or NULL
-const tide_gpu_info *tide_gpu(void);  // starts it on first use
+const char *tide_gpu_absence(void);  // why there is no GPU to use, or NULL
+const tide_gpu_info *tide_gpu(void); // starts it on first use
 bool tide_gpu_started(void);
 // Stands in for a card such as "sm_90a": kernels are compiled into the cache, nothing runs, and values read as 0.
 void tide_gpu_compile_only(const char *target);

@@ -25,8 +25,8 @@ struct tide_block {
   size_t bytes;
   tide_pool *pool;
   bool small, used;
-  tide_block *before, *after;   // neighbours in the segment
-  tide_block *previous, *next;  // in the bin, while free
+  tide_block *before, *after;  // neighbours in the segment
+  tide_block *previous, *next; // in the bin, while free
 };
 
 struct tide_pool {

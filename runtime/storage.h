@@ -23,7 +23,7 @@ const char *tide_scope_name(void);
 void tide_blame(const char *name); // the next failure in this scope starts with this name instead
 
 tide_storage *tide_storage_new(tide_device device, size_t bytes);
-void *tide_scratch(size_t bytes); // host memory that lasts until the op ends
+void *tide_scratch(size_t bytes);     // host memory that lasts until the op ends
 void *tide_checked(void *allocation); // fails on NULL
 
 tide_block *tide_block_take(tide_device device, size_t bytes, char **data);

@@ -57,16 +57,16 @@ void tide_release_cache(tide_device device);
 
 // An op takes one struct of arguments, which its parameters describe; a binding needs nothing else to call it.
 typedef enum {
-  TIDE_TENSOR,  // const tide_tensor *
-  TIDE_TARGET,  // tide_tensor *, changed in place
-  TIDE_TENSORS, // tide_tensors
-  TIDE_OPERAND, // tide_operand
-  TIDE_NUMBER,  // double
-  TIDE_INTEGER, // int64_t
+  TIDE_TENSOR,   // const tide_tensor *
+  TIDE_TARGET,   // tide_tensor *, changed in place
+  TIDE_TENSORS,  // tide_tensors
+  TIDE_OPERAND,  // tide_operand
+  TIDE_NUMBER,   // double
+  TIDE_INTEGER,  // int64_t
   TIDE_INTEGERS, // tide_integers
-  TIDE_FLAG,    // bool
-  TIDE_CHOICE,  // int, a position in `choices`
-  TIDE_OPAQUE,  // const void *, an option that only the binding's own language reads
+  TIDE_FLAG,     // bool
+  TIDE_CHOICE,   // int, a position in `choices`
+  TIDE_OPAQUE,   // const void *, an option that only the binding's own language reads
 } tide_kind;
 
 typedef struct {

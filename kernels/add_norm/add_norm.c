@@ -20,7 +20,8 @@ static int64_t team_for(int64_t vectors) {
 
 static row_plan plan_rows(const add_norm_job *job, bool backward) {
   row_plan plan = {WIDTH, MAX_TEAM, 0, 0};
-  const tide_tensor *tensors[] = {&job->x, &job->residual, &job->sum, &job->y, &job->grad_sum, &job->weight, &job->bias};
+  const tide_tensor *tensors[] = {&job->x,        &job->residual, &job->sum, &job->y,
+                                  &job->grad_sum, &job->weight,   &job->bias};
   for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
     if (!tide_moves_in_vectors(tensors[i], WIDTH)) plan.width = 1;
   int64_t vectors = job->y.shape[1] / plan.width, least_slots = INT64_MAX;
@@ -45,20 +46,31 @@ static void add_norm_gpu(add_norm_job *job, bool backward) {
     blocks = tide_min(blocks, tide_gpu()->multiprocessors * resident);
     job->partials = tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(2, blocks, columns));
   }
-  add_norm_params params = {tide_strided_of(&job->x), tide_strided_of(&job->residual), tide_strided_of(&job->sum),
-                            tide_strided_of(&job->y), tide_strided_of(&job->grad_sum), job->weight.data, job->bias.data,
-                            job->statistics.data, job->partials.data, rows, columns, job->eps, job->dropout};
+  add_norm_params params = {tide_strided_of(&job->x),
+                            tide_strided_of(&job->residual),
+                            tide_strided_of(&job->sum),
+                            tide_strided_of(&job->y),
+                            tide_strided_of(&job->grad_sum),
+                            job->weight.data,
+                            job->bias.data,
+                            job->statistics.data,
+                            job->partials.data,
+                            rows,
+                            columns,
+                            job->eps,
+                            job->dropout};
 #define TYPE_OR_NONE(label, tensor) TIDE_TEXT(label, (tensor).storage ? tide_dtype_names[(tensor).dtype] : "None")
-  tide_kernel kernel = {backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
-                        backward ? "add_norm_backward" : "add_norm_forward",
-                        {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual),
-                         TIDE_TYPE("SUM", job->sum_dtype), TYPE_OR_NONE("GRAD_SUM", job->grad_sum),
-                         TYPE_OR_NONE("WEIGHT", job->weight), TYPE_OR_NONE("BIAS", job->bias),
-                         TIDE_TYPE("REAL", job->statistics.dtype), TIDE_INT("CENTRED", job->centred),
-                         TIDE_INT("DROPOUT", job->dropout.key != NULL), TIDE_INT("WIDTH", plan.width),
-                         TIDE_INT("TEAM", plan.team), TIDE_INT("TURNS", plan.turns), TIDE_INT("THREADS", plan.threads),
-                         TIDE_INT("RESIDENT", resident)},
-                        .blocks = blocks, .threads = (int)plan.threads, .tuned = plan.width > 1};
+  tide_kernel kernel = {
+      backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
+      backward ? "add_norm_backward" : "add_norm_forward",
+      {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual), TIDE_TYPE("SUM", job->sum_dtype),
+       TYPE_OR_NONE("GRAD_SUM", job->grad_sum), TYPE_OR_NONE("WEIGHT", job->weight), TYPE_OR_NONE("BIAS", job->bias),
+       TIDE_TYPE("REAL", job->statistics.dtype), TIDE_INT("CENTRED", job->centred),
+       TIDE_INT("DROPOUT", job->dropout.key != NULL), TIDE_INT("WIDTH", plan.width), TIDE_INT("TEAM", plan.team),
+       TIDE_INT("TURNS", plan.turns), TIDE_INT("THREADS", plan.threads), TIDE_INT("RESIDENT", resident)},
+      .blocks = blocks,
+      .threads = (int)plan.threads,
+      .tuned = plan.width > 1};
   tide_launch(&kernel, &params);
 }
 
@@ -117,15 +129,17 @@ static void add_norm_forward(const add_norm_args *a, tide_tensor *results) {
     if (results[2].storage != x->storage) job.sum = tide_rows(&results[2]);
   }
   if (tide_count(x) == 0) return;
-  if (x->device == TIDE_CUDA) add_norm_gpu(&job, false);
-  else tide_add_norm_forward_cpu(&job);
+  if (x->device == TIDE_CUDA)
+    add_norm_gpu(&job, false);
+  else
+    tide_add_norm_forward_cpu(&job);
 }
 
 #define KIND TIDE_OPTION(kind, .choices = kinds)
-TIDE_OP(add_norm_forward, add_norm_args, TIDE_ARG(x), TIDE_OPTIONAL(weight), TIDE_OPTIONAL(key), TIDE_OPTIONAL(keep_sum),
-        KIND, TIDE_OPTION(eps, .fallback = 1e-5), TIDE_OPTION(bias), TIDE_OPTION(dropout), TIDE_OPTION(residual),
-        TIDE_OPTION(residual_dtype, TIDE_DTYPES), TIDE_OPTION(return_sum), TIDE_OPTION(return_mask),
-        TIDE_OPTION(generator))
+TIDE_OP(add_norm_forward, add_norm_args, TIDE_ARG(x), TIDE_OPTIONAL(weight), TIDE_OPTIONAL(key),
+        TIDE_OPTIONAL(keep_sum), KIND, TIDE_OPTION(eps, .fallback = 1e-5), TIDE_OPTION(bias), TIDE_OPTION(dropout),
+        TIDE_OPTION(residual), TIDE_OPTION(residual_dtype, TIDE_DTYPES), TIDE_OPTION(return_sum),
+        TIDE_OPTION(return_mask), TIDE_OPTION(generator))
 
 static void add_partials(const tide_tensor *target, const add_norm_job *job, int which) {
   if (!target) return;
@@ -161,8 +175,10 @@ static void add_norm_backward(const add_norm_args *a, tide_tensor *results) {
     job.residual = rows_of(&results[1], "the residual's gradient", grad->rank, grad->shape);
   }
   if (tide_count(grad) == 0) return;
-  if (grad->device == TIDE_CUDA) add_norm_gpu(&job, true);
-  else tide_add_norm_backward_cpu(&job);
+  if (grad->device == TIDE_CUDA)
+    add_norm_gpu(&job, true);
+  else
+    tide_add_norm_backward_cpu(&job);
   add_partials(a->weight_grad, &job, 0);
   add_partials(a->bias_grad, &job, 1);
 }

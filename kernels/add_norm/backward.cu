@@ -66,12 +66,12 @@ KERNEL(add_norm_backward, add_norm_params, THREADS, RESIDENT) {
     __shared__ REAL shares[2][WIDTH][TEAMS > 1 ? THREADS : 1];
     UNROLL for (int slot = 0; slot < SLOTS && TEAMS > 1; slot++) {
       __syncthreads();
-      UNROLL for (int i = 0; i < WIDTH; i++)
-        shares[0][i][threadIdx.x] = weight_grad[slot][i], shares[1][i][threadIdx.x] = bias_grad[slot][i];
+      UNROLL for (int i = 0; i < WIDTH; i++) shares[0][i][threadIdx.x] = weight_grad[slot][i],
+                                             shares[1][i][threadIdx.x] = bias_grad[slot][i];
       __syncthreads();
       for (int mate = threadIdx.x + TEAM; team == 0 && mate < THREADS; mate += TEAM) {
-        UNROLL for (int i = 0; i < WIDTH; i++)
-          weight_grad[slot][i] += shares[0][i][mate], bias_grad[slot][i] += shares[1][i][mate];
+        UNROLL for (int i = 0; i < WIDTH; i++) weight_grad[slot][i] += shares[0][i][mate],
+            bias_grad[slot][i] += shares[1][i][mate];
       }
     }
     each_vector(p, team == 0, store_shares);

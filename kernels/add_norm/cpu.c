@@ -39,8 +39,8 @@ void tide_add_norm_forward_cpu(const add_norm_job *job) {
   }
 }
 
-static void backward_row(const add_norm_job *job, int64_t row, const double *weight, double *buffer, double *weight_grad,
-                         double *bias_grad) {
+static void backward_row(const add_norm_job *job, int64_t row, const double *weight, double *buffer,
+                         double *weight_grad, double *bias_grad) {
   int64_t columns = job->y.shape[1];
   double *grad = buffer, *normed = buffer + columns, statistics[2], mean_grad = 0, mean_product = 0;
   tide_load_row(grad, &job->y, row);

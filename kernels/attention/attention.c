@@ -115,15 +115,19 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   attention_params *p = &job->params;
   p->scale = a->scale == -INFINITY ? 1 / sqrt((double)a->q->shape[a->q->rank - 1]) : a->scale;
   if (!isfinite((float)p->scale)) tide_fail("scale must be finite, got %g", p->scale);
-  if (!(a->softcap >= 0 && isfinite((float)a->softcap))) tide_fail("softcap must be finite and at least 0, got %g", a->softcap);
+  if (!(a->softcap >= 0 && isfinite((float)a->softcap)))
+    tide_fail("softcap must be finite and at least 0, got %g", a->softcap);
   p->softcap = a->softcap;
   p->dropout = tide_dropout_of(a->dropout, a->key);
 
   tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;
   if (window.count != 2 || window.at[0] < -1 || window.at[1] < -1)
-    tide_fail("window must be {left, right}, each a count of keys or -1, got %s", tide_sizes_text(window.count, window.at).chars);
+    tide_fail("window must be {left, right}, each a count of keys or -1, got %s",
+              tide_sizes_text(window.count, window.at).chars);
   p->left = (int)(window.at[0] < 0 ? ATTENTION_UNBOUNDED : tide_min(window.at[0], ATTENTION_UNBOUNDED));
-  p->right = (int)(a->causal ? 0 : window.at[1] < 0 ? ATTENTION_UNBOUNDED : tide_min(window.at[1], ATTENTION_UNBOUNDED));
+  p->right = (int)(a->causal          ? 0
+                   : window.at[1] < 0 ? ATTENTION_UNBOUNDED
+                                      : tide_min(window.at[1], ATTENTION_UNBOUNDED));
   p->top_left = a->align;
 
   if (a->bias) tide_check_floating(a->bias, "bias");
@@ -141,11 +145,19 @@ static void read_score_options(const attention_args *a, attention_job *job) {
 static attention_job start_job(const attention_args *a) {
   check_heads(a);
   if (a->splits < 0 || a->splits > 1024) tide_fail("splits must be from 1 to 1024, got %" PRId64, a->splits);
-  attention_job job = {laid_out(a->q), laid_out(a->k), laid_out(a->v), .splits = a->splits,
-                       .deterministic = a->deterministic || tide_deterministic, .force_mma = a->family};
-  job.params = (attention_params){.heads = (int)job.q.shape[2], .kv_heads = (int)job.k.shape[2],
-                                  .q_rows = (int)job.q.shape[1], .k_rows = (int)job.k.shape[1],
-                                  .head_size = (int)job.q.shape[3], .value_size = (int)job.v.shape[3], .splits = 1};
+  attention_job job = {laid_out(a->q),
+                       laid_out(a->k),
+                       laid_out(a->v),
+                       .splits = a->splits,
+                       .deterministic = a->deterministic || tide_deterministic,
+                       .force_mma = a->family};
+  job.params = (attention_params){.heads = (int)job.q.shape[2],
+                                  .kv_heads = (int)job.k.shape[2],
+                                  .q_rows = (int)job.q.shape[1],
+                                  .k_rows = (int)job.k.shape[1],
+                                  .head_size = (int)job.q.shape[3],
+                                  .value_size = (int)job.v.shape[3],
+                                  .splits = 1};
   read_sequences(a, &job);
   read_score_options(a, &job);
   return job;
@@ -232,7 +244,7 @@ static void attention_backward(const attention_args *a, tide_tensor *results) {
   tide_check_dtype(a->statistics, "statistics", real);
   tide_check_sizes(a->statistics, "statistics", TIDE_SHAPE(scores[0], scores[1], scores[2], 2));
   job.statistics = tide_rows_aligned(a->statistics, 2 * tide_dtype_size(real)) ? tide_contiguous(a->statistics)
-                                                                                : tide_clone(a->statistics, real);
+                                                                               : tide_clone(a->statistics, real);
   if (a->lse_grad) {
     tide_check_dtype(a->lse_grad, "lse_grad", real);
     tide_check_sizes(a->lse_grad, "lse_grad", 3 - is_packed(a), scores + is_packed(a));

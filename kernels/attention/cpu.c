@@ -94,14 +94,16 @@ static void backward_query(const task *t) {
   load_query(t, q, &job->q);
   load_query(t, grad, &job->grad);
   weigh(t, q, statistics);
-  double mean = job->lse_grad.storage ? -tide_read(&job->lse_grad, attention_statistic_offset(p, &t->s, t->head, t->query)) : 0;
+  double mean =
+      job->lse_grad.storage ? -tide_read(&job->lse_grad, attention_statistic_offset(p, &t->s, t->head, t->query)) : 0;
   for (int key = t->seen.first; key < t->seen.end; key++) {
     add_scaled(t->dv + key * value_size, t->weights[key] * t->factors[key], grad, value_size);
     t->factors[key] *= dot(grad, t->v + key * value_size, value_size); // now the gradient of the weight
     mean += t->weights[key] * t->factors[key];
   }
   for (int key = t->seen.first; key < t->seen.end && statistics[1] != 0; key++) {
-    double score_grad = t->weights[key] * (t->factors[key] - mean), product_grad = score_grad * t->slopes[key] * p->scale;
+    double score_grad = t->weights[key] * (t->factors[key] - mean),
+           product_grad = score_grad * t->slopes[key] * p->scale;
     if (p->bias_grad.data) {
       int64_t offset = attention_grid_offset(&p->bias_grad, &t->s, t->head, t->query, key);
       tide_write(&job->bias_grad, offset, tide_read(&job->bias_grad, offset) + score_grad);
@@ -117,7 +119,8 @@ static void run_task(task *t, bool backward) {
   int64_t size = t->p->head_size, value_size = t->p->value_size;
   for (int key = 0; key < t->s.k.used; key++) {
     tide_load(t->k + key * size, head_at(t, &job->k, t->s.k.start + key, t->kv_head), job->k.dtype, 1, size);
-    tide_load(t->v + key * value_size, head_at(t, &job->v, t->s.k.start + key, t->kv_head), job->v.dtype, 1, value_size);
+    tide_load(t->v + key * value_size, head_at(t, &job->v, t->s.k.start + key, t->kv_head), job->v.dtype, 1,
+              value_size);
   }
   if (backward) {
     memset(t->dk, 0, (size_t)(t->s.k.owned * size) * sizeof(double));
@@ -132,7 +135,8 @@ static void run_task(task *t, bool backward) {
   }
   for (int key = 0; backward && key < t->s.k.owned; key++) {
     tide_store(head_at(t, &job->dk, t->s.k.start + key, t->kv_head), job->dk.dtype, 1, t->dk + key * size, size);
-    tide_store(head_at(t, &job->dv, t->s.k.start + key, t->kv_head), job->dv.dtype, 1, t->dv + key * value_size, value_size);
+    tide_store(head_at(t, &job->dv, t->s.k.start + key, t->kv_head), job->dv.dtype, 1, t->dv + key * value_size,
+               value_size);
   }
 }
 

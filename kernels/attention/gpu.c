@@ -4,7 +4,8 @@
 tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry) {
   const attention_params *p = &job->params;
   bool plain = !job->bias.storage && !job->mask.storage && !job->alibi.storage && p->softcap == 0;
-  return (tide_kernel){source, entry,
+  return (tide_kernel){source,
+                       entry,
                        {TIDE_TYPE("T", job->q.dtype), TIDE_INT("PACKED", p->q_offsets != NULL),
                         TIDE_INT("HAS_BIAS", job->bias.storage != NULL), TIDE_TYPE("BIAS", job->bias.dtype),
                         TIDE_INT("MASK", job->mask.storage != NULL), TIDE_INT("ALIBI", job->alibi.storage != NULL),
@@ -24,7 +25,9 @@ void tide_attention_forward_gpu(const attention_job *job) { attention_forward_mm
 static void launch_over_queries(const attention_job *job, const char *entry, const attention_params *p) {
   int64_t vectors = tide_max(p->head_size, p->value_size) * tide_dtype_size(job->q.dtype) / TIDE_VECTOR_BYTES;
   int64_t team = tide_min(tide_power_of_two_above(vectors), TIDE_WARP);
-  tide_kernel kernel = {"kernels/attention/rows.cu", entry, {TIDE_TYPE("T", job->q.dtype), TIDE_INT("TEAM", team)},
+  tide_kernel kernel = {"kernels/attention/rows.cu",
+                        entry,
+                        {TIDE_TYPE("T", job->q.dtype), TIDE_INT("TEAM", team)},
                         .blocks = tide_ceil_div(tide_count(&job->statistics) / 2 * team, TIDE_THREADS),
                         .threads = TIDE_THREADS};
   tide_launch(&kernel, p);

@@ -13,7 +13,8 @@ static int64_t row_pair_bytes(const attention_job *job, int64_t size, int64_t va
 // Splits the keys when the queries alone would leave much of the GPU idle.
 static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t resident, int64_t tile_keys) {
   const attention_params *p = &job->params;
-  int64_t keys = tide_min(p->k_rows, (int64_t)p->left + p->right + p->q_rows), slots = resident * tide_gpu()->multiprocessors;
+  int64_t keys = tide_min(p->k_rows, (int64_t)p->left + p->right + p->q_rows),
+          slots = resident * tide_gpu()->multiprocessors;
   if (job->splits) return job->splits;
   return tide_max(1, tide_min(tide_min(slots / blocks, keys / (4 * tile_keys)), MAX_SPLITS));
 }
@@ -44,11 +45,13 @@ void attention_forward_mma(const attention_job *job) {
   if (p.splits > 1) {
     tide_tensor parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->out)));
     p.out.data = whole.grad.data = parts.data;
-    p.statistics = whole.row_terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->statistics))).data;
+    p.statistics = whole.row_terms =
+        tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->statistics))).data;
     p.lse = NULL;
   }
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
-              TIDE_INT("STRIPS", strips), TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group), TIDE_INT("SPLIT", p.splits > 1));
+              TIDE_INT("STRIPS", strips), TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group),
+              TIDE_INT("SPLIT", p.splits > 1));
   kernel.blocks = blocks * p.splits, kernel.threads = (int)warps * TIDE_WARP, kernel.shared_bytes = (int)bytes;
   tide_launch(&kernel, &p);
   if (p.splits == 1) return;
@@ -68,15 +71,17 @@ void attention_backward_mma(const attention_job *job, const attention_params *p,
   int64_t strips = kernel.tuned && size == 64 && !p->dropout.key ? 2 : 1, own = element == 2 && halves == 1 ? 128 : 64;
   int64_t walked = element == 2 ? 64 : 32, stages = 2, bytes = 0;
   for (;; *(own > walked ? &own : walked > STRIP ? &walked : &stages) /= 2) {
-    bytes = (own + stages * walked) * row_pair_bytes(job, size, value_size) + stages * walked * 4 * (int64_t)sizeof(float) +
+    bytes = (own + stages * walked) * row_pair_bytes(job, size, value_size) +
+            stages * walked * 4 * (int64_t)sizeof(float) +
             (by_key && p->dq.data ? own * (walked * element + ROW_PADDING_BYTES) : 0);
     if (bytes <= tide_gpu()->shared_bytes) break;
   }
-  int64_t warps = own / (strips * STRIP) * halves, step = tide_min(walked, kernel.tuned && strips == 1 && !p->dropout.key ? 64 : 32);
+  int64_t warps = own / (strips * STRIP) * halves,
+          step = tide_min(walked, kernel.tuned && strips == 1 && !p->dropout.key ? 64 : 32);
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
-              TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked), TIDE_INT("STEP", step),
-              TIDE_INT("STAGES", stages), TIDE_INT("BY_KEY", by_key), TIDE_INT("ADDS_DQ", by_key && p->dq.data),
-              TIDE_INT("BIAS_GRAD", by_key && p->bias_grad.data));
+              TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked),
+              TIDE_INT("STEP", step), TIDE_INT("STAGES", stages), TIDE_INT("BY_KEY", by_key),
+              TIDE_INT("ADDS_DQ", by_key && p->dq.data), TIDE_INT("BIAS_GRAD", by_key && p->bias_grad.data));
   kernel.blocks = attention_tiles(p, by_key, own) * (by_key ? p->kv_heads : p->heads);
   kernel.threads = (int)warps * TIDE_WARP, kernel.shared_bytes = (int)bytes;
   tide_launch(&kernel, p);

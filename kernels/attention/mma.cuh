@@ -9,7 +9,8 @@ TIDE_SHARED uint32_t shared_address(const void *pointer) { return __cvta_generic
 
 // Copies 16 bytes, or zeros without reading.
 TIDE_SHARED void copy_async(void *to, const void *from, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
+               : "memory");
 }
 
 TIDE_SHARED void await_copies() {
@@ -44,21 +45,26 @@ template <int ROWS, int COLUMNS> struct alignas(16) SharedTile {
 template <bool TRANSPOSE> TIDE_SHARED void load_matrices(uint32_t (&to)[4], const T *row) {
   if (TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
 }
 
 // The two orders in which ldmatrix can take the quarters of a 16-row square: down then across, or across then down.
 template <bool TRANSPOSE, bool DOWN_FIRST, class Shared>
 TIDE_SHARED void load_square(uint32_t (&to)[4], const Shared &tile, int row, int column) {
-  int lane = threadIdx.x % WARP, down = DOWN_FIRST ? lane / 8 % 2 : lane / 16, across = DOWN_FIRST ? lane / 16 : lane / 8 % 2;
+  int lane = threadIdx.x % WARP, down = DOWN_FIRST ? lane / 8 % 2 : lane / 16,
+      across = DOWN_FIRST ? lane / 16 : lane / 8 % 2;
   load_matrices<TRANSPOSE>(to, &tile.at[row + 8 * down + lane % 8][column + across * VECTOR]);
 }
 
 #define MMA(shape_and_types, sums, a, b0, b1)                                                                          \
-  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
@@ -106,7 +112,8 @@ TIDE_SHARED void multiply_rows(float (&sums)[M][BLOCKS][4], const SharedTile<A_R
 }
 
 // A square whose rows are the inner dimension. For f32 a lane takes the rows that match its two columns of scores.
-template <bool AS_LEFT, class Shared> TIDE_SHARED void load_columns(uint32_t (&to)[4], const Shared &tile, int row, int column) {
+template <bool AS_LEFT, class Shared>
+TIDE_SHARED void load_columns(uint32_t (&to)[4], const Shared &tile, int row, int column) {
   if constexpr (is_half<T>) {
     load_square<true, !AS_LEFT>(to, tile, row, column);
   } else {
@@ -131,8 +138,8 @@ TIDE_SHARED void multiply_columns(float (&sums)[M][BLOCKS][4], Left left, const 
 }
 
 template <int M, int BLOCKS, int SCORE_BLOCKS, class Shared>
-TIDE_SHARED void multiply_scores(float (&sums)[M][BLOCKS][4], const float (&scores)[M][SCORE_BLOCKS][4], const Shared &b,
-                                 int b_row, int b_column) {
+TIDE_SHARED void multiply_scores(float (&sums)[M][BLOCKS][4], const float (&scores)[M][SCORE_BLOCKS][4],
+                                 const Shared &b, int b_row, int b_column) {
   auto left = [&](uint32_t(&x)[4], int m, int depth) {
     UNROLL for (int i = 0; i < 4; i++) {
       const float *pair = scores[m][depth / 8 + (is_half<T> ? i / 2 : 0)] + 2 * (i % 2);

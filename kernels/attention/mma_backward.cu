@@ -31,13 +31,16 @@ struct Shared {
   SharedTile<OWNED, WALKED> score_grads; // allocated only with ADDS_DQ
 };
 
-TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, const Shared &shared, int first, int head) {
+TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, const Shared &shared, int first,
+                        int head) {
   constexpr int M = WALKED >= 32 ? 2 : 1, COLUMNS = 32, ACROSS = D / COLUMNS;
   float scale = p.scale;
   for (int piece = threadIdx.x / WARP; piece < WALKED / (16 * M) * ACROSS; piece += WARPS) {
     int top = piece / ACROSS * 16 * M, left = piece % ACROSS * COLUMNS;
     float sums[M][COLUMNS / 8][4] = {};
-    auto grads = [&](uint32_t(&x)[4], int m, int depth) { load_columns<true>(x, shared.score_grads, depth, top + 16 * m); };
+    auto grads = [&](uint32_t(&x)[4], int m, int depth) {
+      load_columns<true>(x, shared.score_grads, depth, top + 16 * m);
+    };
     multiply_columns<OWNED>(sums, grads, shared.owned.heads, 0, left);
     UNROLL for (int half = 0; half < 2 * M; half++) {
       int query = first + top + 8 * half + lane_row();
@@ -53,7 +56,8 @@ TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, 
 
 KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
-  int group = p.heads / p.kv_heads, warp_row = threadIdx.x / WARP / HALVES * WARP_ROWS, half = threadIdx.x / WARP % HALVES;
+  int group = p.heads / p.kv_heads, warp_row = threadIdx.x / WARP / HALVES * WARP_ROWS,
+      half = threadIdx.x / WARP % HALVES;
   Work work = find_work(p, blockIdx.x, gridDim.x, BY_KEY ? p.kv_heads : p.heads);
   auto [s, first] = find_tile(p, BY_KEY, work.tile, OWNED, !BY_KEY);
   attention_span own = BY_KEY ? s.k : s.q;
@@ -68,7 +72,8 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
     if (head >= end_head) return;
     shared->walked[stage].fetch(p, s, !BY_KEY, column, BY_KEY ? head : head / group);
     for (int i = threadIdx.x; BY_KEY && i < WALKED; i += WARPS * WARP)
-      copy_async(&shared->terms[stage][i], all_terms + attention_statistic_offset(&p, &s, head, column + i), column + i < s.q.used);
+      copy_async(&shared->terms[stage][i], all_terms + attention_statistic_offset(&p, &s, head, column + i),
+                 column + i < s.q.used);
   };
   if (first_head < end_head) shared->owned.fetch(p, s, BY_KEY, first, work.head);
   fetch(0, start, first_head);
@@ -96,8 +101,8 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
         auto terms = [&](int block, int i) {
           return BY_KEY ? shared->terms[stage][at + 8 * block + lane_column() + i % 2] : own_terms[2 * m + i / 2];
         };
-        differentiate<BY_KEY>(scores[m], grads[m], p, dropout_key, s, strip_rows(first + warp_row + 16 * m, head), column + at,
-                              at_edge, BIAS_GRAD && half == 0, terms);
+        differentiate<BY_KEY>(scores[m], grads[m], p, dropout_key, s, strip_rows(first + warp_row + 16 * m, head),
+                              column + at, at_edge, BIAS_GRAD && half == 0, terms);
         UNROLL for (int i = 0; i < STEP / 4 && ADDS_DQ; i++) {
           float pair[] = {grads[m][i / 2][i % 2 * 2], grads[m][i / 2][i % 2 * 2 + 1]};
           T *row = shared->score_grads.at[warp_row + 16 * m + i % 2 * 8 + lane_row()];

@@ -17,7 +17,9 @@ struct Shared {
   SharedTile<KEYS, DV> v;
 };
 
-TIDE_SHARED i64 statistics_per_part(const attention_params &p) { return i64(PACKED ? 1 : p.sequences) * p.heads * p.q_rows; }
+TIDE_SHARED i64 statistics_per_part(const attention_params &p) {
+  return i64(PACKED ? 1 : p.sequences) * p.heads * p.q_rows;
+}
 
 KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
@@ -28,10 +30,12 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
   int head = work.head * GROUP, kv_head = head / (p.heads / p.kv_heads), warp_row = threadIdx.x / WARP * WARP_ROWS;
 
   attention_range reach = reach_of_rows(p, s, false, first / GROUP, (first + ROWS - 1) / GROUP);
-  int start = reach.first / KEYS * KEYS, share = (max(reach.end - start, 0) + splits * KEYS - 1) / (splits * KEYS) * KEYS;
+  int start = reach.first / KEYS * KEYS,
+      share = (max(reach.end - start, 0) + splits * KEYS - 1) / (splits * KEYS) * KEYS;
   start += part * share;
   int end = min(reach.end, start + share);
-  attention_range inner = common_reach(p, s, false, (first + warp_row) / GROUP, (first + warp_row + WARP_ROWS - 1) / GROUP);
+  attention_range inner =
+      common_reach(p, s, false, (first + warp_row) / GROUP, (first + warp_row + WARP_ROWS - 1) / GROUP);
 
   Rows rows[STRIPS];
   UNROLL for (int m = 0; m < STRIPS; m++) {

@@ -69,7 +69,8 @@ TIDE_SHARED attention_span attention_span_of(const attention_params *p, const in
 }
 
 TIDE_SHARED attention_sequence attention_sequence_at(const attention_params *p, int index) {
-  attention_sequence s = {index, p->q_offsets ? 0 : index, attention_span_of(p, p->q_offsets, p->q_lengths, p->q_rows, index),
+  attention_sequence s = {index, p->q_offsets ? 0 : index,
+                          attention_span_of(p, p->q_offsets, p->q_lengths, p->q_rows, index),
                           attention_span_of(p, p->k_offsets, p->k_lengths, p->k_rows, index), 0};
   s.shift = p->top_left ? 0 : s.k.used - s.q.used;
   return s;
@@ -98,15 +99,18 @@ TIDE_SHARED int64_t attention_grid_offset(const attention_grid *x, const attenti
   return s->batch * x->batch + head * x->head + (s->q.start + query) * x->query + (s->k.start + key) * x->key;
 }
 
-TIDE_SHARED int64_t attention_statistic_offset(const attention_params *p, const attention_sequence *s, int head, int query) {
+TIDE_SHARED int64_t attention_statistic_offset(const attention_params *p, const attention_sequence *s, int head,
+                                               int query) {
   return ((int64_t)s->batch * p->heads + head) * p->q_rows + s->q.start + query;
 }
 
 // One draw serves the eight scores of a 16 x 16 block that one lane of a tensor core holds: word (2 b + a) has those
 // of query 8 a + lane / 4, and keys 8 b + 2 (lane % 4) and the next.
-TIDE_SHARED tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_head, int query_block, int key_block, int lane) {
+TIDE_SHARED tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_head, int query_block, int key_block,
+                                             int lane) {
   key.offset += (uint64_t)sequence_head << 32;
-  return tide_philox(key, (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane), TIDE_DROPOUT_ROUNDS);
+  return tide_philox(key, (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane),
+                     TIDE_DROPOUT_ROUNDS);
 }
 
 #endif

@@ -20,15 +20,18 @@ struct Tile {
   int first;
 };
 
-TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile, int rows, bool last_first, int group = 1) {
+TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile, int rows, bool last_first,
+                           int group = 1) {
   int index = 0, count = 0;
   if (PACKED) {
     if (tile <= p.sequences) attention_sequence_at(&p, tile); // a search through bad offsets could miss them
     const i32 *offsets = by_key ? p.k_offsets : p.q_offsets;
     for (int last = p.sequences; index < last;) {
       int middle = (index + last + 1) / 2;
-      if (unsigned(offsets[middle]) / rows + middle <= tile) index = middle;
-      else last = middle - 1;
+      if (unsigned(offsets[middle]) / rows + middle <= tile)
+        index = middle;
+      else
+        last = middle - 1;
     }
   } else {
     count = ((by_key ? p.k_rows : p.q_rows) * group + rows - 1) / rows;
@@ -43,8 +46,8 @@ TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile
 }
 
 // The columns that any of the rows from `first` to `last` reaches.
-TIDE_SHARED attention_range reach_of_rows(const attention_params &p, const attention_sequence &s, bool by_key, int first,
-                                          int last) {
+TIDE_SHARED attention_range reach_of_rows(const attention_params &p, const attention_sequence &s, bool by_key,
+                                          int first, int last) {
   last = min(last, (by_key ? s.k.used : s.q.used) - 1);
   if (last < first) return {0, 0};
   return {attention_reach(&p, &s, by_key, first).first, attention_reach(&p, &s, by_key, last).end};
@@ -62,7 +65,9 @@ struct Rows {
   int position[2], head[2];
 };
 
-TIDE_SHARED Rows strip_rows(int first, int head) { return {{first + lane_row(), first + lane_row() + 8}, {head, head}}; }
+TIDE_SHARED Rows strip_rows(int first, int head) {
+  return {{first + lane_row(), first + lane_row() + 8}, {head, head}};
+}
 
 TIDE_SHARED float squash(float x) {
   if constexpr (is_same<T, bf16>) {
@@ -72,7 +77,8 @@ TIDE_SHARED float squash(float x) {
   return tanhf(x);
 }
 
-// Calls visit(block, i, head, query, key) for this lane's scores, with positions clamped so that they are safe to look up.
+// Calls visit(block, i, head, query, key) for this lane's scores, with positions clamped so that they are safe to look
+// up.
 template <bool KEY_ROWS, int BLOCKS, class Visit>
 TIDE_SHARED void each_score(const attention_sequence &s, const Rows &rows, int first_column, Visit visit) {
   UNROLL for (int r = 0; r < 2; r++) {
@@ -99,8 +105,11 @@ TIDE_SHARED void change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
       score = cap * squashed, slopes[block][i] = 1 - squashed * squashed;
     }
     if (HAS_BIAS) score += load_one<BIAS, float>(p.bias.data, attention_grid_offset(&p.bias, &s, head, query, key));
-    if (ALIBI) score -= load_one<f32, float>(p.alibi.data, s.index * p.alibi.batch + head * p.alibi.head) * abs(query + s.shift - key);
-    if (MASK && !load_one<bool, bool>(p.mask.data, attention_grid_offset(&p.mask, &s, head, query, key))) score = -INFINITY;
+    if (ALIBI)
+      score -= load_one<f32, float>(p.alibi.data, s.index * p.alibi.batch + head * p.alibi.head) *
+               abs(query + s.shift - key);
+    if (MASK && !load_one<bool, bool>(p.mask.data, attention_grid_offset(&p.mask, &s, head, query, key)))
+      score = -INFINITY;
     scores[block][i] = score;
   });
 }
@@ -122,8 +131,8 @@ TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_para
 
 // Calls visit(block, i, kept) for this lane's scores. The strip and its columns start at multiples of 16.
 template <bool KEY_ROWS, int BLOCKS, class Visit>
-TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, const attention_sequence &s, const Rows &rows,
-                                     int first_column, Visit visit) {
+TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, const attention_sequence &s,
+                                     const Rows &rows, int first_column, Visit visit) {
   uint32_t threshold = p.dropout.threshold << 16;
   UNROLL for (int pair = 0; pair < BLOCKS / 2; pair++) {
     int row_block = rows.position[0] / 16, column_block = first_column / 16 + pair;
@@ -146,7 +155,8 @@ template <class Combine> TIDE_SHARED float across_row(float value, Combine combi
 
 TIDE_SHARED void store_statistics(const attention_params &p, i64 row, i64 part, float most, float sum) {
   static_cast<float2 *>(p.statistics)[part + row] = {most, sum};
-  if (p.lse) static_cast<float *>(p.lse)[row] = sum == 0 ? -INFINITY : most * (PRESCALED ? 1 : float(p.scale)) + logf(sum);
+  if (p.lse)
+    static_cast<float *>(p.lse)[row] = sum == 0 ? -INFINITY : most * (PRESCALED ? 1 : float(p.scale)) + logf(sum);
 }
 
 // The running softmax of this lane's two rows.
@@ -158,8 +168,8 @@ struct Softmax {
     float base[2], offset[2];
     UNROLL for (int r = 0; r < 2; r++) {
       float even = most[r], odd = s[0][2 * r + 1];
-      UNROLL for (int block = 0; block < BLOCKS; block++)
-        even = fmaxf(even, s[block][2 * r]), odd = fmaxf(odd, s[block][2 * r + 1]);
+      UNROLL for (int block = 0; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
+                                                          odd = fmaxf(odd, s[block][2 * r + 1]);
       float now = across_row(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); });
       base[r] = now == -INFINITY ? 0 : now;
       shrink[r] = fast_exp2((most[r] - base[r]) * to_log2);
@@ -167,7 +177,8 @@ struct Softmax {
     }
     // One fused multiply-add leaves the rounding error of `offset` in the exponent. For huge scores that overflows.
     constexpr float HUGE_EXPONENT = 4096;
-    if (!is_half<T> || __builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > HUGE_EXPONENT), 0)) {
+    if (!is_half<T> ||
+        __builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > HUGE_EXPONENT), 0)) {
       UNROLL for (int block = 0; block < BLOCKS; block++) {
         UNROLL for (int i = 0; i < 4; i++) s[block][i] -= base[i / 2];
       }
@@ -175,7 +186,8 @@ struct Softmax {
     }
     sum[0] *= shrink[0], sum[1] *= shrink[1];
     UNROLL for (int block = 0; block < BLOCKS; block++) {
-      UNROLL for (int i = 0; i < 4; i++) sum[i / 2] += s[block][i] = fast_exp2(fmaf(s[block][i], to_log2, -offset[i / 2]));
+      UNROLL for (int i = 0; i < 4; i++) sum[i / 2] += s[block][i] =
+          fast_exp2(fmaf(s[block][i], to_log2, -offset[i / 2]));
     }
   }
 
@@ -215,7 +227,8 @@ TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4]
           w[low] = lane & bit ? got : w[low], w[low + bit] = lane & bit ? w[low + bit] : got;
         }
       }
-      if (row && 8 * (block + lane) < columns) *reinterpret_cast<uint4 *>(row + 8 * (block + lane)) = {w[0], w[1], w[2], w[3]};
+      if (row && 8 * (block + lane) < columns)
+        *reinterpret_cast<uint4 *>(row + 8 * (block + lane)) = {w[0], w[1], w[2], w[3]};
     }
   } else {
     UNROLL for (int block = 0; block < BLOCKS; block++) {
@@ -225,6 +238,7 @@ TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4]
   }
 }
 
-template <class Element> TIDE_SHARED Element *row_at(const attention_rows &x, const attention_sequence &s, int row, int head) {
+template <class Element>
+TIDE_SHARED Element *row_at(const attention_rows &x, const attention_sequence &s, int row, int head) {
   return static_cast<Element *>(x.data) + attention_row_offset(&x, s.batch, row, head);
 }

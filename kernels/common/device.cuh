@@ -16,8 +16,8 @@ struct bf16 {
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
-template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
-template <class T> constexpr bool is_floating = is_half<T> || is_same<T, f32> || is_same<T, f64>;
+template <class Item> constexpr bool is_half = is_same<Item, f16> || is_same<Item, bf16>;
+template <class Item> constexpr bool is_floating = is_half<Item> || is_same<Item, f32> || is_same<Item, f64>;
 template <bool FIRST, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
@@ -65,22 +65,22 @@ template <class Half> TIDE_SHARED float2 unpack(uint32_t bits) {
 }
 
 // N neighbouring elements that move as one. Their address must be a multiple of their size, or of 16.
-template <class T, int N> union alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
-  T at[N];
-  uint32_t pairs[is_half<T> ? N / 2 + (N < 2) : 1];
+template <class Item, int N> union alignas(sizeof(Item) * N < 16 ? sizeof(Item) * N : 16) Vector {
+  Item at[N];
+  uint32_t pairs[is_half<Item> ? N / 2 + (N < 2) : 1];
 };
-template <class T> union Vector<T, 1> { T at[1]; };
+template <class Item> union Vector<Item, 1> { Item at[1]; };
 template <> union alignas(2) Vector<u8, 2> { u8 at[2]; };
 template <> union alignas(2) Vector<bool, 2> { bool at[2]; };
 
-template <class T, int N> TIDE_SHARED Vector<T, N> fetch(const void *base, i64 offset) {
-  return *reinterpret_cast<const Vector<T, N> *>(static_cast<const T *>(base) + offset);
+template <class Item, int N> TIDE_SHARED Vector<Item, N> fetch(const void *base, i64 offset) {
+  return *reinterpret_cast<const Vector<Item, N> *>(static_cast<const Item *>(base) + offset);
 }
 
-template <class T, int N, class To> TIDE_SHARED void widen(To (&to)[N], const Vector<T, N> &from) {
-  if constexpr (is_half<T> && N > 1 && !is_same<T, To>) {
+template <class Item, int N, class To> TIDE_SHARED void widen(To (&to)[N], const Vector<Item, N> &from) {
+  if constexpr (is_half<Item> && N > 1 && !is_same<Item, To>) {
     UNROLL for (int i = 0; i < N; i += 2) {
-      float2 pair = unpack<T>(from.pairs[i / 2]);
+      float2 pair = unpack<Item>(from.pairs[i / 2]);
       to[i] = convert<To>(pair.x), to[i + 1] = convert<To>(pair.y);
     }
   } else {
@@ -88,30 +88,30 @@ template <class T, int N, class To> TIDE_SHARED void widen(To (&to)[N], const Ve
   }
 }
 
-template <class T, int N, class From> TIDE_SHARED Vector<T, N> narrow(const From (&from)[N]) {
-  Vector<T, N> to;
-  if constexpr (is_half<T> && N > 1 && !is_same<T, From>) {
-    UNROLL for (int i = 0; i < N; i += 2) to.pairs[i / 2] = pack<T>(float(from[i]), float(from[i + 1]));
+template <class Item, int N, class From> TIDE_SHARED Vector<Item, N> narrow(const From (&from)[N]) {
+  Vector<Item, N> to;
+  if constexpr (is_half<Item> && N > 1 && !is_same<Item, From>) {
+    UNROLL for (int i = 0; i < N; i += 2) to.pairs[i / 2] = pack<Item>(float(from[i]), float(from[i + 1]));
   } else {
-    UNROLL for (int i = 0; i < N; i++) to.at[i] = convert<T>(from[i]);
+    UNROLL for (int i = 0; i < N; i++) to.at[i] = convert<Item>(from[i]);
   }
   return to;
 }
 
-template <class T, int N, class To> TIDE_SHARED void load(To (&to)[N], const void *base, i64 offset) {
-  widen(to, fetch<T, N>(base, offset));
+template <class Item, int N, class To> TIDE_SHARED void load(To (&to)[N], const void *base, i64 offset) {
+  widen(to, fetch<Item, N>(base, offset));
 }
 
-template <class T, int N, class From> TIDE_SHARED void store(void *base, i64 offset, const From (&from)[N]) {
-  *reinterpret_cast<Vector<T, N> *>(static_cast<T *>(base) + offset) = narrow<T>(from);
+template <class Item, int N, class From> TIDE_SHARED void store(void *base, i64 offset, const From (&from)[N]) {
+  *reinterpret_cast<Vector<Item, N> *>(static_cast<Item *>(base) + offset) = narrow<Item>(from);
 }
 
-template <class T, class To> TIDE_SHARED To load_one(const void *base, i64 offset) {
-  return convert<To>(static_cast<const T *>(base)[offset]);
+template <class Item, class To> TIDE_SHARED To load_one(const void *base, i64 offset) {
+  return convert<To>(static_cast<const Item *>(base)[offset]);
 }
 
-template <class T, class From> TIDE_SHARED void store_one(void *base, i64 offset, From value) {
-  static_cast<T *>(base)[offset] = convert<T>(value);
+template <class Item, class From> TIDE_SHARED void store_one(void *base, i64 offset, From value) {
+  static_cast<Item *>(base)[offset] = convert<Item>(value);
 }
 
 TIDE_SHARED float fast_exp2(float x) {
@@ -144,15 +144,16 @@ TIDE_SHARED void atomic_add(float *to, const float (&values)[4]) {
 #endif
 }
 
-// Combines each value over a team of TEAM neighbouring threads, and gives all of them the results. TEAM is a power of
-// two below a warp, or whole warps. Every thread of the block must call it.
-template <int TEAM, class T, int N, class Combine> TIDE_SHARED void across_team(T (&values)[N], Combine combine) {
-  UNROLL for (int distance = (TEAM < WARP ? TEAM : WARP) / 2; distance > 0; distance /= 2) {
+// Combines each value over a team of MEMBERS neighbouring threads, and gives all of them the results. MEMBERS is a
+// power of two below a warp, or whole warps. Every thread of the block must call it.
+template <int MEMBERS, class Item, int N, class Combine>
+TIDE_SHARED void across_team(Item (&values)[N], Combine combine) {
+  UNROLL for (int distance = (MEMBERS < WARP ? MEMBERS : WARP) / 2; distance > 0; distance /= 2) {
     UNROLL for (int i = 0; i < N; i++) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
   }
-  if constexpr (TEAM > WARP) {
-    __shared__ T of_warp[N][WARP];
-    int first = threadIdx.x / TEAM * (TEAM / WARP);
+  if constexpr (MEMBERS > WARP) {
+    __shared__ Item of_warp[N][WARP];
+    int first = threadIdx.x / MEMBERS * (MEMBERS / WARP);
     __syncthreads();
     UNROLL for (int i = 0; i < N; i++) {
       if (threadIdx.x % WARP == 0) of_warp[i][threadIdx.x / WARP] = values[i];
@@ -160,23 +161,23 @@ template <int TEAM, class T, int N, class Combine> TIDE_SHARED void across_team(
     __syncthreads();
     UNROLL for (int i = 0; i < N; i++) {
       values[i] = of_warp[i][first];
-      UNROLL for (int warp = 1; warp < TEAM / WARP; warp++) values[i] = combine(values[i], of_warp[i][first + warp]);
+      UNROLL for (int warp = 1; warp < MEMBERS / WARP; warp++) values[i] = combine(values[i], of_warp[i][first + warp]);
     }
   }
 }
 
-template <int TEAM, class T, int N> TIDE_SHARED void team_sums(T (&values)[N]) {
-  across_team<TEAM>(values, [](T a, T b) { return a + b; });
+template <int MEMBERS, class Item, int N> TIDE_SHARED void team_sums(Item (&values)[N]) {
+  across_team<MEMBERS>(values, [](Item a, Item b) { return a + b; });
 }
 
-template <int TEAM, class T> TIDE_SHARED T team_sum(T value) {
-  T values[] = {value};
-  team_sums<TEAM>(values);
+template <int MEMBERS, class Item> TIDE_SHARED Item team_sum(Item value) {
+  Item values[] = {value};
+  team_sums<MEMBERS>(values);
   return values[0];
 }
 
-template <int TEAM, class T> TIDE_SHARED T team_max(T value) {
-  T values[] = {value};
-  across_team<TEAM>(values, [](T a, T b) { return fmax(a, b); });
+template <int MEMBERS, class Item> TIDE_SHARED Item team_max(Item value) {
+  Item values[] = {value};
+  across_team<MEMBERS>(values, [](Item a, Item b) { return fmax(a, b); });
   return values[0];
 }

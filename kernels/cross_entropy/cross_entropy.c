@@ -47,7 +47,8 @@ static void cross_entropy_cpu(const job *j) {
     tide_load_row(statistics, &by_row, row);
     double grad = tide_read(&j->grad, row * j->grad.stride[0]);
     for (int64_t i = 0; i < p->classes; i++)
-      values[i] = counted ? grad * (exp(values[i] - statistics[ROW_MOST] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
+      values[i] =
+          counted ? grad * (exp(values[i] - statistics[ROW_MOST] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
     tide_store_row(&j->out, row, values);
   }
 }
@@ -55,8 +56,14 @@ static void cross_entropy_cpu(const job *j) {
 static void run(job *j, int64_t ignore) {
   int64_t rows = j->logits.shape[0], classes = j->logits.shape[1];
   j->params = (cross_entropy_params){
-      tide_strided_of(&j->logits), tide_strided_of(&j->out), tide_strided_of(&j->targets), tide_strided_of(&j->grad),
-      j->statistics.data, rows, classes, ignore,
+      tide_strided_of(&j->logits),
+      tide_strided_of(&j->out),
+      tide_strided_of(&j->targets),
+      tide_strided_of(&j->grad),
+      j->statistics.data,
+      rows,
+      classes,
+      ignore,
       tide_fault_site_for(j->logits.device, "targets holds %lld, out of range for %lld classes (ids count from 0)")};
   if (j->logits.device == TIDE_CPU) {
     cross_entropy_cpu(j);
@@ -67,7 +74,9 @@ static void run(job *j, int64_t ignore) {
                         j->out.storage ? "cross_entropy_backward" : "cross_entropy_forward",
                         {TIDE_TYPE("T", j->logits.dtype), TIDE_TYPE("REAL", j->statistics.dtype),
                          TIDE_TYPE("TARGET", j->targets.dtype), TIDE_INT("TEAM", team)},
-                        .blocks = tide_ceil_div(rows, TIDE_THREADS / team), .threads = TIDE_THREADS, .tuned = true};
+                        .blocks = tide_ceil_div(rows, TIDE_THREADS / team),
+                        .threads = TIDE_THREADS,
+                        .tuned = true};
   tide_launch(&kernel, &j->params);
 }
 
@@ -83,7 +92,8 @@ static job start_job(const cross_entropy_args *a) {
 
 // value / max(the number of rows that count, 1): with every target ignored, the mean is 0 and not NaN.
 static tide_tensor per_counted_row(const tide_tensor *value, const tide_tensor *statistics) {
-  tide_tensor flags = tide_narrow(statistics, 0, ROW_COUNTED, 1), count = tide_empty(flags.device, flags.dtype, 0, NULL);
+  tide_tensor flags = tide_narrow(statistics, 0, ROW_COUNTED, 1),
+              count = tide_empty(flags.device, flags.dtype, 0, NULL);
   flags = tide_around(&flags, 1);
   tide_sum_into(&count, &flags, false);
   tide_map(&map_maximum, (tide_operand[]){{&count, 0}, {NULL, 1}}, &count);

@@ -69,8 +69,8 @@ KERNEL(cross_entropy_backward, cross_entropy_params, 256) {
   i64 target = target_of(p, row);
   walk(logits, p.classes, (uint64_t(logits) - uint64_t(out)) % 16 == 0, [&]<int N>(REAL(&values)[N], i64 column) {
     int hit = uint64_t(target - column) < N ? int(target - column) : -1;
-    UNROLL for (int i = 0; i < N; i++)
-      values[i] = target < 0 ? 0 : grad * (exp_for<T>(values[i] - most - log_sum) - (i == hit ? 1 : 0));
+    UNROLL for (int i = 0; i < N; i++) values[i] =
+        target < 0 ? 0 : grad * (exp_for<T>(values[i] - most - log_sum) - (i == hit ? 1 : 0));
     store<T>(out, column, values);
   });
 }

@@ -19,8 +19,10 @@ static void map_chunk(const map_plan *plan, char *const data[MAP_OPERANDS], int6
   bool integers = plan->compute == TIDE_I64;
   for (int k = 0; k < plan->function->inputs; k++) {
     const void *from = data[k] ? data[k] : (const void *)&p->number[k];
-    if (integers) tide_load_integers(c.integers[k], from, data[k] ? dtype[k] : TIDE_I64, stride[k], count);
-    else tide_load(c.reals[k], from, data[k] ? dtype[k] : TIDE_F64, stride[k], count);
+    if (integers)
+      tide_load_integers(c.integers[k], from, data[k] ? dtype[k] : TIDE_I64, stride[k], count);
+    else
+      tide_load(c.reals[k], from, data[k] ? dtype[k] : TIDE_F64, stride[k], count);
   }
   if (integers) {
     plan->function->on_integers(c.integers[MAP_OUTPUT], c.integers, count, first);

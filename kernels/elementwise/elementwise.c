@@ -118,13 +118,15 @@ static void map_gpu(map_plan *plan) {
   }
   const map_function *function = plan->function;
   tide_kernel kernel = {
-      "kernels/elementwise/elementwise.cu", "elementwise",
+      "kernels/elementwise/elementwise.cu",
+      "elementwise",
       {TIDE_TEXT("EXPRESSION", plan->compute == TIDE_I64 ? function->integer_text : function->real_text),
        TIDE_INT("INPUTS", function->inputs), TIDE_TEXT("X", types[0]), TIDE_TEXT("Y", types[1]),
        TIDE_TEXT("Z", types[2]), TIDE_TYPE("OUT", plan->dtype[MAP_OUTPUT]), TIDE_TYPE("COMPUTE", plan->compute),
        TIDE_INT("AXES", plan->axes), TIDE_INT("WIDTH", width), TIDE_INT("TURNS", turns), TIDE_INT("CONSTANT", constant),
        TIDE_TEXT("INDEX", p->count < INT32_MAX ? "uint32_t" : "uint64_t")},
-      .blocks = tide_ceil_div(p->count, width * turns * MAP_THREADS), .threads = MAP_THREADS};
+      .blocks = tide_ceil_div(p->count, width * turns * MAP_THREADS),
+      .threads = MAP_THREADS};
   tide_launch(&kernel, p);
 }
 
@@ -140,15 +142,20 @@ tide_tensor tide_map(const map_function *function, const tide_operand *inputs, c
   for (int i = 0; i < function->inputs; i++) {
     // A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
     double number = tide_round_to(function->rule == MAP_TEST ? common : plan.compute, inputs[i].number);
-    if (inputs[i].tensor) operands[i] = input_view(inputs[i].tensor, input_names[i], out);
-    else if (plan.compute == TIDE_I64) plan.params.number[i].as_i64 = (int64_t)number;
-    else plan.params.number[i].as_f64 = number;
+    if (inputs[i].tensor)
+      operands[i] = input_view(inputs[i].tensor, input_names[i], out);
+    else if (plan.compute == TIDE_I64)
+      plan.params.number[i].as_i64 = (int64_t)number;
+    else
+      plan.params.number[i].as_f64 = number;
   }
   if (plan.params.count == 0) return *out;
   for (int k = 0; k < MAP_OPERANDS; k++) plan.params.data[k] = operands[k].data, plan.dtype[k] = operands[k].dtype;
   plan_axes(&plan, operands);
-  if (out->device == TIDE_CUDA) map_gpu(&plan);
-  else tide_map_cpu(&plan);
+  if (out->device == TIDE_CUDA)
+    map_gpu(&plan);
+  else
+    tide_map_cpu(&plan);
   return *out;
 }
 

@@ -12,10 +12,14 @@ static void move_run(movement how, const tide_tensor *table, int64_t at, const t
                      int64_t count) {
   size_t size = (size_t)tide_dtype_size(table->dtype);
   for (int64_t k = 0; k < count; k++, at += table->stride[2], from += listed->stride[2]) {
-    if (how == GATHER) memcpy(tide_element(listed, from), tide_element(table, at), size);
-    else if (how == SCATTER) memcpy(tide_element(table, at), tide_element(listed, from), size);
-    else if (table->dtype == TIDE_I64) ((int64_t *)table->data)[at] += tide_read_integer(listed, from);
-    else tide_write(table, at, tide_read(table, at) + tide_read(listed, from));
+    if (how == GATHER)
+      memcpy(tide_element(listed, from), tide_element(table, at), size);
+    else if (how == SCATTER)
+      memcpy(tide_element(table, at), tide_element(listed, from), size);
+    else if (table->dtype == TIDE_I64)
+      ((int64_t *)table->data)[at] += tide_read_integer(listed, from);
+    else
+      tide_write(table, at, tide_read(table, at) + tide_read(listed, from));
   }
 }
 
@@ -26,7 +30,8 @@ static void move_cpu(movement how, const tide_tensor *table, const tide_tensor *
     for (int64_t j = 0; j < p->count; j++) {
       for (int64_t k = 0; k < p->after; k += run) {
         int64_t id = tide_read_integer(index, i * index->stride[0] + j * index->stride[1] + k * index->stride[2]);
-        if (id < 0 || id >= p->limit) tide_report(p->fault, id, p->limit);
+        if (id < 0 || id >= p->limit)
+          tide_report(p->fault, id, p->limit);
         else
           move_run(how, table, i * table->stride[0] + id * table->stride[1] + k * table->stride[2], listed,
                    i * listed->stride[0] + j * listed->stride[1] + k * listed->stride[2], run);
@@ -39,8 +44,15 @@ static void move_cpu(movement how, const tide_tensor *table, const tide_tensor *
 static void move(movement how, const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index,
                  const char *complaint) {
   if (tide_count(listed) == 0) return;
-  index_params p = {tide_strided_of(table), tide_strided_of(listed), tide_strided_of(index), listed->shape[0],
-                    listed->shape[1], listed->shape[2], table->shape[1], 1, tide_fault_site_for(table->device, complaint)};
+  index_params p = {tide_strided_of(table),
+                    tide_strided_of(listed),
+                    tide_strided_of(index),
+                    listed->shape[0],
+                    listed->shape[1],
+                    listed->shape[2],
+                    table->shape[1],
+                    1,
+                    tide_fault_site_for(table->device, complaint)};
   if (table->device == TIDE_CPU) {
     move_cpu(how, table, listed, index, &p);
     return;
@@ -50,10 +62,11 @@ static void move(movement how, const tide_tensor *table, const tide_tensor *list
   int64_t columns = p.before * p.after / width;
   bool ordered = how != GATHER && tide_deterministic;
   if (ordered) p.shares = tide_power_of_two_above(tide_min(p.limit, tide_full_gpu_threads() / 2 / columns));
-  tide_kernel kernel = {"kernels/index/index.cu", how == GATHER ? "gather" : "scatter",
+  tide_kernel kernel = {"kernels/index/index.cu",
+                        how == GATHER ? "gather" : "scatter",
                         {TIDE_TYPE("TABLE", table->dtype), TIDE_TYPE("LISTED", listed->dtype),
-                         TIDE_TYPE("INDEX", index->dtype), TIDE_INT("WIDTH", width), TIDE_INT("ADD", how == SCATTER_ADD),
-                         TIDE_INT("ORDERED", ordered)},
+                         TIDE_TYPE("INDEX", index->dtype), TIDE_INT("WIDTH", width),
+                         TIDE_INT("ADD", how == SCATTER_ADD), TIDE_INT("ORDERED", ordered)},
                         .blocks = tide_ceil_div(columns * (ordered ? p.shares : p.count), TIDE_THREADS),
                         .threads = TIDE_THREADS};
   tide_launch(&kernel, &p);

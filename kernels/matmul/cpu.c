@@ -20,7 +20,9 @@ void tide_cpu_gemm(const tide_gemm *gemm) {
            (const type *)gemm->a + i * p->a.batch_stride, (int)p->a.leading,                                           \
            (const type *)gemm->b + i * p->b.batch_stride, (int)p->b.leading, (type)p->accumulate,                      \
            (type *)gemm->c + i * p->c.batch_stride, (int)p->c.leading)
-    if (p->dtype == TIDE_F32) MULTIPLY(sgemm, float);
-    else MULTIPLY(dgemm, double);
+    if (p->dtype == TIDE_F32)
+      MULTIPLY(sgemm, float);
+    else
+      MULTIPLY(dgemm, double);
   }
 }

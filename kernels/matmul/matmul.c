@@ -37,8 +37,17 @@ static void multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, cons
   if (k == 0 && !accumulate) tide_fill(c, 0);
   if (k == 0) return;
 
-  tide_gemm gemm = {.bias = fused.data, .problem = {m, n, k, 0, a.dtype, c->dtype, accumulate, layout_of(&a),
-                                                    layout_of(&b), {n, c->shape[0] == 1 ? 0 : m * n, false}}};
+  tide_gemm gemm = {.bias = fused.data,
+                    .problem = {m,
+                                n,
+                                k,
+                                0,
+                                a.dtype,
+                                c->dtype,
+                                accumulate,
+                                layout_of(&a),
+                                layout_of(&b),
+                                {n, c->shape[0] == 1 ? 0 : m * n, false}}};
   for (int64_t first = 0; first < c->shape[0]; first += MAX_BATCHES_PER_CALL) {
     gemm.problem.batches = tide_min(MAX_BATCHES_PER_CALL, c->shape[0] - first);
     gemm.a = tide_element(&a, first * a.stride[0]);
@@ -94,8 +103,10 @@ static void matmul(const matmul_args *args, tide_tensor *results) {
   tide_tensor c = args->into ? *args->into : tide_empty(a->device, dtype, shape.count, shape.at);
   if (!args->into) results[0] = c;
   c = b->rank == 2 ? as_one_matrix(&c) : as_batches(&c, batch);
-  if (b->rank == 2) multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, args->into);
-  else multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, args->into);
+  if (b->rank == 2)
+    multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, args->into);
+  else
+    multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, args->into);
 }
 TIDE_OP(matmul, matmul_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_OPTION(into), TIDE_OPTION(dtype, TIDE_DTYPES))
 

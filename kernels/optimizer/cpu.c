@@ -6,8 +6,10 @@ typedef double real;
 enum { RUN = 512 };
 
 static void load(double *to, const void *base, tide_dtype dtype, int64_t first, int64_t count) {
-  if (base) tide_load(to, (const char *)base + first * tide_dtype_size(dtype), dtype, 1, count);
-  else memset(to, 0, (size_t)count * sizeof *to);
+  if (base)
+    tide_load(to, (const char *)base + first * tide_dtype_size(dtype), dtype, 1, count);
+  else
+    memset(to, 0, (size_t)count * sizeof *to);
 }
 
 static void store(void *base, tide_dtype dtype, int64_t first, const double *from, int64_t count) {
@@ -55,6 +57,7 @@ void tide_sweep_cpu(int rule, tide_dtype dtype, const sweep_params *p) {
     if (rule == RULE_ADAMW) advance_step(p, tensor);
     int64_t count = p->tensors[tensor].count;
 #pragma omp parallel for if (count >= TIDE_PARALLEL_WORK)
-    for (int64_t chunk = 0; chunk < tide_ceil_div(count, SWEEP_CHUNK); chunk++) sweep_chunk(rule, dtype, p, tensor, chunk);
+    for (int64_t chunk = 0; chunk < tide_ceil_div(count, SWEEP_CHUNK); chunk++)
+      sweep_chunk(rule, dtype, p, tensor, chunk);
   }
 }

@@ -10,9 +10,12 @@ typedef struct {
 } sweep_args;
 
 static void launch(const char *entry, int rule, tide_dtype dtype, int64_t blocks, const void *params) {
-  tide_kernel kernel = {"kernels/optimizer/optimizer.cu", entry,
+  tide_kernel kernel = {"kernels/optimizer/optimizer.cu",
+                        entry,
                         {TIDE_INT("RULE", rule), TIDE_TYPE("T", dtype), TIDE_TYPE("REAL", tide_accumulator(dtype))},
-                        .blocks = blocks, .threads = SWEEP_THREADS, .tuned = true};
+                        .blocks = blocks,
+                        .threads = SWEEP_THREADS,
+                        .tuned = true};
   tide_launch(&kernel, params);
 }
 
@@ -27,9 +30,14 @@ static void sweep(int rule, const sweep_args *a, double *notes) {
     for (int64_t i = 0, chunks = 0; i < leading.count; i++) {
       if (leading.at[i]->dtype == dtype) {
         int64_t count = tide_count(leading.at[i]);
-        p.tensors[p.count++] = (sweep_tensor){
-            data_at(a->grads, i), data_at(a->parameters, i), tide_is_half(dtype) ? data_at(a->masters, i) : NULL,
-            data_at(a->firsts, i), data_at(a->seconds, i), data_at(a->steps, i), count, chunks};
+        p.tensors[p.count++] = (sweep_tensor){data_at(a->grads, i),
+                                              data_at(a->parameters, i),
+                                              tide_is_half(dtype) ? data_at(a->masters, i) : NULL,
+                                              data_at(a->firsts, i),
+                                              data_at(a->seconds, i),
+                                              data_at(a->steps, i),
+                                              count,
+                                              chunks};
         chunks += tide_ceil_div(count, SWEEP_CHUNK);
       }
       if (p.count == 0 || (p.count < SWEEP_TENSORS && i + 1 < leading.count)) continue;
@@ -84,12 +92,16 @@ static void judge_gradients(const sweep_args *a, tide_tensor *results) {
   tide_device device = a->verdict->device;
   int64_t chunks = 0;
   for (int64_t i = 0; i < a->grads.count; i++) chunks += tide_ceil_div(tide_count(a->grads.at[i]), SWEEP_CHUNK);
-  tide_tensor squares = tide_empty(device, TIDE_F64, TIDE_SHAPE(1, chunks, 1)), total = tide_empty(device, TIDE_F64, 0, NULL);
+  tide_tensor squares = tide_empty(device, TIDE_F64, TIDE_SHAPE(1, chunks, 1)),
+              total = tide_empty(device, TIDE_F64, 0, NULL);
   sweep(RULE_SQUARES, a, (double *)squares.data);
   tide_sum_into(&total, &squares, false);
-  verdict_params p = {(double *)total.data, a->clip, (double *)a->verdict->data, tide_fault_site_for(device, "").record};
-  if (device == TIDE_CUDA) launch("judge", RULE_SQUARES, TIDE_F32, 1, &p);
-  else give_verdict(&p);
+  verdict_params p = {(double *)total.data, a->clip, (double *)a->verdict->data,
+                      tide_fault_site_for(device, "").record};
+  if (device == TIDE_CUDA)
+    launch("judge", RULE_SQUARES, TIDE_F32, 1, &p);
+  else
+    give_verdict(&p);
 }
 TIDE_OP(judge_gradients, sweep_args, TIDE_ARG(grads), TIDE_ARG(verdict), TIDE_OPTION(clip, .fallback = INFINITY))
 
@@ -112,7 +124,8 @@ static void sgd(const sweep_args *a, tide_tensor *results) {
   if (a->beta1 != 0 || a->firsts.count) check_companions(a->firsts, "a velocity", a->parameters);
   sweep(RULE_SGD, a, NULL);
 }
-TIDE_OP(sgd, sweep_args, STEP_PARAMETERS, TIDE_PARAMETER("velocity", firsts, .optional = true, .named = true, .written = true),
+TIDE_OP(sgd, sweep_args, STEP_PARAMETERS,
+        TIDE_PARAMETER("velocity", firsts, .optional = true, .named = true, .written = true),
         TIDE_PARAMETER("momentum", beta1, .optional = true, .named = true), TIDE_OPTION(nesterov))
 
 static void adamw(const sweep_args *a, tide_tensor *results) {

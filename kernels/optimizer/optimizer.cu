@@ -25,8 +25,8 @@ template <int N> TIDE_SHARED real apply(const sweep_tensor &t, const factors &f,
   if (RULE == RULE_ADAMW || t.first) load<real>(first, t.first, at);
   if (RULE == RULE_ADAMW) load<real>(second, t.second, at);
   widen(rounded, narrow<T>(master));
-  UNROLL for (int i = 0; i < N; i++)
-    weight[i] = updated(RULE, &f, is_half<T> && rounded[i] == weight[i] ? master[i] : weight[i], grad[i], &first[i], &second[i]);
+  UNROLL for (int i = 0; i < N; i++) weight[i] =
+      updated(RULE, &f, is_half<T> && rounded[i] == weight[i] ? master[i] : weight[i], grad[i], &first[i], &second[i]);
   store<T>(t.parameter, at, weight);
   if (is_half<T>) store<real>(t.master, at, weight);
   if (RULE == RULE_ADAMW || t.first) store<real>(t.first, at, first);
@@ -42,11 +42,13 @@ KERNEL(sweep, sweep_params, SWEEP_THREADS) {
   const sweep_tensor &t = p.tensors[tensor];
   factors f = RULE >= RULE_SGD ? factors_for(&p, RULE, tensor) : factors{};
   i64 start = (blockIdx.x - t.first_chunk) * SWEEP_CHUNK;
-  bool aligned = (uint64_t(t.grad) | uint64_t(t.parameter) | uint64_t(t.master) | uint64_t(t.first) | uint64_t(t.second)) % 16 == 0;
+  bool aligned =
+      (uint64_t(t.grad) | uint64_t(t.parameter) | uint64_t(t.master) | uint64_t(t.first) | uint64_t(t.second)) % 16 ==
+      0;
   real squares = 0;
   if (aligned && start + SWEEP_CHUNK <= t.count) {
-    UNROLL for (int at = 0; at < SWEEP_CHUNK; at += SWEEP_THREADS * WIDTH)
-      squares += apply<WIDTH>(t, f, start + at + threadIdx.x * WIDTH);
+    UNROLL for (int at = 0; at < SWEEP_CHUNK; at += SWEEP_THREADS * WIDTH) squares +=
+        apply<WIDTH>(t, f, start + at + threadIdx.x * WIDTH);
   } else {
     for (i64 at = start + threadIdx.x; at < tide_min(t.count, start + SWEEP_CHUNK); at += SWEEP_THREADS)
       squares += apply<1>(t, f, at);

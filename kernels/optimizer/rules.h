@@ -12,9 +12,17 @@ typedef struct {
 TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor) {
   const sweep_settings *s = &p->settings;
   bool corrected = rule == RULE_ADAMW;
-  factors f = {(real)*p->lr, (real)p->verdict[VERDICT_SCALE], (real)s->beta1, (real)(1 - s->beta1), (real)s->beta2,
-               (real)(1 - s->beta2), (real)s->eps, (real)s->weight_decay, (real)(1 - *p->lr * s->weight_decay),
-               (real)(corrected ? p->notes[2 * tensor] : 1), (real)(corrected ? p->notes[2 * tensor + 1] : 1),
+  factors f = {(real)*p->lr,
+               (real)p->verdict[VERDICT_SCALE],
+               (real)s->beta1,
+               (real)(1 - s->beta1),
+               (real)s->beta2,
+               (real)(1 - s->beta2),
+               (real)s->eps,
+               (real)s->weight_decay,
+               (real)(1 - *p->lr * s->weight_decay),
+               (real)(corrected ? p->notes[2 * tensor] : 1),
+               (real)(corrected ? p->notes[2 * tensor + 1] : 1),
                s->nesterov != 0};
   return f;
 }

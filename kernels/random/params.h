@@ -60,8 +60,10 @@ TIDE_SHARED void random_draw(const draw_params *p, int64_t i) {
   int64_t low = 0, high = p->choices - 1;
   while (low < high) {
     int64_t middle = (low + high) / 2;
-    if (sums[middle] > goal) high = middle;
-    else low = middle + 1;
+    if (sums[middle] > goal)
+      high = middle;
+    else
+      low = middle + 1;
   }
   p->out[i] = low;
 }

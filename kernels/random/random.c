@@ -5,10 +5,12 @@
 enum { CHUNK = 512 };
 
 static void launch(const char *entry, tide_dtype dtype, int64_t variant, int64_t threads, const void *params) {
-  tide_kernel kernel = {"kernels/random/random.cu", entry,
-                        {TIDE_TYPE("T", dtype), TIDE_TYPE("REAL", dtype == TIDE_F64 ? TIDE_F64 : TIDE_F32),
-                         TIDE_INT("VARIANT", variant)},
-                        .blocks = tide_ceil_div(threads, TIDE_THREADS), .threads = TIDE_THREADS};
+  tide_kernel kernel = {
+      "kernels/random/random.cu",
+      entry,
+      {TIDE_TYPE("T", dtype), TIDE_TYPE("REAL", dtype == TIDE_F64 ? TIDE_F64 : TIDE_F32), TIDE_INT("VARIANT", variant)},
+      .blocks = tide_ceil_div(threads, TIDE_THREADS),
+      .threads = TIDE_THREADS};
   tide_launch(&kernel, params);
 }
 
@@ -24,8 +26,10 @@ static void random_key(const random_args *a, tide_tensor *results) {
   tide_key_of(a->target);
   results[0] = tide_empty_like(a->target, TIDE_I64);
   key_params params = {(tide_key *)a->target->data, (tide_key *)results[0].data};
-  if (a->target->device == TIDE_CUDA) launch("next_key", TIDE_F32, 0, 1, &params);
-  else random_advance(&params);
+  if (a->target->device == TIDE_CUDA)
+    launch("next_key", TIDE_F32, 0, 1, &params);
+  else
+    random_advance(&params);
 }
 TIDE_OP(random_key, random_args, TIDE_PARAMETER("state", target))
 
@@ -69,7 +73,8 @@ static void randint(const random_args *a, tide_tensor *results) {
   static const double most[] = {1, 255, 0x1p31 - 1, 0x1p53, 0x1p11, 0x1p8, 0x1p24, 0x1p53};
   tide_dtype dtype = a->target->dtype;
   if ((double)a->low < least[dtype] || (double)(a->high - 1) > most[dtype])
-    tide_fail("%s cannot hold every integer from %" PRId64 " to %" PRId64, tide_dtype_names[dtype], a->low, a->high - 1);
+    tide_fail("%s cannot hold every integer from %" PRId64 " to %" PRId64, tide_dtype_names[dtype], a->low,
+              a->high - 1);
   fill(a, RANDOM_INTEGER);
 }
 TIDE_OP(randint, random_args, TIDE_ARG(target), TIDE_ARG(key), TIDE_ARG(low), TIDE_ARG(high))
@@ -83,7 +88,8 @@ static void dropout(const random_args *a, tide_tensor *results) {
   int64_t count = rule.key ? tide_count(&x) : 0;
   if (x.device == TIDE_CUDA) {
     int64_t width = (uintptr_t)x.data % TIDE_VECTOR_BYTES ? 1 : TIDE_DROPOUT_GROUP;
-    launch("dropout", x.dtype, width > 1, tide_ceil_div(count, width), &(dropout_params){x.data, out->data, count, rule});
+    launch("dropout", x.dtype, width > 1, tide_ceil_div(count, width),
+           &(dropout_params){x.data, out->data, count, rule});
     return;
   }
 #pragma omp parallel for if (count >= TIDE_PARALLEL_WORK)
@@ -105,11 +111,16 @@ static void multinomial(const random_args *a, tide_tensor *results) {
     tide_fail("cumulative %s must be [rows,choices] with a choice or more, and uniform %s [rows,draws]",
               TIDE_SHAPE_TEXT(a->x), TIDE_SHAPE_TEXT(a->uniform));
   results[0] = tide_empty_like(a->uniform, TIDE_I64);
-  draw_params p = {(double *)tide_contiguous(a->x).data, (double *)tide_contiguous(a->uniform).data,
-                   (int64_t *)results[0].data, tide_count(a->uniform), a->x->shape[1], a->uniform->shape[1],
+  draw_params p = {(double *)tide_contiguous(a->x).data,
+                   (double *)tide_contiguous(a->uniform).data,
+                   (int64_t *)results[0].data,
+                   tide_count(a->uniform),
+                   a->x->shape[1],
+                   a->uniform->shape[1],
                    tide_fault_site_for(a->x->device, "the weights of row %lld of %lld must be finite, at least 0, "
                                                      "and above 0 in enough places to draw from")};
-  if (a->x->device == TIDE_CUDA) launch("weighted_draw", TIDE_F32, 0, p.count, &p);
+  if (a->x->device == TIDE_CUDA)
+    launch("weighted_draw", TIDE_F32, 0, p.count, &p);
   else
     for (int64_t i = 0; i < p.count; i++) random_draw(&p, i);
 }

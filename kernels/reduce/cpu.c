@@ -15,8 +15,10 @@ enum { CHUNK = 256 };
            x->stride[columns == 1 ? 1 : 2], count);                                                                    \
       for (int64_t i = 0; i < count; i++) {                                                                            \
         int64_t c = columns == 1 ? 0 : i, index = columns == 1 ? at + i : at;                                          \
-        if (r->kind == REDUCE_SUM) best[c] += read[i];                                                                 \
-        else if (r->kind == REDUCE_PROD) best[c] *= read[i];                                                           \
+        if (r->kind == REDUCE_SUM)                                                                                     \
+          best[c] += read[i];                                                                                          \
+        else if (r->kind == REDUCE_PROD)                                                                               \
+          best[c] *= read[i];                                                                                          \
         else if (index == 0 || REDUCE_BEATS(r->kind, read[i], index, best[c], where[c]))                               \
           best[c] = read[i], where[c] = index;                                                                         \
       }                                                                                                                \

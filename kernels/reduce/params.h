@@ -19,6 +19,7 @@ typedef struct {
 
 // Whether value a at index i beats b at j as a maximum or minimum. NaN beats all numbers, and the first wins a tie.
 #define REDUCE_BEATS(kind, a, i, b, j)                                                                                 \
-  ((b) != (b) ? (a) != (a) && (i) < (j) : (a) != (a) || ((a) == (b) ? (i) < (j) : ((a) > (b)) == ((kind) == REDUCE_MAX)))
+  ((b) != (b) ? (a) != (a) && (i) < (j)                                                                                \
+              : (a) != (a) || ((a) == (b) ? (i) < (j) : ((a) > (b)) == ((kind) == REDUCE_MAX)))
 
 #endif

@@ -30,13 +30,25 @@ static void reduce_gpu(const reduction *r, const int64_t *x_indices) {
     pass.divisor = 1;
     pass.accumulate = false;
   }
-  reduce_params params = {tide_strided_of(x), x_indices, pass.values.data, (int64_t *)pass.indices.data, before, length,
-                          after, pieces, piece_length, pass.divisor, (int)team, pass.accumulate};
-  tide_kernel kernel = {"kernels/reduce/reduce.cu", "reduce",
+  reduce_params params = {tide_strided_of(x),
+                          x_indices,
+                          pass.values.data,
+                          (int64_t *)pass.indices.data,
+                          before,
+                          length,
+                          after,
+                          pieces,
+                          piece_length,
+                          pass.divisor,
+                          (int)team,
+                          pass.accumulate};
+  tide_kernel kernel = {"kernels/reduce/reduce.cu",
+                        "reduce",
                         {TIDE_INT("KIND", r->kind), TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums),
                          TIDE_TYPE("OUT", pass.values.dtype), TIDE_INT("ALONG", along), TIDE_INT("WIDTH", width),
                          TIDE_INT("INDEXED", r->indices.storage != NULL)},
-                        .blocks = tide_ceil_div(columns, REDUCE_THREADS / team) * pieces, .threads = REDUCE_THREADS};
+                        .blocks = tide_ceil_div(columns, REDUCE_THREADS / team) * pieces,
+                        .threads = REDUCE_THREADS};
   tide_launch(&kernel, &params);
   if (pieces == 1) return;
   reduction rest = *r;
@@ -46,8 +58,10 @@ static void reduce_gpu(const reduction *r, const int64_t *x_indices) {
 
 static void reduce(const reduction *r) {
   if (tide_count(&r->values) == 0) return;
-  if (r->x.device == TIDE_CUDA) reduce_gpu(r, NULL);
-  else tide_reduce_cpu(r);
+  if (r->x.device == TIDE_CUDA)
+    reduce_gpu(r, NULL);
+  else
+    tide_reduce_cpu(r);
 }
 
 void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate) {
@@ -123,10 +137,18 @@ static void sum(const reduce_args *a, tide_tensor *results) { accumulate(a, REDU
 static void sum_into(const reduce_args *a, tide_tensor *results) { sum(a, results); }
 static void mean(const reduce_args *a, tide_tensor *results) { accumulate(a, REDUCE_SUM, true, results); }
 static void prod(const reduce_args *a, tide_tensor *results) { accumulate(a, REDUCE_PROD, false, results); }
-static void max(const reduce_args *a, tide_tensor *out) { find_extreme(a, REDUCE_MAX, a->return_indices, out, out + 1); }
-static void min(const reduce_args *a, tide_tensor *out) { find_extreme(a, REDUCE_MIN, a->return_indices, out, out + 1); }
-static void argmax(const reduce_args *a, tide_tensor *out) { find_extreme(a, REDUCE_MAX, true, &(tide_tensor){0}, out); }
-static void argmin(const reduce_args *a, tide_tensor *out) { find_extreme(a, REDUCE_MIN, true, &(tide_tensor){0}, out); }
+static void max(const reduce_args *a, tide_tensor *out) {
+  find_extreme(a, REDUCE_MAX, a->return_indices, out, out + 1);
+}
+static void min(const reduce_args *a, tide_tensor *out) {
+  find_extreme(a, REDUCE_MIN, a->return_indices, out, out + 1);
+}
+static void argmax(const reduce_args *a, tide_tensor *out) {
+  find_extreme(a, REDUCE_MAX, true, &(tide_tensor){0}, out);
+}
+static void argmin(const reduce_args *a, tide_tensor *out) {
+  find_extreme(a, REDUCE_MIN, true, &(tide_tensor){0}, out);
+}
 
 #define REDUCE_PARAMETERS TIDE_ARG(x), TIDE_OPTIONAL(dim), TIDE_OPTION(keepdim)
 TIDE_OP(sum, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(dtype, TIDE_DTYPES))

@@ -46,7 +46,8 @@ KERNEL(reduce, reduce_params, REDUCE_THREADS) {
   i64 at = piece * p.piece_length + member * STEP, step = p.team * STEP;
   for (; at + (BATCH - 1) * step < end; at += BATCH * step) {
     Vector<X, WIDTH> vectors[BATCH];
-    UNROLL for (int k = 0; k < BATCH; k++) vectors[k] = fetch<X, WIDTH>(p.x.data, base + (at + k * step) * p.x.stride[1]);
+    UNROLL for (int k = 0; k < BATCH; k++) vectors[k] =
+        fetch<X, WIDTH>(p.x.data, base + (at + k * step) * p.x.stride[1]);
     UNROLL for (int k = 0; k < BATCH; k++) absorb(vectors[k], at + k * step);
   }
   for (; at < end; at += step) absorb(fetch<X, WIDTH>(p.x.data, base + at * p.x.stride[1]), at);

@@ -13,8 +13,10 @@ static void scan_cpu(const tide_tensor *x, const tide_tensor *out, bool reverse)
     for (int64_t i = 0; i < length; i++) {
       int64_t at = reverse ? length - 1 - i : i, to = (slab * length + at) * after + inner;
       int64_t from = slab * x->stride[0] + at * x->stride[1] + inner * x->stride[2];
-      if (out->dtype == TIDE_I64) ((int64_t *)out->data)[to] = whole_sum += tide_read_integer(x, from);
-      else tide_write(out, to, sum += tide_read(x, from));
+      if (out->dtype == TIDE_I64)
+        ((int64_t *)out->data)[to] = whole_sum += tide_read_integer(x, from);
+      else
+        tide_write(out, to, sum += tide_read(x, from));
     }
   }
 }
@@ -24,12 +26,15 @@ static void scan_gpu(const tide_tensor *x, const tide_tensor *out, bool reverse)
   int64_t team = x->shape[2] < TIDE_WARP / 4 && length > TIDE_WARP / 4 ? TIDE_WARP : 1;
   int64_t pieces = tide_max(1, tide_min(tide_full_gpu_threads() / (columns * team), length / (team * LEAST_TURNS)));
   tide_dtype sums = tide_accumulator(x->dtype);
-  scan_params params = {tide_strided_of(x), .before = x->shape[0], .length = length, .after = x->shape[2],
-                        .pieces = pieces, .piece_length = tide_ceil_div(length, pieces), .reverse = reverse};
+  scan_params params = {tide_strided_of(x),   .before = x->shape[0], .length = length,
+                        .after = x->shape[2], .pieces = pieces,      .piece_length = tide_ceil_div(length, pieces),
+                        .reverse = reverse};
   tide_kernel kernel = {
-      "kernels/scan/scan.cu", "scan",
+      "kernels/scan/scan.cu",
+      "scan",
       {TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums), TIDE_TYPE("OUT", out->dtype), TIDE_INT("TEAM", team)},
-      .blocks = tide_ceil_div(columns * pieces * team, TIDE_THREADS), .threads = TIDE_THREADS};
+      .blocks = tide_ceil_div(columns * pieces * team, TIDE_THREADS),
+      .threads = TIDE_THREADS};
   if (pieces > 1) {
     tide_tensor totals = tide_empty(TIDE_CUDA, sums, TIDE_SHAPE(x->shape[0], pieces, x->shape[2]));
     params.totals = totals.data;

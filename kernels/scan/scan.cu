@@ -11,7 +11,8 @@ KERNEL(scan, scan_params, 256) {
   for (i64 start = piece * p.piece_length; start < end; start += TEAM) {
     bool inside = start + member < end;
     i64 at = p.reverse ? p.length - 1 - start - member : start + member;
-    ACC sum = inside ? load_one<X, ACC>(p.x.data, slab * p.x.stride[0] + at * p.x.stride[1] + inner * p.x.stride[2]) : 0;
+    ACC sum =
+        inside ? load_one<X, ACC>(p.x.data, slab * p.x.stride[0] + at * p.x.stride[1] + inner * p.x.stride[2]) : 0;
     UNROLL for (int distance = 1; distance < TEAM; distance *= 2) {
       ACC earlier = __shfl_up_sync(ALL_LANES, sum, distance);
       if (member >= distance) sum += earlier;

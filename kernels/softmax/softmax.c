@@ -35,12 +35,17 @@ static void softmax_cpu(const tide_tensor *x, const tide_tensor *grad, const tid
 static void softmax_gpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, bool logarithm) {
   int64_t width = TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype);
   if (!tide_moves_in_vectors(x, width) || !tide_moves_in_vectors(grad, width)) width = 1;
-  int64_t vectors = x->shape[1] / width, team = vectors <= 8 ? 4 : vectors <= 256 ? TIDE_WARP : vectors <= 2048 ? 256 : 1024;
+  int64_t vectors = x->shape[1] / width, team = vectors <= 8      ? 4
+                                                : vectors <= 256  ? TIDE_WARP
+                                                : vectors <= 2048 ? 256
+                                                                  : 1024;
   int64_t threads = tide_max(team, TIDE_THREADS);
-  tide_kernel kernel = {"kernels/softmax/softmax.cu", grad->storage ? "softmax_backward" : "softmax_forward",
+  tide_kernel kernel = {"kernels/softmax/softmax.cu",
+                        grad->storage ? "softmax_backward" : "softmax_forward",
                         {TIDE_TYPE("T", x->dtype), TIDE_TYPE("REAL", tide_accumulator(x->dtype)),
                          TIDE_INT("LOG", logarithm), TIDE_INT("WIDTH", width), TIDE_INT("TEAM", team)},
-                        .blocks = tide_ceil_div(x->shape[0], threads / team), .threads = (int)threads};
+                        .blocks = tide_ceil_div(x->shape[0], threads / team),
+                        .threads = (int)threads};
   tide_launch(&kernel, &(softmax_params){tide_strided_of(x), tide_strided_of(grad), tide_strided_of(out), x->shape[0],
                                          x->shape[1]});
 }

@@ -36,15 +36,25 @@ static tide_tensor sort_cpu(const tide_tensor *x, bool descending) {
 static tide_tensor sort_gpu(const tide_tensor *x, bool descending) {
   int64_t padded = tide_power_of_two_above(x->shape[1]), count = x->shape[0] * padded;
   tide_tensor order = tide_empty(TIDE_CUDA, TIDE_I64, TIDE_SHAPE(x->shape[0], padded));
-  sort_params params = {tide_strided_of(x), (uint64_t *)tide_empty_like(&order, TIDE_I64).data, (int64_t *)order.data,
-                        x->shape[1], padded, count, .run = 2, .descending = descending};
-  tide_kernel near = {"kernels/sort/sort.cu", "sort_within_chunks", {TIDE_TYPE("X", x->dtype)},
-                      .blocks = tide_ceil_div(count, SORT_CHUNK), .threads = SORT_THREADS};
+  sort_params params = {tide_strided_of(x),
+                        (uint64_t *)tide_empty_like(&order, TIDE_I64).data,
+                        (int64_t *)order.data,
+                        x->shape[1],
+                        padded,
+                        count,
+                        .run = 2,
+                        .descending = descending};
+  tide_kernel near = {"kernels/sort/sort.cu",
+                      "sort_within_chunks",
+                      {TIDE_TYPE("X", x->dtype)},
+                      .blocks = tide_ceil_div(count, SORT_CHUNK),
+                      .threads = SORT_THREADS};
   tide_kernel far = near;
   far.entry = "sort_across_chunks";
   tide_launch(&near, &params);
   for (params.run = INT64_C(2) * SORT_CHUNK; params.run <= padded; params.run *= 2) {
-    for (params.distance = params.run / 2; params.distance >= SORT_CHUNK; params.distance /= 2) tide_launch(&far, &params);
+    for (params.distance = params.run / 2; params.distance >= SORT_CHUNK; params.distance /= 2)
+      tide_launch(&far, &params);
     tide_launch(&near, &params);
   }
   return tide_narrow(&order, 1, 0, x->shape[1]);

@@ -74,7 +74,8 @@ static void expand(const view_args *a, tide_tensor *results) {
     if (shape.at[shape.count - back] == -1) shape.at[shape.count - back] = a->x->shape[a->x->rank - back];
   tide_check_shape(shape.count, shape.at);
   if (!tide_try_expand(a->x, shape.count, shape.at, &results[0]))
-    tide_fail("x %s does not broadcast to shape %s", TIDE_SHAPE_TEXT(a->x), tide_sizes_text(shape.count, shape.at).chars);
+    tide_fail("x %s does not broadcast to shape %s", TIDE_SHAPE_TEXT(a->x),
+              tide_sizes_text(shape.count, shape.at).chars);
 }
 TIDE_OP(expand, view_args, TIDE_ARG(x), TIDE_ARG(shape))
 
@@ -95,9 +96,12 @@ static void as_strided(const view_args *a, tide_tensor *results) {
     last += (double)(view.shape[axis] - 1) * (double)view.stride[axis];
   }
   if (negative) tide_fail("strides and offset must be at least 0");
-  if (tide_count(&view) == 0) memset(view.stride, 0, sizeof view.stride);
-  else if (last >= room) tide_fail("the view reaches element %.0f of storage that has %.0f", last + 1, room);
-  else view.data = tide_element(&view, a->offset);
+  if (tide_count(&view) == 0)
+    memset(view.stride, 0, sizeof view.stride);
+  else if (last >= room)
+    tide_fail("the view reaches element %.0f of storage that has %.0f", last + 1, room);
+  else
+    view.data = tide_element(&view, a->offset);
   results[0] = view;
 }
 TIDE_OP(as_strided, view_args, TIDE_ARG(x), TIDE_ARG(shape), TIDE_ARG(strides), TIDE_OPTIONAL(offset))

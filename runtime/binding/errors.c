@@ -39,8 +39,10 @@ void tide_raise(lua_State *lua, const char *format, ...) {
   lua_checkstack(lua, 4);
   const char *called = push_place(lua), *rest = message + strspn(message, "abcdefghijklmnopqrstuvwxyz0123456789_");
   // A message starts with the op that failed, which may be one step of what the user called.
-  if (called && *rest == ':') lua_pushfstring(lua, "%s%s", called, rest);
-  else lua_pushstring(lua, message);
+  if (called && *rest == ':')
+    lua_pushfstring(lua, "%s%s", called, rest);
+  else
+    lua_pushstring(lua, message);
   lua_concat(lua, 2);
   lua_error(lua);
   __builtin_unreachable();
@@ -50,11 +52,16 @@ const char *tide_describe(lua_State *lua, int index) {
   char text[256];
   const tide_tensor *x = tide_to_tensor(lua, index);
   int type = lua_type(lua, index);
-  if (x) snprintf(text, sizeof text, "a tensor of %s %s", tide_dtype_names[x->dtype], TIDE_SHAPE_TEXT(x));
-  else if (type == LUA_TNUMBER) snprintf(text, sizeof text, "%.16g", lua_tonumber(lua, index));
-  else if (type == LUA_TSTRING) snprintf(text, sizeof text, "'%.60s'", lua_tostring(lua, index));
-  else if (type == LUA_TBOOLEAN) snprintf(text, sizeof text, "the boolean %s", lua_toboolean(lua, index) ? "true" : "false");
-  else snprintf(text, sizeof text, type <= LUA_TNIL ? "nil" : "a %s", lua_typename(lua, type));
+  if (x)
+    snprintf(text, sizeof text, "a tensor of %s %s", tide_dtype_names[x->dtype], TIDE_SHAPE_TEXT(x));
+  else if (type == LUA_TNUMBER)
+    snprintf(text, sizeof text, "%.16g", lua_tonumber(lua, index));
+  else if (type == LUA_TSTRING)
+    snprintf(text, sizeof text, "'%.60s'", lua_tostring(lua, index));
+  else if (type == LUA_TBOOLEAN)
+    snprintf(text, sizeof text, "the boolean %s", lua_toboolean(lua, index) ? "true" : "false");
+  else
+    snprintf(text, sizeof text, type <= LUA_TNIL ? "nil" : "a %s", lua_typename(lua, type));
   lua_pushstring(lua, text);
   return lua_tostring(lua, -1);
 }

@@ -1,7 +1,7 @@
 // Tensors' bytes to and from Lua's files. Failures return nil and a reason, as those of Lua's io library do.
 #include <errno.h>
-#include <lualib.h>
 #include <limits.h>
+#include <lualib.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -52,8 +52,12 @@ static int is_terminal(lua_State *lua) { return lua_pushboolean(lua, isatty(file
 static int process_id(lua_State *lua) { return lua_pushinteger(lua, getpid()), 1; }
 
 void tide_open_files(lua_State *lua) {
-  static const luaL_Reg functions[] = {{"read_tensor", read_tensor}, {"write_tensor", write_tensor},
-                                       {"sync_file", sync_file},     {"is_terminal", is_terminal},
-                                       {"process_id", process_id}, {"regular_file", regular_file},   {0}};
+  static const luaL_Reg functions[] = {{"read_tensor", read_tensor},
+                                       {"write_tensor", write_tensor},
+                                       {"sync_file", sync_file},
+                                       {"is_terminal", is_terminal},
+                                       {"process_id", process_id},
+                                       {"regular_file", regular_file},
+                                       {0}};
   luaL_register(lua, NULL, functions);
 }

@@ -122,7 +122,8 @@ static void resolve(void *data) {
 
 static int axis_at(lua_State *lua, const char *function) {
   dimension d = {tide_check_tensor(lua, 1, function), 0};
-  if (!tide_to_integer(lua, 2, &d.dim)) tide_raise(lua, "%s: dim must be an integer, got %s", function, tide_describe(lua, 2));
+  if (!tide_to_integer(lua, 2, &d.dim))
+    tide_raise(lua, "%s: dim must be an integer, got %s", function, tide_describe(lua, 2));
   tide_run(lua, function, resolve, &d);
   return (int)d.dim;
 }
@@ -151,11 +152,25 @@ static int is_contiguous(lua_State *lua) {
 }
 
 void tide_open_handles(lua_State *lua) {
-  static const luaL_Reg functions[] = {
-      {"is_tensor", is_tensor}, {"release", release}, {"alias", alias}, {"rebind", rebind}, {"changed", changed},
-      {"owns_storage", owns_storage}, {"shares_storage", shares_storage}, {"same_shape", same_shape}, {"shape", shape},
-      {"strides", strides}, {"offset", offset}, {"dimension", dimension_of}, {"size", size}, {"rank", rank},
-      {"numel", numel}, {"dtype", dtype}, {"device", device}, {"is_contiguous", is_contiguous}, {0}};
+  static const luaL_Reg functions[] = {{"is_tensor", is_tensor},
+                                       {"release", release},
+                                       {"alias", alias},
+                                       {"rebind", rebind},
+                                       {"changed", changed},
+                                       {"owns_storage", owns_storage},
+                                       {"shares_storage", shares_storage},
+                                       {"same_shape", same_shape},
+                                       {"shape", shape},
+                                       {"strides", strides},
+                                       {"offset", offset},
+                                       {"dimension", dimension_of},
+                                       {"size", size},
+                                       {"rank", rank},
+                                       {"numel", numel},
+                                       {"dtype", dtype},
+                                       {"device", device},
+                                       {"is_contiguous", is_contiguous},
+                                       {0}};
   luaL_register(lua, NULL, functions);
   luaL_newmetatable(lua, METATABLE);
   lua_pushcfunction(lua, release);

@@ -16,7 +16,7 @@ void tide_run(lua_State *lua, const char *function, void (*body)(void *), void *
 static int collect_all(lua_State *lua) {
   if (lua_touserdata(lua, 1)) {
     luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH); // traces pin the tensors that they saw
-    lua_gc(lua, LUA_GCCOLLECT, 0); // what a finaliser lets go of needs the second one
+    lua_gc(lua, LUA_GCCOLLECT, 0);                                  // what a finaliser lets go of needs the second one
   }
   lua_gc(lua, LUA_GCCOLLECT, 0);
   return 0;
@@ -55,8 +55,9 @@ static int deterministic(lua_State *lua) {
 static void choose_device(void *device) { tide_set_default_device(*(tide_device *)device); }
 
 static tide_device device_at(lua_State *lua, int index, const char *function) {
-  return lua_isnoneornil(lua, index) ? tide_default_device()
-                                     : (tide_device)tide_check_choice(lua, index, function, "device", tide_device_names);
+  return lua_isnoneornil(lua, index)
+             ? tide_default_device()
+             : (tide_device)tide_check_choice(lua, index, function, "device", tide_device_names);
 }
 
 static int default_device(lua_State *lua) {
@@ -114,10 +115,16 @@ static int trim_memory(lua_State *lua) {
 }
 
 int luaopen_tide_native(lua_State *lua) {
-  static const luaL_Reg functions[] = {
-      {"synchronize", synchronize}, {"clock", monotonic_clock}, {"sleep", pause_for}, {"deterministic", deterministic},
-      {"default_device", default_device}, {"gpu", gpu}, {"compile_only", compile_only}, {"memory", memory},
-      {"trim_memory", trim_memory}, {0}};
+  static const luaL_Reg functions[] = {{"synchronize", synchronize},
+                                       {"clock", monotonic_clock},
+                                       {"sleep", pause_for},
+                                       {"deterministic", deterministic},
+                                       {"default_device", default_device},
+                                       {"gpu", gpu},
+                                       {"compile_only", compile_only},
+                                       {"memory", memory},
+                                       {"trim_memory", trim_memory},
+                                       {0}};
   // A userdata starts with the environment of the function that made it, and that is where autograd keeps a tensor's
   // record. This empty table is the one that stands for none.
   lua_newtable(lua);

@@ -101,9 +101,12 @@ static int call_op(lua_State *lua) {
   int given = lua_gettop(lua), index = 1;
   const tide_parameter *parameter = op->parameters;
   for (; parameter->name && !parameter->named; parameter++, index++) {
-    if (parameter->optional && (index > given || lua_isnil(lua, index))) set_fallback(parameter, args);
-    else if (index > given) tide_raise(lua, "%s: %s is missing", op->title, parameter->name);
-    else read_argument(lua, index, given, op, parameter, args);
+    if (parameter->optional && (index > given || lua_isnil(lua, index)))
+      set_fallback(parameter, args);
+    else if (index > given)
+      tide_raise(lua, "%s: %s is missing", op->title, parameter->name);
+    else
+      read_argument(lua, index, given, op, parameter, args);
   }
   if (parameter->name) {
     for (const tide_parameter *option = parameter; option->name; option++) set_fallback(option, args);
@@ -111,7 +114,8 @@ static int call_op(lua_State *lua) {
     index++;
   }
   for (; index <= given; index++)
-    if (!lua_isnil(lua, index)) tide_raise(lua, "%s: argument %d, %s, is one too many", op->title, index, tide_describe(lua, index));
+    if (!lua_isnil(lua, index))
+      tide_raise(lua, "%s: argument %d, %s, is one too many", op->title, index, tide_describe(lua, index));
 
   tide_tensor results[TIDE_MAX_RESULTS];
   for (int i = 0; i < TIDE_MAX_RESULTS; i++) results[i].storage = NULL;
@@ -121,8 +125,10 @@ static int call_op(lua_State *lua) {
   int count = TIDE_MAX_RESULTS;
   while (count > 0 && !results[count - 1].storage) count--;
   for (int i = 0; i < count; i++) {
-    if (results[i].storage) tide_push_tensor(lua, &results[i]);
-    else lua_pushnil(lua);
+    if (results[i].storage)
+      tide_push_tensor(lua, &results[i]);
+    else
+      lua_pushnil(lua);
   }
   return count;
 }

@@ -64,8 +64,10 @@ static void fill(lua_State *lua, const tide_tensor *x, int axis, int64_t *writte
     return;
   }
   if (type != LUA_TTABLE || (int64_t)lua_objlen(lua, -1) != x->shape[axis])
-    tide_raise(lua, "tensor: values are ragged: the first entries give shape %s, but one at depth %d has no %" PRId64
-                    " entries", TIDE_SHAPE_TEXT(x), axis + 1, x->shape[axis]);
+    tide_raise(lua,
+               "tensor: values are ragged: the first entries give shape %s, but one at depth %d has no %" PRId64
+               " entries",
+               TIDE_SHAPE_TEXT(x), axis + 1, x->shape[axis]);
   for (int i = 1; i <= x->shape[axis]; i++) {
     lua_rawgeti(lua, -1, i);
     fill(lua, x, axis + 1, written);
@@ -86,8 +88,10 @@ static int from_table(lua_State *lua) {
   t.tensor.dtype = lua_isboolean(lua, -1) ? TIDE_BOOL : TIDE_F32;
   if (!lua_isnil(lua, 2)) t.tensor.dtype = tide_check_choice(lua, 2, "tensor", "dtype", tide_dtype_names);
   tide_device device = TIDE_CPU;
-  if (lua_isnil(lua, 3)) tide_run(lua, "tensor", find_default_device, &device);
-  else device = tide_check_choice(lua, 3, "tensor", "device", tide_device_names);
+  if (lua_isnil(lua, 3))
+    tide_run(lua, "tensor", find_default_device, &device);
+  else
+    device = tide_check_choice(lua, 3, "tensor", "device", tide_device_names);
   lua_settop(lua, 1);
 
   tide_run(lua, "tensor", make_host_tensor, &t);
@@ -105,8 +109,10 @@ static int from_table(lua_State *lua) {
 static void push_values(lua_State *lua, const tide_tensor *x, int axis, int64_t *read) {
   if (axis >= x->rank) {
     double value = tide_read(x, (*read)++);
-    if (x->dtype == TIDE_BOOL) lua_pushboolean(lua, value != 0);
-    else lua_pushnumber(lua, isnan(value) ? NAN : value); // LuaJIT would take some NaNs for pointers
+    if (x->dtype == TIDE_BOOL)
+      lua_pushboolean(lua, value != 0);
+    else
+      lua_pushnumber(lua, isnan(value) ? NAN : value); // LuaJIT would take some NaNs for pointers
     return;
   }
   lua_createtable(lua, (int)x->shape[axis], 0);

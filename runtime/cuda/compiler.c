@@ -15,9 +15,7 @@
   X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
 // clang-format on
 
-static struct nvrtc_symbols {
-  NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL)
-} nvrtc;
+static struct nvrtc_symbols { NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL) } nvrtc;
 
 enum { MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 4 };
 
@@ -74,7 +72,8 @@ static void add_options(job *j, const tide_kernel *kernel) {
   j->options[j->option_count++] = "--std=c++20";
   j->options[j->option_count++] = "--device-as-default-execution-space";
   j->options[j->option_count++] = "--ptxas-options=--verbose";
-  for (const tide_define *define = kernel->defines; define < kernel->defines + TIDE_MAX_DEFINES && define->name; define++)
+  for (const tide_define *define = kernel->defines; define < kernel->defines + TIDE_MAX_DEFINES && define->name;
+       define++)
     j->options[j->option_count++] = option_text("-D", define->name, define->text, define->number);
 }
 

@@ -16,9 +16,7 @@
   X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute) X(cublasLtMatmulAlgoGetHeuristic)
 // clang-format on
 
-static struct blas_symbols {
-  BLAS_SYMBOLS(TIDE_DECLARE_SYMBOL)
-} blas;
+static struct blas_symbols { BLAS_SYMBOLS(TIDE_DECLARE_SYMBOL) } blas;
 static cublasLtHandle_t handle;
 static void *workspace;
 
@@ -59,7 +57,10 @@ static void start(void) {
 }
 
 static cudaDataType cuda_type(int64_t dtype) {
-  return dtype == TIDE_F16 ? CUDA_R_16F : dtype == TIDE_BF16 ? CUDA_R_16BF : dtype == TIDE_F32 ? CUDA_R_32F : CUDA_R_64F;
+  return dtype == TIDE_F16    ? CUDA_R_16F
+         : dtype == TIDE_BF16 ? CUDA_R_16BF
+         : dtype == TIDE_F32  ? CUDA_R_32F
+                              : CUDA_R_64F;
 }
 
 static void describe_matrix(cublasLtMatrixLayout_t matrix, int64_t dtype, int64_t rows, int64_t columns,
@@ -162,7 +163,9 @@ void tide_gpu_gemm(const tide_gemm *gemm) {
   if (tide_compile_only) return;
   start();
   const struct tide_gemm_problem *problem = &gemm->problem;
-  plan_key key = {*problem, gemm->bias != NULL, tide_deterministic,
+  plan_key key = {*problem,
+                  gemm->bias != NULL,
+                  tide_deterministic,
                   {alignment_of(gemm->a, problem->a, problem->dtype), alignment_of(gemm->b, problem->b, problem->dtype),
                    alignment_of(gemm->c, problem->c, problem->c_dtype)}};
   plan *p = tide_table_record(&plans, &key, sizeof key, sizeof *p);

@@ -41,8 +41,13 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
                 kernel->shared_bytes);
     found->shared_bytes = kernel->shared_bytes;
   }
-  CUlaunchConfig config = {.gridDimX = (unsigned)kernel->blocks, .gridDimY = 1, .gridDimZ = 1,
-                           .blockDimX = (unsigned)kernel->threads, .blockDimY = 1, .blockDimZ = 1,
-                           .sharedMemBytes = (unsigned)kernel->shared_bytes, .hStream = tide_stream};
+  CUlaunchConfig config = {.gridDimX = (unsigned)kernel->blocks,
+                           .gridDimY = 1,
+                           .gridDimZ = 1,
+                           .blockDimX = (unsigned)kernel->threads,
+                           .blockDimY = 1,
+                           .blockDimZ = 1,
+                           .sharedMemBytes = (unsigned)kernel->shared_bytes,
+                           .hStream = tide_stream};
   TIDE_DRIVER(cuLaunchKernelEx, &config, found->function, (void *[]){(void *)params}, NULL);
 }

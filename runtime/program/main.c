@@ -10,7 +10,8 @@
 
 static int run_embedded(lua_State *lua) {
   const tide_embedded *file = lua_touserdata(lua, lua_upvalueindex(1));
-  if (luaL_loadbuffer(lua, file->text, strlen(file->text), lua_pushfstring(lua, "@%s", file->path)) != 0) lua_error(lua);
+  if (luaL_loadbuffer(lua, file->text, strlen(file->text), lua_pushfstring(lua, "@%s", file->path)) != 0)
+    lua_error(lua);
   lua_pushvalue(lua, 1);
   lua_call(lua, 1, 1);
   return 1;
@@ -33,7 +34,9 @@ static void preload_modules(lua_State *lua) {
     lua_pushcclosure(lua, run_embedded, 1);
     lua_rawset(lua, -3);
   }
-  luaL_register(lua, NULL, (const luaL_Reg[]){{"tide.native", luaopen_tide_native}, {"tide.terminal", luaopen_tide_terminal}, {0}});
+  luaL_register(
+      lua, NULL,
+      (const luaL_Reg[]){{"tide.native", luaopen_tide_native}, {"tide.terminal", luaopen_tide_terminal}, {0}});
   lua_pop(lua, 2);
 }
 
