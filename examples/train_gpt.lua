@@ -22,7 +22,9 @@ local function project_files()
   local root = (arg[0]:match("^(.*)/") or ".") .. "/.."
   local quoted, paths = "'" .. root:gsub("'", [['\'']]) .. "'", {}
   for name in assert(io.popen("cd -- " .. quoted .. " && find README.md docs lua kernels runtime -type f")):lines() do
-    paths[#paths + 1] = (name:find("%.md$") or name:find("%.lua$") or name:find("%.[chu]+$")) and root .. "/" .. name or nil
+    if name:find("%.md$") or name:find("%.lua$") or name:find("%.[chu]+$") then
+      paths[#paths + 1] = root .. "/" .. name
+    end
   end
   table.sort(paths, function(a, b) -- by reversed name, which shuffles them so that the held-out end is like the rest
     return a:gsub("%.%w+$", ""):reverse() .. a < b:gsub("%.%w+$", ""):reverse() .. b
@@ -69,8 +71,8 @@ end)
 
 local function validation_loss()
   validation_windows:seed(0) -- the same windows every time
-  local total = 0
-  for _ = 1, VALIDATION_BATCHES do
+  local total = validation_step()
+  for _ = 2, VALIDATION_BATCHES do
     total = total + validation_step()
   end
   return (total / VALIDATION_BATCHES):item()
@@ -93,7 +95,9 @@ local function evaluating(fn)
 end
 
 local function save(step)
-  local metadata = {format = "tide char gpt", version = "1", step = tostring(step), alphabet = table.concat(text.alphabet)}
+  local metadata = {
+    format = "tide char gpt", version = "1", step = tostring(step), alphabet = table.concat(text.alphabet),
+  }
   for name, value in pairs(config) do
     metadata[name] = tostring(value)
   end

@@ -10,9 +10,8 @@ local function both_ways(output)
 end
 
 local function attention(dtype, size, options, queries)
-  local rows = options.offsets and {} or {2}
   local function heads(length, count)
-    return randn(rows[1] and {2, length, count, size} or {length, count, size}, dtype)
+    return randn(options.offsets and {length, count, size} or {2, length, count, size}, dtype)
   end
   both_ways(tide.attention(heads(queries or 4096, 8), heads(4096, 2), heads(4096, 2), options))
 end
@@ -28,7 +27,8 @@ attention("bf16", 128, {}, 1)
 attention("bf16", 256, {offsets = tide.zeros({3}, {dtype = "i32"}), deterministic = true})
 attention("f32", 32, {softcap = 30, alibi = tide.ones {8}, bias = randn({4096, 4096}), mask = tide.full({4096}, true)})
 
-for _, case in ipairs {{384, "layer"}, {768, "layer"}, {4096, "rms"}, {8192, "layer"}, {16384, "rms"}, {1001, "layer", "f64"}} do
+local norms = {{384, "layer"}, {768, "layer"}, {4096, "rms"}, {8192, "layer"}, {16384, "rms"}, {1001, "layer", "f64"}}
+for _, case in ipairs(norms) do
   local width, kind, dtype = unpack(case)
   local options = {kind = kind, residual = randn({64, width}), bias = randn {width}, dropout = 0.1, return_sum = true}
   local y, sum = tide.add_norm(randn({64, width}, dtype or "bf16"), randn {width}, options)

@@ -111,7 +111,8 @@ function support.close(actual, expected, tolerance, what, least)
   for i, value in ipairs(expected.data) do
     local got = actual.data[i]
     if not (got == value or got ~= got and value ~= value or math.abs(got - value) <= tolerance * size) then
-      error(("%s: element %d of [%s] is %.9g, expected %.9g"):format(what, i, table.concat(actual.shape, ","), got, value), 2)
+      local shape = table.concat(actual.shape, ",")
+      error(("%s: element %d of [%s] is %.9g, expected %.9g"):format(what, i, shape, got, value), 2)
     end
   end
 end
@@ -194,7 +195,8 @@ function support.results(op, inputs, convert)
   local results = {op(unpack(tensors))}
   for _, output in ipairs(results) do
     if output.requires_grad then -- few bits, so that every dtype holds the same values
-      local grad = tide.randint(-64, 65, output:shape(), {device = output:device(), generator = tide.Generator(#grads)}) / 32
+      local options = {device = output:device(), generator = tide.Generator(#grads)}
+      local grad = tide.randint(-64, 65, output:shape(), options) / 32
       differentiable[#grads + 1], grads[#grads + 1] = output, support.strided(grad:to(output:dtype()))
     end
   end

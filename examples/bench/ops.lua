@@ -5,7 +5,8 @@ local tide = require "tide"
 
 local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops and whole training steps.")
 parser:argument("pattern", "Plain text that a case must contain; separate alternatives with |.", "")
-parser:option("--cases", "A file with one case on each line.", (arg[0]:match("^(.*)/") or ".") .. "/../../../shared/yardstick/cases.txt")
+local folder = arg[0]:match("^(.*)/") or "."
+parser:option("--cases", "A file with one case on each line.", folder .. "/../../../shared/yardstick/cases.txt")
 parser:option("--case", "A case to time instead of those in the file."):count("*")
 local args = parser:parse()
 
@@ -66,7 +67,8 @@ function operators.add_norm(c)
   local x, residual = randn(c, {c.rows, c.C}), randn(c, {c.rows, c.C}, c.residual)
   local weight, bias = randn(c, {c.C}, "f32"), c.kind == "layer" and randn(c, {c.C}, "f32") or nil
   return {x, residual, weight, bias}, function()
-    return tide.add_norm(x, weight, {kind = c.kind, bias = bias, residual = residual, dropout = c.dropout, return_sum = true})
+    local options = {kind = c.kind, bias = bias, residual = residual, dropout = c.dropout, return_sum = true}
+    return tide.add_norm(x, weight, options)
   end
 end
 
@@ -96,7 +98,9 @@ end
 -- A whole GPT-2 step: forward, backward, gradient clipping and AdamW on f32 master weights.
 local function time_training(name, c)
   local ids, targets = tide.randint(0, c.vocab, {c.B, c.L}), tide.randint(0, c.vocab, {c.B, c.L})
-  local model = tide.models.GPT {vocab = c.vocab, context = c.L, layers = c.layers, heads = c.H, width = c.C, dropout = c.dropout}
+  local model = tide.models.GPT {
+    vocab = c.vocab, context = c.L, layers = c.layers, heads = c.H, width = c.C, dropout = c.dropout,
+  }
   local optimizer = tide.optim.AdamW(model:to(c.dtype or "bf16"):parameters(), {lr = 1e-4, clip = 1})
   local step = tide.capture(function()
     optimizer:zero_grad()
@@ -109,7 +113,8 @@ local function time_training(name, c)
   print(("# %s: tide: first step %.1f s"):format(name, tide.clock() - start))
   report(name, "step", step)
   local memory = tide.memory()
-  print(("# %s: tide: peak %.2f GiB, %.2f GiB reserved"):format(name, memory.peak / 2 ^ 30, memory.peak_reserved / 2 ^ 30))
+  local peak, reserved = memory.peak / 2 ^ 30, memory.peak_reserved / 2 ^ 30
+  print(("# %s: tide: peak %.2f GiB, %.2f GiB reserved"):format(name, peak, reserved))
 end
 
 local function time_case(name)
@@ -139,10 +144,12 @@ end
 local function cases_in(path)
   local file, cases = io.open(path), {}
   if not file then
-    parser:error(("cannot read %s; name a file with --cases, or give a --case"):format(path))
+    return parser:error(("cannot read %s; name a file with --cases, or give a --case"):format(path))
   end
   for line in file:read("*a"):gsub("^\239\187\191", ""):gmatch("[^\r\n]+") do
-    cases[#cases + 1] = line:find("^%s*[^#%s]") and line:gsub("%s+", " "):match("^ ?(.-) ?$") or nil
+    if line:find("^%s*[^#%s]") then -- neither blank nor a comment
+      cases[#cases + 1] = line:gsub("%s+", " "):match("^ ?(.-) ?$")
+    end
   end
   return cases
 end

@@ -76,8 +76,10 @@ local function describe(arguments)
       end
       tensors[#tensors + 1] = value
       value = value:dtype() .. value:device() .. check.shape_text(value:shape())
-    elseif kind == "number" or kind == "string" or kind == "boolean" then
-      value = (kind == "number" and "%a" or "%q"):format(kind == "boolean" and tostring(value) or value)
+    elseif kind == "number" then
+      value = ("%a"):format(value)
+    elseif kind == "string" or kind == "boolean" then
+      value = ("%q"):format(tostring(value))
     else
       value = ("%p"):format(value)
     end

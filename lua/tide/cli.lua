@@ -5,13 +5,16 @@ local terminal = require "tide.terminal"
 
 local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = true}
 
----@return table
+---@return argparse.Parser
 local function make_parser()
-  local parser = argparse("tide", "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt.")
+  local about = "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt."
+  local parser = argparse("tide", about)
   parser:argument("script", "A file to run, followed by its own arguments."):args("?")
   parser:option("-e", "Runs this code first, with `tide` loaded."):argname("<code>"):count("*")
-  parser:option("--device", "Where new tensors go. Default: $TIDE_DEVICE, or the GPU if there is one."):choices {"cpu", "cuda"}
-  parser:option("--compile-for", "Fills the kernel cache for a card, such as sm_90a, without running on one."):argname("<target>")
+  parser:option("--device", "Where new tensors go. Default: $TIDE_DEVICE, or the GPU if there is one.")
+    :choices {"cpu", "cuda"}
+  parser:option("--compile-for", "Fills the kernel cache for a card, such as sm_90a, without running on one.")
+    :argname("<target>")
   parser:flag("--version", "Shows the version.")
   return parser
 end
@@ -54,14 +57,19 @@ local function run(options, script_arguments)
     native.compile_only(options.compile_for)
   end
   local device = options.device or os.getenv("TIDE_DEVICE") or ""
-  if device ~= "" and device ~= "cpu" and device ~= "cuda" then
-    error(("TIDE_DEVICE must be cpu or cuda, got '%s'"):format(device), 0)
+  if device == "cpu" or device == "cuda" then
+    native.default_device(device --[[@as tide.Device]])
   elseif device ~= "" then
-    native.default_device(device)
+    error(("TIDE_DEVICE must be cpu or cuda, got '%s'"):format(device), 0)
   end
   local environment = strict_globals()
+  ---@param chunk? function
+  ---@param problem? string why there is none
   local function run_chunk(chunk, problem)
-    (chunk or error(problem, 0))(unpack(script_arguments))
+    if not chunk then
+      error(problem, 0)
+    end
+    chunk(unpack(script_arguments))
   end
   terminal.catch_interrupts()
   for _, code in ipairs(options.e) do
@@ -95,9 +103,10 @@ return function(words)
   end
   package.loaded.argparse = nil -- it reads `arg` when it is loaded, and a script may want it too
   local ok, result = xpcall(run, with_callers, options, _G.arg)
-  if not ok then
-    io.stdout:flush()
-    io.stderr:write("tide: ", tostring(result), "\n")
+  if ok then
+    return result and 0 or 1
   end
-  return ok and result and 0 or tostring(result):find("^interrupted") and 130 or 1
+  io.stdout:flush()
+  io.stderr:write("tide: ", tostring(result), "\n")
+  return tostring(result):find("^interrupted") and 130 or 1
 end

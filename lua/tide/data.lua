@@ -35,7 +35,8 @@ local function read_text(path)
   if not text then
     check.fail("text: cannot read %s", reason)
   elseif text:find("\0", 1, true) then
-    local kind = (text:find("^\255\254") or text:find("^\254\255")) and "is UTF-16" or "has zero bytes, so it is binary or UTF-16"
+    local has_mark = text:find("^\255\254") or text:find("^\254\255")
+    local kind = has_mark and "is UTF-16" or "has zero bytes, so it is binary or UTF-16"
     check.fail("text: %s %s; save it as UTF-8 text", path, kind)
   end
   text = text:gsub("^\239\187\191", ""):gsub("\r\n?", "\n")
@@ -52,7 +53,10 @@ end
 function data.text(paths, options)
   options = text_options("text", options)
   local share = check.number("text", "validation", options.validation or 0.1, 0, 1)
-  paths = type(paths) == "table" and paths or {paths or false}
+  if type(paths) ~= "table" then
+    check.that(type(paths) == "string", "text", "path", "a file's name", paths)
+    paths = {paths}
+  end
   local parts, ids = {}, {}
   for i, path in ipairs(paths) do
     parts[i] = read_text(path)

@@ -12,6 +12,9 @@ local MOST_SHOWN, EDGE, LINE_WIDTH = 1000, 3, 100
 local function abridged(x)
   local cut, large = {}, x:numel() > MOST_SHOWN
   local edge = x:rank() > 3 and 1 or EDGE
+  ---@param part tide.Tensor
+  ---@param dim integer the first that is yet to be cut
+  ---@return tide.Tensor
   local function ends(part, dim) -- views all the way down, so that nothing large is copied
     if dim > part:rank() then
       return part
@@ -62,13 +65,18 @@ local function nested(take, shape, cut, dim)
   local items, line = {}, 0
   for i = 1, shape[dim] do
     items[#items + 1] = nested(take, shape, cut, dim + 1)
-    items[#items + 1] = cut[dim] and i == shape[dim] / 2 and "..." or nil
+    if cut[dim] and i == shape[dim] / 2 then
+      items[#items + 1] = "..."
+    end
   end
   for i = 2, #items do
     line = line + #items[i - 1] + 2
-    local breaks = dim < #shape or dim + line + #items[i] > LINE_WIDTH
-    line = breaks and 0 or line
-    items[i - 1] = items[i - 1] .. (breaks and "," .. ("\n"):rep(#shape - dim > 1 and 2 or 1) .. (" "):rep(dim) or ", ")
+    local separator = ", "
+    if dim < #shape or dim + line + #items[i] > LINE_WIDTH then
+      separator = "," .. ("\n"):rep(#shape - dim > 1 and 2 or 1) .. (" "):rep(dim)
+      line = 0
+    end
+    items[i - 1] = items[i - 1] .. separator
   end
   return "{" .. table.concat(items) .. "}"
 end
@@ -76,7 +84,10 @@ end
 ---@param x tide.Tensor
 ---@return string # its values, then its dtype, shape and device
 return function(x)
-  local about = ("%s [%s] %s%s"):format(x:dtype(), table.concat(x:shape(), ","), x:device(), x.requires_grad and ", requires grad" or "")
+  local about = ("%s [%s] %s"):format(x:dtype(), table.concat(x:shape(), ","), x:device())
+  if x.requires_grad then
+    about = about .. ", requires grad"
+  end
   if x:numel() == 0 or native.inside_capture() then
     return (x:numel() == 0 and "{}" or "{...}") .. "  " .. about
   end

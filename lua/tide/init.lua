@@ -1,4 +1,4 @@
--- tide: tensors, gradients and GPU kernels. An op whose first argument is a tensor is both a function here and a method.
+-- tide: tensors, gradients and GPU kernels. An op whose first argument is a tensor is a function here and a method.
 local check = require "tide.check"
 local native = require "tide.native"
 
@@ -28,10 +28,15 @@ local MODULES = {
   "autograd.api", "ops.add_norm", "ops.attention", "ops.create", "ops.cross_entropy", "ops.elementwise", "ops.in_place",
   "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.softmax", "ops.sort", "ops.view", "safetensors",
 }
-local LOADED_ON_USE = {nn = "tide.nn", optim = "tide.optim", data = "tide.data", models = "tide.models", Progress = "tide.progress"}
+local LOADED_ON_USE = {
+  nn = "tide.nn", optim = "tide.optim", data = "tide.data", models = "tide.models", Progress = "tide.progress",
+}
+local NATIVE_METHODS = {
+  "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",
+}
 
 local methods = {}
-for _, name in ipairs {"shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable"} do
+for _, name in ipairs(NATIVE_METHODS) do
   methods[name] = native[name]
 end
 for _, path in ipairs(MODULES) do

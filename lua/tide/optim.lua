@@ -1,5 +1,5 @@
--- Optimisers and learning-rate schedules. The rate, the step counts and the verdict on each step's gradients live on the
--- parameters' device, so a step never waits for the GPU and can be captured.
+-- Optimisers and learning-rate schedules. The rate, the step counts and the verdict on each step's gradients live on
+-- the parameters' device, so a step never waits for the GPU and can be captured.
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
@@ -37,7 +37,8 @@ local NORM, SKIPPED_STEPS = 1, 4
 ---@param settings table
 ---@return table<string, tide.Tensor> # made on first use, and converted if the parameter has been
 local function slots_of(self, parameter, settings)
-  local slots, dtype, device = watch.read(self.slots, parameter), dtypes.accumulator[parameter:dtype()], parameter:device()
+  local slots = watch.read(self.slots, parameter)
+  local dtype, device = dtypes.accumulator[parameter:dtype()], parameter:device()
   local is_half = dtype ~= parameter:dtype()
   if slots and slots.made_for == parameter:dtype() .. device then
     return slots
@@ -45,7 +46,8 @@ local function slots_of(self, parameter, settings)
   local old, fresh = slots or {}, {made_for = parameter:dtype() .. device}
   fresh.master = is_half and kernels.clone(old.master or parameter, dtype, device) or nil
   for _, name in ipairs(self.slot_names(settings)) do
-    local like = name == "step" and native.from_table(0, "f64", device) or kernels.expand(native.from_table(0, dtype, device), parameter:shape())
+    local like = name == "step" and native.from_table(0, "f64", device)
+      or kernels.expand(native.from_table(0, dtype, device), parameter:shape())
     fresh[name] = kernels.clone(old[name] or like, like:dtype(), device)
   end
   return watch.write(self.slots, parameter, fresh)
@@ -60,7 +62,8 @@ local function place_on_device(self)
     for _, group in ipairs(self.groups) do
       watch.write(group, "lr", native.from_table(self.lr * group.lr_scale, "f64", device))
     end
-    verdict = watch.write(self, "verdict", verdict and verdict:to(device) or native.from_table({0, 0, 0, 0}, "f64", device))
+    verdict = verdict and verdict:to(device) or native.from_table({0, 0, 0, 0}, "f64", device)
+    watch.write(self, "verdict", verdict)
   end
   return verdict
 end
@@ -159,13 +162,15 @@ end
 ---@param parameters any
 ---@param taken table<string, boolean> the names given so far
 local function name_parameters(self, parameters, taken)
-  check.that(type(parameters) == "table" and parameters[1], self.name, "parameters", "a list of one or more tensors", parameters)
+  local is_list = type(parameters) == "table" and parameters[1]
+  check.that(is_list, self.name, "parameters", "a list of one or more tensors", parameters)
   for i, parameter in ipairs(parameters) do
     local node = autograd.node_of(parameter)
     local marked = native.is_tensor(parameter) and autograd.peek(parameter).parameter
-    check.that(node and node.leaf or marked, self.name, "parameter " .. i, "a tensor that was given requires_grad", parameter)
-    check.that(parameter:is_contiguous(), self.name, "parameter " .. i, "contiguous", parameter)
-    check.that(not self.names[parameter], self.name, "parameter " .. i, "listed only once", parameter)
+    local argument = "parameter " .. i
+    check.that(node and node.leaf or marked, self.name, argument, "a tensor that was given requires_grad", parameter)
+    check.that(parameter:is_contiguous(), self.name, argument, "contiguous", parameter)
+    check.that(not self.names[parameter], self.name, argument, "listed only once", parameter)
     local name = marked and marked.name or tostring(i)
     while taken[name] do
       name = name .. "'"
@@ -188,8 +193,11 @@ local function optimizer(name, types, validate, rule)
   return function(parameters, options)
     options = read_options(name, options)
     local self = setmetatable({
-      name = name, lr = check.number(name, "lr", options.lr or 1e-3, 0), groups = {}, names = {}, slots = {},
-      clip = options.clip and check.number(name, "clip", options.clip, 0), slot_names = rule.slot_names, update = rule.update,
+      name = name,
+      lr = check.number(name, "lr", options.lr or 1e-3, 0),
+      clip = options.clip and check.number(name, "clip", options.clip, 0),
+      groups = {}, names = {}, slots = {},
+      slot_names = rule.slot_names, update = rule.update,
     }, Optimizer)
     local grouped, taken = type(parameters) == "table" and type(parameters[1]) == "table", {}
     for i, group in ipairs(grouped and parameters or {{parameters = parameters}}) do
@@ -199,7 +207,10 @@ local function optimizer(name, types, validate, rule)
         parameters = table.move(group.parameters, 1, #group.parameters, 1, {}),
         lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.lr or 1,
         settings = validate(setmetatable({}, {__index = function(_, key)
-          return group[key] == nil and options[key] or group[key]
+          if group[key] == nil then
+            return options[key]
+          end
+          return group[key]
         end})),
       }
     end
@@ -207,12 +218,14 @@ local function optimizer(name, types, validate, rule)
   end
 end
 
----`AdamW(parameters, {lr = 1e-3, betas = {0.9, 0.999}, eps = 1e-8, weight_decay = 0.01, clip = nil})`. `clip` bounds the
----norm of all gradients together. In place of parameters, a list of groups: `{parameters = ..., weight_decay = 0}`.
+---`AdamW(parameters, {lr = 1e-3, betas = {0.9, 0.999}, eps = 1e-8, weight_decay = 0.01, clip = nil})`.
+---`clip` bounds the norm of all gradients together. In place of parameters, it takes a list of groups such as
+---`{parameters = ..., weight_decay = 0}`.
 optim.AdamW = optimizer("AdamW", {betas = "table", eps = "number", weight_decay = "number"}, function(given)
   local betas = given.betas or {0.9, 0.999}
   for i = 1, 2 do
-    check.that(type(betas[i]) == "number" and betas[i] >= 0 and betas[i] < 1, "AdamW", "beta " .. i, "at least 0 and below 1", betas[i])
+    local in_range = type(betas[i]) == "number" and betas[i] >= 0 and betas[i] < 1
+    check.that(in_range, "AdamW", "beta " .. i, "at least 0 and below 1", betas[i])
   end
   return {
     beta1 = betas[1], beta2 = betas[2], eps = check.number("AdamW", "eps", given.eps or 1e-8, 0),
@@ -231,7 +244,8 @@ end, {
   end,
 })
 
----`SGD(parameters, {lr = 1e-3, momentum = 0, nesterov = false, weight_decay = 0, clip = nil})`, with groups as for AdamW.
+---`SGD(parameters, {lr = 1e-3, momentum = 0, nesterov = false, weight_decay = 0, clip = nil})`.
+---It takes groups as AdamW does.
 optim.SGD = optimizer("SGD", {momentum = "number", nesterov = "boolean", weight_decay = "number"}, function(given)
   return {
     momentum = check.number("SGD", "momentum", given.momentum or 0, 0), nesterov = given.nesterov,
@@ -249,7 +263,16 @@ end, {
   end,
 })
 
-local schedule_options = check.options {lr = "number", final_lr = "number", steps = "number", warmup = "number", decay = "string"}
+---@class tide.ScheduleOptions
+---@field lr number
+---@field steps integer
+---@field warmup? integer by default 0
+---@field final_lr? number by default 0
+---@field decay? "cosine"|"linear"|"constant" by default "cosine"
+
+local schedule_options = check.options {
+  lr = "number", final_lr = "number", steps = "number", warmup = "number", decay = "string",
+}
 
 ---From the share of the decay that has passed to the share of the fall that is left.
 ---@type table<string, fun(passed: number): number>
@@ -266,12 +289,14 @@ local decays = {
 }
 
 ---A rate that rises linearly to `lr` over `warmup` steps, then falls to `final_lr` at step `steps` and stays there.
----@param options {lr: number, steps: integer, warmup: integer?, final_lr: number?, decay: "cosine"|"linear"|"constant"|nil}
+---@param options tide.ScheduleOptions
 ---@return fun(step: integer): number # the rate for a step, counted from 1
 function optim.schedule(options)
   options = schedule_options("schedule", options)
-  local lr, final = check.number("schedule", "lr", options.lr, 0), check.number("schedule", "final_lr", options.final_lr or 0, 0)
-  local steps, warmup = check.integer("schedule", "steps", options.steps, 1), check.integer("schedule", "warmup", options.warmup or 0, 0)
+  local lr = check.number("schedule", "lr", options.lr, 0)
+  local final = check.number("schedule", "final_lr", options.final_lr or 0, 0)
+  local steps = check.integer("schedule", "steps", options.steps, 1)
+  local warmup = check.integer("schedule", "warmup", options.warmup or 0, 0)
   local left = check.choice("schedule", "decay", options.decay or "cosine", decays)
   return function(step)
     if check.number("schedule", "step", step, 0) < warmup then

@@ -19,7 +19,8 @@ local CLEAR_LINE = "\r\27[K"
 ---@param step integer
 ---@return boolean # whether it is time to call `show`
 function Progress:due(step)
-  return step == 1 or step == self.total or native.clock() - self.shown_at >= (self.live and SECONDS_ON_TERMINAL or SECONDS_IN_LOG)
+  local interval = self.live and SECONDS_ON_TERMINAL or SECONDS_IN_LOG
+  return step == 1 or step == self.total or native.clock() - self.shown_at >= interval
 end
 
 ---@param step integer the steps that are done
@@ -31,8 +32,11 @@ function Progress:show(step, describe)
   self.rate = self.shown_step > 1 and (self.rate + rate) / 2 or rate -- the first step compiles, and says little
   self.shown_at, self.shown_step = now, step
   local filled, left = math.floor(BAR_WIDTH * step / self.total), math.ceil((self.total - step) / self.rate)
-  local line = ("[%s%s] %d/%d  %s"):format(("#"):rep(filled), (" "):rep(BAR_WIDTH - filled), step, self.total, describe(self.rate))
-  line = line .. (step > 1 and ("  %d:%02d left"):format(left / 60, left % 60) or "")
+  local bar = ("#"):rep(filled) .. (" "):rep(BAR_WIDTH - filled)
+  local line = ("[%s] %d/%d  %s"):format(bar, step, self.total, describe(self.rate))
+  if step > 1 then
+    line = line .. ("  %d:%02d left"):format(left / 60, left % 60)
+  end
   io.stderr:write(self.live and CLEAR_LINE or "", line, (not self.live or step == self.total) and "\n" or "")
 end
 
@@ -47,6 +51,7 @@ end
 return setmetatable(Progress --[[@as table]], {
   __call = function(_, total)
     check.integer("Progress", "total", total, 1)
-    return setmetatable({total = total, live = native.is_terminal(io.stderr), shown_at = native.clock(), shown_step = 0}, Progress)
+    local progress = {total = total, live = native.is_terminal(io.stderr), shown_at = native.clock(), shown_step = 0}
+    return setmetatable(progress, Progress --[[@as table]])
   end,
 })

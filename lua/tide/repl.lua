@@ -41,7 +41,10 @@ return function(environment)
       return
     end
     source = ""
-    show((chunk or error(problem, 0))())
+    if not chunk then
+      error(problem, 0)
+    end
+    show(chunk())
   end
   local finished = false
   while not finished do

@@ -21,7 +21,8 @@ end
 ---Calls `use`, then `finish` whatever happens.
 ---@param use function
 ---@param finish fun(ok: boolean)
----@return any ... two of use's results
+---@return any first of use's results
+---@return any second
 local function finally(use, finish)
   local ok, first, second = pcall(use)
   finish(ok)
@@ -89,8 +90,14 @@ function functions.save(path, tensors, options)
   check_path("save", path)
   check.that(type(tensors) == "table", "save", "tensors", "a table from names to tensors", tensors)
   local header, names = make_header(tensors, save_options("save", options).metadata)
+  ---@param result any
+  ---@param reason? string why there is none, perhaps after a file's name
+  ---@return any result
   local function must(result, reason)
-    return result or check.fail("save: cannot write %s: %s", path, reason:match("([^:]*)$"):gsub("^ ", ""))
+    if not result then
+      check.fail("save: cannot write %s: %s", path, tostring(reason):match(" ?([^:]*)$"))
+    end
+    return result
   end
   local target = must(native.regular_file(path))
   local draft = ("%s.%d.partial"):format(target, native.process_id())
@@ -104,7 +111,9 @@ function functions.save(path, tensors, options)
     must(os.rename(draft, target))
   end, function(ok)
     file:close()
-    return ok or os.remove(draft)
+    if not ok then
+      os.remove(draft)
+    end
   end)
 end
 
@@ -133,16 +142,21 @@ local function read_entries(header, data_bytes, refuse)
   local entries = {}
   for _, name in ipairs(check.sorted_keys(header)) do
     local entry = header[name]
-    if not (is_object(entry) and is_size_list(entry.shape) and is_size_list(entry.data_offsets) and #entry.data_offsets == 2) then
+    local has_sizes = is_object(entry) and is_size_list(entry.shape) and is_size_list(entry.data_offsets)
+    if not has_sizes or #entry.data_offsets ~= 2 then
       refuse("the entry for %q needs a shape and two data_offsets", name)
     end
     local dtype, first, finish = tostring(entry.dtype):lower(), unpack(entry.data_offsets)
-    local bytes = dtypes.bytes[dtype] or refuse("%q has dtype %s, which tide does not have", name, tostring(entry.dtype))
+    local bytes = dtypes.bytes[dtype]
+    if not bytes then
+      refuse("%q has dtype %s, which tide does not have", name, tostring(entry.dtype))
+    end
     for _, size in ipairs(entry.shape) do
       bytes = bytes * size
     end
     if finish - first ~= bytes then
-      refuse("%q is %s %s, which takes %.0f bytes, but is given %d", name, dtype, check.shape_text(entry.shape), bytes, finish - first)
+      local shape = check.shape_text(entry.shape)
+      refuse("%q is %s %s, which takes %.0f bytes, but is given %d", name, dtype, shape, bytes, finish - first)
     end
     entries[#entries + 1] = {name = name, dtype = dtype, shape = entry.shape, first = first, finish = finish}
   end
@@ -157,7 +171,8 @@ local function read_entries(header, data_bytes, refuse)
     offset = entry.finish
   end
   if offset ~= data_bytes then
-    refuse("it is %s: the header lists %d bytes of data, and there are %d", offset > data_bytes and "truncated" or "too long", offset, data_bytes)
+    local fault = offset > data_bytes and "truncated" or "too long"
+    refuse("it is %s: the header lists %d bytes of data, and there are %d", fault, offset, data_bytes)
   end
   return entries
 end
@@ -203,13 +218,16 @@ end
 function functions.load(path, options)
   check_path("load", path)
   options = load_options("load", options)
+  ---@param message string a format
+  ---@param ... any
   local function refuse(message, ...)
     check.fail("load: cannot read %s: %s", path, message:format(...))
   end
   local file, reason = io.open(path, "rb")
   if not file then
-    return refuse("%s", tostring(reason):sub(#path + 3)), nil
+    refuse("%s", tostring(reason):sub(#path + 3))
   end
+  ---@cast file -nil
   local tensors, metadata = finally(function()
     return read_file(file, options.device or native.default_device(), refuse)
   end, function()

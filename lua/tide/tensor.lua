@@ -13,20 +13,26 @@ local FIELDS = {grad = true, requires_grad = true}
 local function set_grad(x, grad)
   local node = autograd.node_of(x)
   if not (node and node.leaf) then
-    return grad == nil or check.fail("grad: only a tensor that was given requires_grad keeps a gradient")
+    if grad ~= nil then
+      check.fail("grad: only a tensor that was given requires_grad keeps a gradient")
+    end
+    return
   elseif grad ~= nil then
     local fits = native.is_tensor(grad) and native.same_shape(grad, x)
     check.that(fits, "grad", "the value", "nil or a tensor of shape " .. check.shape_text(x:shape()), grad)
     grad = native.kernels.clone(grad, dtypes.accumulator[x:dtype()], x:device()) -- backward adds to it in place
     if watch.read(node, "grad") then -- captured graphs and optimisers hold its memory
-      return native.kernels.copy(grad, node.grad)
+      native.kernels.copy(grad, node.grad)
+      return
     end
   end
   watch.write(node, "grad", grad)
 end
 
+---Stands for `<`, `<=`, `>` and `>=`.
 local function refuse_comparison()
-  check.fail("compare: < and > can give only true or false; tensors compare with :lt, :le, :gt and :ge, or after :item()")
+  check.fail("compare: < and > can give only true or false; "
+    .. "tensors compare with :lt, :le, :gt and :ge, or after :item()")
 end
 
 ---Fills in the metatable that all tensors share.
@@ -43,6 +49,9 @@ return function(methods)
     native.raise_unknown("tensor", "field", key, names)
   end
 
+  ---@param x tide.Tensor
+  ---@param key any a method, a field or a subscript
+  ---@return any
   function metatable.__index(x, key)
     local method = methods[key]
     if method then
@@ -59,6 +68,9 @@ return function(methods)
     return node and node.leaf and watch.read(node, "grad")
   end
 
+  ---@param x tide.Tensor
+  ---@param key any a field or a subscript
+  ---@param value any
   function metatable.__newindex(x, key, value)
     if type(key) ~= "string" then
       subscript.write(x, key, value)
@@ -76,14 +88,21 @@ return function(methods)
   end
   metatable.__unm, metatable.__lt, metatable.__le = methods.neg, refuse_comparison, refuse_comparison
 
+  ---@param x tide.Tensor
+  ---@return integer
   function metatable.__len(x)
     return x:size(1)
   end
 
+  ---@param x tide.Tensor
+  ---@return string
   function metatable.__tostring(x)
     return require("tide.format")(x)
   end
 
+  ---@param a any
+  ---@param b any
+  ---@return string
   function metatable.__concat(a, b)
     return tostring(a) .. tostring(b)
   end

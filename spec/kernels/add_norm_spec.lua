@@ -29,7 +29,8 @@ describe("add_norm", function()
     tide.add_norm(empty, weight):sum():backward()
     assert.same({{0, 8}, 0}, {empty.grad:shape(), weight.grad:abs():sum():item()})
     assert.equal(1, select("#", tide.add_norm(x, weight)))
-    support.fails(function() return tide.add_norm(x, tide.ones {7}) end, "add_norm: weight must have shape [8], got [7]")
+    support.fails(function() return tide.add_norm(x, tide.ones {7}) end,
+      "add_norm: weight must have shape [8], got [7]")
     support.fails(function() return tide.add_norm(x, weight, {kind = "batch"}) end, "kind must be layer or rms")
     support.fails(function() return tide.add_norm(x, weight, {residul = x}) end, "did you mean 'residual'")
   end)
@@ -45,7 +46,8 @@ describe("add_norm", function()
     for _, width in ipairs {8, 64, 384, 768, 1001, 4096, 5000, 8192, 16384, 20001, 40000} do
       local shape, dtype, kind = {math.ceil(1e6 / width), width}, pick {"bf16", "f16"}, pick {"layer", "rms"}
       support.matches_cpu("width " .. width, support.TOLERANCE[dtype] / 4, function(x, residual, weight, bias)
-        return tide.add_norm(x, weight, {kind = kind, residual = residual, bias = bias, dropout = 0.1, return_sum = true})
+        local options = {kind = kind, residual = residual, bias = bias, dropout = 0.1, return_sum = true}
+        return tide.add_norm(x, weight, options)
       end, tide.randn(shape, {dtype = dtype}), tide.randn(shape), tide.randn {width}, tide.randn {width})
     end
   end)

@@ -28,7 +28,8 @@ end
 local function random_case(longest, sizes)
   local packed, kv_heads, size = rarely(true), math.random(2), pick(sizes)
   local batch, heads = packed and 1 or math.random(2), kv_heads * pick {1, 1, 3}
-  local queries, sequences = pick {1, math.random(longest), math.random(longest), longest}, packed and math.random(3) or batch
+  local queries = pick {1, math.random(longest), math.random(longest), longest}
+  local sequences = packed and math.random(3) or batch
   local keys = pick {queries, math.random(longest)}
   local function over_scores()
     return pick {{queries, keys}, {heads, queries, keys}, {packed and heads or batch, 1, keys}}
@@ -42,13 +43,15 @@ local function random_case(longest, sizes)
   if packed then
     o.q_offsets, o.k_offsets = random_offsets(queries, sequences), random_offsets(keys, sequences)
   else
-    o.q_lengths, o.k_lengths = rarely(support.integers({batch}, 0, queries, "i32")), rarely(support.integers({batch}, 0, keys, "i32"))
+    o.q_lengths = rarely(support.integers({batch}, 0, queries, "i32"))
+    o.k_lengths = rarely(support.integers({batch}, 0, keys, "i32"))
   end
   local bias = rarely(over_scores())
   if bias and #bias == 3 and bias[2] == 1 and not packed then
     table.insert(bias, 2, 1)
   end
-  return {batch, queries, heads, size}, {batch, keys, kv_heads, size}, {batch, keys, kv_heads, pick {size, size, pick(sizes)}}, bias, o
+  local value_size = pick {size, size, pick(sizes)}
+  return {batch, queries, heads, size}, {batch, keys, kv_heads, size}, {batch, keys, kv_heads, value_size}, bias, o
 end
 
 -- Packed input has one batch entry here, which the op does not take.
@@ -56,8 +59,10 @@ local function attend(q, k, v, bias, o, more)
   local options = {bias = bias, return_lse = true}
   for _, source in ipairs {o, more or {}} do
     for name, value in pairs(source) do
-      local is_array = type(value) == "table" and value.data
-      options[name] = is_array and tide.tensor(value.data, {dtype = value.dtype or "f64", device = q:device()}):reshape(value.shape) or value
+      if type(value) == "table" and value.data then
+        value = tide.tensor(value.data, {dtype = value.dtype or "f64", device = q:device()}):reshape(value.shape)
+      end
+      options[name] = value
     end
   end
   if not o.q_offsets then
@@ -68,8 +73,8 @@ local function attend(q, k, v, bias, o, more)
 end
 
 local function describe_case(shape, value_shape, o)
-  local names = require("tide.check").sorted_keys(o)
-  return ("q [%s], v [%s], %s"):format(table.concat(shape, ","), table.concat(value_shape, ","), table.concat(names, " "))
+  local names = table.concat(require("tide.check").sorted_keys(o), " ")
+  return ("q [%s], v [%s], %s"):format(table.concat(shape, ","), table.concat(value_shape, ","), names)
 end
 
 local function sweep_against_cpu(cases, sizes, dtypes, simplify)
@@ -139,7 +144,8 @@ describe("attention", function()
 
     local like = {dtype = "bf16"}
     local kv = tide.randn({5, 1, 256}, like)
-    results = with_gradients({q_offsets = i32 {0, 0, 2}, k_offsets = i32 {0, 3, 5}}, tide.randn({2, 1, 256}, like), kv, kv)
+    local first_has_no_queries = {q_offsets = i32 {0, 0, 2}, k_offsets = i32 {0, 3, 5}}
+    results = with_gradients(first_has_no_queries, tide.randn({2, 1, 256}, like), kv, kv)
     assert.equal(0, tide.cat {results[3][{{1, 3}}], results[4][{{1, 3}}]}:abs():max():item())
 
     kv = tide.ones({0, 16, 2, 64}, like)
@@ -197,13 +203,15 @@ describe("attention", function()
 
   on_both("bad input is refused by name", function()
     local x, packed = tide.randn {1, 4, 2, 8}, tide.randn {4, 2, 8}
-    fails(function() return tide.attention(x, x, x, {casual = true}) end, "attention: unknown option 'casual'; did you mean 'causal'")
+    fails(function() return tide.attention(x, x, x, {casual = true}) end,
+      "attention: unknown option 'casual'; did you mean 'causal'")
     fails(function() return tide.attention(x, packed, x) end, "must be [B,Lq,H,D]")
     fails(function() return tide.attention(x, x, tide.ones {1, 4, 2, 257}) end, "head size of v must be from 1 to 256")
     fails(function() return tide.attention(x, x, x, {bias = tide.ones {3, 4}}) end, "bias [3,4] must broadcast")
     fails(function() return tide.attention(x, x, x, {k_lengths = i32 {5}}) end, "attention", "holds 5, for 4 rows")
     for _, offsets in ipairs {{0, 3, 2}, {0, 2, 5}, {1, 2, 4}, {0, -1, 4}} do
-      fails(function() return tide.attention(packed, packed, packed, {offsets = i32(offsets)}) end, "attention", "offsets holds")
+      fails(function() return tide.attention(packed, packed, packed, {offsets = i32(offsets)}) end,
+        "attention", "offsets holds")
     end
   end)
 
@@ -219,16 +227,19 @@ describe("attention", function()
     local x = tide.randn({80000 * 16, 1, 64}, {dtype = "bf16", requires_grad = true})
     local function last_rows(input, count, options)
       local out = tide.attention(input, input, input, options)
-      return tide.cat {out:narrow(1, -count, count), tide.grad(out, input, {grads = out:detach()}):narrow(1, -count, count)}
+      local grad = tide.grad(out, input, {grads = out:detach()})
+      return tide.cat {out:narrow(1, -count, count), grad:narrow(1, -count, count)}
     end
     local last = x:narrow(1, -16, 16)
-    support.near(last_rows(x, 16, {offsets = (tide.arange(80001) * 16):to("i32")}), last_rows(last, 16, {offsets = i32 {0, 16}}), 1e-2)
+    local among_many = last_rows(x, 16, {offsets = (tide.arange(80001) * 16):to("i32")})
+    support.near(among_many, last_rows(last, 16, {offsets = i32 {0, 16}}), 1e-2)
 
     x = tide.randn({4 * 28800 + 9000, 15, 16, 72}, {dtype = "bf16", requires_grad = true})
     support.near(last_rows(x, 3), last_rows(x:narrow(1, -3, 3), 3), 1e-2)
 
     x = tide.randn({3, 1, 64}, {dtype = "bf16", requires_grad = true})
-    local far_apart = tide.kernels.as_strided(tide.empty({2 ^ 31 + 64}, {dtype = "bf16"}), {3, 1, 64}, {2 ^ 30, 64, 1}):copy_(x:detach())
+    local memory = tide.empty({2 ^ 31 + 64}, {dtype = "bf16"})
+    local far_apart = tide.kernels.as_strided(memory, {3, 1, 64}, {2 ^ 30, 64, 1}):copy_(x:detach())
     local out = tide.attention(x, x, x, {offsets = i32 {0, 2, 3}})
     support.near(tide.grad(out, x, {grads = far_apart, retain = true}), tide.grad(out, x, {grads = x:detach()}), 0)
   end)

@@ -6,7 +6,8 @@ describe("cross_entropy", function()
   support.on_both("follows its definition under random options", function()
     for case = 1, 12 do
       local classes = support.pick {3, 11, 65}
-      local options = {reduction = ({"mean", "sum", "none"})[case % 3 + 1], ignore = support.maybe(1), overwrite = support.maybe(true)}
+      local reduction = ({"mean", "sum", "none"})[case % 3 + 1]
+      local options = {reduction = reduction, ignore = support.maybe(1), overwrite = support.maybe(true)}
       support.agrees("cross_entropy", support.FLOATS[case % 4 + 1], tide.cross_entropy, layers.cross_entropy,
         support.random({2, 3, classes}, -5, 5), support.integers({2, 3}, 0, 2, support.pick {"i64", "i32"}), options)
     end
@@ -26,21 +27,24 @@ describe("cross_entropy", function()
     local logits = tide.randn {2, 3}
     support.fails(function() return tide.cross_entropy(logits, tide.tensor({0, 3}, {dtype = "i64"})) end,
       "cross_entropy", "targets holds 3, out of range for 3 classes")
-    support.fails(function() return tide.cross_entropy(logits, tide.arange(3)) end, "targets must have shape [2], got [3]")
+    support.fails(function() return tide.cross_entropy(logits, tide.arange(3)) end,
+      "targets must have shape [2], got [3]")
   end)
 
   support.on_gpu("rows of any alignment match the CPU", function()
     for _, classes in ipairs {65, 2048, 50257, 50304} do
-      support.matches_cpu("classes " .. classes, 4e-3, tide.cross_entropy, tide.randn({37, classes}, {dtype = "bf16"}) * 4,
-        tide.randint(0, classes, {37}))
+      local logits, targets = tide.randn({37, classes}, {dtype = "bf16"}) * 4, tide.randint(0, classes, {37})
+      support.matches_cpu("classes " .. classes, 4e-3, tide.cross_entropy, logits, targets)
     end
   end)
 
   support.on_gpu("reaches past 2^31 elements #large", function()
-    local logits, targets = tide.randn({49152, 50257}, {dtype = "bf16", requires_grad = true}), tide.randint(0, 50257, {49152})
+    local logits = tide.randn({49152, 50257}, {dtype = "bf16", requires_grad = true})
+    local targets = tide.randint(0, 50257, {49152})
     local last = logits[-1]:detach():clone()
     last.requires_grad = true
-    local losses, alone = tide.cross_entropy(logits, targets, {reduction = "none"}), tide.cross_entropy(last, targets[-1])
+    local losses = tide.cross_entropy(logits, targets, {reduction = "none"})
+    local alone = tide.cross_entropy(last, targets[-1])
     assert.is_true(losses:isfinite():all():item())
     support.near(losses[-1], alone, 1e-6)
     support.near(tide.grad(losses:sum(), logits)[-1], tide.grad(alone, last), 1e-3)

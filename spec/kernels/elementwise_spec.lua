@@ -113,7 +113,8 @@ describe("elementwise", function()
     local half, whole = tide.ones({2}, {dtype = "bf16"}), tide.ones({2}, {dtype = "i32"})
     assert.equal("bf16", (half * tide.tensor(2, {dtype = "f64"})):dtype())
     assert.equal("f64", (whole * tide.tensor(2, {dtype = "f64"})):dtype())
-    assert.same({"bf16", "i32", "f32", "f32"}, {(half * 0.5):dtype(), (whole * 2):dtype(), (whole * 0.5):dtype(), (whole / 2):dtype()})
+    assert.same({"bf16", "i32"}, {(half * 0.5):dtype(), (whole * 2):dtype()})
+    assert.same({"f32", "f32"}, {(whole * 0.5):dtype(), (whole / 2):dtype()})
     assert.is_true(tide.tensor({0.1}, {dtype = "bf16"}):eq(0.1):item())
   end)
 
@@ -147,7 +148,8 @@ describe("elementwise", function()
 
   on_both("bad input names the function, the argument and the cause", function()
     local x = tide.ones {2, 3}
-    fails(function() return x + tide.ones {4} end, "elementwise_spec.lua:", "add: shapes [2,3] and [4] do not broadcast")
+    fails(function() return x + tide.ones {4} end,
+      "elementwise_spec.lua:", "add: shapes [2,3] and [4] do not broadcast")
     fails(function() return x * (x == x) end, "mul: y must be a tensor or a number, got the boolean true")
     fails(function() return x < x end, ":lt")
     fails(function() return x:to("i32"):add_(0.5) end, "add_: the result is f32")
@@ -160,7 +162,8 @@ describe("elementwise", function()
   on_gpu("vector and tail paths match the CPU", function()
     for _, shapes in ipairs {{{100003}, {100003}}, {{67, 256}, {256}}, {{67, 256}, {67, 1}}, {{33, 5, 70}, {5, 1}}} do
       for _, dtype in ipairs {"bf16", "f32"} do
-        support.matches_cpu("mul", support.TOLERANCE[dtype], tide.mul, tide.randn(shapes[1], {dtype = dtype}), tide.randn(shapes[2]):to(dtype))
+        local x, y = tide.randn(shapes[1], {dtype = dtype}), tide.randn(shapes[2]):to(dtype)
+        support.matches_cpu("mul", support.TOLERANCE[dtype], tide.mul, x, y)
       end
     end
     fails(function() return tide.ones {1} + tide.ones({1}, {device = "cpu"}) end, "x is on cuda, but y is on cpu")

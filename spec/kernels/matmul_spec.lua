@@ -22,7 +22,8 @@ describe("matmul", function()
       support.agrees("linear", dtype, tide.linear, function(x, weight, bias)
         local turned = array.build({inputs, outputs}, function(at) return array.get(weight, {at[2], at[1]}) end)
         return array.map(function(a, b) return a + b end, layers.matmul(x, turned), bias or 0)
-      end, support.random {2, rows, inputs}, support.random({outputs, inputs}, -1, 1), support.maybe(support.random {outputs}))
+      end, support.random {2, rows, inputs}, support.random({outputs, inputs}, -1, 1),
+        support.maybe(support.random {outputs}))
     end
   end)
 
@@ -39,7 +40,8 @@ describe("matmul", function()
     for _, case in ipairs {{512, 384, 1152, "bf16"}, {1000, 384, 65, "f16"}, {333, 257, 129, "f32"}} do
       local rows, inputs, outputs, dtype = unpack(case)
       local like = {dtype = dtype}
-      local x, weight, bias = tide.randn({rows, inputs}, like), tide.randn({outputs, inputs}, like), tide.randn({outputs}, like)
+      local x = tide.randn({rows, inputs}, like)
+      local weight, bias = tide.randn({outputs, inputs}, like), tide.randn({outputs}, like)
       support.matches_cpu("linear", support.TOLERANCE[dtype] / 4, tide.linear, x, weight, bias)
       local sums = tide.zeros {rows, outputs}
       for _ = 1, 40 do

@@ -83,8 +83,9 @@ local function attention_score(q, k, o, b, h, i, j)
   local key_sequence, key, keys = locate(b, j, k.shape[2], o.k_offsets or o.offsets, o.k_lengths)
   local ahead = key - query - (o.align == "top_left" and 0 or keys - queries)
   local left, right = unpack(o.window or {-1, -1})
-  if sequence ~= key_sequence or query >= queries or key >= keys or o.causal and ahead > 0 or left >= 0 and -ahead > left
-    or right >= 0 and ahead > right or o.mask and get(o.mask, {b, h, i, j}) == 0 then
+  local unrelated = sequence ~= key_sequence or query >= queries or key >= keys
+  local out_of_reach = o.causal and ahead > 0 or left >= 0 and -ahead > left or right >= 0 and ahead > right
+  if unrelated or out_of_reach or o.mask and get(o.mask, {b, h, i, j}) == 0 then
     return -math.huge
   end
   local score, kv_head = 0, math.ceil(h / (q.shape[3] / k.shape[3]))

@@ -54,8 +54,10 @@ function ops.register_hook(x, hook)
   table.insert(node.hooks, entry)
   return function()
     local others = {}
-    for _, other in ipairs(node.hooks or others) do
-      others[#others + 1] = other ~= entry and other or nil
+    for _, other in ipairs(node.hooks or {}) do
+      if other ~= entry then
+        others[#others + 1] = other
+      end
     end
     node.hooks = others[1] and others
   end
@@ -75,7 +77,8 @@ function functions.grad(outputs, inputs, options)
     nodes[i] = autograd.node_of(input) or check.fail("grad: input %d does not require a gradient", i)
     wanted[nodes[i]] = true
   end
-  engine.run("grad", as_list("grad", "outputs", outputs), as_list("grad", "grads", options.grads or {}), options.retain, wanted)
+  local roots, seeds = as_list("grad", "outputs", outputs), as_list("grad", "grads", options.grads or {})
+  engine.run("grad", roots, seeds, options.retain, wanted)
   for i, node in ipairs(nodes) do
     grads[i] = wanted[node] == true and strided.zeros(list[i]:shape(), list[i]) or wanted[node]
   end
@@ -219,7 +222,8 @@ function functions.gradcheck(fn, inputs, options)
       local numeric = (values[1] - values[2]) / (2 * eps)
       local agrees = math.abs(analytic - numeric) <= atol + rtol * math.abs(numeric)
       if not agrees then
-        return false, ("input %d, element %d: backward gives %g, differences give %g"):format(positions[i], element, analytic, numeric)
+        local message = "input %d, element %d: backward gives %g, differences give %g"
+        return false, message:format(positions[i], element, analytic, numeric)
       end
     end
   end

@@ -54,7 +54,10 @@ function engine.accumulator(node, input, shape, dtype, device)
   end
   local zeros = kernels.empty(shape, dtype, device)
   kernels.copy(0, zeros)
-  return direct and watch.write(target, "grad", zeros) or zeros, not direct and zeros or nil
+  if direct then
+    return watch.write(target, "grad", zeros), nil
+  end
+  return zeros, zeros
 end
 
 ---@param total tide.Tensor? the engine's own
@@ -64,10 +67,15 @@ local function merged(total, grad)
   if not total then
     return grad
   end
-  local sum = kernels.add(total, grad, native.owns_storage(total) and total or nil)
+  if native.owns_storage(total) then
+    kernels.add(total, grad, total)
+    release(grad)
+    return total
+  end
+  local sum = kernels.add(total, grad)
   release(grad)
-  release(sum and total)
-  return sum or total
+  release(total)
+  return sum
 end
 
 ---@param grad tide.Tensor the engine's own
@@ -86,7 +94,8 @@ end
 ---@param node tide.Node
 ---@return tide.Dtype # of its gradient, which is kept wide on its way to a `.grad`
 local function gradient_dtype(node)
-  return node.leaf and not running.wanted and dtypes.accumulator[node.dtype] or node.dtype
+  local dtype = assert(node.dtype)
+  return node.leaf and not running.wanted and dtypes.accumulator[dtype] or dtype
 end
 
 ---@param leaf tide.Node
@@ -183,7 +192,10 @@ local function visit(node)
   if node.outputs then
     local grads = pass.pending[node]
     pass.pending[node] = nil
-    return grads and run_backward(node, grads)
+    if grads then
+      run_backward(node, grads)
+    end
+    return
   end
   local grad = take_gradient(node)
   if not grad then
@@ -214,6 +226,7 @@ end
 ---@return tide.Node[] # all that they reach, oldest first
 local function reachable(roots)
   local nodes, seen = {}, {}
+  ---@param node tide.Node|false
   local function add(node)
     if node and not seen[node] then
       seen[node], nodes[#nodes + 1] = true, node
@@ -240,11 +253,12 @@ end
 local function walk(roots, seeds)
   local nodes, useful = reachable(roots), running.useful
   for _, node in ipairs(nodes) do
-    local leads_on = not useful
-    for input = 1, useful and #node or 0 do
-      leads_on = leads_on or useful and useful[node[input]]
-    end
+    local leads_on = true
     if useful then
+      leads_on = false
+      for input = 1, #node do
+        leads_on = leads_on or useful[node[input]]
+      end
       useful[node] = leads_on or running.wanted[node] ~= nil
     end
     if leads_on then
@@ -264,9 +278,10 @@ end
 ---@param grad? tide.Tensor
 ---@return tide.Tensor
 local function seed_for(name, output, grad)
-  if grad == nil and output:numel() ~= 1 then
-    check.fail("%s: the output is %s, not one number; reduce it, or give its gradient", name, native.describe(output))
-  elseif grad == nil then
+  if grad == nil then
+    if output:numel() ~= 1 then
+      check.fail("%s: the output is %s, not one number; reduce it, or give its gradient", name, native.describe(output))
+    end
     grad = kernels.empty(output:shape(), output:dtype(), output:device())
     kernels.copy(1, grad)
   elseif not (is_tensor(grad) and native.same_shape(grad, output) and grad:device() == output:device()) then
@@ -286,7 +301,10 @@ function engine.run(name, outputs, grads, retain, wanted)
   for i, output in ipairs(outputs) do
     check.tensor(name, "the output", output)
     roots[i] = autograd.node_of(output)
-      or check.fail("%s: the output depends on no tensor that requires a gradient, or was made under no_grad or capture", name)
+    if not roots[i] then
+      check.fail("%s: the output depends on no tensor that requires a gradient, or was made under no_grad or capture",
+        name)
+    end
     seeds[i] = seed_for(name, output, grads[i])
   end
   local outer = running

@@ -34,7 +34,10 @@ function strided.sum_to(grad, shape)
       dims[#dims + 1] = dim
     end
   end
-  return kernels.reshape(#dims == 0 and grad or kernels.sum(grad, dims, {dtype = dtypes.accumulator[grad:dtype()]}), shape)
+  if #dims > 0 then
+    grad = kernels.sum(grad, dims, {dtype = dtypes.accumulator[grad:dtype()]})
+  end
+  return kernels.reshape(grad, shape)
 end
 
 ---@param x tide.Tensor
@@ -121,7 +124,8 @@ local function joined_in_place(parts)
   strides[dim] = (native.offset(second.grad) - origin) / head.slice.count
   for _ = 1, #parts do
     local grad = by_first[first] and by_first[first].grad
-    if not (grad and native.shares_storage(grad, head.grad) and native.offset(grad) == origin + (first - 1) * strides[dim]) then
+    local offset = origin + (first - 1) * strides[dim]
+    if not (grad and native.shares_storage(grad, head.grad) and native.offset(grad) == offset) then
       return nil
     end
     for other, stride in ipairs(grad:strides()) do

@@ -39,7 +39,9 @@ function Block:init(config)
   local width, bias = config.width, config.bias
   self.dropout = config.dropout
   self.attention_norm, self.mlp_norm = nn.LayerNorm(width, {bias = bias}), nn.LayerNorm(width, {bias = bias})
-  self.attention = nn.Attention {width = width, heads = config.heads, causal = true, dropout = config.dropout, bias = bias}
+  self.attention = nn.Attention {
+    width = width, heads = config.heads, causal = true, dropout = config.dropout, bias = bias,
+  }
   self.mlp = nn.MLP {width = width, activation = "gelu_tanh", bias = bias}
 end
 
@@ -71,7 +73,8 @@ function GPT:init(config)
   for name, layer in self:named_modules() do
     if layer.class_name == "Linear" then -- those that write to the residual start smaller, as their outputs add up
       local joins = name:find("%.out$") or name:find("%.down$")
-      layer:init(layer.weight:size(2), layer.weight:size(1), {bias = config.bias, std = joins and STD / math.sqrt(2 * config.layers) or STD})
+      local std = joins and STD / math.sqrt(2 * config.layers) or STD
+      layer:init(layer.weight:size(2), layer.weight:size(1), {bias = config.bias, std = std})
     end
   end
 end

@@ -13,7 +13,9 @@ local attention_options = check.options {
   width = "number", heads = "number", kv_heads = "number", causal = "boolean", window = "table", dropout = "number",
   bias = "boolean",
 }
-local mlp_options = check.options {width = "number", hidden = "number", activation = "any", dropout = "number", bias = "boolean"}
+local mlp_options = check.options {
+  width = "number", hidden = "number", activation = "any", dropout = "number", bias = "boolean",
+}
 
 ---@param defaults table
 ---@param overrides? table
@@ -29,12 +31,15 @@ end
 ---y = x weight^T + bias
 nn.Linear = nn.Module("Linear")
 
+---Values start uniform within 1 / sqrt(inputs). With `std`, the weights start normal and the bias at zero.
 ---@param inputs integer
 ---@param outputs integer
----@param options? {bias: boolean?, std: number?} values start uniform within 1 / sqrt(inputs); or normal weights and a zero bias
+---@param options? {bias: boolean?, std: number?}
 function nn.Linear:init(inputs, outputs, options)
   options = linear_options("Linear", options)
   local shape = {check.integer("Linear", "outputs", outputs, 1), check.integer("Linear", "inputs", inputs, 1)}
+  ---@param size integer[]
+  ---@return tide.Tensor
   local function uniform(size)
     return (tide.rand(size) * 2 - 1) / math.sqrt(inputs)
   end
@@ -108,10 +113,19 @@ function nn.Dropout:forward(x)
   return tide.dropout(x, self.training and self.probability or 0)
 end
 
+---@class tide.AttentionConfig
+---@field width integer
+---@field heads integer
+---@field kv_heads? integer by default as many as heads
+---@field causal? boolean
+---@field window? integer[] as for tide.attention
+---@field dropout? number
+---@field bias? boolean whether the projections have one; by default they do
+
 ---Self-attention, with one projection for q, k and v, and one for the output.
 nn.Attention = nn.Module("Attention")
 
----@param options {width: integer, heads: integer, kv_heads: integer?, causal: boolean?, window: integer[]?, dropout: number?, bias: boolean?}
+---@param options tide.AttentionConfig
 function nn.Attention:init(options)
   options = attention_options("Attention", options)
   local width = check.integer("Attention", "width", options.width, 1)
@@ -133,26 +147,39 @@ function nn.Attention:forward(x, options)
   local shape = qkv:shape()
   shape[#shape], shape[#shape + 1] = self.heads + 2 * self.kv_heads, self.head_size
   local q, k, v = unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
-  options = overridden({causal = self.causal, window = self.window, dropout = self.training and self.dropout or nil}, options)
+  local dropout = self.training and self.dropout or nil
+  options = overridden({causal = self.causal, window = self.window, dropout = dropout}, options)
   return self.out(tide.attention(q, k, v, options):flatten(-2))
 end
 
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
 local activations = {gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh}
 
+---@param x tide.Tensor
+---@return tide.Tensor
 function activations.gelu_tanh(x)
   return x:gelu {approximate = "tanh"}
 end
 
+---@class tide.MLPConfig
+---@field width integer
+---@field hidden? integer by default 4 times the width
+---@field activation? "gelu"|"gelu_tanh"|"relu"|"silu"|"tanh"|function by default "gelu"
+---@field dropout? number
+---@field bias? boolean whether the layers have one; by default they do
+
 ---Two linear layers with an activation between them.
 nn.MLP = nn.Module("MLP")
 
----@param options {width: integer, hidden: integer?, activation: string|function?, dropout: number?, bias: boolean?} by default 4 times as wide, with "gelu"
+---@param options tide.MLPConfig
 function nn.MLP:init(options)
   options = mlp_options("MLP", options)
   local width = check.integer("MLP", "width", options.width, 1)
-  local hidden, activation = check.integer("MLP", "hidden", options.hidden or 4 * width, 1), options.activation or "gelu"
-  self.activation = type(activation) == "function" and activation or check.choice("MLP", "activation", activation, activations)
+  local hidden = check.integer("MLP", "hidden", options.hidden or (4 * width), 1)
+  self.activation = options.activation or "gelu"
+  if type(self.activation) ~= "function" then
+    self.activation = check.choice("MLP", "activation", self.activation, activations)
+  end
   self.up, self.down = nn.Linear(width, hidden, {bias = options.bias}), nn.Linear(hidden, width, {bias = options.bias})
   self.dropout = nn.Dropout(options.dropout or 0)
 end
@@ -171,9 +198,10 @@ function nn.Sequential:init(...)
   local first = ...
   local layers = select("#", ...) == 1 and type(first) == "table" and not getmetatable(first) and first or {...}
   for i = 1, table.maxn(layers) do
-    local callable = type(layers[i]) == "function" or type(layers[i]) == "table" and (getmetatable(layers[i]) or {}).__call
-    check.that(callable, "Sequential", "layer " .. i, "a module or a function", layers[i])
-    self[i] = layers[i]
+    local layer = layers[i]
+    local callable = type(layer) == "function" or type(layer) == "table" and (getmetatable(layer) or {}).__call
+    check.that(callable, "Sequential", "layer " .. i, "a module or a function", layer)
+    self[i] = layer
   end
 end
 

@@ -10,6 +10,8 @@ local watch = require "tide.watch"
 ---@class tide.Module
 ---@field training boolean
 ---@field class_name string
+---@field init fun(self: tide.Module, ...: any)
+---@field forward fun(self: tide.Module, ...: any): ...: any
 ---@field [any] any
 ---@overload fun(...: any): any
 local Module = {}
@@ -34,6 +36,8 @@ end
 ---@return {name: string, value: any}[] # sorted by name
 local function members(root)
   local found, ancestors = {}, {}
+  ---@param holder table
+  ---@param prefix string
   local function walk(holder, prefix)
     ancestors[holder] = true
     for key, value in pairs(holder) do
@@ -220,7 +224,8 @@ local parameter_options = check.options {f32 = "boolean"}
 ---@param options? {f32: boolean?} `f32` spares it when its module is converted to half precision
 ---@return tide.Tensor # contiguous, with no history
 local function parameter(tensor, options)
-  check.that(native.is_tensor(tensor) and dtypes.accumulator[tensor:dtype()], "parameter", "tensor", "a floating-point tensor", tensor)
+  local floating = native.is_tensor(tensor) and dtypes.accumulator[tensor:dtype()]
+  check.that(floating, "parameter", "tensor", "a floating-point tensor", tensor)
   local weight = tensor:detach():contiguous()
   autograd.set_requires_grad(weight, true)
   autograd.record_of(weight).parameter = {f32 = parameter_options("parameter", options).f32}

@@ -30,7 +30,7 @@ local NO_OPTIONS = {}
 ---@return tide.Tensor? bias
 ---@return tide.Tensor? residual
 local function add_norm_backward(node, grad, grad_sum)
-  local saved = node.saved
+  local saved = assert(node.saved)
   local width, real, device = {saved.sum:size(-1)}, saved.statistics:dtype(), saved.sum:device()
   local weight_sums, weight_grad = engine.accumulator(node, 2, width, real, device)
   local bias_sums, bias_grad = engine.accumulator(node, 3, width, real, device)
@@ -53,7 +53,10 @@ function ops.add_norm(x, weight, options)
   local key = generator.dropout_key("add_norm", x, options)
   local tracked = autograd.tracks(x, weight, given.bias, given.residual)
   local y, statistics, sum = kernels.add_norm_forward(x, weight, key, tracked, options)
-  local results = {y, given.return_sum and sum or nil}
+  local results = {y}
+  if given.return_sum then
+    results[2] = sum
+  end
   if tracked then
     autograd.record_many(results, {
       name = "add_norm", backward = add_norm_backward, kind = given.kind, dropout = given.dropout, x_dtype = x:dtype(),

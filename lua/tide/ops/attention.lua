@@ -53,14 +53,16 @@ local function attention_backward(node, grad, lse_grad)
   return dq, dk, dv, bias_grad and autograd.sum_to(bias_grad, options.bias:shape())
 end
 
----Shows what the kernel itself keeps: with equal scores and one-hot values, an output is 0 just where a key was dropped.
+---Shows what the kernel itself keeps: with equal scores and one-hot values, an output is 0 just for a dropped key.
 ---@param q tide.Tensor
 ---@param k tide.Tensor
 ---@param key? tide.Tensor
 ---@param options tide.AttentionOptions
 ---@return tide.Tensor
 local function dropout_mask(q, k, key, options)
-  local plain = {dropout = options.dropout, offsets = options.offsets, q_offsets = options.q_offsets, k_offsets = options.k_offsets}
+  local plain = {
+    dropout = options.dropout, offsets = options.offsets, q_offsets = options.q_offsets, k_offsets = options.k_offsets,
+  }
   local device, keys, parts = q:device(), k:size(-3), {}
   local positions = kernels.empty({keys, 1, 1}, "i64", device)
   kernels.ramp(0, 1, positions)
@@ -70,7 +72,8 @@ local function dropout_mask(q, k, key, options)
     kernels.ramp(first, 1, columns)
     shape[#shape] = MAX_HEAD_SIZE
     local one_hot = positions:eq(columns):to("f32"):expand(shape)
-    parts[#parts + 1] = kernels.attention_forward(zero:expand(q:shape()), zero:expand(k:shape()), one_hot, key, plain):ne(0)
+    local out = kernels.attention_forward(zero:expand(q:shape()), zero:expand(k:shape()), one_hot, key, plain)
+    parts[#parts + 1] = out:ne(0)
   end
   return kernels.cat(parts, -1):narrow(-1, 1, keys):transpose(-3, -2)
 end
@@ -91,7 +94,8 @@ function ops.attention(q, k, v, options)
     for name, value in pairs(given) do
       saved[name] = name == "window" and {value[1], value[2]} or value
     end
-    autograd.record_many(results, {name = "attention", backward = attention_backward, saved = saved}, {q, k, v, given.bias}, 4)
+    local node = {name = "attention", backward = attention_backward, saved = saved}
+    autograd.record_many(results, node, {q, k, v, given.bias}, 4)
   end
   if given.return_mask then
     results[#results + 1] = dropout_mask(q, k, key, given)

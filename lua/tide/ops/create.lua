@@ -11,7 +11,10 @@ local ops = {}
 ---@class tide.Functions
 local functions = {}
 
----@alias tide.CreateOptions {dtype: tide.Dtype?, device: tide.Device?, requires_grad: boolean?}
+---@class tide.CreateOptions
+---@field dtype? tide.Dtype
+---@field device? tide.Device
+---@field requires_grad? boolean
 
 local create_options = check.options {dtype = "string", device = "string", requires_grad = "boolean"}
 local to_options = check.options {dtype = "string", device = "string"}
@@ -50,7 +53,10 @@ function functions.full(shape, value, options)
   options = create_options("full", options)
   check.that(type(value) == "number" or type(value) == "boolean", "full", "value", "a number or a boolean", value)
   local x = kernels.empty(shape, options.dtype or type(value) == "boolean" and "bool" or nil, options.device)
-  kernels.copy(value == true and 1 or value or 0, x)
+  if type(value) == "boolean" then
+    value = value and 1 or 0
+  end
+  kernels.copy(value, x)
   return finished(x, options)
 end
 
@@ -131,7 +137,8 @@ end
 ---@return tide.Tensor # the identity matrix
 function functions.eye(size, options)
   options = create_options("eye", options)
-  local x = functions.zeros({check.integer("eye", "size", size, 0), size}, {dtype = options.dtype, device = options.device})
+  check.integer("eye", "size", size, 0)
+  local x = functions.zeros({size, size}, {dtype = options.dtype, device = options.device})
   kernels.copy(1, kernels.as_strided(x, {size}, {size + 1}))
   return finished(x, options)
 end

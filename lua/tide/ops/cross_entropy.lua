@@ -17,8 +17,8 @@ local ops = {}
 ---@return tide.Tensor
 local function cross_entropy_backward(node, grad)
   local logits, targets, statistics = unpack(node.saved)
-  local into = node.overwrite and logits or nil
-  return kernels.cross_entropy_backward(grad, logits, targets, statistics, {ignore = node.ignore, reduction = node.reduction, into = into})
+  local options = {ignore = node.ignore, reduction = node.reduction, into = node.overwrite and logits or nil}
+  return kernels.cross_entropy_backward(grad, logits, targets, statistics, options)
 end
 
 ---@param logits tide.Tensor [...,classes]

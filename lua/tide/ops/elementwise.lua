@@ -116,8 +116,9 @@ local leaky_relu = binary("leaky_relu", partials.leaky, nil, "both")
 ---@param y tide.Operand a negative number makes an integer x f32
 ---@return tide.Tensor
 function ops.pow(x, y)
-  if type(y) == "number" and y < 0 and native.is_tensor(x) and not dtypes.accumulator[native.dtype(x)] then
-    x = kernels.clone(x, "f32")
+  if type(y) == "number" and y < 0 and native.is_tensor(x) then
+    ---@cast x tide.Tensor
+    x = dtypes.accumulator[x:dtype()] and x or kernels.clone(x, "f32")
   end
   return pow(x, y)
 end
@@ -234,10 +235,14 @@ function ops.allclose(a, b, options)
   check.tensor("allclose", "a", a)
   check.that(type(b) == "number" or native.is_tensor(b), "allclose", "b", "a tensor or a number", b)
   local x = kernels.clone(a, "f64")
-  local y = type(b) == "number" and native.from_table(b, "f64", a:device()) or kernels.clone(b, "f64", a:device())
+  local y = type(b) == "number" and native.from_table(b, "f64", a:device())
+    or kernels.clone(b --[[@as tide.Tensor]], "f64", a:device())
   local close = (x - y):abs():le(y:abs() * (options.rtol or 1e-5) + (options.atol or 1e-8)):logical_and(y:isfinite())
   close = close:logical_or(x:eq(y))
-  return (options.equal_nan and close:logical_or(x:isnan():logical_and(y:isnan())) or close):all():item() == true
+  if options.equal_nan then
+    close = close:logical_or(x:isnan():logical_and(y:isnan()))
+  end
+  return close:all():item() == true
 end
 
 return {ops = ops}

@@ -46,7 +46,8 @@ function ops.copy_(x, source)
   kernels.copy(source, x)
   local base = autograd.peek(x).base
   if tracked and base then
-    autograd.record(base, strided.overwrite_node(base, x, type(source) == "number" and {} or source:shape()), base, source)
+    local shape = type(source) == "number" and {} or native.shape(source --[[@as tide.Tensor]])
+    autograd.record(base, strided.overwrite_node(base, x, shape), base, source)
   elseif tracked then
     autograd.record(x, {backward = replace_backward, shape = autograd.shape_if_broadcast(source, x)}, source)
   end
@@ -58,7 +59,10 @@ end
 ---@return tide.Tensor x
 function ops.fill_(x, value)
   check.that(value ~= nil, "fill_", "value", "a number or a boolean", value)
-  return (ops.copy_(x, value == true and 1 or value or 0))
+  if type(value) == "boolean" then
+    value = value and 1 or 0
+  end
+  return (ops.copy_(x, value))
 end
 
 ---@param x tide.Tensor

@@ -10,6 +10,9 @@ local kernels, tracks = native.kernels, autograd.tracks
 ---@class tide.Ops
 local ops = {}
 
+---@alias tide.Index tide.Tensor|integer[]
+---@alias tide.Put fun(x: tide.Tensor, dim: integer, index: tide.Index, source: tide.Operand, opts?: table): tide.Tensor
+
 local ADD = {add = true}
 local put_options = check.options {add = "boolean"}
 
@@ -31,8 +34,9 @@ end
 ---@return tide.Tensor result
 local function record_read(name, result, x, dim, index, inverse)
   if tracks(x) then
-    local node = {name = name, backward = read_backward, inverse = inverse, dim = dim, shape = x:shape(), saved = {index}}
-    autograd.record(result, node, x)
+    autograd.record(result, {
+      name = name, backward = read_backward, inverse = inverse, dim = dim, shape = x:shape(), saved = {index},
+    }, x)
   end
   return result
 end
@@ -55,7 +59,7 @@ end
 
 ---@param x tide.Tensor
 ---@param dim integer
----@param index tide.Tensor|integer[] of any shape, which takes that dimension's place
+---@param index tide.Index of any shape, which takes that dimension's place
 ---@return tide.Tensor
 function ops.index_select(x, dim, index)
   local ids = as_index(index, x)
@@ -84,7 +88,7 @@ end
 
 ---@param name "scatter"|"index_put"
 ---@param inverse function the kernel that reads where this op writes
----@return fun(x: tide.Tensor, dim: integer, index: tide.Tensor|table, source: tide.Operand, options: {add: boolean?}?): tide.Tensor
+---@return tide.Put
 local function writer(name, inverse)
   return function(x, dim, index, source, options)
     check.tensor(name, "x", x)
@@ -92,9 +96,11 @@ local function writer(name, inverse)
     local values = type(source) == "number" and native.from_table(source, x:dtype(), x:device()) or source
     kernels[name](result, dim, ids, values, options)
     if tracks(x, values) then
-      local shape = native.shape(values)
-      local node = {name = name, backward = write_backward, inverse = inverse, dim = dim, add = add, shape = shape, saved = {ids}}
-      autograd.record(result, node, x, values)
+      ---@cast values tide.Tensor
+      autograd.record(result, {
+        name = name, backward = write_backward, inverse = inverse, dim = dim, add = add, shape = values:shape(),
+        saved = {ids},
+      }, x, values)
     end
     return result
   end

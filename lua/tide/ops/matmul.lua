@@ -66,7 +66,8 @@ function ops.matmul(a, b)
   local c = kernels.matmul(a, b)
   if autograd.tracks(a, b) then
     local saved = {autograd.tracks(b) and a, autograd.tracks(a) and b}
-    autograd.record(c, {name = "matmul", backward = matmul_backward, saved = saved, a_shape = a:shape(), b_shape = b:shape()}, a, b)
+    local node = {name = "matmul", backward = matmul_backward, saved = saved, a_shape = a:shape(), b_shape = b:shape()}
+    autograd.record(c, node, a, b)
   end
   return c
 end

@@ -12,9 +12,12 @@ local ops = {}
 ---@class tide.Functions
 local functions = {}
 
----@alias tide.RandomOptions {dtype: tide.Dtype?, device: tide.Device?, requires_grad: boolean?, generator: tide.Generator?}
+---@class tide.RandomOptions: tide.CreateOptions
+---@field generator? tide.Generator
 
-local create_options = check.options {dtype = "string", device = "string", requires_grad = "boolean", generator = "table"}
+local create_options = check.options {
+  dtype = "string", device = "string", requires_grad = "boolean", generator = "table",
+}
 local dropout_options = check.options {generator = "table"}
 local multinomial_options = check.options {replacement = "boolean", generator = "table"}
 local sample_options = check.options {temperature = "number", top_k = "number", top_p = "number", generator = "table"}
@@ -139,7 +142,8 @@ end
 ---@param options? {temperature: number?, top_k: integer?, top_p: number?, generator: tide.Generator?}
 ---@return tide.Tensor # i64 [...]
 function ops.sample(logits, options)
-  check.that(native.is_tensor(logits) and dtypes.accumulator[logits:dtype()], "sample", "logits", "a floating-point tensor", logits)
+  local floating = native.is_tensor(logits) and dtypes.accumulator[logits:dtype()]
+  check.that(floating, "sample", "logits", "a floating-point tensor", logits)
   options = sample_options("sample", options)
   local temperature = check.number("sample", "temperature", options.temperature or 1, 0)
   if temperature == 0 then

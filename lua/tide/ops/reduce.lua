@@ -9,7 +9,7 @@ local kernels, tracks = native.kernels, autograd.tracks
 ---@class tide.Ops
 local ops = {}
 
----@alias tide.Dims integer|integer[]|table|nil
+---@alias tide.Dims integer|table|nil a dimension, a list of them, or the options in their place
 ---@alias tide.Reduction fun(x: tide.Tensor, dim: tide.Dims, options: table?): tide.Tensor, tide.Tensor?
 
 local KEEP = {keepdim = true}
@@ -35,9 +35,20 @@ end
 ---@return integer[] dims
 local function kept_shape(x, dim)
   local shape, count, dims = x:shape(), 1, {}
-  for i = 1, dim == nil and #shape or type(dim) == "table" and #dim or 1 do
-    dims[i] = dim == nil and i or native.dimension(x, type(dim) == "table" and dim[i] or dim, "reduce")
-    count, shape[dims[i]] = count * shape[dims[i]], 1
+  if type(dim) == "table" then
+    for i = 1, #dim do
+      dims[i] = native.dimension(x, dim[i], "reduce")
+    end
+  elseif dim ~= nil then
+    dims[1] = native.dimension(x, dim, "reduce")
+  else
+    for i = 1, #shape do
+      dims[i] = i
+    end
+  end
+  for _, reduced in ipairs(dims) do
+    count = count * shape[reduced]
+    shape[reduced] = 1
   end
   return shape, count, dims
 end
@@ -61,7 +72,7 @@ local function reduction(name, spread, saves)
     if spread and tracks(x) then
       local kept, count, dims = kept_shape(x, dim)
       autograd.record(result, {
-        name = name, backward = reduction_backward, spread = spread, saved = saves and {x},
+        name = name, backward = reduction_backward, spread = spread, saved = saves and {x} or nil,
         shape = x:shape(), kept = kept, count = count, dims = dims,
       }, x)
     end
@@ -189,7 +200,10 @@ end
 function ops.cumsum(x, dim, options)
   dim, options = shifted(dim, options)
   local y = kernels.cumsum(x, dim, options)
-  return tracks(x) and autograd.record(y, {backward = cumsum_backward, dim = dim, reverse = options and options.reverse}, x) or y
+  if tracks(x) then
+    autograd.record(y, {backward = cumsum_backward, dim = dim, reverse = options and options.reverse}, x)
+  end
+  return y
 end
 
 return {ops = ops}

@@ -20,7 +20,10 @@ local function normalizer(name)
   local kernel = kernels[name .. "_forward"]
   return function(x, dim)
     local y = kernel(x, dim)
-    return autograd.tracks(x) and autograd.record(y, {name = name, backward = softmax_backward, saved = {y}, dim = dim}, x) or y
+    if autograd.tracks(x) then
+      autograd.record(y, {name = name, backward = softmax_backward, saved = {y}, dim = dim}, x)
+    end
+    return y
   end
 end
 

@@ -58,7 +58,8 @@ function ops.topk(x, k, dim, options)
   if check.integer("topk", "k", k, 0) > x:size(along) then
     check.fail("topk: k is %d, but dimension %d of x %s is smaller", k, along, check.shape_text(x:shape()))
   end
-  return taken(x, along, kernels.argsort(x, along, {descending = options.largest ~= false}):narrow(along, 1, k), options)
+  local order = kernels.argsort(x, along, {descending = options.largest ~= false})
+  return taken(x, along, order:narrow(along, 1, k), options)
 end
 
 return {ops = ops}

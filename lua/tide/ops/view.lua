@@ -30,7 +30,7 @@ end
 
 ---@param first any
 ---@param ... any
----@return integer[] # a list, whether it was given as one or as separate numbers
+---@return tide.Sizes # one value, whether the sizes were given as a list or as separate numbers
 local function list_of(first, ...)
   return select("#", ...) == 0 and first or {first, ...}
 end
@@ -66,7 +66,10 @@ function ops.permute(x, ...)
     return y
   end
   local inverse = {}
-  for i, dim in ipairs(type(dims) == "table" and dims or {dims}) do
+  if type(dims) ~= "table" then
+    dims = {dims}
+  end
+  for i, dim in ipairs(dims) do
     inverse[dimension(x, dim, "permute")] = i
   end
   return undone_by(y, x, kernels.permute, inverse)
@@ -147,7 +150,9 @@ function ops.squeeze(x, dim)
     check.fail("squeeze: dimension %d of x %s does not have size 1", chosen, check.shape_text(x:shape()))
   end
   for i, size in ipairs(x:shape()) do
-    shape[#shape + 1] = (size ~= 1 or chosen and i ~= chosen) and size or nil
+    if size ~= 1 or chosen and i ~= chosen then
+      shape[#shape + 1] = size
+    end
   end
   return (ops.reshape(x, shape))
 end
@@ -226,7 +231,8 @@ function functions.cat(tensors, dim)
     sizes[i], tracked = x:size(dim or 1), tracked or tracks(x)
   end
   if tracked then
-    autograd.record_many({joined}, {backward = cat_backward, returns_list = true, dim = dim or 1, sizes = sizes}, tensors, #tensors)
+    local node = {backward = cat_backward, returns_list = true, dim = dim or 1, sizes = sizes}
+    autograd.record_many({joined}, node, tensors, #tensors)
   end
   return joined
 end
