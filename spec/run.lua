@@ -11,4 +11,12 @@ package.cpath = bundled .. "?.so;" .. package.cpath
 -- busted forgets the modules that a spec file loads, and tide must be loaded only once.
 local tide = require "tide"
 assert(tide.nn and tide.optim and tide.data and tide.models and tide.Progress and require "tide.format")
-require("busted.runner")({standalone = false})
+
+-- When specs fail, busted reports them and then raises nil.
+local passed, problem = pcall(function()
+  require("busted.runner")({standalone = false})
+end)
+if not passed then
+  assert(problem == nil, problem)
+  os.exit(1, true)
+end
