@@ -1,0 +1,32 @@
+local support = require "spec.support"
+
+local ATTENTION = "attention B=1 L=8 H=2 D=8 causal=1"
+local NORM = "add_norm rows=4 C=8 kind=rms only=fwd"
+local LOSS = "cross_entropy rows=4 C=8"
+local TRAIN = "train B=1 L=4 layers=1 H=1 C=8 vocab=5"
+
+-- Gives the case and pass of each row, the output and the exit status.
+local function bench(arguments)
+  local rows, output, status = {}, support.shell("$TIDE --device cpu examples/bench/ops.lua " .. arguments)
+  for case, pass in output:gmatch "([^\t\n]+)\t(%S+)\ttide\t%d+%.%d+\n" do
+    rows[#rows + 1] = case .. " " .. pass
+  end
+  return rows, output, status
+end
+
+describe("examples/bench/ops.lua", function()
+  support.on_cpu("prints four columns for each pass of each case", function()
+    local rows, output, status = bench(("--case '%s' "):rep(4):format(ATTENTION, LOSS, TRAIN, "other N=1"))
+    assert.equal(0, status, output)
+    assert.same({ATTENTION .. " fwd", ATTENTION .. " fwd+bwd", LOSS .. " fwd", LOSS .. " fwd+bwd", TRAIN .. " step"},
+      rows)
+    assert.matches("# other N=1: tide has no other", output)
+  end)
+
+  support.on_cpu("picks cases from a file by pattern", function()
+    local path = support.temporary_file(table.concat({"# add_norm", LOSS, "", NORM}, "\r\n"))
+    assert.same({NORM .. " fwd"}, (bench("'conv|add_norm' --cases " .. path)))
+    assert.matches("no case contains 'conv'", (select(2, bench("conv --cases " .. path))))
+    assert.matches("cannot read spec/missing.txt", (select(2, bench "--cases spec/missing.txt")))
+  end)
+end)

@@ -1,0 +1,190 @@
+local support = require "spec.support"
+local tide = require "tide"
+
+local optim = tide.optim
+
+-- One step of one weight, as PyTorch documents it. `s` holds the weight and its state.
+local rules = {}
+
+function rules.SGD(s, grad, lr, o)
+  grad = grad + o.weight_decay * s.weight
+  s.velocity = (o.momentum or 0) * (s.velocity or 0) + grad
+  s.weight = s.weight - lr * (o.nesterov and grad + o.momentum * s.velocity or s.velocity)
+end
+
+function rules.AdamW(s, grad, lr, o, step)
+  local beta1, beta2 = unpack(o.betas or {0.9, 0.999})
+  s.first, s.second = beta1 * (s.first or 0) + (1 - beta1) * grad, beta2 * (s.second or 0) + (1 - beta2) * grad ^ 2
+  local direction = s.first / (1 - beta1 ^ step) / (math.sqrt(s.second / (1 - beta2 ^ step)) + (o.eps or 1e-8))
+  s.weight = s.weight - lr * (direction + o.weight_decay * s.weight)
+end
+
+-- The last tensor is in a group of its own, with half the rate and no decay.
+local function follows_rule(name, options, dtypes, sizes)
+  local parameters, states = {}, {}
+  for i, size in ipairs(sizes) do
+    parameters[i], states[i] = tide.randn({size}, {dtype = dtypes[i % #dtypes + 1], requires_grad = true}), {}
+    for at, weight in ipairs(parameters[i]:totable()) do
+      states[i][at] = {weight = weight}
+    end
+  end
+  options.lr, options.weight_decay = 0.1, 0.2
+  local optimizer = optim[name]({
+    {parameters = {unpack(parameters, 1, #sizes - 1)}},
+    {parameters = {parameters[#sizes]}, lr = 0.05, weight_decay = 0},
+  }, options)
+  local undecayed = setmetatable({weight_decay = 0}, {__index = options})
+  for step = 1, 4 do
+    local grads, squares = {}, 0
+    for i, parameter in ipairs(parameters) do
+      parameter.grad = tide.randn {sizes[i]} * step
+      grads[i] = parameter.grad:totable()
+      for _, grad in ipairs(grads[i]) do
+        squares = squares + grad ^ 2
+      end
+    end
+    optimizer:set_lr(0.1 / step)
+    optimizer:step()
+    assert.near(1, optimizer:grad_norm():item() / math.sqrt(squares), 1e-5)
+    local scale = math.min(1, (options.clip or math.huge) / math.sqrt(squares))
+    for i, list in ipairs(states) do
+      for at, state in ipairs(list) do
+        local last = i == #sizes
+        rules[name](state, grads[i][at] * scale, (last and 0.05 or 0.1) / step, last and undecayed or options, step)
+      end
+    end
+  end
+  local slots = optimizer:state()
+  for i, parameter in ipairs(parameters) do
+    local expected, master = {shape = {sizes[i]}, data = {}}, i < #sizes and slots[i .. ".master"]
+    for at, state in ipairs(states[i]) do
+      expected.data[at] = state.weight
+    end
+    local tolerance = math.max(support.TOLERANCE[parameter:dtype()], 1e-6)
+    support.close(support.to_array(parameter), expected, tolerance, name .. " parameter " .. i, 1)
+    if master then
+      support.close(support.to_array(master), expected, 2e-5, name .. " master " .. i, 1)
+    end
+  end
+end
+
+local function leaf(values, dtype)
+  return tide.tensor(values, {dtype = dtype, requires_grad = true})
+end
+
+describe("optimisers", function()
+  support.on_both("follow their rules in every dtype, with groups, clipping and a changing rate", function()
+    local sizes = {3, 4099, 0, 9001, 8192, 1, 17, 5}
+    follows_rule("SGD", {}, support.FLOATS, sizes)
+    follows_rule("SGD", {momentum = 0.9, clip = 200}, support.FLOATS, sizes)
+    follows_rule("SGD", {momentum = 0.5, nesterov = true}, support.FLOATS, sizes)
+    follows_rule("AdamW", {}, support.FLOATS, sizes)
+    follows_rule("AdamW", {betas = {0.5, 0.8}, eps = 0.01, clip = 200}, support.FLOATS, sizes)
+  end)
+
+  support.on_both("take more tensors than one launch holds", function()
+    local sizes = support.shape(120, 9)
+    sizes[56], sizes[57], sizes[58] = 0, 5000, 0
+    follows_rule("AdamW", {clip = 1}, {"f32"}, sizes)
+    follows_rule("SGD", {momentum = 0.9}, {"bf16"}, sizes)
+  end)
+
+  support.on_both("add up steps too small for bf16, and follow a write to the parameter", function()
+    local x = leaf({1, 1}, "bf16")
+    local optimizer = optim.SGD({x}, {lr = 2 ^ -12})
+    x.grad = tide.ones {2}
+    for _ = 1, 64 do
+      optimizer:step()
+    end
+    assert.same({1 - 2 ^ -6, 1 - 2 ^ -6}, x:totable())
+    x:detach()[1] = 4
+    optimizer:step()
+    assert.same({4 - 2 ^ -12, 1 - 65 * 2 ^ -12}, optimizer:state()["1.master"]:totable())
+  end)
+
+  support.on_both("zero gradients in place, and pass over a parameter with none", function()
+    local used, unused = leaf {1}, leaf {1}
+    local optimizer = optim.AdamW({used, unused}, {lr = 0.5, weight_decay = 1})
+    optimizer:step()
+    used:sum():backward()
+    local grad = used.grad
+    optimizer:zero_grad()
+    optimizer:step()
+    assert.same({0, 0.5, 1}, {grad:item(), used:item(), unused:item()})
+  end)
+
+  support.on_both("skip a step whose gradients are not finite", function()
+    local x, y = leaf {1}, leaf {1}
+    local optimizer = optim.AdamW({x, y}, {lr = 0.25, weight_decay = 0})
+    for _, bad in ipairs {0 / 0, math.huge} do
+      x.grad, y.grad = tide.ones {1}, tide.tensor {bad}
+      optimizer:step()
+    end
+    assert.same({1, 1, 2}, {x:item(), y:item(), optimizer:skipped_steps()})
+    y.grad = tide.tensor {-3}
+    optimizer:step() -- a first step moves each weight by the rate
+    support.near(tide.cat {x, y}, tide.tensor {0.75, 1.25}, 1e-6)
+  end)
+
+  support.on_gpu("skip a step that looked up a bad id", function()
+    local weight = tide.ones({10, 4}, {requires_grad = true})
+    local optimizer = optim.SGD({weight}, {lr = 1})
+    local good, bad = tide.tensor({0, 1}, {dtype = "i64"}), tide.tensor({0, 10}, {dtype = "i64"})
+    local function step(ids)
+      optimizer:zero_grad()
+      tide.embedding(ids, weight):sum():backward()
+      optimizer:step()
+    end
+    step(good)
+    support.fails(function() step(bad) end, "embedding", "10")
+    assert.same({32, 1}, {weight:sum():item(), optimizer:skipped_steps()})
+    step(good)
+    assert.equal(24, weight:sum():item())
+  end)
+
+  support.on_both("resume from a saved state, which is keyed by name", function()
+    local x, path = tide.randn({4, 3}, {dtype = "bf16"}), support.temporary_file()
+    local function trained(model, optimizer)
+      for _ = 1, 3 do
+        optimizer:zero_grad()
+        model.weight.grad, model.bias.grad = x * model.weight:detach(), x:sum(2)
+        optimizer:step()
+      end
+      return {optimizer:state()["weight.master"]:totable(), model.bias:totable()}
+    end
+    local model, copy = tide.nn.Linear(3, 4):to("bf16"), tide.nn.Linear(3, 4):to("bf16")
+    local original, resumed = optim.AdamW(model:parameters()), optim.AdamW(copy:parameters())
+    trained(model, original)
+    tide.save(path, original:state())
+    resumed:load_state(tide.load(path))
+    copy:load_state(model:state())
+    assert.same(trained(model, original), trained(copy, resumed))
+    assert.equal(6, resumed:state()["bias.step"]:item())
+    support.fails(function() resumed:load_state {} end, "bias.first must be a tensor")
+  end)
+
+  support.on_cpu("refuse bad arguments", function()
+    local x = leaf {1}
+    support.fails(function() optim.SGD {} end, "one or more tensors")
+    support.fails(function() optim.SGD {x * 2} end, "parameter 1", "requires_grad")
+    support.fails(function() optim.SGD {x, x} end, "only once")
+    support.fails(function() optim.AdamW({x}, {betas = {0.9, 1}}) end, "beta 2")
+    support.fails(function() optim.AdamW({x}, {weight_decy = 1}) end, "weight_decay")
+    support.fails(function() optim.AdamW {x}:set_lr(0 / 0) end, "finite")
+  end)
+end)
+
+describe("schedule", function()
+  it("warms up, decays and stays at its final rate", function()
+    local rates = {
+      cosine = {0.3, 3, 2 + math.sqrt(0.5), 1, 1}, linear = {0.3, 3, 2.5, 1, 1}, constant = {0.3, 3, 3, 3, 3},
+    }
+    for decay, expected in pairs(rates) do
+      local rate = optim.schedule {lr = 3, final_lr = 1, warmup = 10, steps = 110, decay = decay}
+      for i, step in ipairs {1, 10, 35, 110, 999} do
+        assert.near(expected[i], rate(step), 1e-12)
+      end
+    end
+    support.fails(function() optim.schedule {lr = 1} end, "steps must be an integer")
+  end)
+end)

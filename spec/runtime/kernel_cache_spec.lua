@@ -1,0 +1,52 @@
+local support = require "spec.support"
+
+-- Gives the number of kernels compiled, the output and the exit status.
+local function compile(cache, target, dtype)
+  local command = [[TIDE_CACHE='%s' $TIDE --compile-for %s --device cuda -e 'tide.empty(8, {dtype = "%s"}):exp()']]
+  local output, status = support.shell(command:format(cache, target or "sm_90a", dtype or "f32"))
+  return select(2, output:gsub("compiled [%w ]*kernels/", "")), output, status
+end
+
+describe("the kernel cache", function()
+  local _, refusal = support.shell "$TIDE --compile-for sm_90a --device cuda -e ''"
+  if refusal ~= 0 then
+    return pending("needs a build with CUDA")
+  end
+  local folder, cache
+
+  before_each(function()
+    folder = support.shell "mktemp -d":match "[^\n]+"
+    cache = folder .. "/new/cache"
+  end)
+
+  after_each(function()
+    support.shell(("rm -r '%s'"):format(folder))
+  end)
+
+  it("is filled with no GPU, and reused for the same target and options", function()
+    assert.same({1, 0}, {(compile(cache)), (compile(cache))})
+    assert.same({1, 1, 0}, {(compile(cache, "sm_80")), (compile(cache, "sm_90a", "bf16")), (compile(cache))})
+    assert.matches("^" .. ("%x+%.cubin\n"):rep(3) .. "$", (support.shell(("ls '%s'"):format(cache))))
+  end)
+
+  it("rebuilds a damaged entry", function()
+    compile(cache)
+    local path = support.shell(("ls '%s'/*"):format(cache)):match "[^\n]+"
+    local whole = support.read_file(path)
+    for _, damaged in ipairs {"", whole:sub(1, 100), "?" .. whole:sub(2)} do
+      local file = assert(io.open(path, "wb"))
+      file:write(damaged)
+      file:close()
+      assert.equal(1, (compile(cache)))
+      assert.equal("\127ELF", support.read_file(path):sub(1, 4))
+    end
+    assert.equal(0, (compile(cache)))
+  end)
+
+  it("warns and goes on when its folder cannot be written", function()
+    assert(io.open(folder .. "/new", "w")):close() -- a file in the way stops root too
+    local count, output, status = compile(cache)
+    assert.same({1, 0}, {count, status})
+    assert.matches("cannot write .*set TIDE_CACHE", output)
+  end)
+end)
