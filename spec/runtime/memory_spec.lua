@@ -2,7 +2,7 @@ local support = require "spec.support"
 local tide = require "tide"
 
 local MIB, GIB = 2 ^ 20, 2 ^ 30
-local ROUNDS = os.getenv("TIDE_POOL") == "off" and 10 or 1000 -- a memory checker marks every byte of each allocation
+local ROUNDS = os.getenv("TIDE_POOL") == "off" and 4 or 1000 -- a memory checker marks every byte of each allocation
 
 local function bytes(count)
   return tide.empty({count}, {dtype = "u8"})
