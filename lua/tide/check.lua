@@ -41,6 +41,20 @@ function check.integer(name, argument, value, least)
   return value
 end
 
+---Refuses a table with entries that `ipairs` would pass over: those after a gap, and options put inside the list.
+---@param name string the function
+---@param argument string
+---@param list table
+function check.list(name, argument, list)
+  for key in pairs(list) do
+    if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then
+      check.fail("%s: %s must be a list, but has the key %s", name, argument, native.describe(key))
+    elseif key > 1 and list[key - 1] == nil then
+      check.fail("%s: %s must be a list with no gaps, but entry %d is nil", name, argument, key - 1)
+    end
+  end
+end
+
 ---Checks a finite number within inclusive bounds.
 ---@param name string the function
 ---@param argument string

@@ -57,6 +57,7 @@ function data.text(paths, options)
     check.that(type(paths) == "string", "text", "path", "a file's name", paths)
     paths = {paths}
   end
+  check.list("text", "paths", paths)
   local parts, ids = {}, {}
   for i, path in ipairs(paths) do
     parts[i] = read_text(path)
@@ -83,6 +84,9 @@ end
 ---@return tide.Tensor # i32 [characters]
 function Text:encode(text, device)
   check.that(type(text) == "string", "encode", "text", "a string", text)
+  if text:find("^[\128-\191]") then -- CHARACTER would pass over these bytes
+    check.fail("encode: text starts in the middle of a UTF-8 character")
+  end
   local parts, ids, options = {}, {}, {dtype = "i32", device = device or self.train and self.train:device()}
   for character in text:gmatch(CHARACTER) do
     ids[#ids + 1] = self.ids[character] or check.fail("encode: %q is not in the alphabet of %s", character, self.name)

@@ -164,6 +164,7 @@ end
 local function name_parameters(self, parameters, taken)
   local is_list = type(parameters) == "table" and parameters[1]
   check.that(is_list, self.name, "parameters", "a list of one or more tensors", parameters)
+  check.list(self.name, "parameters", parameters)
   for i, parameter in ipairs(parameters) do
     local node = autograd.node_of(parameter)
     local marked = native.is_tensor(parameter) and autograd.peek(parameter).parameter
@@ -200,6 +201,9 @@ local function optimizer(name, types, validate, rule)
       slot_names = rule.slot_names, update = rule.update,
     }, Optimizer)
     local grouped, taken = type(parameters) == "table" and type(parameters[1]) == "table", {}
+    if grouped then
+      check.list(name, "groups", parameters)
+    end
     for i, group in ipairs(grouped and parameters or {{parameters = parameters}}) do
       name_parameters(self, (grouped and read_group(name, group) or group).parameters, taken)
       check.that(not group.lr or self.lr > 0, name, "lr", "above 0 when a group has its own", self.lr)

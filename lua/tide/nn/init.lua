@@ -203,6 +203,7 @@ function nn.Sequential:init(...)
     check.that(callable, "Sequential", "layer " .. i, "a module or a function", layer)
     self[i] = layer
   end
+  check.list("Sequential", "layers", layers)
 end
 
 ---@param x tide.Tensor

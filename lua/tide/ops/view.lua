@@ -227,6 +227,7 @@ end
 ---@return tide.Tensor
 function functions.cat(tensors, dim)
   local joined, sizes, tracked = kernels.cat(tensors, dim), {}, false
+  check.list("cat", "tensors", tensors)
   for i, x in ipairs(tensors) do
     sizes[i], tracked = x:size(dim or 1), tracked or tracks(x)
   end
@@ -243,6 +244,7 @@ end
 ---@return tide.Tensor
 function functions.stack(tensors, dim)
   check.that(type(tensors) == "table", "stack", "tensors", "a list of tensors", tensors)
+  check.list("stack", "tensors", tensors)
   local parts = {}
   for i = 1, #tensors do
     check.tensor("stack", "tensor " .. i, tensors[i])
