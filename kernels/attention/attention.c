@@ -118,6 +118,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   if (!(a->softcap >= 0 && isfinite((float)a->softcap)))
     tide_fail("softcap must be finite and at least 0, got %g", a->softcap);
   p->softcap = a->softcap;
+  p->scale_log2 = (float)(p->scale * M_LOG2E);
   p->dropout = tide_dropout_of(a->dropout, a->key);
 
   tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;
@@ -144,7 +145,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
 
 static attention_job start_job(const attention_args *a) {
   check_heads(a);
-  if (a->splits < 0 || a->splits > 1024) tide_fail("splits must be from 1 to 1024, got %" PRId64, a->splits);
+  if (a->splits < 0 || a->splits > 1024) tide_fail("splits must be from 1 to 1024, or 0 to choose, got %" PRId64, a->splits);
   attention_job job = {laid_out(a->q),
                        laid_out(a->k),
                        laid_out(a->v),

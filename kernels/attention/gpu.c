@@ -20,7 +20,9 @@ int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows) {
   return p->q_offsets ? length / rows + p->sequences + 1 : p->sequences * tide_ceil_div(length, rows);
 }
 
-void tide_attention_forward_gpu(const attention_job *job) { attention_forward_mma(job); }
+void tide_attention_forward_gpu(const attention_job *job) {
+  if (!attention_forward_hopper(job)) attention_forward_mma(job);
+}
 
 static void launch_over_queries(const attention_job *job, const char *entry, const attention_params *p) {
   int64_t vectors = tide_max(p->head_size, p->value_size) * tide_dtype_size(job->q.dtype) / TIDE_VECTOR_BYTES;
@@ -36,6 +38,7 @@ static void launch_over_queries(const attention_job *job, const char *entry, con
 // The pass by key gives dk and dv. It also adds each block's share of dq to f32 sums, in any order; or, to be
 // deterministic, leaves dq to a second pass, by query.
 void tide_attention_backward_gpu(const attention_job *job) {
+  if (attention_backward_hopper(job)) return;
   attention_job summing = *job;
   summing.dq = job->deterministic ? (tide_tensor){0} : tide_empty_like(&job->q, TIDE_F32);
   summing.params.row_terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(tide_count(&job->statistics), 2)).data;

@@ -12,4 +12,8 @@ int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows);
 void attention_forward_mma(const attention_job *job);
 void attention_backward_mma(const attention_job *job, const attention_params *p, bool by_key);
 
+// These do nothing and return false for a call that the mma.sync kernels must take.
+bool attention_forward_hopper(const attention_job *job);
+bool attention_backward_hopper(const attention_job *job);
+
 #endif

@@ -5,14 +5,15 @@
 
 // On entry `scores` holds raw products, and `grads` the products of the output's gradient with the values. On return
 // they hold the kept weights, without dropout's scale, and the products' gradients, without the scores' scale.
-// terms(block, i) gives the RowTerms of that score's query.
-template <bool KEY_ROWS, int BLOCKS, class Terms>
+// terms(block, i) gives the RowTerms of that score's query, and adjust() may change the scores before they are used.
+template <bool KEY_ROWS, int BLOCKS, class Terms, class Adjust>
 TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS][4], const attention_params &p,
                                tide_key key, const attention_sequence &s, const Rows &rows, int first_column,
-                               bool at_edge, bool adds_bias_grad, Terms terms) {
+                               bool at_edge, bool adds_bias_grad, Terms terms, Adjust adjust) {
   float slopes[BLOCKS][4], to_log2 = score_to_log2(p), kept_scale = p.dropout.scale;
   change_scores<KEY_ROWS>(scores, slopes, p, s, rows, first_column);
   if (at_edge) hide_unreached<KEY_ROWS>(scores, p, s, rows, first_column);
+  adjust();
   auto apply = [&](int block, int i, bool kept) {
     RowTerms t = terms(block, i);
     float weight = fast_exp2(fmaf(scores[block][i] - t.most, to_log2, -t.log2_sum));

@@ -1,7 +1,7 @@
 // Chooses tiles for the mma.sync kernels, which run on every card from sm_80 up.
 #include "kernels/attention/gpu.h"
 
-enum { STRIP = 16, COLUMN_UNIT = 32, ROW_PADDING_BYTES = 16, MAX_SPLITS = 128 };
+enum { STRIP = 16, COLUMN_UNIT = 32, ROW_PADDING_BYTES = 16, STATIC_SHARED_BYTES = 64, MAX_SPLITS = 128 };
 
 static int64_t round_up(int64_t value, int64_t unit) { return tide_ceil_div(value, unit) * unit; }
 
@@ -34,7 +34,7 @@ void attention_forward_mma(const attention_job *job) {
   for (;; *(keys > 32 ? &keys : &warps) /= 2) {
     bytes = warps * strips * STRIP * (size * tide_dtype_size(job->q.dtype) + ROW_PADDING_BYTES) +
             keys * row_pair_bytes(job, size, value_size);
-    if (bytes <= tide_gpu()->shared_bytes) break;
+    if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes) break;
   }
   int64_t tile_rows = warps * strips * STRIP;
   int64_t tiles = group > 1 ? p.sequences * tide_ceil_div(rows, tile_rows) : attention_tiles(&p, false, tile_rows);
@@ -74,7 +74,7 @@ void attention_backward_mma(const attention_job *job, const attention_params *p,
     bytes = (own + stages * walked) * row_pair_bytes(job, size, value_size) +
             stages * walked * 4 * (int64_t)sizeof(float) +
             (by_key && p->dq.data ? own * (walked * element + ROW_PADDING_BYTES) : 0);
-    if (bytes <= tide_gpu()->shared_bytes) break;
+    if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes) break;
   }
   int64_t warps = own / (strips * STRIP) * halves,
           step = tide_min(walked, kernel.tuned && strips == 1 && !p->dropout.key ? 64 : 32);

@@ -5,8 +5,6 @@
 
 constexpr int VECTOR = 16 / sizeof(T), DEPTH = 2 * VECTOR; // DEPTH: the inner size of one instruction
 
-TIDE_SHARED uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
-
 // Copies 16 bytes, or zeros without reading.
 TIDE_SHARED void copy_async(void *to, const void *from, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
@@ -157,4 +155,12 @@ struct Work {
 TIDE_SHARED Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
   unsigned tiles = blocks / heads, per_sequence = PACKED || HAS_BIAS || MASK ? tiles : tiles / p.sequences;
   return {block / (per_sequence * heads) * per_sequence + block % per_sequence, block / per_sequence % heads};
+}
+
+// The block's tile, in shared memory, where its fields take no registers from the main loop.
+TIDE_SHARED const Tile &share_tile(Tile found) {
+  __shared__ Tile tile;
+  if (threadIdx.x == 0) tile = found;
+  __syncthreads();
+  return tile;
 }

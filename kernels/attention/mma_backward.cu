@@ -59,8 +59,10 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   int group = p.heads / p.kv_heads, warp_row = threadIdx.x / WARP / HALVES * WARP_ROWS,
       half = threadIdx.x / WARP % HALVES;
   Work work = find_work(p, blockIdx.x, gridDim.x, BY_KEY ? p.kv_heads : p.heads);
-  auto [s, first] = find_tile(p, BY_KEY, work.tile, OWNED, !BY_KEY);
-  attention_span own = BY_KEY ? s.k : s.q;
+  const Tile &tile = share_tile(find_tile(p, BY_KEY, work.tile, OWNED, !BY_KEY));
+  const attention_sequence &s = tile.s;
+  const int &first = tile.first;
+  const attention_span &own = BY_KEY ? s.k : s.q;
   if (first >= own.owned) return;
   attention_range reach = reach_of_rows(p, s, BY_KEY, first, first + OWNED - 1);
   attention_range inner = common_reach(p, s, BY_KEY, first + warp_row, first + warp_row + WARP_ROWS - 1);
@@ -102,7 +104,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
           return BY_KEY ? shared->terms[stage][at + 8 * block + lane_column() + i % 2] : own_terms[2 * m + i / 2];
         };
         differentiate<BY_KEY>(scores[m], grads[m], p, dropout_key, s, strip_rows(first + warp_row + 16 * m, head),
-                              column + at, at_edge, BIAS_GRAD && half == 0, terms);
+                              column + at, at_edge, BIAS_GRAD && half == 0, terms, [] {});
         UNROLL for (int i = 0; i < STEP / 4 && ADDS_DQ; i++) {
           float pair[] = {grads[m][i / 2][i % 2 * 2], grads[m][i / 2][i % 2 * 2 + 1]};
           T *row = shared->score_grads.at[warp_row + 16 * m + i % 2 * 8 + lane_row()];

@@ -25,7 +25,9 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
   int splits = SPLIT ? p.splits : 1, part = blockIdx.x % splits;
   Work work = find_work(p, blockIdx.x / splits, gridDim.x / splits, p.heads / GROUP);
-  auto [s, first] = find_tile(p, false, work.tile, ROWS, true, GROUP);
+  const Tile &tile = share_tile(find_tile(p, false, work.tile, ROWS, true, GROUP));
+  const attention_sequence &s = tile.s;
+  const int &first = tile.first;
   if (first >= s.q.owned * GROUP) return;
   int head = work.head * GROUP, kv_head = head / (p.heads / p.kv_heads), warp_row = threadIdx.x / WARP * WARP_ROWS;
 
@@ -64,15 +66,9 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
     if (key + KEYS < end) fetch_keys(shared->k, p.k, p.head_size, key + KEYS);
 
     UNROLL for (int m = 0; m < STRIPS; m++) {
-      float slopes[KEYS / 8][4], shrink[2];
-      change_scores<false>(scores[m], slopes, p, s, rows[m], key);
-      if (key < inner.first || key + KEYS > inner.end) hide_unreached<false>(scores[m], p, s, rows[m], key);
-      softmax[m].step(scores[m], score_to_log2(p), shrink);
-      scale_rows(out[m], shrink);
-      if (DROPOUT)
-        each_dropout_choice<false, KEYS / 8>(p, dropout_key, s, rows[m], key, [&](int block, int i, bool kept) {
-          if (!kept) scores[m][block][i] = 0;
-        });
+      float shrink[2];
+      bool at_edge = key < inner.first || key + KEYS > inner.end;
+      if (weigh(scores[m], softmax[m], shrink, p, dropout_key, s, rows[m], key, at_edge)) scale_rows(out[m], shrink);
     }
     multiply_scores(out, scores, shared->v, 0, 0);
   }

@@ -8,9 +8,10 @@
 #include "kernels/attention/params.h"
 #include "kernels/common/device.cuh"
 
+TIDE_SHARED uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 TIDE_SHARED int lane_row() { return threadIdx.x % WARP / 4; }
 TIDE_SHARED int lane_column() { return threadIdx.x % 4 * 2; }
-TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : float(p.scale) * LOG2E; }
+TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
 
 // The sequence that tile number `tile` of a head belongs to, and the tile's first row in it. A sequence's tiles are
 // numbered from the end if `last_first`. In packed input, sequence i has numbers from offsets[i] / rows + i on, which
@@ -118,13 +119,16 @@ TIDE_SHARED void change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
                                 const Rows &rows, int first_column) {
+  static_assert(BLOCKS <= 16);
+  auto before = [&](int column) { // a bit for each of this lane's columns that come before it
+    int past = min(max(column - first_column - lane_column(), 0), 8 * BLOCKS);
+    return __funnelshift_lc(~0U, 0, past / 8 * 2 + min(past % 8, 2));
+  };
   UNROLL for (int r = 0; r < 2; r++) {
     attention_range reach = attention_reach(&p, &s, KEY_ROWS, rows.position[r]);
-    int first = reach.first - first_column - lane_column(), end = reach.end - first_column - lane_column();
-    UNROLL for (int block = 0; block < BLOCKS; block++) {
-      UNROLL for (int c = 0; c < 2; c++) {
-        if (8 * block + c < first || 8 * block + c >= end) scores[block][2 * r + c] = -INFINITY;
-      }
+    uint32_t seen = before(reach.end) & ~before(reach.first);
+    UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
+      if (!(seen >> i & 1)) scores[i / 2][2 * r + i % 2] = -INFINITY;
     }
   }
 }
@@ -159,36 +163,45 @@ TIDE_SHARED void store_statistics(const attention_params &p, i64 row, i64 part, 
     static_cast<float *>(p.lse)[row] = sum == 0 ? -INFINITY : most * (PRESCALED ? 1 : float(p.scale)) + logf(sum);
 }
 
-// The running softmax of this lane's two rows.
+// One fused multiply-add leaves the rounding error of most * to_log2 in an exponent. Past this, `most` is subtracted
+// first.
+constexpr float HUGE_EXPONENT = 1024;
+
+// The running softmax of this lane's two rows. `most` need only be near the largest score, so it moves only when a
+// weight would pass 2^HEADROOM, and after the first keys that is rare.
 struct Softmax {
+  static constexpr float HEADROOM = 6;
   float most[2] = {-INFINITY, -INFINITY}, sum[2] = {}; // the sum is of this lane's columns, until finish
 
-  // Turns scores into weights, and gives the factors that earlier sums shrink by.
-  template <int BLOCKS> TIDE_SHARED void step(float (&s)[BLOCKS][4], float to_log2, float (&shrink)[2]) {
-    float base[2], offset[2];
+  TIDE_SHARED float base(int r) const { return most[r] == -INFINITY ? 0 : most[r]; }
+
+  // Turns scores into weights. If it returns true, for the whole warp, earlier sums must be scaled by `shrink`.
+  template <int BLOCKS> TIDE_SHARED bool step(float (&s)[BLOCKS][4], float to_log2, float (&shrink)[2]) {
+    float top[2], offset[2];
+    bool unusual = false;
     UNROLL for (int r = 0; r < 2; r++) {
-      float even = most[r], odd = s[0][2 * r + 1];
-      UNROLL for (int block = 0; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
-                                                          odd = fmaxf(odd, s[block][2 * r + 1]);
-      float now = across_row(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); });
-      base[r] = now == -INFINITY ? 0 : now;
-      shrink[r] = fast_exp2((most[r] - base[r]) * to_log2);
-      most[r] = now, offset[r] = base[r] * to_log2;
+      float even = s[0][2 * r], odd = s[0][2 * r + 1];
+      UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]), odd = fmaxf(odd, s[block][2 * r + 1]);
+      top[r] = fmaxf(even, odd), offset[r] = base(r) * to_log2;
+      unusual |= (top[r] - most[r]) * to_log2 > HEADROOM || fabsf(offset[r]) > HUGE_EXPONENT;
     }
-    // One fused multiply-add leaves the rounding error of `offset` in the exponent. For huge scores that overflows.
-    constexpr float HUGE_EXPONENT = 4096;
-    if (!is_half<T> ||
-        __builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > HUGE_EXPONENT), 0)) {
-      UNROLL for (int block = 0; block < BLOCKS; block++) {
-        UNROLL for (int i = 0; i < 4; i++) s[block][i] -= base[i / 2];
+    bool moves = !is_half<T> || __any_sync(ALL_LANES, unusual);
+    if (moves) {
+      UNROLL for (int r = 0; r < 2; r++) {
+        float before = most[r];
+        most[r] = across_row(fmaxf(top[r], before), [](float a, float b) { return fmaxf(a, b); });
+        sum[r] *= shrink[r] = fast_exp2((before - base(r)) * to_log2);
+        offset[r] = base(r) * to_log2;
       }
-      offset[0] = offset[1] = 0;
+      if (!is_half<T> || __any_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > HUGE_EXPONENT)) {
+        UNROLL for (int i = 0; i < 4 * BLOCKS; i++) s[i / 4][i % 4] -= base(i % 4 / 2);
+        offset[0] = offset[1] = 0;
+      }
     }
-    sum[0] *= shrink[0], sum[1] *= shrink[1];
     UNROLL for (int block = 0; block < BLOCKS; block++) {
-      UNROLL for (int i = 0; i < 4; i++) sum[i / 2] += s[block][i] =
-          fast_exp2(fmaf(s[block][i], to_log2, -offset[i / 2]));
+      UNROLL for (int i = 0; i < 4; i++) sum[i / 2] += s[block][i] = fast_exp2(fmaf(s[block][i], to_log2, -offset[i / 2]));
     }
+    return moves;
   }
 
   // Stores the statistics of the rows that are owned, and gives the factors that make the weighted sums the output.
@@ -197,12 +210,27 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; r++) {
       float total = across_row(sum[r], [](float a, float b) { return a + b; });
       if (rows.position[r] >= s.q.used) total = 0;
-      factor[r] = total == 0 ? 0 : (DROPOUT ? float(p.dropout.scale) : 1) / total;
-      if (lane_column() > 0 || rows.position[r] >= s.q.owned) continue;
+      factor[r] = total == 0 ? 0 : __fdividef(DROPOUT ? float(p.dropout.scale) : 1, total);
+      if (lane_column() == 0 && rows.position[r] < s.q.owned)
       store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, most[r], total);
     }
   }
 };
+
+// The forward pass's whole step, from raw products to the weights that dropout keeps. Returns as Softmax::step does.
+template <int BLOCKS>
+TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shrink)[2], const attention_params &p, tide_key key,
+                       const attention_sequence &s, const Rows &rows, int first_key, bool at_edge) {
+  float slopes[BLOCKS][4];
+  change_scores<false>(scores, slopes, p, s, rows, first_key);
+  if (at_edge) hide_unreached<false>(scores, p, s, rows, first_key);
+  bool moved = softmax.step(scores, score_to_log2(p), shrink);
+  if (DROPOUT)
+    each_dropout_choice<false, BLOCKS>(p, key, s, rows, first_key, [&](int block, int i, bool kept) {
+      if (!kept) scores[block][i] = 0;
+    });
+  return moved;
+}
 
 template <int BLOCKS> TIDE_SHARED void scale_rows(float (&sums)[BLOCKS][4], const float (&factor)[2]) {
   UNROLL for (int block = 0; block < BLOCKS; block++) {
@@ -211,15 +239,15 @@ template <int BLOCKS> TIDE_SHARED void scale_rows(float (&sums)[BLOCKS][4], cons
 }
 
 // Stores row r of a strip, scaled, up to `columns`. Lanes trade half-precision values so that each writes 16 bytes. All
-// lanes must call it; those with a null row write nothing.
+// lanes must call it; those with a null row write nothing. A factor of 0 gives zeros, even from NaN.
 template <class Out, int BLOCKS>
 TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4], int r, float factor) {
-  auto value = [&](int block, int c) { return factor == 0 ? 0 : sums[block][2 * r + c] * factor; };
+  auto value = [&](int block, int c) { return sums[block][2 * r + c] * factor; };
   if constexpr (is_half<Out>) {
     int lane = threadIdx.x % 4;
     UNROLL for (int block = 0; block < BLOCKS; block += 4) {
       uint32_t w[4];
-      UNROLL for (int i = 0; i < 4; i++) w[i] = pack<Out>(value(block + i, 0), value(block + i, 1));
+      UNROLL for (int i = 0; i < 4; i++) w[i] = factor == 0 ? 0 : pack<Out>(value(block + i, 0), value(block + i, 1));
       UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
         UNROLL for (int low = 0; low < 4; low++) {
           if (low & bit) continue;
@@ -233,7 +261,7 @@ TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4]
   } else {
     UNROLL for (int block = 0; block < BLOCKS; block++) {
       int column = 8 * block + lane_column();
-      if (row && column < columns) *reinterpret_cast<float2 *>(row + column) = {value(block, 0), value(block, 1)};
+      if (row && column < columns) *reinterpret_cast<float2 *>(row + column) = factor == 0 ? float2{} : float2{value(block, 0), value(block, 1)};
     }
   }
 }

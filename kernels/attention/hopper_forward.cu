@@ -1,0 +1,154 @@
+// Attention forward for sm_90a: out = softmax(scores) v, and each row's statistics.
+//
+// Tile    A block takes GROUPS * 64 queries of one head at a time, and walks their keys KEYS at a time.
+// Warps   The last warpgroup gives up its registers, and one of its threads draws tiles and issues every copy. Each of
+//         the others computes 64 queries.
+// Steps   A step starts the product for its own scores and that of the previous step's weights with the values, and
+//         does its softmax while the second runs. Steps run on across tiles, so a tile's output is stored during the
+//         first step of the next.
+// Invariants
+//   - A buffer is read only after its `loaded` barrier, and refilled only after every warp has released it.
+//   - Rows that are not used arrive as zeros. A tile with no keys to see takes one step with all of them hidden.
+#include "kernels/attention/wgmma.cuh"
+
+constexpr int ROWS = GROUPS * GROUP_ROWS, WORK_SLOTS = 4;
+
+struct Shared {
+  Panels<ROWS, D> q[Q_STAGES];
+  Panels<KEYS, D> k[STAGES];
+  Panels<KEYS, DV> v[STAGES];
+  Ring<Q_STAGES> q_ring;
+  Ring<STAGES> k_ring, v_ring;
+  Work drawn;
+  Work work[WORK_SLOTS]; // arrives with the queries, and outlives them by a tile
+};
+static_assert(WORK_SLOTS >= Q_STAGES + 2);
+
+TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
+  const attention_params &p = h.attention;
+  unsigned tile = 0, step = 0;
+  Source values; // they are needed a step after their keys
+  auto fetch_values = [&] {
+    if (step == 0) return;
+    Barrier &loaded = shared.v_ring.await_free(step - 1);
+    loaded.arrive_expecting(sizeof shared.v[0]);
+    shared.v[(step - 1) % STAGES].fetch(h.v, values, loaded);
+  };
+  each_work<false, ROWS, KEYS>(h, shared.drawn, [&](const Work &work) {
+    Barrier &queries_loaded = shared.q_ring.await_free(tile);
+    shared.work[tile % WORK_SLOTS] = work;
+    queries_loaded.arrive_expecting(sizeof shared.q[0]);
+    shared.q[tile++ % Q_STAGES].fetch(h.q, source_of(p, work.s, false, work.first, work.head), queries_loaded);
+    Source keys = source_of(p, work.s, true, work.start, work.head / (p.heads / p.kv_heads));
+#pragma unroll 1
+    for (int left = work.steps; left > 0; left--, step++, keys.row += KEYS) {
+      Barrier &loaded = shared.k_ring.await_free(step);
+      loaded.arrive_expecting(sizeof shared.k[0]);
+      shared.k[step % STAGES].fetch(h.k, keys, loaded);
+      fetch_values();
+      values = keys;
+    }
+  });
+  fetch_values();
+  Barrier &told = shared.q_ring.await_free(tile);
+  shared.work[tile % WORK_SLOTS].steps = 0;
+  told.arrive();
+}
+
+TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
+  int strip = group * GROUP_ROWS + strip_in_group(), key = 0, left = 0;
+  unsigned tile = ~0U, step = 0;
+  attention_range inner;
+  tide_key dropout_key = DROPOUT ? *p.dropout.key : tide_key{};
+  float scores[KEYS / 8][4], out[DV / 8][4] = {}, shrink[2];
+  Fragments<KEYS> weights;
+  Softmax softmax, finished;
+
+  auto next_tile = [&] {
+    shared.q_ring.await_loaded(++tile);
+    const Work &work = shared.work[tile % WORK_SLOTS];
+    key = uniform(work.start), left = uniform(work.steps), finished = softmax, softmax = {};
+    inner = common_reach(p, work.s, false, work.first + strip, work.first + strip + 15);
+    inner = {uniform(inner.first), uniform(inner.end)};
+    return left > 0;
+  };
+  auto start_scores = [&] {
+    shared.k_ring.await_loaded(step);
+    if (TURNS) await_turn(group);
+    begin_products();
+    multiply_rows(scores, shared.q[tile % Q_STAGES], group * GROUP_ROWS, shared.k[step % STAGES]);
+  };
+  auto start_output = [&](bool adds) {
+    shared.v_ring.await_loaded(step - 1);
+    begin_products();
+    multiply_scores(out, weights, shared.v[(step - 1) % STAGES], adds);
+  };
+  auto weigh_scores = [&] {
+    pin(scores);
+    shared.k_ring.release(step);
+    if (--left == 0) shared.q_ring.release(tile);
+    const Work &work = shared.work[tile % WORK_SLOTS];
+    return weigh(scores, softmax, shrink, p, dropout_key, work.s, strip_rows(work.first + strip, work.head), key,
+                 key < inner.first || key + KEYS > inner.end);
+  };
+  auto store_output = [&] {
+    const Work &work = shared.work[(tile - 1) % WORK_SLOTS];
+    Rows rows = strip_rows(work.first + strip, work.head);
+    float factor[2];
+    finished.finish(p, work.s, rows, 0, factor);
+    UNROLL for (int r = 0; r < 2; r++) {
+      T *row = row_at<T>(p.out, work.s, work.s.q.start + rows.position[r], work.head);
+      store_row(rows.position[r] < work.s.q.owned ? row : nullptr, p.value_size, out, r, factor[r]);
+    }
+  };
+
+  if (!next_tile()) return;
+  if (TURNS && group == GROUPS - 1) pass_turn_to(0);
+  start_scores();
+  if (TURNS) pass_turn_to((group + 1) % GROUPS);
+  await_products<0>();
+  weigh_scores();
+  bool fresh = true; // the weights are the first of their tile
+  for (;;) {
+    weights.take(scores);
+    pin(out);
+    bool adds = !fresh;
+    step++, key += KEYS, fresh = left == 0;
+    if (fresh && !next_tile()) {
+      fresh = !adds;
+      break;
+    }
+    start_scores();
+    start_output(adds);
+    if (TURNS) pass_turn_to((group + 1) % GROUPS);
+    await_products<1>();
+    bool moved = weigh_scores();
+    pin(scores);
+    await_products<0>();
+    pin(out);
+    shared.v_ring.release(step - 1);
+    if (fresh) store_output();
+    else if (moved) scale_rows(out, shrink);
+  }
+  start_output(!fresh);
+  await_products<0>();
+  pin(out);
+  store_output();
+}
+
+KERNEL(attention_forward, hopper_params, (GROUPS + 1) * WARPGROUP, 1) {
+  extern __shared__ Shared shared[];
+  if (threadIdx.x == 0) {
+    shared->q_ring.start(4 * GROUPS), shared->k_ring.start(4 * GROUPS), shared->v_ring.start(4 * GROUPS);
+    publish_shared();
+  }
+  __syncthreads();
+  int group = warpgroup_index();
+  if (group == GROUPS) {
+    give_up_registers<GROUPS == 2 ? 40 : 32>();
+    if (threadIdx.x % WARPGROUP == 0) load(p, *shared);
+  } else {
+    claim_registers<GROUPS == 2 ? 232 : 160>();
+    compute(p.attention, *shared, group);
+  }
+}

@@ -1,0 +1,23 @@
+#ifndef TIDE_ATTENTION_HOPPER_PARAMS_H
+#define TIDE_ATTENTION_HOPPER_PARAMS_H
+
+#include "kernels/attention/params.h"
+
+enum { HOPPER_BACKWARD_KEYS = 128, HOPPER_BACKWARD_TILE = 8192 }; // the tile: queries times head size
+
+typedef struct {
+  char opaque[128];
+} __attribute__((aligned(64))) tile_map;
+
+typedef struct {
+  tile_map q, k, v, grad;
+  attention_params attention;
+  // A unit is one head of one batch entry, or of all packed sequences. Units are taken a section at a time.
+  unsigned units, tiles_per_unit, units_per_section;
+  // Backward keeps these by tile of queries, [H,query_tiles,...], numbered as find_tile has them.
+  unsigned query_tiles;
+  void *terms;
+  float *dq_sums;
+} hopper_params;
+
+#endif

@@ -1,0 +1,110 @@
+// Hopper's asynchronous matrix products, 64 rows at a time for a warpgroup. Sums have the layout of scores.cuh.
+#pragma once
+#include "kernels/attention/hopper.cuh"
+
+TIDE_SHARED void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TIDE_SHARED void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING committed groups are left.
+template <int PENDING> TIDE_SHARED void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving the use of these sums across the wait before, or their making across the fence after.
+template <int BLOCKS> TIDE_SHARED void pin(float (&sums)[BLOCKS][4]) {
+  UNROLL for (int i = 0; i < 4 * BLOCKS; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+// The low half of a matrix descriptor: where it starts, and how far apart its panels are. The high half never changes.
+template <int ROWS, int COLUMNS> TIDE_SHARED uint32_t describe(const Panels<ROWS, COLUMNS> &tile) {
+  return (shared_address(&tile) & 0x3ffff) >> 4 | (ROWS * PANEL_ROW_BYTES >> 4) << 16;
+}
+
+template <int ROWS> TIDE_SHARED uint32_t moved_to(uint32_t descriptor, int row, int column) {
+  return descriptor + ((column / PANEL * ROWS + row) * PANEL_ROW_BYTES + column % PANEL * 2) / 16;
+}
+
+// clang-format off
+#define QUOTE(text) #text
+#define TEXT_OF(macro) QUOTE(macro)
+#define BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define SUMS_64 BLOCK(0), BLOCK(1), BLOCK(2), BLOCK(3), BLOCK(4), BLOCK(5), BLOCK(6), BLOCK(7)
+#define SUMS_80 SUMS_64, BLOCK(8), BLOCK(9)
+#define SUMS_128 SUMS_80, BLOCK(10), BLOCK(11), BLOCK(12), BLOCK(13), BLOCK(14), BLOCK(15)
+#define NAMES_64 "%6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+                 "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
+#define NAMES_80 NAMES_64 ", %38, %39, %40, %41, %42, %43, %44, %45"
+#define NAMES_128 NAMES_80 ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, " \
+                  "%58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
+// The other operands come first, as outputs, so that their numbers do not depend on N. 0x40000040 says: 128-byte
+// swizzle, and 1024 bytes from one group of eight rows to the next.
+#define WGMMA(N, operands)                                                                                             \
+  asm volatile("{.reg .pred adds; .reg .b64 a, b; setp.ne.b32 adds, %5, 0;"                                            \
+               "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, 0x40000040};"                                             \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TEXT_OF(T) "." TEXT_OF(T) " {" NAMES_##N "}, "        \
+               operands ";}"                                                                                           \
+               : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), SUMS_##N)
+#define WGMMA_ANY_WIDTH(operands)                                                                                      \
+  if constexpr (N == 64) WGMMA(64, operands);                                                                          \
+  if constexpr (N == 80) WGMMA(80, operands);                                                                          \
+  if constexpr (N == 128) WGMMA(128, operands)
+// clang-format on
+
+enum class Operands { ROWS_BY_ROWS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS };
+
+// One step of depth 16. a0 is a descriptor, or with a1 to a3 a fragment.
+template <int N, Operands FORM>
+TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0, uint32_t a3 = 0) {
+  static_assert(N == 64 || N == 80 || N == 128);
+  if constexpr (FORM == Operands::ROWS_BY_ROWS) {
+    WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 0");
+  } else if constexpr (FORM == Operands::COLUMNS_BY_COLUMNS) {
+    WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 1, 1");
+  } else {
+    WGMMA_ANY_WIDTH("{%0, %1, %2, %3}, b, adds, 1, 1, 1");
+  }
+}
+
+// Starts sums = a[a_row..] b^T.
+template <int A_ROWS, int N, int INNER>
+TIDE_SHARED void multiply_rows(float (&sums)[N / 8][4], const Panels<A_ROWS, INNER> &a, int a_row, const Panels<N, INNER> &b) {
+  uint32_t left = moved_to<A_ROWS>(describe(a), a_row, 0), right = describe(b);
+  UNROLL for (int depth = 0; depth < INNER; depth += 16)
+    wgmma<N, Operands::ROWS_BY_ROWS>(sums, moved_to<N>(right, 0, depth), depth > 0, moved_to<A_ROWS>(left, 0, depth));
+  commit_products();
+}
+
+// Starts sums = a[.., a_column..]^T b[.., b_column..], for one panel of each.
+template <int INNER, int A_COLUMNS, int B_COLUMNS>
+TIDE_SHARED void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNER, A_COLUMNS> &a, int a_column,
+                                  const Panels<INNER, B_COLUMNS> &b, int b_column) {
+  uint32_t left = moved_to<INNER>(describe(a), 0, a_column), right = moved_to<INNER>(describe(b), 0, b_column);
+  UNROLL for (int depth = 0; depth < INNER; depth += 16)
+    wgmma<PANEL, Operands::COLUMNS_BY_COLUMNS>(sums, moved_to<INNER>(right, depth, 0), depth > 0, moved_to<INNER>(left, depth, 0));
+  commit_products();
+}
+
+// Scores rounded to half precision, as the left side of a product.
+template <int COLUMNS> struct Fragments {
+  uint32_t at[COLUMNS / 16][4];
+
+  TIDE_SHARED void take(const float (&scores)[COLUMNS / 8][4]) {
+    UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
+      at[i / 4][i % 4] = pack<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+      asm volatile("" : "+r"(at[i / 4][i % 4])::"memory"); // as `pin` does
+    }
+  }
+};
+
+// Starts sums += a b, or without `adds` sums = a b.
+template <int INNER, int N>
+TIDE_SHARED void multiply_scores(float (&sums)[N / 8][4], const Fragments<INNER> &a, const Panels<INNER, N> &b, bool adds) {
+  constexpr int WIDTH = N % 128 == 0 ? 128 : 64;
+  uint32_t right = describe(b);
+  UNROLL for (int step = 0; step < INNER / 16; step++) {
+    const uint32_t *x = a.at[step];
+    UNROLL for (int column = 0; column < N; column += WIDTH)
+      wgmma<WIDTH, Operands::REGISTERS_BY_COLUMNS>(sums + column / 8, moved_to<INNER>(right, 16 * step, column), adds || step > 0, x[0], x[1], x[2], x[3]);
+  }
+  commit_products();
+}
