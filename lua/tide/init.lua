@@ -25,8 +25,9 @@ local tide = {
 }
 
 local MODULES = {
-  "autograd.api", "ops.add_norm", "ops.attention", "ops.create", "ops.cross_entropy", "ops.elementwise", "ops.in_place",
-  "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.softmax", "ops.sort", "ops.view", "safetensors",
+  "autograd.api", "kv_cache", "ops.add_norm", "ops.attention", "ops.create", "ops.cross_entropy", "ops.elementwise",
+  "ops.in_place", "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.rotary", "ops.softmax", "ops.sort",
+  "ops.view", "safetensors",
 }
 local LOADED_ON_USE = {
   nn = "tide.nn", optim = "tide.optim", data = "tide.data", models = "tide.models", Progress = "tide.progress",

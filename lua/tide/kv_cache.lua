@@ -1,0 +1,102 @@
+-- The keys and values of the tokens so far, for decoding. All its state is in tensors that change in place and are
+-- never read back, so a decoding step captures in a graph.
+local attention = require("tide.ops.attention").ops.attention
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local create = require("tide.ops.create").functions
+local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+
+local kernels = native.kernels
+
+---@class tide.KVCache
+---@field k tide.Tensor [B,capacity,Hkv,D]
+---@field v tide.Tensor [B,capacity,Hkv,Dv]
+---@field lengths tide.Tensor i32 [B], the rows in use; those after them are never read
+local KVCache = {}
+KVCache.__index = KVCache
+
+---@class tide.KVCacheConfig
+---@field batch integer
+---@field capacity integer the most tokens in a batch entry
+---@field heads integer of keys and values
+---@field size integer of a key head
+---@field value_size? integer by default `size`
+---@field dtype? tide.Dtype by default f32
+---@field device? tide.Device
+
+local check_config = check.options {
+  batch = "number", capacity = "number", heads = "number", size = "number", value_size = "number", dtype = "string",
+  device = "string",
+}
+
+---@param name string the method
+---@param self any
+local function check_self(name, self)
+  if getmetatable(self) ~= KVCache then
+    check.fail("KVCache: %s is a method; call it as cache:%s(...)", name, name)
+  end
+end
+
+---Writes a chunk after each entry's rows. If any entry has no room, that is an error and no entry changes.
+---@param k tide.Tensor [B,L,Hkv,D]
+---@param v tide.Tensor [B,L,Hkv,Dv]
+---@param options? {lengths: tide.Tensor?} i32 [B], the leading rows of the chunk to take; by default all
+---@return tide.KVCache self
+function KVCache:append(k, v, options)
+  check_self("append", self)
+  if autograd.tracks(k, v) then
+    check.fail("kv_cache_append: k or v requires a gradient, but none passes through a cache; "
+      .. "append inside tide.no_grad, or use :detach()")
+  end
+  kernels.kv_cache_append(self.k, self.v, self.lengths, k, v, options)
+  return self
+end
+
+---Attention over the rows in use. It is causal unless the options say otherwise, with q as the newest tokens.
+---@param q tide.Tensor [B,Lq,H,D]
+---@param options? tide.AttentionOptions after a chunk with `lengths`, give the same as `q_lengths`
+---@return tide.Tensor out [B,Lq,H,Dv]
+---@return tide.Tensor ... as from `tide.attention`
+function KVCache:attend(q, options)
+  check_self("attend", self)
+  check.that(options == nil or type(options) == "table", "attend", "the options", "a table", options)
+  local merged = {causal = true, k_lengths = self.lengths}
+  for name, value in pairs(options or {}) do
+    check.that(name ~= "k_lengths", "attend", "k_lengths", "left out, as the cache has its own", value)
+    merged[name] = value
+  end
+  return attention(q, self.k, self.v, merged)
+end
+
+---Empties every entry.
+---@return tide.KVCache self
+function KVCache:reset()
+  check_self("reset", self)
+  kernels.copy(0, self.lengths)
+  return self
+end
+
+---@class tide.Functions
+local functions = {}
+
+---@param config tide.KVCacheConfig
+---@return tide.KVCache # empty
+function functions.KVCache(config)
+  check.that(type(config) == "table", "KVCache", "the options", "a table", config)
+  check_config("KVCache", config)
+  local batch = check.integer("KVCache", "batch", config.batch, 0)
+  local capacity = check.integer("KVCache", "capacity", config.capacity, 0)
+  local heads = check.integer("KVCache", "heads", config.heads, 1)
+  local size = check.integer("KVCache", "size", config.size, 1)
+  local value_size = check.integer("KVCache", "value_size", config.value_size or size, 1)
+  local like = {dtype = config.dtype or "f32", device = config.device}
+  check.that(dtypes.accumulator[like.dtype], "KVCache", "dtype", "f64, f32, f16 or bf16", like.dtype)
+  return setmetatable({
+    k = create.zeros({batch, capacity, heads, size}, like),
+    v = create.zeros({batch, capacity, heads, value_size}, like),
+    lengths = create.zeros({batch}, {dtype = "i32", device = config.device}),
+  }, KVCache)
+end
+
+return {functions = functions}

@@ -1,0 +1,48 @@
+-- Rotary position embedding.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local native = require "tide.native"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+
+---@class tide.RotaryOptions
+---@field interleaved? boolean pair neighbouring columns; by default column i pairs with column i + R/2
+---@field positions? tide.Tensor integers, [L], [B,L] or packed [total]; by default 0 to L - 1
+---@field start? integer|tide.Tensor added to the positions; a tensor is i32 [B]
+---@field frequencies? tide.Tensor f32 or f64 [R/2], in radians per position; instead of `base` and `size`
+---@field base? number pair i, from 0, has the frequency base ^ (-2i / R); by default 10000
+---@field size? integer R, the columns that are turned; by default D
+
+local NO_OPTIONS = {}
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor
+local function rotary_backward(node, grad)
+  return kernels.rotary_backward(grad, node.saved)
+end
+
+---Turns each pair among a head's first R columns by its token's position times the pair's frequency.
+---@param x tide.Tensor [B,L,H,D], or packed [total,H,D]
+---@param options? tide.RotaryOptions
+---@return tide.Tensor # same shape and dtype as x
+function ops.rotary(x, options)
+  local y = kernels.rotary_forward(x, options)
+  local given = options or NO_OPTIONS
+  if autograd.tracks(given.frequencies) then
+    check.fail("rotary: frequencies requires a gradient, but only x gets one; pass frequencies:detach()")
+  end
+  if autograd.tracks(x) then
+    local saved = {}
+    for name, value in pairs(given) do
+      saved[name] = value
+    end
+    autograd.record(y, {name = "rotary", backward = rotary_backward, saved = saved}, x)
+  end
+  return y
+end
+
+return {ops = ops}
