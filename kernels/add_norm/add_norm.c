@@ -22,7 +22,7 @@ static row_plan plan_rows(const add_norm_job *job, bool backward) {
   row_plan plan = {WIDTH, MAX_TEAM, 0, 0};
   const tide_tensor *tensors[] = {&job->x,        &job->residual, &job->sum, &job->y,
                                   &job->grad_sum, &job->weight,   &job->bias};
-  for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
+  for (size_t i = 0; i < sizeof tensors / sizeof(tide_tensor *); i++)
     if (!tide_moves_in_vectors(tensors[i], WIDTH)) plan.width = 1;
   int64_t vectors = job->y.shape[1] / plan.width, least_slots = INT64_MAX;
   int64_t most_turns = plan.width == 1 ? 8 : backward ? MAX_BACKWARD_TURNS : MAX_FORWARD_TURNS;

@@ -21,7 +21,7 @@ KERNEL(add_norm_backward, add_norm_params, THREADS, RESIDENT) {
   for (i64 first = i64(blockIdx.x) * TEAMS; first < p.rows; first += i64(gridDim.x) * TEAMS) {
     i64 row = first + team;
     bool active = row < p.rows;
-    REAL mean = active ? load_one<REAL, REAL>(p.statistics, 2 * row) : 0;
+    REAL mean = CENTRED && active ? load_one<REAL, REAL>(p.statistics, 2 * row) : 0;
     REAL scale = active ? load_one<REAL, REAL>(p.statistics, 2 * row + 1) : 0;
     Values grad[SLOTS], sum[SLOTS], total[SLOTS];
     auto read = [&](int slot, i64 column) {

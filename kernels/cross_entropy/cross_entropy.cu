@@ -37,7 +37,10 @@ TIDE_SHARED i64 target_of(const cross_entropy_params &p, i64 row) {
   return -1;
 }
 
-KERNEL(cross_entropy_forward, cross_entropy_params, 256) {
+// Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. 0 sets no minimum.
+constexpr int FORWARD_BLOCKS = __CUDA_ARCH__ < 900 && is_same<T, f32> && TEAM == 32 ? 4 : 0;
+
+KERNEL(cross_entropy_forward, cross_entropy_params, 256, FORWARD_BLOCKS) {
   i64 row = global_thread() / TEAM;
   if (row >= p.rows) return;
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];

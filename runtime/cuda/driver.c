@@ -128,7 +128,8 @@ void tide_gpu_clear(void *data, size_t bytes) {
 
 void tide_gpu_wait(void) { TIDE_DRIVER(cuStreamSynchronize, tide_stream); }
 
-void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4], int box_rows) {
+void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4],
+                             int box_rows) {
   const cuuint32_t box[] = {64, (cuuint32_t)box_rows, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   TIDE_DRIVER(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, (void *)data, (const cuuint64_t *)sizes,
               (const cuuint64_t *)stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

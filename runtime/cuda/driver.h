@@ -9,8 +9,8 @@
 
 // CUDA's headers rename some functions (cuMemAlloc is cuMemAlloc_v2), so names are expanded before they are quoted.
 #define TIDE_QUOTE(name) #name
-#define TIDE_DECLARE_SYMBOL(name) __typeof__(&name) name; // NOLINT(bugprone-macro-parentheses)
-#define TIDE_LOAD_SYMBOL(name) loaded.name = (__typeof__(&name))tide_find_symbol(library, TIDE_QUOTE(name));
+#define TIDE_DECLARE_SYMBOL(name) __typeof__(&(name)) name; // NOLINT(bugprone-macro-parentheses)
+#define TIDE_LOAD_SYMBOL(name) loaded.name = (__typeof__(&(name)))tide_find_symbol(library, TIDE_QUOTE(name));
 
 // clang-format off
 #define TIDE_DRIVER_SYMBOLS(X)                                                                                         \
