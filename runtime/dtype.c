@@ -9,6 +9,11 @@ tide_dtype tide_promote(tide_dtype a, tide_dtype b) {
   return a > b ? a : b;
 }
 
+bool tide_holds(tide_dtype dtype, double value) {
+  static const double least[] = {0, 0, -0x1p31, -0x1p63}, beyond[] = {2, 256, 0x1p31, 0x1p63};
+  return tide_is_floating(dtype) || (value == floor(value) && value >= least[dtype] && value < beyond[dtype]);
+}
+
 typedef union {
   float value;
   uint32_t bits;

@@ -14,6 +14,8 @@ static inline tide_dtype tide_accumulator(tide_dtype dtype) {
 }
 
 tide_dtype tide_promote(tide_dtype a, tide_dtype b);
+// Whether a number is one of an integer dtype's values. Floating point holds any, by rounding.
+bool tide_holds(tide_dtype dtype, double value);
 
 // CPU kernels convert runs of elements to double or int64_t, so that one loop serves every dtype. Strides are in
 // elements. A float becomes an integer by truncation, saturating at 64 bits with NaN as 0; narrower integers wrap.

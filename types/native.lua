@@ -33,6 +33,7 @@
 ---@field changed fun(x: tide.Tensor): boolean whether its storage was written to since this handle was made
 ---@field owns_storage fun(x: tide.Tensor): boolean whether it is contiguous, fills its storage, and alone holds it
 ---@field shares_storage fun(a: tide.Tensor, b: tide.Tensor): boolean
+---@field storage_id fun(x: tide.Tensor): string equal for live tensors just if they share storage
 ---@field same_shape fun(a: tide.Tensor, b: tide.Tensor): boolean
 ---@field offset fun(x: tide.Tensor): integer in elements, from the start of its storage
 ---@field dimension fun(x: tide.Tensor, dim: integer, name: string): integer counted from the front
@@ -52,6 +53,7 @@
 ---@field read_tensor fun(file: file*, x: tide.Tensor): true?, string?
 ---@field write_tensor fun(file: file*, x: tide.Tensor): true?, string?
 ---@field sync_file fun(file: file*): true?, string?
+---@field copy_mode fun(file: file*, path: string): true?, string? takes the permissions of the path's file, if any
 ---@field regular_file fun(path: string): string?, string? where the path leads, through any links
 ---@field is_terminal fun(file: file*): boolean
 ---@field process_id fun(): integer

@@ -34,6 +34,26 @@ static tide_dtype common_dtype(const map_function *function, const tide_operand 
   return function->rule == MAP_REAL && !tide_is_floating(dtype) ? TIDE_F32 : dtype;
 }
 
+// Conversion drops a fraction, and gives 0 for NaN and true for all but 0. Only the range is at stake here.
+static void check_fits(tide_dtype dtype, double number) {
+  if (dtype != TIDE_BOOL && !isnan(number) && !tide_holds(dtype, trunc(number)))
+    tide_fail("%.16g is out of range for %s; use a wider dtype", number, tide_dtype_names[dtype]);
+}
+
+// Refuses what would wrap in `result`, a dtype that is not floating point, before any tensor's values have a part in
+// it.
+static void check_wrapping(const map_function *function, const tide_operand *inputs, tide_dtype result, int64_t count) {
+  if (result == TIDE_BOOL && (function == &map_neg || function == &map_sub))
+    tide_fail("bool tensors have no minus; use logical_not to invert one, or logical_xor for where two differ");
+  if (function != &map_ramp) {
+    for (int i = 0; i < function->inputs; i++)
+      if (!inputs[i].tensor) check_fits(result, inputs[i].number);
+  } else if (count > 0) {
+    check_fits(result, inputs[0].number);
+    check_fits(result, inputs[0].number + inputs[1].number * (double)(count - 1));
+  }
+}
+
 static tide_tensor new_output(const map_function *function, const tide_operand *inputs, tide_dtype dtype) {
   tide_integers shape = {0};
   const tide_tensor *last = NULL;
@@ -139,6 +159,8 @@ tide_tensor tide_map(const map_function *function, const tide_operand *inputs, c
   *out = target ? *target : new_output(function, inputs, result);
 
   map_plan plan = {function, tide_accumulator(common), .params.count = tide_count(out)};
+  tide_dtype held = function->rule == MAP_CONVERT ? out->dtype : result;
+  if (!tide_is_floating(held)) check_wrapping(function, inputs, held, plan.params.count);
   for (int i = 0; i < function->inputs; i++) {
     // A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
     double number = tide_round_to(function->rule == MAP_TEST ? common : plan.compute, inputs[i].number);
@@ -159,6 +181,10 @@ tide_tensor tide_map(const map_function *function, const tide_operand *inputs, c
   return *out;
 }
 
-void tide_copy(const tide_tensor *to, const tide_tensor *from) { tide_map(&map_copy, &(tide_operand){from, 0}, to); }
+void tide_copy(const tide_tensor *to, const tide_tensor *from) {
+  tide_map(&map_copy, (tide_operand[MAP_INPUTS]){{from, 0}}, to);
+}
 
-void tide_fill(const tide_tensor *x, double value) { tide_map(&map_copy, &(tide_operand){NULL, value}, x); }
+void tide_fill(const tide_tensor *x, double value) {
+  tide_map(&map_copy, (tide_operand[MAP_INPUTS]){{NULL, value}}, x);
+}

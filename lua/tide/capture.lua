@@ -159,7 +159,7 @@ end
 ---@param fn F
 ---@return F
 local function capture(fn)
-  check.that(type(fn) == "function" or type(fn) == "table", "capture", "fn", "a function", fn)
+  check.callable("capture", "fn", fn)
   local variants = {}
   return function(...)
     if native.inside_capture() then

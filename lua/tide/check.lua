@@ -5,6 +5,17 @@ local check = {}
 
 local NO_OPTIONS = {}
 
+check.HOW_TO_COMPARE = "tensors compare with :lt, :le, :gt and :ge, or after :item()"
+
+---Words an error that nothing caught. Lua raises its own for `x < 2`, without asking the tensor.
+---@param problem any
+---@return string
+function check.explained(problem)
+  local text = tostring(problem)
+  local left, right = text:match("attempt to compare (%a+) with (%a+)$")
+  return (left == "userdata" or right == "userdata") and text .. "; " .. check.HOW_TO_COMPARE or text
+end
+
 ---Raises an error that points at the user's line.
 ---@param message string a format, which starts with the function's name and a colon
 ---@param ... any
@@ -39,6 +50,32 @@ function check.integer(name, argument, value, least)
   local ok = type(value) == "number" and value % 1 == 0 and math.abs(value) <= 2 ^ 53 and value >= (least or value)
   check.that(ok, name, argument, least and "an integer of at least " .. least or "an integer", value)
   return value
+end
+
+---@param name string the function
+---@param argument string
+---@param value any
+function check.callable(name, argument, value)
+  local ok = type(value) == "function" or type(value) == "table" and (debug.getmetatable(value) or NO_OPTIONS).__call
+  check.that(ok, name, argument, "a module or a function", value)
+end
+
+---Makes the methods that a class has so far refuse any other `self`, as they get when called with a dot.
+---@param class table
+---@param noun string what an instance is
+---@param is_instance? fun(value: any): boolean by default, whether the class is its metatable
+function check.methods(class, noun, is_instance)
+  for name, method in pairs(class) do
+    if type(method) == "function" and not name:find("^__") then
+      class[name] = function(self, ...)
+        if not (getmetatable(self) == class or is_instance and is_instance(self)) then
+          check.fail("%s: self must be %s, got %s (methods take a colon, as in :%s())", name, noun,
+            native.describe(self), name)
+        end
+        return method(self, ...)
+      end
+    end
+  end
 end
 
 ---Refuses a table with entries that `ipairs` would pass over: those after a gap, and options put inside the list.

@@ -1,5 +1,6 @@
 -- The command line of the tide program.
 local argparse = require "argparse"
+local check = require "tide.check"
 local native = require "tide.native"
 local terminal = require "tide.terminal"
 
@@ -46,7 +47,7 @@ local function with_callers(problem)
       lines[#lines + 1] = ("\n  called from %s:%d"):format(frame.short_src, frame.currentline)
     end
   end
-  return tostring(problem) .. table.concat(lines, "", 2)
+  return check.explained(problem) .. table.concat(lines, "", 2)
 end
 
 ---@param options table

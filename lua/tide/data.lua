@@ -129,4 +129,6 @@ function Text:batch(part, size, length, options)
   return windows:narrow(2, 1, length), windows:narrow(2, 2, length)
 end
 
+check.methods(Text, "a text")
+
 return data

@@ -33,6 +33,8 @@ function Generator:key(device)
   return native.kernels.random_key(state)
 end
 
+check.methods(Generator, "a generator")
+
 local generator = {}
 
 ---@param seed? integer by default 0

@@ -3,6 +3,7 @@
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
 local watch = require "tide.watch"
 
@@ -18,17 +19,33 @@ local optim = {}
 ---@field lr? tide.Tensor
 
 ---@class tide.Optimizer
----@field lr number
+---@field lr number assigning to it calls `set_lr`
+---@field package rate number
+---@field package first_parameter tide.Tensor
 ---@field package name string
 ---@field package groups tide.ParameterGroup[]
 ---@field package names table<tide.Tensor, string>
 ---@field package slots table<tide.Tensor, table<string, tide.Tensor>> each parameter's state
----@field package clip? number
----@field package verdict? tide.Tensor the norm, the clipping scale, whether to skip, and the count of skipped steps
+---@field package max_norm number|false
+---@field package verdict tide.Tensor|false the norm, the clipping scale, whether to skip, and the steps skipped
 ---@field package slot_names fun(settings: table): string[]
 ---@field package update fun(lists: table<string, tide.Tensor[]>, verdict: tide.Tensor, group: tide.ParameterGroup)
 local Optimizer = {}
-Optimizer.__index = Optimizer
+
+---@param key any
+---@return any
+function Optimizer:__index(key)
+  return key == "lr" and self.rate or Optimizer[key]
+end
+
+---@param key any
+---@param value any
+function Optimizer:__newindex(key, value)
+  if key ~= "lr" then
+    check.fail("%s: cannot set '%s'; only lr can change once an optimiser is made", self.name, tostring(key))
+  end
+  self:set_lr(value)
+end
 
 local NORM, SKIPPED_STEPS = 1, 4
 
@@ -56,11 +73,11 @@ end
 ---@param self tide.Optimizer
 ---@return tide.Tensor verdict
 local function place_on_device(self)
-  local device = self.groups[1].parameters[1]:device()
+  local device = self.first_parameter:device()
   local verdict = watch.read(self, "verdict")
   if not verdict or verdict:device() ~= device then
     for _, group in ipairs(self.groups) do
-      watch.write(group, "lr", native.from_table(self.lr * group.lr_scale, "f64", device))
+      watch.write(group, "lr", native.from_table(self.rate * group.lr_scale, "f64", device))
     end
     verdict = verdict and verdict:to(device) or native.from_table({0, 0, 0, 0}, "f64", device)
     watch.write(self, "verdict", verdict)
@@ -89,7 +106,7 @@ end
 ---kernel has reported an error that is yet to be raised.
 function Optimizer:step()
   local verdict = place_on_device(self)
-  kernels.judge_gradients(gradients(self), verdict, {clip = self.clip})
+  kernels.judge_gradients(gradients(self), verdict, {clip = self.max_norm or nil})
   for _, group in ipairs(self.groups) do
     local lists = {parameters = {}, grads = {}, master = {}, step = {}, first = {}, second = {}, velocity = {}}
     for _, parameter in ipairs(group.parameters) do
@@ -108,7 +125,7 @@ end
 ---Sets the learning rate. A group that was given its own keeps its proportion to it.
 ---@param lr number
 function Optimizer:set_lr(lr)
-  self.lr = check.number("set_lr", "lr", lr, 0)
+  self.rate = check.number("set_lr", "lr", lr, 0)
   place_on_device(self)
   for _, group in ipairs(self.groups) do
     kernels.copy(lr * group.lr_scale, group.lr)
@@ -143,27 +160,27 @@ end
 ---@param tensors table<string, tide.Tensor>
 function Optimizer:load_state(tensors)
   check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
-  local state = self:state()
+  local state, copies = self:state(), {}
   for _, name in ipairs(check.sorted_keys(state)) do
     local fits = native.is_tensor(tensors[name]) and native.same_shape(tensors[name], state[name])
     check.that(fits, "load_state", name, "a tensor of shape " .. check.shape_text(state[name]:shape()), tensors[name])
+    copies[#copies + 1] = {name = name, target = state[name], source = tensors[name]}
   end
   for _, name in ipairs(check.sorted_keys(tensors)) do
     if not state[name] then
       check.fail("load_state: this %s has no state named %s", self.name, name)
     end
   end
-  for name, target in pairs(state) do
-    target:copy_(tensors[name]:detach())
-  end
+  in_place.load_together(copies)
 end
+
+check.methods(Optimizer, "an optimiser")
 
 ---@param self tide.Optimizer
 ---@param parameters any
 ---@param taken table<string, boolean> the names given so far
 local function name_parameters(self, parameters, taken)
-  local is_list = type(parameters) == "table" and parameters[1]
-  check.that(is_list, self.name, "parameters", "a list of one or more tensors", parameters)
+  check.that(type(parameters) == "table", self.name, "parameters", "a list of tensors", parameters)
   check.list(self.name, "parameters", parameters)
   for i, parameter in ipairs(parameters) do
     local node = autograd.node_of(parameter)
@@ -195,9 +212,9 @@ local function optimizer(name, types, validate, rule)
     options = read_options(name, options)
     local self = setmetatable({
       name = name,
-      lr = check.number(name, "lr", options.lr or 1e-3, 0),
-      clip = options.clip and check.number(name, "clip", options.clip, 0),
-      groups = {}, names = {}, slots = {},
+      rate = check.number(name, "lr", options.lr or 1e-3, 0),
+      max_norm = options.clip and check.number(name, "clip", options.clip, 0) or false,
+      groups = {}, names = {}, slots = {}, verdict = false, first_parameter = false,
       slot_names = rule.slot_names, update = rule.update,
     }, Optimizer)
     local grouped, taken = type(parameters) == "table" and type(parameters[1]) == "table", {}
@@ -206,10 +223,11 @@ local function optimizer(name, types, validate, rule)
     end
     for i, group in ipairs(grouped and parameters or {{parameters = parameters}}) do
       name_parameters(self, (grouped and read_group(name, group) or group).parameters, taken)
-      check.that(not group.lr or self.lr > 0, name, "lr", "above 0 when a group has its own", self.lr)
+      self.first_parameter = self.first_parameter or group.parameters[1] or false
+      check.that(not group.lr or self.rate > 0, name, "lr", "above 0 when a group has its own", self.rate)
       self.groups[i] = {
         parameters = table.move(group.parameters, 1, #group.parameters, 1, {}),
-        lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.lr or 1,
+        lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.rate or 1,
         settings = validate(setmetatable({}, {__index = function(_, key)
           if group[key] == nil then
             return options[key]
@@ -217,6 +235,9 @@ local function optimizer(name, types, validate, rule)
           return group[key]
         end})),
       }
+    end
+    if not self.first_parameter then
+      check.fail("%s: parameters must hold one or more tensors, got none", name)
     end
     return self
   end

@@ -48,6 +48,8 @@ function Progress:print(text)
   io.stdout:flush()
 end
 
+check.methods(Progress --[[@as table]], "a progress bar")
+
 return setmetatable(Progress --[[@as table]], {
   __call = function(_, total)
     check.integer("Progress", "total", total, 1)

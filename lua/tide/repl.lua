@@ -1,4 +1,5 @@
 -- The prompt. Expressions print their values, an unfinished statement continues on the next line, and globals last.
+local check = require "tide.check"
 local native = require "tide.native"
 local terminal = require "tide.terminal"
 
@@ -62,7 +63,7 @@ return function(environment)
     io.stdout:flush()
     if not ok then
       clean = false
-      io.stderr:write(tostring(problem), "\n")
+      io.stderr:write(check.explained(problem), "\n")
     end
   end
   return clean or interactive

@@ -8,8 +8,9 @@ local functions = {}
 
 local MAX_HEADER_BYTES = 100e6 -- the format's own limit
 local METADATA = "__metadata__"
+local DEVICES = {cpu = "cpu", cuda = "cuda"}
 
-local save_options = check.options {metadata = "table"}
+local save_options = check.options {metadata = "table", dry_run = "boolean"}
 local load_options = check.options {device = "string", return_metadata = "boolean"}
 
 ---@param path string
@@ -82,14 +83,15 @@ local function make_header(tensors, metadata)
   return string.char(unpack(length)) .. header, names
 end
 
----Writes a safetensors file. An existing file is replaced only once the new one is whole.
+---Writes a safetensors file. An existing file is replaced only once the new one is whole, and keeps its mode.
 ---@param path string
 ---@param tensors table<string, tide.Tensor>
----@param options? {metadata: table<string, string>?}
+---@param options? {metadata: table<string, string>?, dry_run: boolean?} `dry_run` discards the new file
 function functions.save(path, tensors, options)
   check_path("save", path)
   check.that(type(tensors) == "table", "save", "tensors", "a table from names to tensors", tensors)
-  local header, names = make_header(tensors, save_options("save", options).metadata)
+  options = save_options("save", options)
+  local header, names = make_header(tensors, options.metadata)
   ---@param result any
   ---@param reason? string why there is none, perhaps after a file's name
   ---@return any result
@@ -103,15 +105,18 @@ function functions.save(path, tensors, options)
   local draft = ("%s.%d.partial"):format(target, native.process_id())
   local file = must(io.open(draft, "wb"))
   finally(function()
+    must(native.copy_mode(file, target))
     must(file:write(header))
     for _, name in ipairs(names) do
       must(native.write_tensor(file, tensors[name]))
     end
     must(native.sync_file(file))
-    must(os.rename(draft, target))
+    if not options.dry_run then
+      must(os.rename(draft, target))
+    end
   end, function(ok)
     file:close()
-    if not ok then
+    if not ok or options.dry_run then
       os.remove(draft)
     end
   end)
@@ -218,6 +223,7 @@ end
 function functions.load(path, options)
   check_path("load", path)
   options = load_options("load", options)
+  local device = check.choice("load", "device", options.device or native.default_device(), DEVICES)
   ---@param message string a format
   ---@param ... any
   local function refuse(message, ...)
@@ -229,7 +235,7 @@ function functions.load(path, options)
   end
   ---@cast file -nil
   local tensors, metadata = finally(function()
-    return read_file(file, options.device or native.default_device(), refuse)
+    return read_file(file, device, refuse)
   end, function()
     file:close()
   end)

@@ -31,8 +31,7 @@ end
 
 ---Stands for `<`, `<=`, `>` and `>=`.
 local function refuse_comparison()
-  check.fail("compare: < and > can give only true or false; "
-    .. "tensors compare with :lt, :le, :gt and :ge, or after :item()")
+  check.fail("compare: < and > can give only true or false; %s", check.HOW_TO_COMPARE)
 end
 
 ---Fills in the metatable that all tensors share.

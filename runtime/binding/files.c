@@ -47,17 +47,22 @@ static int regular_file(lua_State *lua) {
   return lua_pushnil(lua), lua_pushliteral(lua, "it is not a regular file"), 2;
 }
 
+// (file, path): gives the file the permissions of the one at the path, if there is one.
+static int copy_mode(lua_State *lua) {
+  FILE *file = check_file(lua);
+  struct stat status;
+  bool absent = stat(luaL_checkstring(lua, 2), &status) != 0;
+  return luaL_fileresult(lua, absent || fchmod(fileno(file), status.st_mode & 0777) == 0, NULL);
+}
+
 static int is_terminal(lua_State *lua) { return lua_pushboolean(lua, isatty(fileno(check_file(lua)))), 1; }
 
 static int process_id(lua_State *lua) { return lua_pushinteger(lua, getpid()), 1; }
 
 void tide_open_files(lua_State *lua) {
-  static const luaL_Reg functions[] = {{"read_tensor", read_tensor},
-                                       {"write_tensor", write_tensor},
-                                       {"sync_file", sync_file},
-                                       {"is_terminal", is_terminal},
-                                       {"process_id", process_id},
-                                       {"regular_file", regular_file},
-                                       {0}};
+  static const luaL_Reg functions[] = {{"read_tensor", read_tensor},   {"write_tensor", write_tensor},
+                                       {"sync_file", sync_file},       {"copy_mode", copy_mode},
+                                       {"is_terminal", is_terminal},   {"process_id", process_id},
+                                       {"regular_file", regular_file}, {0}};
   luaL_register(lua, NULL, functions);
 }

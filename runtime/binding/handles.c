@@ -81,6 +81,10 @@ static int shares_storage(lua_State *lua) {
   return lua_pushboolean(lua, a->storage == b->storage), 1;
 }
 
+static int storage_id(lua_State *lua) {
+  return lua_pushfstring(lua, "%p", (void *)tide_check_tensor(lua, 1, "storage_id")->storage), 1;
+}
+
 static int same_shape(lua_State *lua) {
   const tide_tensor *a = tide_check_tensor(lua, 1, "same_shape"), *b = tide_check_tensor(lua, 2, "same_shape");
   return lua_pushboolean(lua, tide_has_shape(a, b->rank, b->shape)), 1;
@@ -159,6 +163,7 @@ void tide_open_handles(lua_State *lua) {
                                        {"changed", changed},
                                        {"owns_storage", owns_storage},
                                        {"shares_storage", shares_storage},
+                                       {"storage_id", storage_id},
                                        {"same_shape", same_shape},
                                        {"shape", shape},
                                        {"strides", strides},

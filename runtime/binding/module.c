@@ -39,8 +39,9 @@ static int monotonic_clock(lua_State *lua) {
 }
 
 static int pause_for(lua_State *lua) {
-  double seconds = luaL_checknumber(lua, 1);
-  luaL_argcheck(lua, seconds >= 0 && seconds < 1e9, 1, "must be a time to wait");
+  double seconds = lua_type(lua, 1) == LUA_TNUMBER ? lua_tonumber(lua, 1) : -1;
+  if (!(seconds >= 0 && seconds <= 1e9))
+    tide_raise(lua, "sleep: seconds must be a number from 0 to 1e9, got %s", tide_describe(lua, 1));
   nanosleep(&(struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)}, NULL);
   return 0;
 }

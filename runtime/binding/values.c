@@ -45,9 +45,13 @@ const tide_tensor *tide_push_on_host(lua_State *lua, const tide_tensor *x, const
   return tide_to_tensor(lua, -1);
 }
 
-static bool holds(tide_dtype dtype, double value) {
-  static const double least[] = {0, 0, -0x1p31, -0x1p63}, beyond[] = {2, 256, 0x1p31, 0x1p63};
-  return tide_is_floating(dtype) || (value == floor(value) && value >= least[dtype] && value < beyond[dtype]);
+// Refuses entries of the table on top of the stack that its length leaves out.
+static void check_list(lua_State *lua) {
+  int64_t length = (int64_t)lua_objlen(lua, -1), key;
+  for (lua_pushnil(lua); lua_next(lua, -2); lua_pop(lua, 1))
+    if (!tide_to_integer(lua, -2, &key) || key < 1 || key > length)
+      tide_raise(lua, "tensor: values must be lists with no gaps or named keys, but one has the key %s",
+                 tide_describe(lua, -2));
 }
 
 // Copies the value on top of the stack, which stands for the axes from `axis` on.
@@ -58,11 +62,12 @@ static void fill(lua_State *lua, const tide_tensor *x, int axis, int64_t *writte
       tide_raise(lua, "tensor: values of shape %s must be numbers or booleans, but element %" PRId64 " is %s",
                  TIDE_SHAPE_TEXT(x), *written + 1, tide_describe(lua, -1));
     double value = type == LUA_TNUMBER ? lua_tonumber(lua, -1) : lua_toboolean(lua, -1);
-    if (!holds(x->dtype, value))
+    if (!tide_holds(x->dtype, value))
       tide_raise(lua, "tensor: values holds %.16g, which is no %s", value, tide_dtype_names[x->dtype]);
     tide_write(x, (*written)++, value);
     return;
   }
+  if (type == LUA_TTABLE) check_list(lua);
   if (type != LUA_TTABLE || (int64_t)lua_objlen(lua, -1) != x->shape[axis])
     tide_raise(lua,
                "tensor: values are ragged: the first entries give shape %s, but one at depth %d has no %" PRId64

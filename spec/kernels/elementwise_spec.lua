@@ -106,6 +106,27 @@ describe("elementwise", function()
       tide.stack {a:logical_and(b), a:logical_or(b), a:logical_xor(b), a:logical_not()}:totable())
   end)
 
+  on_both("a number that an integer dtype cannot hold is refused, except in a comparison", function()
+    local x = tide.tensor({1, 255}, {dtype = "u8"})
+    fails(function() return x:to("i32") + 2 ^ 40 end, "add: 1099511627776 is out of range for i32")
+    fails(function() return -1 * x end, "mul: -1 is out of range for u8")
+    fails(function() return x:add_(256) end, "add_: 256 is out")
+    fails(function() return x:fill_(256) end, "fill_: 256 is out")
+    fails(function() return x:masked_fill(x:eq(1), 256) end, "256 is out")
+    fails(function() return tide.full({1}, math.huge, {dtype = "i64"}) end, "full: inf is out of range for i64")
+    fails(function() return tide.arange(257, {dtype = "u8"}) end, "arange: 256 is out")
+    assert.same({255, 0}, tide.arange(255, -1, -255, {dtype = "u8"}):totable())
+    assert.same({{true, true}, {false, false}, {true, true}}, tide.stack {x:lt(256), x:eq(257), x:gt(-1)}:totable())
+    assert.same({1 / 512, 255 / 512}, (x / 512):totable())
+  end)
+
+  on_both("bool tensors have no minus", function()
+    local mask = tide.tensor {true, false}
+    fails(function() return -mask end, "neg: ", "logical_not")
+    fails(function() return mask - mask end, "sub: ", "logical_xor")
+    assert.same({0, 1}, (1 - mask):totable())
+  end)
+
   on_both("promotion follows PyTorch", function()
     for _, case in ipairs {{"u8", "i32", "i32"}, {"i64", "f16", "f16"}, {"f16", "bf16", "f32"}, {"bool", "u8", "u8"}} do
       assert.equal(case[3], (tide.ones({1}, {dtype = case[1]}) + tide.ones({1}, {dtype = case[2]})):dtype())

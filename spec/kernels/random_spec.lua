@@ -69,4 +69,9 @@ describe("random ops", function()
     end
     support.matches_cpu("dropout", 1e-6, function(x) return x:dropout(0.2) end, tide.randn {37, 101})
   end)
+
+  on_both("randperm follows requires_grad", function()
+    assert.is_true(tide.randperm(3, {dtype = "f32", requires_grad = true}).requires_grad)
+    fails(function() tide.randperm(3, {requires_grad = true}) end, "randperm: only floating-point")
+  end)
 end)

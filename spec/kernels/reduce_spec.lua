@@ -133,4 +133,8 @@ describe("reductions", function()
       end
     end
   end)
+
+  on_both("an empty table in place of dim stands for the options", function()
+    assert.equal(6, tide.ones {2, 3}:sum({}):item())
+  end)
 end)

@@ -147,6 +147,13 @@ describe("indexing", function()
     fails(function() return tide.embedding(weight, weight) end, "embedding: ids must be i64, i32 or u8")
   end)
 
+  on_both("gather takes a list", function()
+    local x = tide.tensor({{1, 2}, {3, 4}}, {requires_grad = true})
+    local y = x:gather(2, {{1}, {0}})
+    y:sum():backward()
+    assert.same({{{2}, {3}}, {{0, 1}, {1, 0}}}, {y:totable(), x.grad:totable()})
+  end)
+
   on_gpu("embedding's gradient matches the CPU, and repeats exactly when deterministic", function()
     local ids, weight = tide.randint(0, 65, {40, 100}), tide.randn {65, 384}
     support.matches_cpu("embedding", 1e-5, tide.embedding, ids, weight)
@@ -156,5 +163,21 @@ describe("indexing", function()
       return support.results(function(i, w) return tide.embedding(i, w):sin() end, {ids, weight}, tide.clone)[2]
     end
     support.near(gradient(), gradient(), 0)
+  end)
+end)
+
+describe("arguments", function()
+  support.on_cpu("a list may have no gap, and no option inside it", function()
+    local x = tide.ones {1, 1}
+    fails(function() tide.cat {x, x, dim = 2} end, "cat: ", "'dim'")
+    fails(function() tide.stack {x, x, dim = 2} end, "stack: ", "'dim'")
+    fails(function() tide.tensor {1, 2, dtype = "f64"} end, "tensor: ", "'dtype'")
+    fails(function() tide.tensor {{1}, {2, [3] = 3}} end, "tensor: ", "no gaps")
+    fails(function() tide.tensor {1, nil, 3} end, "tensor: ")
+  end)
+
+  support.on_cpu("x must be a tensor", function()
+    fails(function() tide.flip(3) end, "flip: x must be a tensor, got 3")
+    fails(function() tide.slice({}, 1) end, "slice: x must be a tensor, got a table")
   end)
 end)

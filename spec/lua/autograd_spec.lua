@@ -113,6 +113,19 @@ describe("gradients of writes in place", function()
 end)
 
 describe("grad", function()
+  support.on_both("gives results that can be written to without changing the caller's grads", function()
+    local x, y, seed = leaf {1, 1}, leaf {1, 1}, tide.ones {2}
+    local grads = tide.grad(x + y, {x, y}, {grads = seed})
+    grads[1]:mul_(5)
+    assert.same({{1, 1}, {1, 1}}, {grads[2]:totable(), seed:totable()})
+    assert.same({5, 5}, tide.grad(x:sum(), x):mul_(5):totable())
+  end)
+
+  support.on_both("does not copy a gradient that two inputs share", function()
+    local x, y = leaf {1, 1}, leaf {1, 1}
+    assert.is_true(require("tide.native").shares_storage(unpack(tide.grad((x + y):exp():sum(), {x, y}))))
+  end)
+
   support.on_both("gives gradients of leaves and inner tensors, and leaves .grad alone", function()
     local x, unused = leaf {1, 2}, leaf {{5}}
     local inner = x * 3
@@ -209,5 +222,11 @@ describe("no_grad", function()
     end)
     assert.same({false, true, false}, {resume(), recording(), resume()})
     assert.is_true(tide.no_grad(coroutine.wrap(recording)))
+  end)
+
+  support.on_cpu("refuses a table that cannot be called, as its kin do", function()
+    for _, name in ipairs {"no_grad", "with_grad", "gradcheck", "capture"} do
+      support.fails(function() tide[name] {} end, name .. ": fn must be a module or a function, got a table")
+    end
   end)
 end)

@@ -56,6 +56,12 @@ describe("layers", function()
     support.near(layer(x)[1], layer.out(tide.cat(heads, 2)), 1e-4)
   end)
 
+  support.on_both("Attention passes on the results that are asked for", function()
+    local layer, x = nn.Attention {width = 8, heads = 2, dropout = 0.5}, tide.randn {1, 3, 8}
+    local _, lse, mask = layer(x, {return_lse = true, return_mask = true})
+    assert.same({{1, 2, 3}, {1, 2, 3, 3}, 1}, {lse:shape(), mask:shape(), select("#", layer(x))})
+  end)
+
   support.on_both("MLP and Sequential call their parts in turn", function()
     local mlp = holding(nn.MLP {width = 1, hidden = 2, activation = "relu", bias = false},
       {["up.weight"] = {{1}, {-1}}, ["down.weight"] = {{2, 3}}})
@@ -77,6 +83,8 @@ describe("layers", function()
   end)
 
   support.on_cpu("refuse bad arguments", function()
+    support.fails(function() nn.Sequential {tide.neg, last = tide.neg} end, "must be a list", "'last'")
+    support.fails(function() nn.Linear(1, 1).parameters() end, "parameters: self must be a module, got nil", "colon")
     support.fails(function() nn.Linear(0, 2) end, "Linear: inputs must be an integer of at least 1")
     support.fails(function() nn.Attention {width = 10, heads = 3} end, "a multiple of the 3 heads")
     support.fails(function() nn.Attention {width = 8, heads = 2, casual = true} end, "casual", "causal")
@@ -122,6 +130,24 @@ describe("a module", function()
     assert.same({1, 2}, {layer.weight:item(), layer.bias:item()})
     layer:load_state({weight = weight, gain = weight}, {strict = false})
     assert.same({5, 2}, {layer.weight:item(), layer.bias:item()})
+  end)
+
+  support.on_both("refuses different values for tied names", function()
+    local layer, values = holding(nn.Linear(1, 1), {weight = {{1}}, bias = {2}}), tide.tensor {{0 / 0}}
+    for _, twin in ipairs {layer.weight, layer.weight:detach()} do
+      layer.twin = twin
+      support.fails(function() layer:load_state {bias = values[1], twin = values, weight = tide.ones {1, 1}} end,
+        "twin and weight are tied")
+      assert.same({1, 2}, {layer.weight:item(), layer.bias:item()})
+    end
+    layer:load_state {bias = values[1], twin = values, weight = values:clone()}
+    assert.is_true(layer.weight:isnan():item())
+  end)
+
+  support.on_both("loads from its own tensors under other names", function()
+    local layer = holding(nn.Linear(1, 1), {weight = {{1}}, bias = {2}})
+    layer:load_state {weight = layer.bias:unsqueeze(1), bias = layer.weight[1]}
+    assert.same({2, 1}, {layer.weight:item(), layer.bias:item()})
   end)
 
   support.on_both("converts in place, sparing f32 parameters and integers", function()

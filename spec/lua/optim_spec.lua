@@ -163,10 +163,35 @@ describe("optimisers", function()
     support.fails(function() resumed:load_state {} end, "bias.first must be a tensor")
   end)
 
+  support.on_both("take a new lr by assignment, and no other setting", function()
+    local x = leaf {1}
+    local optimizer = optim.SGD({x}, {lr = 1})
+    x:sum():backward()
+    optimizer:step()
+    optimizer.lr = 0.25
+    optimizer:step()
+    assert.same({0.25, -0.25}, {optimizer.lr, x:item()})
+    support.fails(function() optimizer.lr = -1 end, "lr must be")
+    support.fails(function() optimizer.momentum = 0.9 end, "SGD: cannot set 'momentum'")
+  end)
+
+  support.on_both("pass over an empty group", function()
+    for _, name in ipairs {"SGD", "AdamW"} do
+      local x = leaf {1}
+      local optimizer = optim[name]({{parameters = {}}, {parameters = {x}}}, {lr = 0.5, weight_decay = 0})
+      x:sum():backward()
+      optimizer:step()
+      assert.near(0.5, x:item(), 1e-6)
+      support.fails(function() optim[name] {{parameters = {}}} end, "one or more tensors")
+    end
+  end)
+
   support.on_cpu("refuse bad arguments", function()
     local x = leaf {1}
     support.fails(function() optim.SGD {} end, "one or more tensors")
     support.fails(function() optim.SGD {x * 2} end, "parameter 1", "requires_grad")
+    support.fails(function() optim.SGD {x, lr = 5} end, "must be a list", "'lr'")
+    support.fails(function() optim.SGD {x}.step() end, "step: self must be an optimiser, got nil", "colon")
     support.fails(function() optim.SGD {x, x} end, "only once")
     support.fails(function() optim.AdamW({x}, {betas = {0.9, 1}}) end, "beta 2")
     support.fails(function() optim.AdamW({x}, {weight_decy = 1}) end, "weight_decay")

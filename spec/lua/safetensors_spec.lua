@@ -100,4 +100,23 @@ describe("safetensors", function()
     assert.same({1, 2}, tide.load(path).w:totable())
     assert.equal(path .. "\n", (support.shell("ls " .. path .. "*")))
   end)
+
+  support.on_cpu("keeps the mode of a file that it replaces", function()
+    for _, mode in ipairs {"600", "664"} do
+      local path = support.temporary_file()
+      support.shell(("chmod %s %s"):format(mode, path))
+      tide.save(path, {})
+      assert.equal(mode .. "\n", (support.shell("stat -c %a " .. path)))
+    end
+  end)
+
+  support.on_cpu("changes nothing in a dry run", function()
+    local path = support.temporary_file "old"
+    tide.save(path, {w = tide.ones {1}}, {dry_run = true})
+    assert.same({"old", path .. "\n"}, {support.read_file(path), (support.shell("ls " .. path .. "*"))})
+  end)
+
+  support.on_cpu("refuses a dtype for a device", function()
+    support.fails(function() tide.load(file_of(HEADER), {device = "bf16"}) end, "load: device must be", "'bf16'")
+  end)
 end)

@@ -58,6 +58,15 @@ describe("the command line", function()
     end
   end)
 
+  support.on_cpu("says how to compare a tensor with a number, at the prompt too", function()
+    fails("$TIDE --device cpu -e 'print(tide.ones {1} < 2)'", "userdata with number; .*:lt.*:item%(%)")
+    fails("echo 'tide.ones {1} > 2' | $TIDE --device cpu", "number with userdata; .*:lt.*:item%(%)")
+  end)
+
+  support.on_cpu("refuses to sleep for a negative time", function()
+    support.fails(function() tide.sleep(-1) end, "sleep: seconds must be a number from 0", "got -1")
+  end)
+
   support.on_gpu("reports a kernel's error that the script never waited for", function()
     fails("$TIDE --device cuda -e 'tide.embedding(tide.arange(11), tide.ones {10, 4})'", "embedding")
   end)

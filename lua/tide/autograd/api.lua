@@ -63,8 +63,22 @@ function ops.register_hook(x, hook)
   end
 end
 
+---@param grad tide.Tensor
+---@param seeds tide.Tensor[] the caller's
+---@return tide.Tensor # a copy, if a write to it would be refused or would reach a seed
+local function writable(grad, seeds)
+  local borrowed = false
+  for dim, stride in ipairs(grad:strides()) do
+    borrowed = borrowed or stride == 0 and grad:size(dim) > 1
+  end
+  for _, seed in pairs(seeds) do
+    borrowed = borrowed or is_tensor(seed) and native.shares_storage(grad, seed)
+  end
+  return borrowed and kernels.clone(grad) or grad
+end
+
 ---The gradients of the outputs' sum, with no `.grad` changed. Each has its input's dtype, and is zero for an input
----that they do not depend on.
+---that they do not depend on. Results may share memory with each other, but never with `grads`.
 ---@param outputs tide.Tensor|tide.Tensor[]
 ---@param inputs tide.Tensor|tide.Tensor[]
 ---@param options? {grads: (tide.Tensor|tide.Tensor[])?, retain: boolean?} `grads` are the outputs' own gradients
@@ -80,7 +94,7 @@ function functions.grad(outputs, inputs, options)
   local roots, seeds = as_list("grad", "outputs", outputs), as_list("grad", "grads", options.grads or {})
   engine.run("grad", roots, seeds, options.retain, wanted)
   for i, node in ipairs(nodes) do
-    grads[i] = wanted[node] == true and strided.zeros(list[i]:shape(), list[i]) or wanted[node]
+    grads[i] = wanted[node] == true and strided.zeros(list[i]:shape(), list[i]) or writable(wanted[node], seeds)
   end
   return is_tensor(inputs) and grads[1] or grads
 end
@@ -90,7 +104,7 @@ end
 ---@param ... any its arguments
 ---@return any ... its results
 function functions.no_grad(fn, ...)
-  check.that(type(fn) == "function" or type(fn) == "table", "no_grad", "fn", "a function", fn)
+  check.callable("no_grad", "fn", fn)
   return autograd.with_mode(false, fn, ...)
 end
 
@@ -99,7 +113,7 @@ end
 ---@param ... any its arguments
 ---@return any ... its results
 function functions.with_grad(fn, ...)
-  check.that(type(fn) == "function" or type(fn) == "table", "with_grad", "fn", "a function", fn)
+  check.callable("with_grad", "fn", fn)
   return autograd.with_mode(true, fn, ...)
 end
 
@@ -194,7 +208,7 @@ end
 ---@return boolean ok
 ---@return string? # the first disagreement
 function functions.gradcheck(fn, inputs, options)
-  check.that(type(fn) == "function" or type(fn) == "table", "gradcheck", "fn", "a function", fn)
+  check.callable("gradcheck", "fn", fn)
   options = gradcheck_options("gradcheck", options)
   local eps, atol, rtol = options.eps or 1e-6, options.atol or 1e-6, options.rtol or 1e-4
   local arguments, checked, positions = {unpack(as_list("gradcheck", "inputs", inputs))}, {}, {}

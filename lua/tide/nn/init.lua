@@ -142,6 +142,7 @@ end
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param options? tide.AttentionOptions such as a mask or offsets
 ---@return tide.Tensor # of x's shape
+---@return tide.Tensor ... the log-sum-exp and the mask, those that are asked for
 function nn.Attention:forward(x, options)
   local qkv = self.qkv(x)
   local shape = qkv:shape()
@@ -149,7 +150,8 @@ function nn.Attention:forward(x, options)
   local q, k, v = unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
   local dropout = self.training and self.dropout or nil
   options = overridden({causal = self.causal, window = self.window, dropout = dropout}, options)
-  return self.out(tide.attention(q, k, v, options):flatten(-2))
+  local results = {tide.attention(q, k, v, options)}
+  return self.out(results[1]:flatten(-2)), unpack(results, 2)
 end
 
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
@@ -198,10 +200,8 @@ function nn.Sequential:init(...)
   local first = ...
   local layers = select("#", ...) == 1 and type(first) == "table" and not getmetatable(first) and first or {...}
   for i = 1, table.maxn(layers) do
-    local layer = layers[i]
-    local callable = type(layer) == "function" or type(layer) == "table" and (getmetatable(layer) or {}).__call
-    check.that(callable, "Sequential", "layer " .. i, "a module or a function", layer)
-    self[i] = layer
+    check.callable("Sequential", "layer " .. i, layers[i])
+    self[i] = layers[i]
   end
   check.list("Sequential", "layers", layers)
 end

@@ -4,6 +4,7 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local create = require "tide.ops.create"
 local dtypes = require "tide.dtypes"
+local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
 local watch = require "tide.watch"
 
@@ -51,7 +52,6 @@ local function members(root)
     end
     ancestors[holder] = nil
   end
-  check.that(is_module(root), "module", "self", "a module (methods take a colon)", root)
   walk(root, "")
   table.sort(found, function(a, b)
     return a.name < b.name
@@ -110,17 +110,18 @@ end
 ---@return tide.Module self
 function Module:load_state(tensors, options)
   check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
-  local strict, known, sources = load_options("load_state", options).strict ~= false, {}, {}
+  local strict, known, covered, copies = load_options("load_state", options).strict ~= false, {}, {}, {}
   for _, member in ipairs(members(self)) do
     local target, source = member.value, tensors[member.name]
     if native.is_tensor(target) and source ~= nil then
       local fits = native.is_tensor(source) and native.same_shape(source, target)
       check.that(fits, "load_state", member.name, "a tensor of shape " .. check.shape_text(target:shape()), source)
-      known[member.name], sources[target] = true, sources[target] or source
+      known[member.name], covered[target] = true, true
+      copies[#copies + 1] = {name = member.name, target = target, source = source}
     end
   end
   for name, tensor in each(self, native.is_tensor) do
-    if strict and not sources[tensor] then
+    if strict and not covered[tensor] then
       check.fail("load_state: %s is missing", name)
     end
   end
@@ -129,9 +130,7 @@ function Module:load_state(tensors, options)
       check.fail("load_state: %s has no tensor named %s", self.class_name, name)
     end
   end
-  for target, source in pairs(sources) do
-    native.kernels.copy(source:detach():to(target:device()), target)
-  end
+  in_place.load_together(copies)
   return self
 end
 
@@ -170,6 +169,8 @@ end
 function Module:eval()
   return self:train(false)
 end
+
+check.methods(Module --[[@as table]], "a module", is_module)
 
 ---Makes the module. A class defines its own.
 function Module.init() end

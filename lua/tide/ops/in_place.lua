@@ -107,4 +107,42 @@ function ops.masked_fill_(x, mask, value)
   return (ops.copy_(x, x:masked_fill(mask, value)))
 end
 
-return {ops = ops}
+---@param x tide.Tensor
+---@return string # equal for handles on the same elements
+local function place_of(x)
+  return native.storage_id(x) .. "+" .. native.offset(x) .. check.shape_text(x:shape()) .. check.shape_text(x:strides())
+end
+
+---@param a tide.Tensor
+---@param b tide.Tensor
+---@return boolean
+local function same_values(a, b)
+  b = b:to(a:device())
+  return place_of(a) == place_of(b) or a:eq(b):logical_or(a:isnan():logical_and(b:isnan())):all():item()
+end
+
+---Makes the copies of a `load_state` as if all at once. Targets that are tied must be given the same values.
+---@param copies {name: string, target: tide.Tensor, source: tide.Tensor}[]
+local function load_together(copies)
+  local by_place, written = {}, {}
+  for _, copy in ipairs(copies) do
+    local place = place_of(copy.target)
+    local first = by_place[place] or copy
+    if not same_values(first.source:detach(), copy.source:detach()) then
+      check.fail("load_state: %s and %s are tied, but are given different values", first.name, copy.name)
+    end
+    by_place[place], written[native.storage_id(copy.target)] = first, true
+  end
+  for place, copy in pairs(by_place) do
+    if written[native.storage_id(copy.source)] and place_of(copy.source) ~= place then
+      copy.source = kernels.clone(copy.source)
+    end
+  end
+  for _, copy in ipairs(copies) do
+    if by_place[place_of(copy.target)] == copy then
+      kernels.copy(copy.source:detach():to(copy.target:device()), copy.target)
+    end
+  end
+end
+
+return {ops = ops, load_together = load_together}

@@ -51,10 +51,11 @@ end
 ---`result[i][j] = x[i][index[i][j]]` for dim 2, and likewise for others.
 ---@param x tide.Tensor
 ---@param dim integer
----@param index tide.Tensor of the result's shape
+---@param index tide.Index of the result's shape
 ---@return tide.Tensor
 function ops.gather(x, dim, index)
-  return record_read("gather", kernels.gather(x, dim, index), x, dim, index, kernels.scatter)
+  local ids = as_index(index, x)
+  return record_read("gather", kernels.gather(x, dim, ids), x, dim, ids, kernels.scatter)
 end
 
 ---@param x tide.Tensor
@@ -126,6 +127,7 @@ end
 ---@param dim? integer by default 1
 ---@return tide.Tensor # a copy, with that dimension reversed
 function ops.flip(x, dim)
+  check.tensor("flip", "x", x)
   local size = x:size(native.dimension(x, dim or 1, "flip"))
   return (ops.index_select(x, dim or 1, counting(size, x, size - 1, -1)))
 end

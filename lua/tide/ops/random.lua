@@ -74,12 +74,14 @@ function functions.randint(low, high, shape, options)
 end
 
 ---@param count integer
----@param options? {device: tide.Device?, generator: tide.Generator?}
+---@param options? tide.RandomOptions
 ---@return tide.Tensor # i64: 0 to count - 1 in a random order
 function functions.randperm(count, options)
   options = create_options("randperm", options)
   local keys = drawn("rand", {count}, {device = options.device, generator = options.generator}, "f64")
-  return (keys:argsort():to(options.dtype or "i64"))
+  local order = keys:argsort():to(options.dtype or "i64")
+  autograd.set_requires_grad(order, options.requires_grad or false)
+  return order
 end
 
 ---@param node tide.Node

@@ -107,6 +107,7 @@ end
 ---@param step? integer
 ---@return tide.Tensor # empty if last comes before first
 function ops.slice(x, dim, first, last, step)
+  check.tensor("slice", "x", x)
   local size = x:size(dimension(x, dim, "slice"))
   first = check.integer("slice", "first", first or 1)
   last = check.integer("slice", "last", last or -1)
