@@ -11,12 +11,26 @@ local VALIDATION_BATCHES, SAMPLE_LENGTH = on_gpu and 200 or 20, 300
 
 local parser = require("argparse")("tide examples/train_gpt.lua", "Trains a character-level GPT.")
 parser:argument("text", "A UTF-8 file. By default, tide's own docs and sources."):args("?")
-for _, name in ipairs {"layers", "heads", "width", "context", "batch", "dropout", "steps", "lr"} do
-  parser:option("--" .. name, nil, tostring(defaults[name]), tonumber)
+local function number_flag(name, default, expected, accepts)
+  parser:option("--" .. name, nil, tostring(default), function(word)
+    local value = tonumber(word)
+    if value and value >= 0 and value <= 2 ^ 53 and accepts(value) then
+      return value
+    end
+    return nil, ("--%s must be %s, got '%s'"):format(name, expected, word)
+  end)
 end
-parser:option("--seed", nil, "1", tonumber)
+for _, name in ipairs {"layers", "heads", "width", "context", "batch", "steps"} do
+  number_flag(name, defaults[name], "an integer of at least 1", function(n) return n >= 1 and n % 1 == 0 end)
+end
+number_flag("dropout", defaults.dropout, "from 0 to 1", function(p) return p <= 1 end)
+number_flag("lr", defaults.lr, "above 0", function(lr) return lr > 0 end)
+number_flag("seed", 1, "an integer of at least 0", function(n) return n % 1 == 0 end)
 parser:option("--out", "Where the best weights go.", "gpt.safetensors")
 local args = parser:parse()
+if args.width % args.heads ~= 0 then
+  parser:error(("--width must be a multiple of --heads, got %d and %d"):format(args.width, args.heads))
+end
 
 local function project_files()
   local root = (arg[0]:match("^(.*)/") or ".") .. "/.."
@@ -34,7 +48,10 @@ end
 
 tide.seed(args.seed)
 local text = tide.data.text(args.text or project_files())
-text:batch("validation", args.batch, args.context) -- a text that is too short fails now, not at the first evaluation
+local shortest = math.min(#text.train, #text.validation)
+if shortest <= args.context then
+  parser:error(("the text is too short for --context %d: it holds out %d characters"):format(args.context, shortest))
+end
 
 local config = {
   vocab = #text.alphabet, context = args.context, layers = args.layers, heads = args.heads, width = args.width,
@@ -94,14 +111,19 @@ local function evaluating(fn)
   return result
 end
 
-local function save(step)
+local function save(step, dry_run)
   local metadata = {
     format = "tide char gpt", version = "1", step = tostring(step), alphabet = table.concat(text.alphabet),
   }
   for name, value in pairs(config) do
     metadata[name] = tostring(value)
   end
-  tide.save(args.out, model:state(), {metadata = metadata})
+  tide.save(args.out, model:state(), {metadata = metadata, dry_run = dry_run})
+end
+
+local writable, problem = pcall(save, 0, true)
+if not writable then
+  parser:error("--out: " .. tostring(problem):gsub("^.-save: ", ""))
 end
 
 local device = on_gpu and tide.gpu().name or "the CPU"

@@ -1,14 +1,58 @@
 -- Times the benchmark cases that match a pattern, and prints case, pass, "tide" and milliseconds:
---   tide examples/bench/ops.lua [PATTERN] [--cases FILE]
+--   tide examples/bench/ops.lua [PATTERN] [--cases FILE] [--case CASE] [--family mma]
 -- A case is a line such as `attention B=4 L=4096 H=16 D=128 causal=1`. docs/performance.md gives the method.
 local tide = require "tide"
 
 local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops and whole training steps.")
 parser:argument("pattern", "Plain text that a case must contain; separate alternatives with |.", "")
-local folder = arg[0]:match("^(.*)/") or "."
-parser:option("--cases", "A file with one case on each line.", folder .. "/../../../shared/yardstick/cases.txt")
-parser:option("--case", "A case to time instead of those in the file."):count("*")
+parser:option("--cases", "A file with one case on each line, to time instead of the standard ones.")
+parser:option("--case", "A case to time instead of the standard ones or the file's."):count("*")
+parser:option("--family", "The attention kernels that every case uses."):choices {"best", "mma"}
 local args = parser:parse()
+
+if args.family then -- here, so that it also reaches the layers of a model
+  local attention = tide.attention
+  rawset(tide, "attention", function(q, k, v, options)
+    options.family = args.family
+    return attention(q, k, v, options)
+  end)
+end
+
+local function standard_cases()
+  local cases = {}
+  local function add(format, ...)
+    cases[#cases + 1] = format:format(...)
+  end
+  for _, size in ipairs {64, 128} do -- 16,384 tokens of width 2,048
+    for _, mask in ipairs {"", " causal=1"} do
+      for _, length in ipairs {1024, 4096, 16384} do
+        add("attention B=%d L=%d H=%d D=%d%s", 16384 / length, length, 2048 / size, size, mask)
+      end
+    end
+  end
+  for _, causal in ipairs {
+    {4, 4096, "H=8 D=256", ""}, {2, 8192, "H=32 Hkv=8 D=128", ""}, {16, 1024, "H=32 D=64", " dropout=0.1"},
+    {1, 16384, "H=16 D=128", " window=1024"}, {1, 32768, "H=16 D=128", " documents=24"},
+  } do
+    add("attention B=%d L=%d %s causal=1%s", unpack(causal))
+  end
+  for _, other in ipairs {{8, "bias=1"}, {4, "causal=1 dtype=f32"}} do
+    add("attention B=%d L=2048 H=16 D=64 %s", unpack(other))
+  end
+  add("attention B=8 Lq=1 L=%d H=32 Hkv=8 D=128 only=fwd", 2 ^ 15)
+  for _, shape in ipairs {{2 ^ 17, 768}, {2 ^ 15, 4096}} do
+    add("add_norm rows=%d C=%d kind=layer dropout=0.1 residual=f32", unpack(shape))
+  end
+  for _, width in ipairs {4096, 8192} do
+    add("add_norm rows=%d C=%d kind=rms residual=bf16", 2 ^ 27 / width, width)
+  end
+  add("cross_entropy rows=%d C=50304", 2 ^ 14)
+  for _, model in ipairs {{12, 50304, 32, 1024, ""}, {6, 65, 64, 256, " dropout=0.2"}} do
+    local layers = model[1]
+    add("train layers=%d H=%d C=%d vocab=%d B=%d L=%d%s", layers, layers, 64 * layers, unpack(model, 2))
+  end
+  return cases
+end
 
 -- The median of seven batches of about 20 ms, each after a pause that lets the card cool.
 local function milliseconds(run)
@@ -57,7 +101,7 @@ function operators.attention(c)
     return randn(c, batch and {batch, length, count, c.D} or {length, count, c.D})
   end
   local q, k, v = heads(c.Lq or c.L, c.H), heads(c.L, c.Hkv or c.H), heads(c.L, c.Hkv or c.H)
-  options.bias = c.bias and randn(c, {1, c.H, c.L, c.L})
+  options.bias = c.bias == 1 and randn(c, {1, c.H, c.Lq or c.L, c.L}) or nil
   return {q, k, v, options.bias}, function()
     return tide.attention(q, k, v, options)
   end
@@ -117,11 +161,35 @@ local function time_training(name, c)
   print(("# %s: tide: peak %.2f GiB, %.2f GiB reserved"):format(name, peak, reserved))
 end
 
-local function time_case(name)
-  local op, case = name:match("^%S+"), {}
-  for key, value in name:gmatch("(%S+)=(%S+)") do
-    case[key] = tonumber(value) or value
+local KEYS = {
+  attention = {needed = "B L H D", optional = "Lq Hkv causal dropout window documents bias family dtype only"},
+  add_norm = {needed = "rows C", optional = "kind dropout residual dtype only"},
+  cross_entropy = {needed = "rows C", optional = "dtype only"},
+  train = {needed = "layers H C vocab B L", optional = "dropout dtype"},
+}
+local TAKES_WORD = {dtype = true, family = true, kind = true, only = true, residual = true}
+
+local function parse_case(name)
+  local op, settings = name:match("^%s*(%S*)(.*)")
+  local keys, case = KEYS[op], {}
+  local function must(ok, problem, ...)
+    return ok or parser:error(("case '%s': " .. problem):format(name, ...))
   end
+  for word in (keys and settings or ""):gmatch("%S+") do
+    local key, value = word:match("^([^=]*)=?(.*)")
+    local known = keys.needed .. " " .. keys.optional
+    must((" " .. known .. " "):find(" " .. key .. " ", 1, true), "unknown key '%s'; %s takes %s", key, op, known)
+    case[key] = TAKES_WORD[key] and value or tonumber(value)
+    must(case[key], "%s must be a number, got '%s'", key, value)
+  end
+  for key in (keys and keys.needed or ""):gmatch("%S+") do
+    must(case[key], "%s is missing", key)
+  end
+  must((case.only or "fwd") == "fwd", "only must be fwd, got '%s'", case.only)
+  return {name, op, case}
+end
+
+local function time_case(name, op, case)
   tide.trim_memory()
   if op == "train" then
     time_training(name, case)
@@ -144,7 +212,7 @@ end
 local function cases_in(path)
   local file, cases = io.open(path), {}
   if not file then
-    return parser:error(("cannot read %s; name a file with --cases, or give a --case"):format(path))
+    return parser:error(("--cases: cannot read %s"):format(path))
   end
   for line in file:read("*a"):gsub("^\239\187\191", ""):gmatch("[^\r\n]+") do
     if line:find("^%s*[^#%s]") then -- neither blank nor a comment
@@ -154,14 +222,15 @@ local function cases_in(path)
   return cases
 end
 
-local cases, timed = args.case[1] and args.case or cases_in(args.cases), 0
-print(("# %s, tide %s"):format(tide.default_device() == "cuda" and tide.gpu().name or "CPU", tide.version))
-for _, name in ipairs(cases) do
-  if matches(name) then
-    time_case(name)
-    timed = timed + 1
-  end
+local chosen = {}
+for _, name in ipairs(args.case[1] and args.case or args.cases and cases_in(args.cases) or standard_cases()) do
+  chosen[#chosen + 1] = matches(name) and parse_case(name) or nil
 end
-if timed == 0 then
+if not chosen[1] then
   parser:error(("no case contains '%s'"):format(args.pattern))
+end
+local device = tide.default_device() == "cuda" and tide.gpu().name or "CPU"
+print(("# %s, tide %s%s"):format(device, tide.version, args.family and ", family " .. args.family or ""))
+for _, case in ipairs(chosen) do
+  time_case(unpack(case))
 end

@@ -29,4 +29,28 @@ describe("examples/bench/ops.lua", function()
     assert.matches("no case contains 'conv'", (select(2, bench("conv --cases " .. path))))
     assert.matches("cannot read spec/missing.txt", (select(2, bench "--cases spec/missing.txt")))
   end)
+
+  support.on_cpu("has cases of its own", function()
+    local _, output = bench "conv"
+    assert.matches("no case contains 'conv'", output)
+  end)
+
+  support.on_cpu("names a bad key before it times anything", function()
+    for case, message in pairs {
+      [ATTENTION .. " casual=1"] = "unknown key 'casual'", ["cross_entropy rows=4"] = "C is missing",
+      [LOSS .. " rows=many"] = "rows must be a number", [LOSS .. " only=bwd"] = "only must be fwd",
+    } do
+      local rows, output, status = bench(("--case '%s' --case '%s'"):format(LOSS, case))
+      assert.matches(message, output, 1, true)
+      assert.same({{}, 1}, {rows, status})
+    end
+  end)
+
+  support.on_cpu("gives --family to every attention", function()
+    local spy = "local attention = tide.attention; function tide.attention(q, k, v, o) "
+      .. "assert(o.family == 'mma'); return attention(q, k, v, o) end"
+    local command = [[$TIDE --device cpu -e "%s" examples/bench/ops.lua --family mma --case '%s' --case '%s']]
+    local output, status = support.shell(command:format(spy, ATTENTION, TRAIN))
+    assert.equal(0, status, output)
+  end)
 end)

@@ -45,11 +45,19 @@ describe("examples/train_gpt.lua", function()
   support.on_cpu("names a flag with a bad value", function()
     local path = support.temporary_file(TEXT)
     for flags, message in pairs {
-      ["--steps many"] = "many", ["--steps 0"] = "steps must be", ["--heads 5"] = "5 heads",
-      ["--layers 1.5"] = "layers must be", ["--lr=-1"] = "lr must be", ["--dropout 2"] = "dropout must be",
-      ["--batch 0"] = "batch", ["--stpes 3"] = "--steps",
+      ["--steps many"] = "--steps must be", ["--heads 5"] = "multiple of --heads", ["--seed 0.5"] = "--seed must be",
+      ["--layers 1.5"] = "--layers must be", ["--lr=-1"] = "--lr must be", ["--dropout 2"] = "--dropout must be",
+      ["--batch 0"] = "--batch must be", ["--context 999"] = "short for --context", ["--stpes 3"] = "mean '--steps'",
     } do
       refuses(path, flags, message)
+    end
+  end)
+
+  support.on_cpu("finds that it cannot save before it trains", function()
+    for _, out in ipairs {"spec/missing/gpt.safetensors", "spec"} do
+      local output, status = train("cpu", support.temporary_file(TEXT), out)
+      assert.matches("--out: cannot write " .. out, output, 1, true)
+      assert.same({1, nil}, {status, output:match "Training"})
     end
   end)
 end)
