@@ -54,7 +54,8 @@ void tide_launch(const tide_kernel *kernel, const void *params);
 
 // Describes five dimensions of 16-bit elements to Hopper's copy engine, which then moves boxes of 64 x `box_rows` into
 // shared memory with the 128-byte swizzle, and gives zeros for what lies outside. The first dimension is dense.
-void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4], int box_rows);
+void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4],
+                             int box_rows);
 
 // Row-major c = a b + bias, or c += a b. A matrix that is `transposed` is stored with its columns dense.
 typedef struct {

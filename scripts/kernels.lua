@@ -35,7 +35,15 @@ for _, case in ipairs(norms) do
   both_ways(y + sum)
 end
 
-local ids = tide.randint(0, 65, {4096})
+attention("bf16", 256, {causal = true})
+attention("bf16", 64, {bias = randn({4096, 4096}, "bf16")})
+both_ways(randn({2, 64, 32, 128}, "bf16"):rotary():rotary {interleaved = true, size = 64})
+for _, rows in ipairs {1, 64} do
+  local chunk = tide.zeros({2, rows, 8, 128}, {dtype = "bf16"})
+  tide.KVCache {batch = 2, capacity = 64, heads = 8, size = 128, dtype = "bf16"}:append(chunk, chunk)
+end
+
+local ids =  tide.randint(0, 65, {4096})
 for _, case in ipairs {{65, "f32"}, {50257, "bf16"}} do
   both_ways(tide.cross_entropy(randn({4096, case[1]}, case[2]), ids))
 end

@@ -145,7 +145,8 @@ static void read_score_options(const attention_args *a, attention_job *job) {
 
 static attention_job start_job(const attention_args *a) {
   check_heads(a);
-  if (a->splits < 0 || a->splits > 1024) tide_fail("splits must be from 1 to 1024, or 0 to choose, got %" PRId64, a->splits);
+  if (a->splits < 0 || a->splits > 1024)
+    tide_fail("splits must be from 1 to 1024, or 0 to choose, got %" PRId64, a->splits);
   attention_job job = {laid_out(a->q),
                        laid_out(a->k),
                        laid_out(a->v),
@@ -176,10 +177,17 @@ attention_params attention_params_of(const attention_job *job) {
   attention_params p = job->params;
   p.q = rows_of(&job->q), p.k = rows_of(&job->k), p.v = rows_of(&job->v), p.out = rows_of(&job->out);
   p.dq = rows_of(&job->dq), p.dk = rows_of(&job->dk), p.dv = rows_of(&job->dv), p.grad = rows_of(&job->grad);
-  p.bias = grid_of(&job->bias), p.mask = grid_of(&job->mask);
+  p.bias = grid_of(&job->bias), p.mask = grid_of(&job->mask), p.mask_cells = grid_of(&job->mask_cells);
   p.bias_grad = grid_of(&job->bias_grad), p.alibi = grid_of(&job->alibi);
   p.statistics = job->statistics.data, p.lse = job->lse.data, p.lse_grad = job->lse_grad.data;
   return p;
+}
+
+static void run(attention_job *job) {
+  if (job->q.device == TIDE_CUDA)
+    tide_attention_gpu(job);
+  else
+    tide_attention_cpu(job);
 }
 
 // Gives the output, the statistics for backward and, if asked, the log-sum-exp [B,H,Lq].
@@ -194,7 +202,7 @@ static void attention_forward(const attention_args *a, tide_tensor *results) {
     job.lse = tide_empty(device, real, 3, job.statistics.shape);
     results[2] = is_packed(a) ? tide_select(&job.lse, 0, 0) : job.lse;
   }
-  if (tide_count(&job.out) > 0) (device == TIDE_CUDA ? tide_attention_forward_gpu : tide_attention_cpu)(&job);
+  if (tide_count(&job.out) > 0) run(&job);
   results[0] = as_given(&job.out, a->v);
 }
 
@@ -263,7 +271,7 @@ static void attention_backward(const attention_args *a, tide_tensor *results) {
     job.dv = tide_empty_like(&job.v, job.q.dtype);
   }
   if (tide_count(&job.q) > 0 && tide_count(&job.k) > 0) {
-    (job.q.device == TIDE_CUDA ? tide_attention_backward_gpu : tide_attention_cpu)(&job);
+    run(&job);
   } else {
     tide_fill(&job.dq, 0), tide_fill(&job.dk, 0), tide_fill(&job.dv, 0);
   }

@@ -7,7 +7,7 @@
 // A checked call. Tensors have the four dimensions of params.h, and a missing one has no storage. On the GPU, heads
 // are padded to whole vectors and aligned.
 typedef struct {
-  tide_tensor q, k, v, out, grad, dq, dk, dv, bias, mask, bias_grad, alibi, statistics, lse, lse_grad;
+  tide_tensor q, k, v, out, grad, dq, dk, dv, bias, mask, mask_cells, bias_grad, alibi, statistics, lse, lse_grad;
   attention_params params; // attention_params_of fills in the tensors
   int64_t splits;          // 0 to choose
   bool deterministic, force_mma;
@@ -15,7 +15,6 @@ typedef struct {
 
 attention_params attention_params_of(const attention_job *job);
 void tide_attention_cpu(const attention_job *job); // backward if it has a gradient
-void tide_attention_forward_gpu(const attention_job *job);
-void tide_attention_backward_gpu(const attention_job *job);
+void tide_attention_gpu(attention_job *job);       // likewise
 
 #endif

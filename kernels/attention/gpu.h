@@ -10,10 +10,12 @@ tide_kernel attention_kernel(const attention_job *job, const char *source, const
 int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows);
 
 void attention_forward_mma(const attention_job *job);
-void attention_backward_mma(const attention_job *job, const attention_params *p, bool by_key);
+void attention_backward_mma(const attention_job *job, bool by_key); // by key, it adds to dq if the job has one
 
-// These do nothing and return false for a call that the mma.sync kernels must take.
+bool attention_suits_hopper(const attention_job *job);
+// These two do nothing and return false for a call that they leave to other kernels.
 bool attention_forward_hopper(const attention_job *job);
 bool attention_backward_hopper(const attention_job *job);
+void attention_passes_hopper(const attention_job *job);
 
 #endif

@@ -1,33 +1,58 @@
-// From scores and the gradients of their weights to the weights and the gradients of the scores, for both families.
+// From raw products to the weights, and from the weights' gradients to those of the products, for both families.
 #pragma once
 #include "kernels/attention/row_terms.cuh"
 #include "kernels/attention/scores.cuh"
 
+// A bit for each of this lane's scores that dropout kept. Backward is short of registers, so the draws take turns.
+template <bool KEY_ROWS, int BLOCKS>
+TIDE_SHARED uint64_t kept_bits(const attention_params &p, const attention_sequence &s, const Rows &rows,
+                               int first_column) {
+  if (!DROPOUT) return ~0ULL;
+  constexpr int PAIRS = BLOCKS < 4 ? 1 : 2;
+  tide_key key = *p.dropout.key;
+  uint64_t bits = 0;
+#pragma unroll 1
+  for (int block = BLOCKS - 2 * PAIRS; block >= 0; block -= 2 * PAIRS) {
+    uint32_t more = 0;
+    UNROLL for (int pair = 0; pair < PAIRS; pair++)
+        each_dropout_choice<KEY_ROWS>(p, key, s, rows, first_column + 8 * block + 16 * pair,
+                                      [&](int i, bool kept) { more |= kept ? 1 << (8 * pair + i) : 0; });
+    bits = bits << 16 | more;
+  }
+  return bits;
+}
+
 // On entry `scores` holds raw products, and `grads` the products of the output's gradient with the values. On return
 // they hold the kept weights, without dropout's scale, and the products' gradients, without the scores' scale.
-// terms(block, i) gives the RowTerms of that score's query, and adjust() may change the scores before they are used.
-template <bool KEY_ROWS, int BLOCKS, class Terms, class Adjust>
+//
+// terms(block, i) gives the RowTerms of that score's query. adjust() may change the scores before they are used, and
+// await_grads() comes before `grads` is first read.
+template <bool KEY_ROWS, int BLOCKS, class Terms, class Adjust, class Await>
 TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS][4], const attention_params &p,
-                               tide_key key, const attention_sequence &s, const Rows &rows, int first_column,
-                               bool at_edge, bool adds_bias_grad, Terms terms, Adjust adjust) {
+                               uint64_t kept, const attention_sequence &s, const Rows &rows, int first_column,
+                               bool at_edge, bool adds_bias_grad, Terms terms, Adjust adjust, Await await_grads) {
   float slopes[BLOCKS][4], to_log2 = score_to_log2(p), kept_scale = p.dropout.scale;
   change_scores<KEY_ROWS>(scores, slopes, p, s, rows, first_column);
   if (at_edge) hide_unreached<KEY_ROWS>(scores, p, s, rows, first_column);
   adjust();
-  auto apply = [&](int block, int i, bool kept) {
-    RowTerms t = terms(block, i);
-    float weight = fast_exp2(fmaf(scores[block][i] - t.most, to_log2, -t.log2_sum));
-    grads[block][i] =
-        weight * (DROPOUT ? fmaf(grads[block][i], kept ? kept_scale : 0, -t.mean) : grads[block][i] - t.mean);
-    scores[block][i] = kept ? weight : 0;
-  };
-  if (DROPOUT) each_dropout_choice<KEY_ROWS, BLOCKS>(p, key, s, rows, first_column, apply);
-  UNROLL for (int i = 0; i < 4 * BLOCKS && !DROPOUT; i++) apply(i / 4, i % 4, true);
-  each_score<KEY_ROWS, BLOCKS>(s, rows, first_column, [&](int block, int i, int head, int query, int key) {
-    // A clamped position was hidden, so it adds 0.
-    if (adds_bias_grad)
-      atomicAdd(static_cast<float *>(p.bias_grad.data) + attention_grid_offset(&p.bias_grad, &s, head, query, key),
-                grads[block][i]);
-    if (SOFTCAP) grads[block][i] *= slopes[block][i];
-  });
+  UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
+    RowTerms t = terms(i / 4, i % 4);
+    float &score = scores[i / 4][i % 4];
+    score = is_half<T> ? fast_exp2(fmaf(score - t.most, to_log2, -t.log2_sum))
+                       : fast_exp2((score - t.most) * to_log2) * t.over_sum;
+  }
+  await_grads();
+  UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
+    float mean = terms(i / 4, i % 4).mean, &weight = scores[i / 4][i % 4], &grad = grads[i / 4][i % 4];
+    float kept_weight = kept >> i & 1 ? weight : 0;
+    grad = DROPOUT ? fmaf(kept_weight * kept_scale, grad, -weight * mean) : weight * (grad - mean);
+    // Where one key has all the weight, the two terms cancel. In f32 their roundings would show.
+    if (!is_half<T> && terms(i / 4, i % 4).over_sum == 1 && weight > 0.5F) grad = terms(i / 4, i % 4).lse_grad;
+    weight = kept_weight;
+  }
+  if (adds_bias_grad)
+    each_place<KEY_ROWS, BLOCKS>(p.bias_grad, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
+      if (used) atomicAdd(static_cast<float *>(p.bias_grad.data) + offset, grads[block][i]);
+    });
+  UNROLL for (int i = 0; i < 4 * BLOCKS && SOFTCAP; i++) grads[i / 4][i % 4] *= slopes[i / 4][i % 4];
 }

@@ -11,7 +11,9 @@
 //   - Rows that are not used arrive as zeros. A tile with no keys to see takes one step with all of them hidden.
 #include "kernels/attention/wgmma.cuh"
 
+constexpr bool TURNS = GROUPS > 2; // two warpgroups fall into step by themselves
 constexpr int ROWS = GROUPS * GROUP_ROWS, WORK_SLOTS = 4;
+constexpr bool STAGED = Q_STAGES > 1 && DV <= D; // the output leaves through its queries' buffer
 
 struct Shared {
   Panels<ROWS, D> q[Q_STAGES];
@@ -19,6 +21,7 @@ struct Shared {
   Panels<KEYS, DV> v[STAGES];
   Ring<Q_STAGES> q_ring;
   Ring<STAGES> k_ring, v_ring;
+  Source next_values; // they are needed a step after their keys
   Work drawn;
   Work work[WORK_SLOTS]; // arrives with the queries, and outlives them by a tile
 };
@@ -27,7 +30,7 @@ static_assert(WORK_SLOTS >= Q_STAGES + 2);
 TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;
-  Source values; // they are needed a step after their keys
+  Source &values = shared.next_values;
   auto fetch_values = [&] {
     if (step == 0) return;
     Barrier &loaded = shared.v_ring.await_free(step - 1);
@@ -55,7 +58,8 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   told.arrive();
 }
 
-TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
+TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
+  const attention_params &p = h.attention;
   int strip = group * GROUP_ROWS + strip_in_group(), key = 0, left = 0;
   unsigned tile = ~0U, step = 0;
   attention_range inner;
@@ -64,7 +68,16 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
   Fragments<KEYS> weights;
   Softmax softmax, finished;
 
+  bool sending = false;
+
+  auto finish_sending = [&] {
+    if (!sending) return;
+    await_stores();
+    shared.q_ring.release(tile - 1);
+    sending = false;
+  };
   auto next_tile = [&] {
+    finish_sending();
     shared.q_ring.await_loaded(++tile);
     const Work &work = shared.work[tile % WORK_SLOTS];
     key = uniform(work.start), left = uniform(work.steps), finished = softmax, softmax = {};
@@ -86,7 +99,8 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
   auto weigh_scores = [&] {
     pin(scores);
     shared.k_ring.release(step);
-    if (--left == 0) shared.q_ring.release(tile);
+    if (--left == 0 && !STAGED) shared.q_ring.release(tile);
+    finish_sending();
     const Work &work = shared.work[tile % WORK_SLOTS];
     return weigh(scores, softmax, shrink, p, dropout_key, work.s, strip_rows(work.first + strip, work.head), key,
                  key < inner.first || key + KEYS > inner.end);
@@ -96,7 +110,11 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
     Rows rows = strip_rows(work.first + strip, work.head);
     float factor[2];
     finished.finish(p, work.s, rows, 0, factor);
-    UNROLL for (int r = 0; r < 2; r++) {
+    if (STAGED)
+      shared.q[(tile - 1) % Q_STAGES].send_strip(strip, out, factor, h.out,
+                                                 target_of(p, work.s, false, work.first + strip, work.head));
+    sending = STAGED;
+    UNROLL for (int r = 0; r < 2 && !STAGED; r++) {
       T *row = row_at<T>(p.out, work.s, work.s.q.start + rows.position[r], work.head);
       store_row(rows.position[r] < work.s.q.owned ? row : nullptr, p.value_size, out, r, factor[r]);
     }
@@ -108,16 +126,14 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
   if (TURNS) pass_turn_to((group + 1) % GROUPS);
   await_products<0>();
   weigh_scores();
-  bool fresh = true; // the weights are the first of their tile
+  bool adds = false; // the weights are not the first of their tile
   for (;;) {
     weights.take(scores);
     pin(out);
-    bool adds = !fresh;
-    step++, key += KEYS, fresh = left == 0;
-    if (fresh && !next_tile()) {
-      fresh = !adds;
-      break;
-    }
+    bool fresh = left == 0;
+    step++, key += KEYS;
+    if (fresh && !next_tile()) break;
+    step = uniform(step), tile = uniform(tile);
     start_scores();
     start_output(adds);
     if (TURNS) pass_turn_to((group + 1) % GROUPS);
@@ -127,28 +143,22 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
     await_products<0>();
     pin(out);
     shared.v_ring.release(step - 1);
-    if (fresh) store_output();
-    else if (moved) scale_rows(out, shrink);
+    if (fresh)
+      store_output();
+    else if (moved)
+      scale_rows(out, shrink);
+    adds = !fresh;
   }
-  start_output(!fresh);
+  start_output(adds);
   await_products<0>();
   pin(out);
   store_output();
+  await_stores<true>();
 }
 
 KERNEL(attention_forward, hopper_params, (GROUPS + 1) * WARPGROUP, 1) {
   extern __shared__ Shared shared[];
-  if (threadIdx.x == 0) {
-    shared->q_ring.start(4 * GROUPS), shared->k_ring.start(4 * GROUPS), shared->v_ring.start(4 * GROUPS);
-    publish_shared();
-  }
-  __syncthreads();
-  int group = warpgroup_index();
-  if (group == GROUPS) {
-    give_up_registers<GROUPS == 2 ? 40 : 32>();
-    if (threadIdx.x % WARPGROUP == 0) load(p, *shared);
-  } else {
-    claim_registers<GROUPS == 2 ? 232 : 160>();
-    compute(p.attention, *shared, group);
-  }
+  divide_roles<GROUPS>(
+      [&] { shared->q_ring.start(4 * GROUPS), shared->k_ring.start(4 * GROUPS), shared->v_ring.start(4 * GROUPS); },
+      [&] { load(p, *shared); }, [&](int group) { compute(p, *shared, group); });
 }

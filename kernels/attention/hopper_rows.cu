@@ -20,7 +20,8 @@ KERNEL(attention_prepare, hopper_params, THREADS) {
     grad[turn] = fetch<T, 8>(row_at<T>(a.grad, s, s.q.start + query, head), column);
   }
   bool used = threadIdx.x < QUERIES && tile.first + threadIdx.x < s.q.used;
-  i64 row = attention_statistic_offset(&a, &s, head, tile.first + threadIdx.x), index = query_tile_index(p, s, head, tile.first);
+  i64 row = attention_statistic_offset(&a, &s, head, tile.first + threadIdx.x),
+      index = query_tile_index(p, s, head, tile.first);
   float2 statistics = used ? static_cast<const float2 *>(a.statistics)[row] : float2{};
   UNROLL for (int block = 0; block < PANEL / 8; block++) sums_of_warp(p, index)->at[block][threadIdx.x % WARP] = {};
 
@@ -37,9 +38,10 @@ KERNEL(attention_prepare, hopper_params, THREADS) {
   bool huge = __syncthreads_or(fabsf(offset) > HUGE_EXPONENT);
   if (threadIdx.x >= QUERIES) return;
   TileTerms &terms = static_cast<TileTerms *>(p.terms)[index];
-  auto &pair = terms.pairs[threadIdx.x / 2];
-  pair.log2_sum[threadIdx.x % 2] = sees ? log2f(statistics.y) + (huge ? 0 : offset) : INFINITY;
-  pair.mean[threadIdx.x % 2] = sees ? means[threadIdx.x] - (a.lse_grad ? load_one<f32, float>(a.lse_grad, row) : 0) : 0;
+  int place = TileTerms::place(threadIdx.x);
+  terms.log2_sum[place] = sees ? log2f(statistics.y) + (huge ? 0 : offset) : INFINITY;
+  terms.mean[place] = sees ? means[threadIdx.x] - (a.lse_grad ? load_one<f32, float>(a.lse_grad, row) : 0) : 0;
+  terms.most[place] = sees ? statistics.x : 0;
   if (threadIdx.x == 0) terms.huge = huge;
 }
 
@@ -53,7 +55,8 @@ KERNEL(attention_finish, hopper_params, THREADS) {
   if (tile.first >= s.q.owned) return;
   const WarpSums *from = sums_of_warp(p, query_tile_index(p, s, head, tile.first));
   float sums[PANEL / 8][4];
-  UNROLL for (int block = 0; block < PANEL / 8; block++) load<f32>(sums[block], &from->at[block][threadIdx.x % WARP], 0);
+  UNROLL for (int block = 0; block < PANEL / 8; block++)
+      load<f32>(sums[block], &from->at[block][threadIdx.x % WARP], 0);
   UNROLL for (int r = 0; r < 2; r++) {
     int query = tile.first + square_row(group) + strip_in_group() + 8 * r + lane_row();
     T *row = query < s.q.owned ? row_at<T>(a.dq, s, s.q.start + query, head) + square_column(group) : nullptr;

@@ -4,12 +4,15 @@
 
 constexpr int QUERIES = HOPPER_BACKWARD_TILE / D;
 
-// RowTerms, two queries to a load. `most` is folded into `log2_sum`, unless the tile has a huge one.
+// RowTerms, with `most` folded into `log2_sum` unless the tile has a huge one. Of each 16 queries, the four that one
+// lane has as columns lie together.
 struct alignas(16) TileTerms {
-  struct alignas(16) {
-    float log2_sum[2], mean[2];
-  } pairs[QUERIES / 2];
+  float log2_sum[QUERIES], mean[QUERIES], most[QUERIES];
   int huge;
+
+  static TIDE_SHARED int place(int query) {
+    return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+  }
 };
 
 // A tile of dq is two squares of 64 x 64, one for each warpgroup, side by side or one above the other. A warp's sums
@@ -21,9 +24,9 @@ struct WarpSums {
 TIDE_SHARED int square_row(int group) { return D == PANEL ? group * PANEL : 0; }
 TIDE_SHARED int square_column(int group) { return D == PANEL ? 0 : group * PANEL; }
 
-TIDE_SHARED i64 query_tile_index(const hopper_params &h, const attention_sequence &s, int head, int first) {
+TIDE_SHARED int query_tile_index(const hopper_params &h, const attention_sequence &s, int head, int first) {
   unsigned earlier = PACKED ? s.q.start / QUERIES + s.index : s.index * ((h.attention.q_rows + QUERIES - 1) / QUERIES);
-  return i64(head) * h.query_tiles + earlier + first / QUERIES;
+  return head * h.query_tiles + earlier + first / QUERIES;
 }
 
 TIDE_SHARED WarpSums *sums_of_warp(const hopper_params &h, i64 tile) {

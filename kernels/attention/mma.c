@@ -1,7 +1,7 @@
 // Chooses tiles for the mma.sync kernels, which run on every card from sm_80 up.
 #include "kernels/attention/gpu.h"
 
-enum { STRIP = 16, COLUMN_UNIT = 32, ROW_PADDING_BYTES = 16, STATIC_SHARED_BYTES = 64, MAX_SPLITS = 128 };
+enum { STRIP = 16, COLUMN_UNIT = 32, ROW_PADDING_BYTES = 16, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128 };
 
 static int64_t round_up(int64_t value, int64_t unit) { return tide_ceil_div(value, unit) * unit; }
 
@@ -16,7 +16,8 @@ static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t r
   int64_t keys = tide_min(p->k_rows, (int64_t)p->left + p->right + p->q_rows),
           slots = resident * tide_gpu()->multiprocessors;
   if (job->splits) return job->splits;
-  return tide_max(1, tide_min(tide_min(slots / blocks, keys / (4 * tile_keys)), MAX_SPLITS));
+  int64_t most = tide_min(tide_min(slots / blocks, keys / (4 * tile_keys)), MAX_SPLITS);
+  return tide_power_of_two_above(most + 1) / 2 + (most == 0); // a power of two, which leaves room to spare
 }
 
 void attention_forward_mma(const attention_job *job) {
@@ -27,14 +28,16 @@ void attention_forward_mma(const attention_job *job) {
 
   // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
   int64_t group = p.heads / p.kv_heads;
-  if (p.q_offsets || dropout || p.q_rows * group > 4 * STRIP) group = 1;
-  int64_t rows = p.q_rows * group, strips = kernel.tuned && rows > 4 * STRIP && !(dropout && size > 64) ? 2 : 1;
-  int64_t warps = tide_min(4, tide_power_of_two_above(tide_ceil_div(rows, STRIP))), keys = half && warps > 1 ? 64 : 32;
+  if (p.q_offsets || dropout || p.mask_cells.head || p.q_rows * group > 4L * STRIP) group = 1;
+  int64_t rows = p.q_rows * group, strips = kernel.tuned && rows > 4L * STRIP && !(dropout && size > 64) ? 2 : 1;
+  int64_t warps = tide_min(4, tide_power_of_two_above(tide_ceil_div(rows, STRIP))), keys = half ? 64 : 32;
+  if (strips == 2 && size > 64 && tide_gpu()->architecture != 90) keys = 32; // their compilers run out of registers
+
   int64_t bytes = 0;
   for (;; *(keys > 32 ? &keys : &warps) /= 2) {
     bytes = warps * strips * STRIP * (size * tide_dtype_size(job->q.dtype) + ROW_PADDING_BYTES) +
             keys * row_pair_bytes(job, size, value_size);
-    if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes) break;
+    if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes || (keys <= 32 && warps <= 1)) break;
   }
   int64_t tile_rows = warps * strips * STRIP;
   int64_t tiles = group > 1 ? p.sequences * tide_ceil_div(rows, tile_rows) : attention_tiles(&p, false, tile_rows);
@@ -60,7 +63,8 @@ void attention_forward_mma(const attention_job *job) {
   tide_launch(&kernel, &whole);
 }
 
-void attention_backward_mma(const attention_job *job, const attention_params *p, bool by_key) {
+void attention_backward_mma(const attention_job *job, bool by_key) {
+  const attention_params params = attention_params_of(job), *p = &params;
   int64_t element = tide_dtype_size(job->q.dtype);
   int64_t size = round_up(p->head_size, COLUMN_UNIT), value_size = round_up(p->value_size, COLUMN_UNIT);
   // Wide heads have more sums than one warp has registers, so two warps take the same rows and half the columns each.
@@ -68,7 +72,8 @@ void attention_backward_mma(const attention_job *job, const attention_params *p,
   size = round_up(size, halves * COLUMN_UNIT), value_size = round_up(value_size, halves * COLUMN_UNIT);
   tide_kernel kernel = attention_kernel(job, "kernels/attention/mma_backward.cu", "attention_backward");
 
-  int64_t strips = kernel.tuned && size == 64 && !p->dropout.key ? 2 : 1, own = element == 2 && halves == 1 ? 128 : 64;
+  int64_t strips = kernel.tuned && size == 64 && !p->dropout.key && tide_gpu()->architecture < 120 ? 2 : 1,
+          own = element == 2 && halves == 1 ? 128 : 64;
   int64_t walked = element == 2 ? 64 : 32, stages = 2, bytes = 0;
   for (;; *(own > walked ? &own : walked > STRIP ? &walked : &stages) /= 2) {
     bytes = (own + stages * walked) * row_pair_bytes(job, size, value_size) +
@@ -77,7 +82,9 @@ void attention_backward_mma(const attention_job *job, const attention_params *p,
     if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes) break;
   }
   int64_t warps = own / (strips * STRIP) * halves,
-          step = tide_min(walked, kernel.tuned && strips == 1 && !p->dropout.key ? 64 : 32);
+          step = tide_min(walked,
+                          kernel.tuned && strips == 1 && !p->dropout.key && tide_gpu()->architecture <= 90 ? 64 : 32);
+
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
               TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked),
               TIDE_INT("STEP", step), TIDE_INT("STAGES", stages), TIDE_INT("BY_KEY", by_key),

@@ -7,7 +7,8 @@ constexpr int VECTOR = 16 / sizeof(T), DEPTH = 2 * VECTOR; // DEPTH: the inner s
 
 // Copies 16 bytes, or zeros without reading.
 TIDE_SHARED void copy_async(void *to, const void *from, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(real ? 16 : 0)
                : "memory");
 }
 
@@ -153,14 +154,26 @@ struct Work {
 };
 
 TIDE_SHARED Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
-  unsigned tiles = blocks / heads, per_sequence = PACKED || HAS_BIAS || MASK ? tiles : tiles / p.sequences;
+  unsigned tiles = blocks / heads, per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / p.sequences;
   return {block / (per_sequence * heads) * per_sequence + block % per_sequence, block / per_sequence % heads};
 }
 
-// The block's tile, in shared memory, where its fields take no registers from the main loop.
-TIDE_SHARED const Tile &share_tile(Tile found) {
-  __shared__ Tile tile;
-  if (threadIdx.x == 0) tile = found;
+// What a block works on.
+struct Plan {
+  attention_sequence s;
+  int first, head;
+  attention_range reach, inner; // the columns that any of its rows reach, and that all do
+};
+
+// In shared memory, where it takes no registers from the main loop. With `group`, a position has that many rows.
+TIDE_SHARED const Plan &plan_block(const attention_params &p, bool by_key, Work work, int rows, int group = 1) {
+  __shared__ Plan plan;
+  if (threadIdx.x == 0) {
+    Tile tile = find_tile(p, by_key, work.tile, rows, !by_key, group);
+    int top = tile.first / group, bottom = (tile.first + rows - 1) / group;
+    plan = {tile.s, tile.first, int(work.head) * group, reach_of_rows(p, tile.s, by_key, top, bottom),
+            common_reach(p, tile.s, by_key, top, bottom)};
+  }
   __syncthreads();
-  return tile;
+  return plan;
 }

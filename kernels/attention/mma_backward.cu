@@ -33,8 +33,9 @@ struct Shared {
 
 TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, const Shared &shared, int first,
                         int head) {
-  constexpr int M = WALKED >= 32 ? 2 : 1, COLUMNS = 32, ACROSS = D / COLUMNS;
-  float scale = p.scale;
+  constexpr int COLUMNS = 32, ACROSS = D / COLUMNS, M = WALKED / 32 * ACROSS >= WARPS ? 2 : 1;
+  int rows = s.q.used - first - lane_row();
+  float *origin = row_at<float>(p.dq, s, s.q.start + first + lane_row(), head);
   for (int piece = threadIdx.x / WARP; piece < WALKED / (16 * M) * ACROSS; piece += WARPS) {
     int top = piece / ACROSS * 16 * M, left = piece % ACROSS * COLUMNS;
     float sums[M][COLUMNS / 8][4] = {};
@@ -43,12 +44,18 @@ TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, 
     };
     multiply_columns<OWNED>(sums, grads, shared.owned.heads, 0, left);
     UNROLL for (int half = 0; half < 2 * M; half++) {
-      int query = first + top + 8 * half + lane_row();
-      float *row = row_at<float>(p.dq, s, s.q.start + query, head) + left + lane_column();
-      UNROLL for (int block = 0; block < COLUMNS / 8; block++) {
-        const float *pair = sums[half / 2][block] + half % 2 * 2;
-        if (query < s.q.used && left + 8 * block + lane_column() < p.head_size)
-          atomic_add(row + 8 * block, pair[0] * scale, pair[1] * scale);
+      float *row = origin + (top + 8 * half) * p.dq.row;
+      UNROLL for (int block = 0; block < COLUMNS / 8; block += 2) { // neighbouring lanes trade, to add four at a time
+        bool odd = threadIdx.x % 2;
+        int column = left + 8 * (block + odd) + threadIdx.x % 4 / 2 * 4;
+        float four[4];
+        UNROLL for (int c = 0; c < 2; c++) {
+          float even_block = sums[half / 2][block][half % 2 * 2 + c],
+                odd_block = sums[half / 2][block + 1][half % 2 * 2 + c];
+          float traded = __shfl_xor_sync(ALL_LANES, odd ? even_block : odd_block, 1);
+          four[c] = odd ? traded : even_block, four[2 + c] = odd ? odd_block : traded;
+        }
+        if (top + 8 * half < rows && column < p.head_size) atomic_add(row + column, four);
       }
     }
   }
@@ -56,18 +63,14 @@ TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, 
 
 KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
-  int group = p.heads / p.kv_heads, warp_row = threadIdx.x / WARP / HALVES * WARP_ROWS,
+  int group = p.heads / p.kv_heads, warp_row = uniform(threadIdx.x / WARP / HALVES * WARP_ROWS),
       half = threadIdx.x / WARP % HALVES;
   Work work = find_work(p, blockIdx.x, gridDim.x, BY_KEY ? p.kv_heads : p.heads);
-  const Tile &tile = share_tile(find_tile(p, BY_KEY, work.tile, OWNED, !BY_KEY));
-  const attention_sequence &s = tile.s;
-  const int &first = tile.first;
+  const auto &[s, first, own_head, reach, inner] = plan_block(p, BY_KEY, work, OWNED);
   const attention_span &own = BY_KEY ? s.k : s.q;
   if (first >= own.owned) return;
-  attention_range reach = reach_of_rows(p, s, BY_KEY, first, first + OWNED - 1);
-  attention_range inner = common_reach(p, s, BY_KEY, first + warp_row, first + warp_row + WARP_ROWS - 1);
-  int start = reach.first / WALKED * WALKED, first_head = BY_KEY ? work.head * group : work.head;
-  int end_head = start >= reach.end ? first_head : first_head + (BY_KEY ? group : 1);
+  int start = uniform(reach.first / WALKED * WALKED), first_head = uniform(BY_KEY ? own_head * group : own_head);
+  int end = uniform(reach.end), end_head = start >= end ? first_head : first_head + (BY_KEY ? group : 1);
   const RowTerms *all_terms = static_cast<const RowTerms *>(p.row_terms);
 
   auto fetch = [&](int stage, int column, int head) {
@@ -77,21 +80,32 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
       copy_async(&shared->terms[stage][i], all_terms + attention_statistic_offset(&p, &s, head, column + i),
                  column + i < s.q.used);
   };
-  if (first_head < end_head) shared->owned.fetch(p, s, BY_KEY, first, work.head);
-  fetch(0, start, first_head);
+  // Moves on to the next step, past those that the mask hides.
+  auto advance = [&](int &column, int &head) {
+    attention_range owned = {first, first + OWNED}, walked;
+    do {
+      if ((column += WALKED) >= end) column = start, head++;
+      walked = {column, column + WALKED};
+    } while (head < end_head && !mask_shows(p, s, head, BY_KEY ? walked : owned, BY_KEY ? owned : walked));
+  };
+  int column = start - WALKED, head = first_head;
+  advance(column, head);
+  if (head < end_head) shared->owned.fetch(p, s, BY_KEY, first, own_head);
+  fetch(0, column, head);
   RowTerms own_terms[2 * STRIPS] = {};
   UNROLL for (int i = 0; i < 2 * STRIPS && !BY_KEY; i++) {
     int query = first + warp_row + 8 * i + lane_row();
-    if (query < s.q.used) own_terms[i] = all_terms[attention_statistic_offset(&p, &s, work.head, query)];
+    if (query < s.q.used) own_terms[i] = all_terms[attention_statistic_offset(&p, &s, own_head, query)];
   }
 
-  tide_key dropout_key = DROPOUT ? *p.dropout.key : tide_key{};
   float head_sums[STRIPS][D / HALVES / 8][4] = {}, value_sums[STRIPS][DV / HALVES / 8][4] = {};
-  for (int stage = 0, column = start, head = first_head; head < end_head; stage = (stage + 1) % STAGES) {
-    bool wraps = column + WALKED >= reach.end;
-    int next_column = wraps ? start : column + WALKED, next_head = head + wraps;
+  for (int stage = 0; head < end_head; stage = (stage + 1) % STAGES) {
+    int next_column = column, next_head = head;
+    advance(next_column, next_head);
     await_copies();
-    if (STAGES > 1) fetch(1 - stage, next_column, next_head);
+    // Half of the warps copy first and half multiply first, so that the tensor cores are not left idle.
+    bool copies_first = WARPS < 8 || warp_row < OWNED / 2;
+    if (STAGES > 1 && copies_first) fetch(1 - stage, next_column, next_head);
     const Pair<WALKED> &walked = shared->walked[stage];
 #pragma unroll 1
     for (int at = 0; at < WALKED; at += STEP) {
@@ -103,8 +117,10 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
         auto terms = [&](int block, int i) {
           return BY_KEY ? shared->terms[stage][at + 8 * block + lane_column() + i % 2] : own_terms[2 * m + i / 2];
         };
-        differentiate<BY_KEY>(scores[m], grads[m], p, dropout_key, s, strip_rows(first + warp_row + 16 * m, head),
-                              column + at, at_edge, BIAS_GRAD && half == 0, terms, [] {});
+        Rows rows = strip_rows(first + warp_row + 16 * m, head);
+        differentiate<BY_KEY>(
+            scores[m], grads[m], p, kept_bits<BY_KEY, STEP / 8>(p, s, rows, column + at), s, rows, column + at, at_edge,
+            BIAS_GRAD && half == 0, terms, [] {}, [] {});
         UNROLL for (int i = 0; i < STEP / 4 && ADDS_DQ; i++) {
           float pair[] = {grads[m][i / 2][i % 2 * 2], grads[m][i / 2][i % 2 * 2 + 1]};
           T *row = shared->score_grads.at[warp_row + 16 * m + i % 2 * 8 + lane_row()];
@@ -114,6 +130,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
       if (BY_KEY) multiply_scores(value_sums, scores, walked.values, at, half * DV / HALVES);
       multiply_scores(head_sums, grads, walked.heads, at, half * D / HALVES);
     }
+    if (STAGES > 1 && !copies_first) fetch(1 - stage, next_column, next_head);
     if (ADDS_DQ || STAGES == 1) __syncthreads();
     if (STAGES == 1) fetch(0, next_column, next_head);
     if (ADDS_DQ) add_dq(p, s, *shared, column, head);
@@ -123,7 +140,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
     int position = first + warp_row + 8 * i + lane_row();
     auto store_sums = [&](const attention_rows &x, int size, int left, const auto &sums, float factor) {
-      T *row = position < own.owned ? row_at<T>(x, s, own.start + position, work.head) + left : nullptr;
+      T *row = position < own.owned ? row_at<T>(x, s, own.start + position, own_head) + left : nullptr;
       store_row(row, size - left, sums[i / 2], i % 2, position < own.used ? factor : 0);
     };
     store_sums(BY_KEY ? p.dk : p.dq, p.head_size, half * D / HALVES, head_sums, p.scale);

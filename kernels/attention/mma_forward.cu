@@ -17,6 +17,17 @@ struct Shared {
   SharedTile<KEYS, DV> v;
 };
 
+// Waits for the tile that is on its way, and starts to refill the other. A warp that is alone, as in decoding, needs no
+// barrier to know that the other is free, so it starts first and never leaves memory idle.
+template <class Refill> TIDE_SHARED void hand_over(Refill refill) {
+  if (WARPS > 1) return await_copies(), refill();
+  __syncwarp();
+  asm volatile("cp.async.commit_group;" ::: "memory");
+  refill();
+  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+  __syncwarp();
+}
+
 TIDE_SHARED i64 statistics_per_part(const attention_params &p) {
   return i64(PACKED ? 1 : p.sequences) * p.heads * p.q_rows;
 }
@@ -25,28 +36,29 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
   int splits = SPLIT ? p.splits : 1, part = blockIdx.x % splits;
   Work work = find_work(p, blockIdx.x / splits, gridDim.x / splits, p.heads / GROUP);
-  const Tile &tile = share_tile(find_tile(p, false, work.tile, ROWS, true, GROUP));
-  const attention_sequence &s = tile.s;
-  const int &first = tile.first;
+  const auto &[s, first, head, reach, inner] = plan_block(p, false, work, ROWS, GROUP);
   if (first >= s.q.owned * GROUP) return;
-  int head = work.head * GROUP, kv_head = head / (p.heads / p.kv_heads), warp_row = threadIdx.x / WARP * WARP_ROWS;
+  int kv_head = uniform(head / (p.heads / p.kv_heads)), warp_row = uniform(threadIdx.x / WARP * WARP_ROWS);
 
-  attention_range reach = reach_of_rows(p, s, false, first / GROUP, (first + ROWS - 1) / GROUP);
   int start = reach.first / KEYS * KEYS,
       share = (max(reach.end - start, 0) + splits * KEYS - 1) / (splits * KEYS) * KEYS;
   start += part * share;
-  int end = min(reach.end, start + share);
-  attention_range inner =
-      common_reach(p, s, false, (first + warp_row) / GROUP, (first + warp_row + WARP_ROWS - 1) / GROUP);
+  int end = uniform(min(reach.end, start + share));
 
-  Rows rows[STRIPS];
-  UNROLL for (int m = 0; m < STRIPS; m++) {
-    rows[m] = strip_rows(first + warp_row + 16 * m, head);
-    UNROLL for (int r = 0; r < 2; r++) rows[m].head[r] += rows[m].position[r] % GROUP, rows[m].position[r] /= GROUP;
-  }
+  auto rows_of = [&](int m) {
+    Rows rows = strip_rows(first + warp_row + 16 * m, head);
+    UNROLL for (int r = 0; r < 2; r++) rows.head[r] += rows.position[r] % GROUP, rows.position[r] /= GROUP;
+    return rows;
+  };
   auto fetch_keys = [&](auto &tile, const attention_rows &x, int size, int key) {
     tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
   };
+  auto shown_from = [&](int key) {
+    while (key < end && !mask_shows(p, s, head, {first / GROUP, (first + ROWS - 1) / GROUP + 1}, {key, key + KEYS}))
+      key += KEYS;
+    return key;
+  };
+  start = uniform(shown_from(start));
   if (start < end) {
     shared->q.fetch_from(s.q.used * GROUP - first, p.head_size, [&](int row) {
       return row_at<T>(p.q, s, s.q.start + (first + row) / GROUP, head + (first + row) % GROUP);
@@ -57,18 +69,19 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
   tide_key dropout_key = DROPOUT ? *p.dropout.key : tide_key{};
   Softmax softmax[STRIPS];
   float out[STRIPS][DV / 8][4] = {};
-  for (int key = start; key < end; key += KEYS) {
-    await_copies();
-    fetch_keys(shared->v, p.v, p.value_size, key);
+  for (int key = start, next; key < end; key = next) {
+    next = shown_from(key + KEYS);
+    hand_over([&] { fetch_keys(shared->v, p.v, p.value_size, key); });
     float scores[STRIPS][KEYS / 8][4] = {};
     multiply_rows(scores, shared->q, warp_row, shared->k, 0);
-    await_copies();
-    if (key + KEYS < end) fetch_keys(shared->k, p.k, p.head_size, key + KEYS);
+    hand_over([&] {
+      if (next < end) fetch_keys(shared->k, p.k, p.head_size, next);
+    });
 
     UNROLL for (int m = 0; m < STRIPS; m++) {
       float shrink[2];
       bool at_edge = key < inner.first || key + KEYS > inner.end;
-      if (weigh(scores[m], softmax[m], shrink, p, dropout_key, s, rows[m], key, at_edge)) scale_rows(out[m], shrink);
+      if (weigh(scores[m], softmax[m], shrink, p, dropout_key, s, rows_of(m), key, at_edge)) scale_rows(out[m], shrink);
     }
     multiply_scores(out, scores, shared->v, 0, 0);
   }
@@ -77,10 +90,11 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
   i64 earlier = part * statistics_per_part(p);
   UNROLL for (int m = 0; m < STRIPS; m++) {
     float factor[2];
-    softmax[m].finish(p, s, rows[m], earlier, factor);
+    Rows rows = rows_of(m);
+    softmax[m].finish(p, s, rows, earlier, factor);
     UNROLL for (int r = 0; r < 2; r++) {
-      Out *row = row_at<Out>(p.out, s, s.q.start + rows[m].position[r], rows[m].head[r]) + earlier * p.value_size;
-      store_row(rows[m].position[r] < s.q.owned ? row : nullptr, p.value_size, out[m], r, factor[r]);
+      Out *row = row_at<Out>(p.out, s, s.q.start + rows.position[r], rows.head[r]) + earlier * p.value_size;
+      store_row(rows.position[r] < s.q.owned ? row : nullptr, p.value_size, out[m], r, factor[r]);
     }
   }
 }

@@ -5,7 +5,12 @@
 
 #include "kernels/common/philox.h"
 
-enum { ATTENTION_MAX_HEAD_SIZE = 256, ATTENTION_MAX_ROWS = 1 << 29, ATTENTION_UNBOUNDED = 1 << 30 };
+enum {
+  ATTENTION_MAX_HEAD_SIZE = 256,
+  ATTENTION_MAX_ROWS = 1 << 29,
+  ATTENTION_UNBOUNDED = 1 << 30,
+  ATTENTION_MASK_CELL = 32
+};
 
 // [B,L,H,D] with D dense. Packed input is one batch entry that all sequences share.
 typedef struct {
@@ -22,6 +27,7 @@ typedef struct {
 typedef struct {
   attention_rows q, k, v, out, grad, dq, dk, dv;
   attention_grid bias, mask, bias_grad, alibi;
+  attention_grid mask_cells; // whether the mask shows anything in each square of ATTENTION_MASK_CELL
   const int32_t *q_offsets, *k_offsets, *q_lengths, *k_lengths;
   // Each [B,H,Lq]. A row's largest score and its sum of exponentials stay apart: beside a huge score, the logarithm of
   // the sum would be rounded away.
@@ -35,6 +41,13 @@ typedef struct {
   tide_dropout dropout;
   tide_fault_site bad_offsets, bad_lengths;
 } attention_params;
+
+typedef struct {
+  attention_grid mask;
+  bool *cells; // [batch entries,heads,down,across]
+  int64_t heads, down, across;
+  int q_rows, k_rows;
+} survey_params;
 
 // One side of a sequence. Rows from `used` up to `owned` are never read, and their results are 0.
 typedef struct {

@@ -22,7 +22,8 @@ KERNEL(attention_prepare, attention_params, 256) {
   if (!active || member > 0) return;
   i64 row = (i64(batch) * p.heads + head) * p.q_rows + query;
   float2 statistics = static_cast<const float2 *>(p.statistics)[row];
-  if (p.lse_grad) mean -= static_cast<const float *>(p.lse_grad)[row];
+  float lse_grad = p.lse_grad ? static_cast<const float *>(p.lse_grad)[row] : 0, sum = statistics.y;
   static_cast<RowTerms *>(p.row_terms)[row] =
-      statistics.y == 0 ? RowTerms{0, INFINITY, 0} : RowTerms{statistics.x, log2f(statistics.y), mean};
+      sum == 0 ? RowTerms{0, {is_half<T> ? INFINITY : 0}}
+               : RowTerms{statistics.x, {is_half<T> ? log2f(sum) : 1 / sum}, mean - lse_grad, lse_grad};
 }

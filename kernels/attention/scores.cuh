@@ -13,6 +13,10 @@ TIDE_SHARED int lane_row() { return threadIdx.x % WARP / 4; }
 TIDE_SHARED int lane_column() { return threadIdx.x % 4 * 2; }
 TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
 
+// Tells the compiler that a value is the same for the whole warp, so that what follows from it stays out of the lanes'
+// registers.
+template <class Value> TIDE_SHARED Value uniform(Value value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // The sequence that tile number `tile` of a head belongs to, and the tile's first row in it. A sequence's tiles are
 // numbered from the end if `last_first`. In packed input, sequence i has numbers from offsets[i] / rows + i on, which
 // leaves spare ones: they get a row past those owned.
@@ -78,18 +82,19 @@ TIDE_SHARED float squash(float x) {
   return tanhf(x);
 }
 
-// Calls visit(block, i, head, query, key) for this lane's scores, with positions clamped so that they are safe to look
-// up.
-template <bool KEY_ROWS, int BLOCKS, class Visit>
-TIDE_SHARED void each_score(const attention_sequence &s, const Rows &rows, int first_column, Visit visit) {
+// Calls visit(block, i, offset, used) for this lane's scores. The offset is in a [B,H,Lq,Lk] grid, and may be followed
+// only if the query and key are used. With WIDTH 2, which needs dense keys as columns, a call stands for two
+// neighbours.
+template <bool KEY_ROWS, int BLOCKS, int WIDTH = 1, class Visit>
+TIDE_SHARED void each_place(const attention_grid &grid, const attention_sequence &s, const Rows &rows, int first_column,
+                            Visit visit) {
+  int column = first_column + lane_column();
+  i64 step = WIDTH == 2 ? 1 : KEY_ROWS ? grid.query : grid.key;
   UNROLL for (int r = 0; r < 2; r++) {
-    int row = min(rows.position[r], (KEY_ROWS ? s.k.used : s.q.used) - 1);
-    UNROLL for (int block = 0; block < BLOCKS; block++) {
-      UNROLL for (int c = 0; c < 2; c++) {
-        int column = min(first_column + 8 * block + lane_column() + c, (KEY_ROWS ? s.q.used : s.k.used) - 1);
-        visit(block, 2 * r + c, rows.head[r], KEY_ROWS ? column : row, KEY_ROWS ? row : column);
-      }
-    }
+    int row = rows.position[r], room = row < (KEY_ROWS ? s.k : s.q).used ? (KEY_ROWS ? s.q : s.k).used - column : 0;
+    i64 origin = attention_grid_offset(&grid, &s, rows.head[r], KEY_ROWS ? column : row, KEY_ROWS ? row : column);
+    UNROLL for (int i = 0; i < 2 * BLOCKS; i += WIDTH)
+        visit(i / 2, 2 * r + i % 2, origin + (i / 2 * 8 + i % 2) * step, i / 2 * 8 + i % 2 < room);
   }
 }
 
@@ -99,26 +104,49 @@ TIDE_SHARED void change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
                                const attention_sequence &s, const Rows &rows, int first_column) {
   if (!PRESCALED) return;
   float cap = p.softcap, scale = SOFTCAP ? p.scale / p.softcap : p.scale;
-  each_score<KEY_ROWS, BLOCKS>(s, rows, first_column, [&](int block, int i, int head, int query, int key) {
-    float score = scores[block][i] * scale;
-    if (SOFTCAP) {
-      float squashed = squash(score);
-      score = cap * squashed, slopes[block][i] = 1 - squashed * squashed;
-    }
-    if (HAS_BIAS) score += load_one<BIAS, float>(p.bias.data, attention_grid_offset(&p.bias, &s, head, query, key));
-    if (ALIBI)
-      score -= load_one<f32, float>(p.alibi.data, s.index * p.alibi.batch + head * p.alibi.head) *
-               abs(query + s.shift - key);
-    if (MASK && !load_one<bool, bool>(p.mask.data, attention_grid_offset(&p.mask, &s, head, query, key)))
-      score = -INFINITY;
-    scores[block][i] = score;
-  });
+  UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
+    float &score = scores[i / 4][i % 4], squashed = squash(score * scale);
+    score = SOFTCAP ? cap * squashed : score * scale, slopes[i / 4][i % 4] = 1 - squashed * squashed;
+  }
+  constexpr int WIDTH = KEY_ROWS || BIAS_WIDTH < 2 ? 1 : 2;
+  if (BIAS_WIDTH > 0)
+    each_place<KEY_ROWS, BLOCKS, WIDTH>(p.bias, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
+      float bias[WIDTH];
+      widen(bias, used ? fetch<BIAS, WIDTH>(p.bias.data, offset) : Vector<BIAS, WIDTH>{});
+      UNROLL for (int c = 0; c < WIDTH; c++) scores[block][i + c] += bias[c];
+    });
+  UNROLL for (int r = 0; r < 2 && ALIBI; r++) {
+    float slope =
+        load_one<f32, float>(p.alibi.data, min(s.index, p.sequences - 1) * p.alibi.batch + rows.head[r] * p.alibi.head);
+    float ahead = first_column + lane_column() - rows.position[r] + (KEY_ROWS ? s.shift : -s.shift);
+    UNROLL for (int i = 0; i < 2 * BLOCKS; i++) scores[i / 2][2 * r + i % 2] -=
+        slope * fabsf(ahead + (i / 2 * 8 + i % 2));
+  }
+  if (MASK)
+    each_place<KEY_ROWS, BLOCKS>(p.mask, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
+      if (used && !load_one<bool, bool>(p.mask.data, offset)) scores[block][i] = -INFINITY;
+    });
+}
+
+// Whether the mask shows anything of a tile of up to 128 x 128. The whole warp must call it.
+TIDE_SHARED bool mask_shows(const attention_params &p, const attention_sequence &s, int head, attention_range queries,
+                            attention_range keys) {
+  if (!MASK) return true;
+  constexpr int ACROSS = 128 / ATTENTION_MASK_CELL + 1;
+  int lane = threadIdx.x % WARP;
+  int down = (s.q.start + queries.first) / ATTENTION_MASK_CELL + lane / ACROSS,
+      across = (s.k.start + keys.first) / ATTENTION_MASK_CELL + lane % ACROSS;
+  bool inside = down * ATTENTION_MASK_CELL < s.q.start + min(queries.end, s.q.used) &&
+                across * ATTENTION_MASK_CELL < s.k.start + min(keys.end, s.k.used);
+  const attention_grid &cells = p.mask_cells;
+  i64 offset = s.batch * cells.batch + head * cells.head + down * cells.query + across * cells.key;
+  return __any_sync(ALL_LANES, inside && load_one<bool, bool>(cells.data, offset));
 }
 
 // Hides what lies outside the sequence, the causal triangle or the window.
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
-                                const Rows &rows, int first_column) {
+                                const Rows &rows, int first_column, float hidden = -INFINITY) {
   static_assert(BLOCKS <= 16);
   auto before = [&](int column) { // a bit for each of this lane's columns that come before it
     int past = min(max(column - first_column - lane_column(), 0), 8 * BLOCKS);
@@ -128,27 +156,25 @@ TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_para
     attention_range reach = attention_reach(&p, &s, KEY_ROWS, rows.position[r]);
     uint32_t seen = before(reach.end) & ~before(reach.first);
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
-      if (!(seen >> i & 1)) scores[i / 2][2 * r + i % 2] = -INFINITY;
+      if (!(seen >> i & 1)) scores[i / 2][2 * r + i % 2] = hidden;
     }
   }
 }
 
-// Calls visit(block, i, kept) for this lane's scores. The strip and its columns start at multiples of 16.
-template <bool KEY_ROWS, int BLOCKS, class Visit>
+// Calls visit(i, kept) for this lane's eight scores in a pair of blocks, counted as in s[2][4]. The strip and the pair
+// start at multiples of 16.
+template <bool KEY_ROWS, class Visit>
 TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, const attention_sequence &s,
                                      const Rows &rows, int first_column, Visit visit) {
-  uint32_t threshold = p.dropout.threshold << 16;
-  UNROLL for (int pair = 0; pair < BLOCKS / 2; pair++) {
-    int row_block = rows.position[0] / 16, column_block = first_column / 16 + pair;
-    tide_bits bits = attention_dropout_bits(key, s.index * p.heads + rows.head[0], KEY_ROWS ? column_block : row_block,
-                                            KEY_ROWS ? row_block : column_block, threadIdx.x % WARP);
-    UNROLL for (int w = 0; w < 4; w++) {
-      uint32_t word = bits.word[w];
-      if (KEY_ROWS) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-      int block = 2 * pair + (KEY_ROWS ? w % 2 : w / 2), r = KEY_ROWS ? w / 2 : w % 2;
-      visit(block, 2 * r, word << 16 >= threshold);
-      visit(block, 2 * r + 1, word >= threshold);
-    }
+  uint32_t threshold = p.dropout.threshold << 16, row_block = rows.position[0] >> 4, column_block = first_column >> 4;
+  tide_bits bits = attention_dropout_bits(key, s.index * p.heads + rows.head[0], KEY_ROWS ? column_block : row_block,
+                                          KEY_ROWS ? row_block : column_block, threadIdx.x % WARP);
+  UNROLL for (int w = 0; w < 4; w++) {
+    uint32_t word = bits.word[w];
+    if (KEY_ROWS) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+    int i = KEY_ROWS ? w % 2 * 4 + w / 2 * 2 : 2 * w;
+    visit(i, word << 16 >= threshold);
+    visit(i + 1, word >= threshold);
   }
 }
 
@@ -181,7 +207,8 @@ struct Softmax {
     bool unusual = false;
     UNROLL for (int r = 0; r < 2; r++) {
       float even = s[0][2 * r], odd = s[0][2 * r + 1];
-      UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]), odd = fmaxf(odd, s[block][2 * r + 1]);
+      UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
+                                                          odd = fmaxf(odd, s[block][2 * r + 1]);
       top[r] = fmaxf(even, odd), offset[r] = base(r) * to_log2;
       unusual |= (top[r] - most[r]) * to_log2 > HEADROOM || fabsf(offset[r]) > HUGE_EXPONENT;
     }
@@ -199,7 +226,8 @@ struct Softmax {
       }
     }
     UNROLL for (int block = 0; block < BLOCKS; block++) {
-      UNROLL for (int i = 0; i < 4; i++) sum[i / 2] += s[block][i] = fast_exp2(fmaf(s[block][i], to_log2, -offset[i / 2]));
+      UNROLL for (int i = 0; i < 4; i++) sum[i / 2] += s[block][i] =
+          fast_exp2(fmaf(s[block][i], to_log2, -offset[i / 2]));
     }
     return moves;
   }
@@ -210,25 +238,26 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; r++) {
       float total = across_row(sum[r], [](float a, float b) { return a + b; });
       if (rows.position[r] >= s.q.used) total = 0;
-      factor[r] = total == 0 ? 0 : __fdividef(DROPOUT ? float(p.dropout.scale) : 1, total);
+      float kept_scale = DROPOUT ? float(p.dropout.scale) : 1;
+      factor[r] = total == 0 ? 0 : is_half<T> ? __fdividef(kept_scale, total) : kept_scale / total;
       if (lane_column() == 0 && rows.position[r] < s.q.owned)
-      store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, most[r], total);
+        store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, most[r], total);
     }
   }
 };
 
 // The forward pass's whole step, from raw products to the weights that dropout keeps. Returns as Softmax::step does.
 template <int BLOCKS>
-TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shrink)[2], const attention_params &p, tide_key key,
-                       const attention_sequence &s, const Rows &rows, int first_key, bool at_edge) {
+TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shrink)[2], const attention_params &p,
+                       tide_key key, const attention_sequence &s, const Rows &rows, int first_key, bool at_edge) {
   float slopes[BLOCKS][4];
   change_scores<false>(scores, slopes, p, s, rows, first_key);
   if (at_edge) hide_unreached<false>(scores, p, s, rows, first_key);
   bool moved = softmax.step(scores, score_to_log2(p), shrink);
-  if (DROPOUT)
-    each_dropout_choice<false, BLOCKS>(p, key, s, rows, first_key, [&](int block, int i, bool kept) {
-      if (!kept) scores[block][i] = 0;
-    });
+  UNROLL for (int block = 0; block < BLOCKS && DROPOUT; block += 2)
+      each_dropout_choice<false>(p, key, s, rows, first_key + 8 * block, [&](int i, bool kept) {
+        if (!kept) scores[block + i / 4][i % 4] = 0;
+      });
   return moved;
 }
 
@@ -261,7 +290,8 @@ TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4]
   } else {
     UNROLL for (int block = 0; block < BLOCKS; block++) {
       int column = 8 * block + lane_column();
-      if (row && column < columns) *reinterpret_cast<float2 *>(row + column) = factor == 0 ? float2{} : float2{value(block, 0), value(block, 1)};
+      if (row && column < columns)
+        *reinterpret_cast<float2 *>(row + column) = factor == 0 ? float2{} : float2{value(block, 0), value(block, 1)};
     }
   }
 }

@@ -54,7 +54,8 @@ enum class Operands { ROWS_BY_ROWS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS };
 
 // One step of depth 16. a0 is a descriptor, or with a1 to a3 a fragment.
 template <int N, Operands FORM>
-TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0, uint32_t a3 = 0) {
+TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
+                       uint32_t a3 = 0) {
   static_assert(N == 64 || N == 80 || N == 128);
   if constexpr (FORM == Operands::ROWS_BY_ROWS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 0");
@@ -65,12 +66,13 @@ TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_
   }
 }
 
-// Starts sums = a[a_row..] b^T.
-template <int A_ROWS, int N, int INNER>
-TIDE_SHARED void multiply_rows(float (&sums)[N / 8][4], const Panels<A_ROWS, INNER> &a, int a_row, const Panels<N, INNER> &b) {
+// Starts sums = a[a_row..] b[b_row..]^T.
+template <int BLOCKS, int A_ROWS, int B_ROWS, int INNER>
+TIDE_SHARED void multiply_rows(float (&sums)[BLOCKS][4], const Panels<A_ROWS, INNER> &a, int a_row,
+                               const Panels<B_ROWS, INNER> &b, int b_row = 0) {
   uint32_t left = moved_to<A_ROWS>(describe(a), a_row, 0), right = describe(b);
-  UNROLL for (int depth = 0; depth < INNER; depth += 16)
-    wgmma<N, Operands::ROWS_BY_ROWS>(sums, moved_to<N>(right, 0, depth), depth > 0, moved_to<A_ROWS>(left, 0, depth));
+  UNROLL for (int depth = 0; depth < INNER; depth += 16) wgmma<8 * BLOCKS, Operands::ROWS_BY_ROWS>(
+      sums, moved_to<B_ROWS>(right, b_row, depth), depth > 0, moved_to<A_ROWS>(left, 0, depth));
   commit_products();
 }
 
@@ -79,8 +81,8 @@ template <int INNER, int A_COLUMNS, int B_COLUMNS>
 TIDE_SHARED void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNER, A_COLUMNS> &a, int a_column,
                                   const Panels<INNER, B_COLUMNS> &b, int b_column) {
   uint32_t left = moved_to<INNER>(describe(a), 0, a_column), right = moved_to<INNER>(describe(b), 0, b_column);
-  UNROLL for (int depth = 0; depth < INNER; depth += 16)
-    wgmma<PANEL, Operands::COLUMNS_BY_COLUMNS>(sums, moved_to<INNER>(right, depth, 0), depth > 0, moved_to<INNER>(left, depth, 0));
+  UNROLL for (int depth = 0; depth < INNER; depth += 16) wgmma<PANEL, Operands::COLUMNS_BY_COLUMNS>(
+      sums, moved_to<INNER>(right, depth, 0), depth > 0, moved_to<INNER>(left, depth, 0));
   commit_products();
 }
 
@@ -88,23 +90,25 @@ TIDE_SHARED void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNE
 template <int COLUMNS> struct Fragments {
   uint32_t at[COLUMNS / 16][4];
 
-  TIDE_SHARED void take(const float (&scores)[COLUMNS / 8][4]) {
-    UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
-      at[i / 4][i % 4] = pack<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-      asm volatile("" : "+r"(at[i / 4][i % 4])::"memory"); // as `pin` does
+  template <int BLOCKS> TIDE_SHARED void take(const float (&scores)[BLOCKS][4], int first_column = 0) {
+    UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
+      uint32_t &pair = at[first_column / 16 + i / 4][i % 4];
+      pair = pack<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+      asm volatile("" : "+r"(pair)::"memory"); // as `pin` does
     }
   }
 };
 
 // Starts sums += a b, or without `adds` sums = a b.
 template <int INNER, int N>
-TIDE_SHARED void multiply_scores(float (&sums)[N / 8][4], const Fragments<INNER> &a, const Panels<INNER, N> &b, bool adds) {
+TIDE_SHARED void multiply_scores(float (&sums)[N / 8][4], const Fragments<INNER> &a, const Panels<INNER, N> &b,
+                                 bool adds) {
   constexpr int WIDTH = N % 128 == 0 ? 128 : 64;
   uint32_t right = describe(b);
   UNROLL for (int step = 0; step < INNER / 16; step++) {
     const uint32_t *x = a.at[step];
-    UNROLL for (int column = 0; column < N; column += WIDTH)
-      wgmma<WIDTH, Operands::REGISTERS_BY_COLUMNS>(sums + column / 8, moved_to<INNER>(right, 16 * step, column), adds || step > 0, x[0], x[1], x[2], x[3]);
+    UNROLL for (int column = 0; column < N; column += WIDTH) wgmma<WIDTH, Operands::REGISTERS_BY_COLUMNS>(
+        sums + column / 8, moved_to<INNER>(right, 16 * step, column), adds || step > 0, x[0], x[1], x[2], x[3]);
   }
   commit_products();
 }

@@ -31,7 +31,7 @@ typedef struct {
   map_params params;
 } map_plan;
 
-extern const map_function map_copy, map_div, map_maximum, map_neg, map_ramp, map_sub;
+extern const map_function map_copy, map_mul, map_div, map_maximum, map_neg, map_ramp, map_sub;
 
 // Writes to `target`, or to a new tensor if that is NULL.
 tide_tensor tide_map(const map_function *function, const tide_operand *inputs, const tide_tensor *target);

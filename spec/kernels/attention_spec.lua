@@ -1,4 +1,5 @@
 local layers = require "spec.reference.layers"
+local plain_attention = require "spec.reference.plain_attention"
 local support = require "spec.support"
 local tide = require "tide"
 
@@ -77,17 +78,55 @@ local function describe_case(shape, value_shape, o)
   return ("q [%s], v [%s], %s"):format(table.concat(shape, ","), table.concat(value_shape, ","), names)
 end
 
-local function sweep_against_cpu(cases, sizes, dtypes, simplify)
-  for _ = 1, cases do
-    local q, k, v, bias, o = random_case(pick {70, 200, 450}, sizes)
-    local like, family = {dtype = pick(dtypes)}, pick(FAMILIES)
-    if simplify then
-      bias, o.mask, o.alibi, o.softcap, o.scale, o.splits, v[4], family = nil, nil, nil, nil, nil, nil, q[4], simplify
+local UNIT_ROUNDOFF = {bf16 = 2 ^ -8, f16 = 2 ^ -11, f32 = 2 ^ -24}
+
+-- The relative errors of the op and of plain attention, for each output and gradient, on one draw of inputs.
+local function errors(family, dtype, shapes, o)
+  local inputs, kept = {}, nil
+  for i, shape in ipairs(shapes) do
+    inputs[i] = tide.randn(shape, {dtype = dtype, generator = tide.Generator(math.random(2 ^ 30))})
+  end
+  local fused = support.results(function(q, k, v, bias)
+    local out, lse, mask = attend(q, k, v, bias, o, {family = family, return_mask = o.dropout and true})
+    kept = mask
+    return out, lse
+  end, inputs, support.strided)
+  local function plain(q, k, v, bias)
+    return plain_attention(q, k, v, bias, o, kept)
+  end
+  local rounded = support.results(plain, inputs, tide.clone)
+  for i, exact in ipairs(support.results(plain, inputs, function(x) return x:to("f64") end)) do
+    fused[i], rounded[i] = support.relative_error(fused[i], exact), support.relative_error(rounded[i], exact)
+  end
+  return tide.tensor({fused, rounded}, {device = "cpu"})
+end
+
+-- Each error must be at most twice that of plain attention in the same dtype. A few queries say little about either
+-- error, so small cases are drawn several times.
+local function check_accuracy(family, dtype, q, k, v, bias, o)
+  local draws = {}
+  for i = 1, math.min(math.ceil(256 / (q[1] * q[2] * q[3])), 32) do
+    draws[i] = errors(family, dtype, {q, k, v, bias}, o)
+  end
+  local fused, plain = unpack(tide.stack(draws):square():mean(1):sqrt():totable())
+  for i, error in ipairs(fused) do
+    local allowed = 2 * math.max(plain[i], UNIT_ROUNDOFF[dtype])
+    -- For a lone key, plain attention's terms cancel exactly. Here one comes from the output, rounded after dropout.
+    if k[2] == 1 and o.dropout and i > 2 and dtype ~= "f32" then
+      allowed = math.max(allowed, 4 * UNIT_ROUNDOFF[dtype] * math.sqrt(v[4]))
     end
-    local what = ("%s %s %s%s"):format(family, like.dtype, describe_case(q, v, o), bias and " bias" or "")
-    support.matches_cpu(what, support.TOLERANCE[like.dtype] / 3, function(a, b, c, d)
-      return attend(a, b, c, d, o, {family = family})
-    end, tide.randn(q, like), tide.randn(k, like), tide.randn(v, like), unpack {bias and tide.randn(bias, like)})
+    local what = ("%s %s %s%s"):format(family, dtype, describe_case(q, v, o), bias and " bias" or "")
+    assert.is_true(error <= allowed, ("%s, result %d: error %g is above %g"):format(what, i, error, allowed))
+  end
+end
+
+local function sweep(cases, sizes, dtypes, family, simplify)
+  for _ = 1, cases do
+    local q, k, v, bias, o = random_case(pick {70, 200, 700}, sizes)
+    if simplify then
+      bias, o.mask, o.alibi, o.softcap, o.scale, o.splits, v[4] = nil, nil, nil, nil, nil, nil, q[4]
+    end
+    check_accuracy(family, pick(dtypes), q, k, v, bias, o)
   end
 end
 
@@ -112,16 +151,42 @@ describe("attention", function()
     end
   end)
 
-  for part = 1, 4 do
-    on_gpu("matches the CPU under random options #sweep" .. part, function()
+  for part = 1, 8 do
+    local family = FAMILIES[part % 2 + 1]
+    on_gpu(("family %s is as accurate as plain attention on random cases #sweep%d"):format(family, part), function()
       math.randomseed(part)
-      sweep_against_cpu(8, {20, 64, 64, 96, 128, 128, 256}, {"bf16", "f16", "f32"})
-    end)
-    on_gpu("matches the CPU in the tuned kernels #tuned" .. part, function()
-      math.randomseed(10 + part)
-      sweep_against_cpu(12, {part % 2 == 0 and 64 or 128}, {"bf16", "bf16", "f16"}, part <= 2 and "best" or "mma")
+      if part <= 4 then
+        sweep(8, {20, 64, 64, 96, 128, 128, 192, 256}, {"bf16", "f16", part % 2 == 0 and "bf16" or "f32"}, family)
+      else
+        sweep(14, family == "best" and {64, 128, 256} or {64, 128}, {"bf16", "bf16", "f16"}, family, true)
+      end
     end)
   end
+
+  on_gpu("is accurate over many tiles, and with a mask that hides whole tiles", function()
+    for _, size in ipairs {64, 128, 256} do
+      local shape = {2, 2200, 5, size}
+      check_accuracy("best", "bf16", shape, shape, shape, nil, {causal = size ~= 128})
+    end
+    local blocks, shape = support.integers({2, 5, 5}, 0, 1), {1, 700, 2, 64}
+    local mask = require("spec.reference.array").build({2, 700, 700}, function(at)
+      return blocks.data[(at[1] - 1) * 25 + math.floor(at[2] / 150) * 5 + math.ceil(at[3] / 150)]
+    end)
+    mask.dtype = "bool"
+    check_accuracy("best", "f16", shape, shape, shape, {700, 700}, {mask = mask})
+  end)
+
+  support.on_cpu("plain attention, the yardstick of accuracy, equals the op", function()
+    for _ = 1, 40 do
+      local q, k, v, bias, o = random_case(20, {4})
+      local like = {dtype = "f64"}
+      q, k, v, bias = tide.randn(q, like), tide.randn(k, like), tide.randn(v, like), bias and tide.randn(bias, like)
+      local out, lse, kept = attend(q, k, v, bias, o, {return_mask = true})
+      local plain_out, plain_lse = plain_attention(q, k, v, bias, o, kept)
+      support.near(plain_out, out, 1e-6)
+      support.near(plain_lse, lse, 1e-6)
+    end
+  end)
 
   on_both("the gradients of packed q, k and v views land in one buffer", function()
     local qkv = tide.randn({2, 70, 8, 64}, {dtype = "bf16", requires_grad = true})

@@ -65,7 +65,7 @@ function layers.cross_entropy(logits, targets, options)
 end
 
 -- Where one side's row lies: its sequence, its place in it from 0, and how many of the sequence's rows are used.
-local function locate(batch, row, rows, offsets, lengths)
+function layers.locate(batch, row, rows, offsets, lengths)
   local sequence, start, size = batch, 0, rows
   if offsets then
     sequence, size = #offsets.data, 0
@@ -79,8 +79,8 @@ local function locate(batch, row, rows, offsets, lengths)
 end
 
 local function attention_score(q, k, o, b, h, i, j)
-  local sequence, query, queries = locate(b, i, q.shape[2], o.q_offsets or o.offsets, o.q_lengths)
-  local key_sequence, key, keys = locate(b, j, k.shape[2], o.k_offsets or o.offsets, o.k_lengths)
+  local sequence, query, queries = layers.locate(b, i, q.shape[2], o.q_offsets or o.offsets, o.q_lengths)
+  local key_sequence, key, keys = layers.locate(b, j, k.shape[2], o.k_offsets or o.offsets, o.k_lengths)
   local ahead = key - query - (o.align == "top_left" and 0 or keys - queries)
   local left, right = unpack(o.window or {-1, -1})
   local unrelated = sequence ~= key_sequence or query >= queries or key >= keys
