@@ -46,8 +46,11 @@ TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS
     float mean = terms(i / 4, i % 4).mean, &weight = scores[i / 4][i % 4], &grad = grads[i / 4][i % 4];
     float kept_weight = kept >> i & 1 ? weight : 0;
     grad = DROPOUT ? fmaf(kept_weight * kept_scale, grad, -weight * mean) : weight * (grad - mean);
-    // Where one key has all the weight, the two terms cancel. In f32 their roundings would show.
-    if (!is_half<T> && terms(i / 4, i % 4).over_sum == 1 && weight > 0.5F) grad = terms(i / 4, i % 4).lse_grad;
+    // Where one key has all the weight, the two terms cancel. Their roundings would show in f32, and with dropout,
+    // whose scale makes the output that `mean` comes from inexact.
+    bool alone = is_half<T> ? DROPOUT && weight > 1 - 0x1p-12F : terms(i / 4, i % 4).over_sum == 1 && weight > 0.5F;
+    float lse_grad = terms(i / 4, i % 4).lse_grad;
+    grad = alone ? lse_grad : grad;
     weight = kept_weight;
   }
   if (adds_bias_grad)

@@ -81,7 +81,7 @@ bool attention_backward_hopper(const attention_job *job) {
   const attention_params *p = &job->params;
   int64_t size = in_panels(tide_max(p->head_size, p->value_size)), queries = HOPPER_BACKWARD_TILE / size;
   if (job->deterministic || p->softcap > 0 || size > 128) return false;
-  int64_t tiles = attention_tiles(p, false, queries), terms_floats = 3 * queries + 4; // a TileTerms
+  int64_t tiles = attention_tiles(p, false, queries), terms_floats = 4 * queries + 4; // a TileTerms
   hopper_params h = {.attention = attention_params_of(job), .query_tiles = (unsigned)tiles};
   h.terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p->heads, tiles, terms_floats)).data;
   h.dq_sums = (float *)tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p->heads, tiles, HOPPER_BACKWARD_TILE)).data;

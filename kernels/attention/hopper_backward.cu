@@ -27,6 +27,8 @@ struct Shared {
   Work drawn, work[2];
 };
 
+static_assert(sizeof(Shared) <= 227 << 10, "the launch gives a block all of Hopper's shared memory, and no more");
+
 TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;
@@ -80,7 +82,7 @@ TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned 
     return four[block % 2 * 2 + i % 2];
   };
   auto terms_of = [&](int block, int i) {
-    return RowTerms{0, {term(terms.log2_sum, block, i)}, term(terms.mean, block, i)};
+    return RowTerms{0, {term(terms.log2_sum, block, i)}, term(terms.mean, block, i), term(terms.lse_grad, block, i)};
   };
   auto subtract_huge = [&] {
     if (!huge) return;

@@ -22,6 +22,8 @@ struct Shared {
   Work drawn, work[2];
 };
 
+static_assert(sizeof(Shared) <= 227 << 10, "the launch gives a block all of Hopper's shared memory, and no more");
+
 TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;

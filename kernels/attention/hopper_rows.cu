@@ -40,7 +40,8 @@ KERNEL(attention_prepare, hopper_params, THREADS) {
   TileTerms &terms = static_cast<TileTerms *>(p.terms)[index];
   int place = TileTerms::place(threadIdx.x);
   terms.log2_sum[place] = sees ? log2f(statistics.y) + (huge ? 0 : offset) : INFINITY;
-  terms.mean[place] = sees ? means[threadIdx.x] - (a.lse_grad ? load_one<f32, float>(a.lse_grad, row) : 0) : 0;
+  terms.lse_grad[place] = sees && a.lse_grad ? load_one<f32, float>(a.lse_grad, row) : 0;
+  terms.mean[place] = sees ? means[threadIdx.x] - terms.lse_grad[place] : 0;
   terms.most[place] = sees ? statistics.x : 0;
   if (threadIdx.x == 0) terms.huge = huge;
 }

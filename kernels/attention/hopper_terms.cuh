@@ -7,7 +7,7 @@ constexpr int QUERIES = HOPPER_BACKWARD_TILE / D;
 // RowTerms, with `most` folded into `log2_sum` unless the tile has a huge one. Of each 16 queries, the four that one
 // lane has as columns lie together.
 struct alignas(16) TileTerms {
-  float log2_sum[QUERIES], mean[QUERIES], most[QUERIES];
+  float log2_sum[QUERIES], mean[QUERIES], most[QUERIES], lse_grad[QUERIES];
   int huge;
 
   static TIDE_SHARED int place(int query) {

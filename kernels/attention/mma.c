@@ -29,7 +29,10 @@ void attention_forward_mma(const attention_job *job) {
   // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
   int64_t group = p.heads / p.kv_heads;
   if (p.q_offsets || dropout || p.mask_cells.head || p.q_rows * group > 4L * STRIP) group = 1;
-  int64_t rows = p.q_rows * group, strips = kernel.tuned && rows > 4L * STRIP && !(dropout && size > 64) ? 2 : 1;
+  // Two strips to a warp halve the reads of shared memory. One leaves room for more blocks, which hides the arithmetic
+  // of dropout, and the starts and ends of short causal tiles.
+  bool short_causal = size == 64 && p.right == 0 && p.q_rows <= 2048;
+  int64_t rows = p.q_rows * group, strips = kernel.tuned && rows > 4L * STRIP && !dropout && !short_causal ? 2 : 1;
   int64_t warps = tide_min(4, tide_power_of_two_above(tide_ceil_div(rows, STRIP))), keys = half ? 64 : 32;
   if (strips == 2 && size > 64 && tide_gpu()->architecture != 90) keys = 32; // their compilers run out of registers
 
@@ -52,9 +55,10 @@ void attention_forward_mma(const attention_job *job) {
         tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->statistics))).data;
     p.lse = NULL;
   }
-  TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
-              TIDE_INT("STRIPS", strips), TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group),
-              TIDE_INT("SPLIT", p.splits > 1));
+  TIDE_DEFINE(
+      &kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps), TIDE_INT("STRIPS", strips),
+      TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group), TIDE_INT("SPLIT", p.splits > 1),
+      TIDE_INT("RESIDENT", kernel.tuned && size == 64 && strips == 1 && tide_gpu()->architecture <= 90 ? 4 : 1));
   kernel.blocks = blocks * p.splits, kernel.threads = (int)warps * TIDE_WARP, kernel.shared_bytes = (int)bytes;
   tide_launch(&kernel, &p);
   if (p.splits == 1) return;
@@ -72,8 +76,8 @@ void attention_backward_mma(const attention_job *job, bool by_key) {
   size = round_up(size, halves * COLUMN_UNIT), value_size = round_up(value_size, halves * COLUMN_UNIT);
   tide_kernel kernel = attention_kernel(job, "kernels/attention/mma_backward.cu", "attention_backward");
 
-  int64_t strips = kernel.tuned && size == 64 && !p->dropout.key && tide_gpu()->architecture < 120 ? 2 : 1,
-          own = element == 2 && halves == 1 ? 128 : 64;
+  bool roomy = element == 2 && tide_gpu()->architecture <= 90; // later cards' compilers need more registers
+  int64_t strips = kernel.tuned && roomy && size == 64 ? 2 : 1, own = element == 2 && halves == 1 ? 128 : 64;
   int64_t walked = element == 2 ? 64 : 32, stages = 2, bytes = 0;
   for (;; *(own > walked ? &own : walked > STRIP ? &walked : &stages) /= 2) {
     bytes = (own + stages * walked) * row_pair_bytes(job, size, value_size) +
@@ -81,9 +85,8 @@ void attention_backward_mma(const attention_job *job, bool by_key) {
             (by_key && p->dq.data ? own * (walked * element + ROW_PADDING_BYTES) : 0);
     if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes) break;
   }
-  int64_t warps = own / (strips * STRIP) * halves,
-          step = tide_min(walked,
-                          kernel.tuned && strips == 1 && !p->dropout.key && tide_gpu()->architecture <= 90 ? 64 : 32);
+  int64_t warps = own / (strips * STRIP) * halves;
+  int64_t step = tide_min(walked, roomy && strips == 1 && (kernel.tuned || halves == 2) && !p->dropout.key ? 64 : 32);
 
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
               TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked),

@@ -32,7 +32,7 @@ TIDE_SHARED i64 statistics_per_part(const attention_params &p) {
   return i64(PACKED ? 1 : p.sequences) * p.heads * p.q_rows;
 }
 
-KERNEL(attention_forward, attention_params, WARPS *WARP, 1) {
+KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   extern __shared__ Shared shared[];
   int splits = SPLIT ? p.splits : 1, part = blockIdx.x % splits;
   Work work = find_work(p, blockIdx.x / splits, gridDim.x / splits, p.heads / GROUP);

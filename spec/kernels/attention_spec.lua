@@ -111,10 +111,6 @@ local function check_accuracy(family, dtype, q, k, v, bias, o)
   local fused, plain = unpack(tide.stack(draws):square():mean(1):sqrt():totable())
   for i, error in ipairs(fused) do
     local allowed = 2 * math.max(plain[i], UNIT_ROUNDOFF[dtype])
-    -- For a lone key, plain attention's terms cancel exactly. Here one comes from the output, rounded after dropout.
-    if k[2] == 1 and o.dropout and i > 2 and dtype ~= "f32" then
-      allowed = math.max(allowed, 4 * UNIT_ROUNDOFF[dtype] * math.sqrt(v[4]))
-    end
     local what = ("%s %s %s%s"):format(family, dtype, describe_case(q, v, o), bias and " bias" or "")
     assert.is_true(error <= allowed, ("%s, result %d: error %g is above %g"):format(what, i, error, allowed))
   end
@@ -162,6 +158,12 @@ describe("attention", function()
       end
     end)
   end
+
+  on_gpu("is accurate where one key has all the weight", function()
+    for _, queries in ipairs {3, 100} do
+      check_accuracy("best", "bf16", {2, queries, 2, 128}, {2, 1, 2, 128}, {2, 1, 2, 128}, nil, {dropout = 0.25})
+    end
+  end)
 
   on_gpu("is accurate over many tiles, and with a mask that hides whole tiles", function()
     for _, size in ipairs {64, 128, 256} do
