@@ -6,16 +6,9 @@
 // Without PRESCALED, scores stay raw products and the scale is folded into the exponential.
 #pragma once
 #include "kernels/attention/params.h"
-#include "kernels/common/device.cuh"
+#include "kernels/common/strips.cuh"
 
-TIDE_SHARED uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
-TIDE_SHARED int lane_row() { return threadIdx.x % WARP / 4; }
-TIDE_SHARED int lane_column() { return threadIdx.x % 4 * 2; }
 TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
-
-// Tells the compiler that a value is the same for the whole warp, so that what follows from it stays out of the lanes'
-// registers.
-template <class Value> TIDE_SHARED Value uniform(Value value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // The sequence that tile number `tile` of a head belongs to, and the tile's first row in it. A sequence's tiles are
 // numbered from the end if `last_first`. In packed input, sequence i has numbers from offsets[i] / rows + i on, which
@@ -178,11 +171,6 @@ TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, co
   }
 }
 
-template <class Combine> TIDE_SHARED float across_row(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
-  return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
-}
-
 TIDE_SHARED void store_statistics(const attention_params &p, i64 row, i64 part, float most, float sum) {
   static_cast<float2 *>(p.statistics)[part + row] = {most, sum};
   if (p.lse)
@@ -259,41 +247,6 @@ TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shr
         if (!kept) scores[block + i / 4][i % 4] = 0;
       });
   return moved;
-}
-
-template <int BLOCKS> TIDE_SHARED void scale_rows(float (&sums)[BLOCKS][4], const float (&factor)[2]) {
-  UNROLL for (int block = 0; block < BLOCKS; block++) {
-    UNROLL for (int i = 0; i < 4; i++) sums[block][i] *= factor[i / 2];
-  }
-}
-
-// Stores row r of a strip, scaled, up to `columns`. Lanes trade half-precision values so that each writes 16 bytes. All
-// lanes must call it; those with a null row write nothing. A factor of 0 gives zeros, even from NaN.
-template <class Out, int BLOCKS>
-TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4], int r, float factor) {
-  auto value = [&](int block, int c) { return sums[block][2 * r + c] * factor; };
-  if constexpr (is_half<Out>) {
-    int lane = threadIdx.x % 4;
-    UNROLL for (int block = 0; block < BLOCKS; block += 4) {
-      uint32_t w[4];
-      UNROLL for (int i = 0; i < 4; i++) w[i] = factor == 0 ? 0 : pack<Out>(value(block + i, 0), value(block + i, 1));
-      UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
-        UNROLL for (int low = 0; low < 4; low++) {
-          if (low & bit) continue;
-          uint32_t got = __shfl_xor_sync(ALL_LANES, lane & bit ? w[low] : w[low + bit], bit);
-          w[low] = lane & bit ? got : w[low], w[low + bit] = lane & bit ? w[low + bit] : got;
-        }
-      }
-      if (row && 8 * (block + lane) < columns)
-        *reinterpret_cast<uint4 *>(row + 8 * (block + lane)) = {w[0], w[1], w[2], w[3]};
-    }
-  } else {
-    UNROLL for (int block = 0; block < BLOCKS; block++) {
-      int column = 8 * block + lane_column();
-      if (row && column < columns)
-        *reinterpret_cast<float2 *>(row + column) = factor == 0 ? float2{} : float2{value(block, 0), value(block, 1)};
-    }
-  }
 }
 
 template <class Element>
