@@ -27,6 +27,11 @@ attention("bf16", 128, {}, 1)
 attention("bf16", 256, {offsets = tide.zeros({3}, {dtype = "i32"}), deterministic = true})
 attention("f32", 32, {softcap = 30, alibi = tide.ones {8}, bias = randn({4096, 4096}), mask = tide.full({4096}, true)})
 
+for _, case in ipairs {{"bf16", 64}, {"bf16", 128, true}, {"f16", 256}, {"f32", 64, true}} do
+  local x = randn({1, 4096, 2, case[2]}, case[1])
+  both_ways(tide.linear_attention(x, x, x, {decay = case[3] and randn {1, 4096, 2}}))
+end
+
 local norms = {{384, "layer"}, {768, "layer"}, {4096, "rms"}, {8192, "layer"}, {16384, "rms"}, {1001, "layer", "f64"}}
 for _, case in ipairs(norms) do
   local width, kind, dtype = unpack(case)

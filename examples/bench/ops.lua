@@ -40,6 +40,12 @@ local function standard_cases()
     add("attention B=%d L=2048 H=16 D=64 %s", unpack(other))
   end
   add("attention B=8 Lq=1 L=%d H=32 Hkv=8 D=128 only=fwd", 2 ^ 15)
+  for _, case in ipairs {
+    "B=8 L=4096 H=32 D=64", "B=8 L=4096 H=16 D=128", "B=1 L=65536 H=8 D=64", "B=8 L=4096 H=16 D=128 decay=1",
+    "B=8 L=4096 H=32 D=64 dtype=f32", "B=1 L=65536 H=8 D=64 dtype=f32",
+  } do
+    add("linear_attention %s", case)
+  end
   for _, shape in ipairs {{2 ^ 17, 768}, {2 ^ 15, 4096}} do
     add("add_norm rows=%d C=%d kind=layer dropout=0.1 residual=f32", unpack(shape))
   end
@@ -107,6 +113,18 @@ function operators.attention(c)
   end
 end
 
+function operators.linear_attention(c)
+  local shape = {c.B, c.L, c.H, c.D}
+  local q, k, v = randn(c, shape), randn(c, shape), randn(c, shape)
+  local decay = c.decay == 1 and tide.rand {c.B, c.L, c.H} * -0.1 or nil
+  if decay then
+    decay.requires_grad = true
+  end
+  return {q, k, v, decay}, function()
+    return tide.linear_attention(q, k, v, {decay = decay})
+  end
+end
+
 function operators.add_norm(c)
   local x, residual = randn(c, {c.rows, c.C}), randn(c, {c.rows, c.C}, c.residual)
   local weight, bias = randn(c, {c.C}, "f32"), c.kind == "layer" and randn(c, {c.C}, "f32") or nil
@@ -163,6 +181,7 @@ end
 
 local KEYS = {
   attention = {needed = "B L H D", optional = "Lq Hkv causal dropout window documents bias family dtype only"},
+  linear_attention = {needed = "B L H D", optional = "decay dtype only"},
   add_norm = {needed = "rows C", optional = "kind dropout residual dtype only"},
   cross_entropy = {needed = "rows C", optional = "dtype only"},
   train = {needed = "layers H C vocab B L", optional = "dropout dtype"},

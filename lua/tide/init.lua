@@ -27,6 +27,7 @@ local tide = {
 local MODULES = {
   "autograd.api", "kv_cache", "ops.add_norm", "ops.attention", "ops.create", "ops.cross_entropy", "ops.elementwise",
   "ops.in_place", "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.rotary", "ops.softmax", "ops.sort",
+  "ops.linear_attention",
   "ops.view", "safetensors",
 }
 local LOADED_ON_USE = {

@@ -154,6 +154,8 @@ function nn.Attention:forward(x, options)
   return self.out(results[1]:flatten(-2)), unpack(results, 2)
 end
 
+nn.LinearAttention = require "tide.nn.linear_attention"
+
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
 local activations = {gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh}
 

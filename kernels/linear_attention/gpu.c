@@ -1,0 +1,126 @@
+// Chooses tiles and splits for the scan, and brings its operands into the layout that it takes.
+#include "kernels/linear_attention/linear_attention.h"
+
+enum { STRIP = 16, LEAST_SIZE = 64, ROW_PADDING_BYTES = 16, RESERVED_SHARED_BYTES = 1024, MAX_SPLITS = 64 };
+
+static tide_tensor padded_zeros(const tide_tensor *x, tide_dtype dtype, int64_t width) {
+  int64_t columns = tide_ceil_div(x->shape[3], width) * width;
+  return tide_zeros(TIDE_CUDA, dtype, TIDE_SHAPE(x->shape[0], x->shape[1], x->shape[2], columns));
+}
+
+// x, or a copy whose rows are whole aligned vectors.
+static tide_tensor in_vectors(const tide_tensor *x, int64_t width) {
+  if (tide_moves_in_vectors(x, width)) return *x;
+  if (x->shape[3] % width == 0) return tide_clone(x, x->dtype);
+  tide_tensor padded = padded_zeros(x, x->dtype, width), used = tide_narrow(&padded, 3, 0, x->shape[3]);
+  tide_copy(&used, x);
+  return padded;
+}
+
+static linear_states states_from(const tide_tensor *x, int64_t row) {
+  if (!x->storage) return (linear_states){0};
+  return (linear_states){(float *)x->data + row * x->stride[2],
+                         {x->stride[0], x->stride[1], x->stride[2], x->stride[3]}};
+}
+
+// Of `Shared` in scan.cu.
+static int64_t shared_bytes(int64_t chunk, int64_t size, int64_t warps, int64_t element) {
+  int64_t stage_row = (2 * size + warps * STRIP) * element + 3L * ROW_PADDING_BYTES + 4 * (int64_t)sizeof(float);
+  return chunk * (2 * stage_row + chunk * element + ROW_PADDING_BYTES);
+}
+
+// Splitting reads k and v twice, so it pays only when much of the GPU would be idle.
+static int64_t choose_splits(const linear_sequences *all, int64_t blocks, int64_t resident) {
+  int64_t multiprocessors = tide_gpu()->multiprocessors;
+  if (3 * blocks > 2 * multiprocessors) return 1;
+  int64_t most = tide_min(resident * multiprocessors / blocks, tide_min(all->rows / LINEAR_PIECE, MAX_SPLITS));
+  return most > 2 ? most : 1;
+}
+
+static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
+  tide_dtype dtype = scan->q.dtype;
+  bool half = tide_is_half(dtype);
+  int64_t size = tide_max(tide_power_of_two_above(p->size), LEAST_SIZE), warps = p->value_size > 4 * STRIP ? 8 : 4;
+  int64_t chunk = half && size <= 128 ? 64 : 32, element = tide_dtype_size(dtype), room = tide_gpu()->shared_bytes;
+  while (chunk > STRIP && shared_bytes(chunk, size, warps, element) > room) chunk /= 2;
+  int64_t bytes = shared_bytes(chunk, size, warps, element);
+  p->slices = (int)tide_ceil_div(p->value_size, warps * STRIP);
+  int64_t blocks = p->sequences.count * p->heads * p->slices;
+  int64_t resident = tide_max(1, tide_min(room / (bytes + RESERVED_SHARED_BYTES), 8 / warps));
+  p->splits = (int)choose_splits(&p->sequences, blocks, resident);
+  blocks *= p->splits;
+  if (p->splits > 1) {
+    p->part_states = (float *)tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(blocks, size, warps * STRIP)).data;
+    p->part_decays = (float *)tide_empty(TIDE_CUDA, TIDE_F32, 1, &blocks).data;
+  }
+  for (int states_only = p->splits > 1; states_only >= 0; states_only--) {
+    tide_kernel kernel = {"kernels/linear_attention/scan.cu",
+                          "linear_scan",
+                          {TIDE_TYPE("T", dtype), TIDE_INT("D", size), TIDE_INT("WARPS", warps),
+                           TIDE_INT("CHUNK", chunk), TIDE_INT("REVERSE", scan->reverse),
+                           TIDE_INT("WEIGHTED", scan->decay.storage || scan->write_scale != 1),
+                           TIDE_INT("STATES_ONLY", states_only)},
+                          .blocks = blocks,
+                          .threads = (int)warps * TIDE_WARP,
+                          .shared_bytes = (int)bytes,
+                          .tuned = size <= 128};
+    tide_launch(&kernel, p);
+  }
+}
+
+// A state with more rows than fit in registers is scanned in bands, whose outputs add up.
+void linear_scan_gpu(const linear_scan *scan) {
+  int64_t width = TIDE_VECTOR_BYTES / tide_dtype_size(scan->q.dtype), heads = scan->out.shape[2];
+  int64_t size = scan->q.shape[3], value_size = scan->v.shape[3], band = tide_is_half(scan->q.dtype) ? 256 : 128;
+  tide_tensor q = in_vectors(&scan->q, width), k = in_vectors(&scan->k, width), v = in_vectors(&scan->v, width);
+  tide_tensor decay = scan->decay.storage ? tide_cast(&scan->decay, TIDE_F32) : scan->decay;
+  bool direct = scan->out.dtype == TIDE_F32 || (size <= band && value_size % width == 0);
+  tide_tensor out = direct ? scan->out : padded_zeros(&scan->out, TIDE_F32, 1);
+  for (int64_t first = 0; first < size; first += band) {
+    int64_t count = tide_min(band, size - first);
+    tide_tensor q_band = tide_narrow(&q, 3, first, count), k_band = tide_narrow(&k, 3, first, count);
+    linear_scan_params p = {.sequences = scan->sequences,
+                            .q = linear_rows_of(&q_band, heads),
+                            .k = linear_rows_of(&k_band, heads),
+                            .v = linear_rows_of(&v, heads),
+                            .decay = linear_rows_of(&decay, heads),
+                            .out = linear_rows_of(&out, heads),
+                            .initial = states_from(&scan->initial, first),
+                            .final = states_from(&scan->final, first),
+                            .checkpoints = states_from(&scan->checkpoints, first),
+                            .heads = (int)heads,
+                            .size = (int)count,
+                            .value_size = (int)value_size,
+                            .read_scale = (float)scan->read_scale,
+                            .write_scale = (float)scan->write_scale,
+                            .wide_out = out.dtype == TIDE_F32,
+                            .adds_to_out = first > 0};
+    launch_scan(scan, &p);
+  }
+  if (!direct) tide_copy(&scan->out, &out);
+}
+
+void linear_decay_grad_gpu(const linear_decay_job *job) {
+  int64_t heads = job->out.shape[2], size = job->q.shape[3], blocks = job->sequences.count * heads;
+  int64_t splits = tide_min(tide_ceil_div(job->sequences.rows, LINEAR_PIECE),
+                            tide_ceil_div(4 * tide_full_gpu_threads() / LINEAR_PIECE, blocks));
+  tide_tensor q = in_vectors(&job->q, 1), k = in_vectors(&job->k, 1);
+  linear_decay_params p = {.sequences = job->sequences,
+                           .q = linear_rows_of(&q, heads),
+                           .k = linear_rows_of(&k, heads),
+                           .dq = linear_rows_of(&job->dq, heads),
+                           .dk = linear_rows_of(&job->dk, heads),
+                           .out = linear_rows_of(&job->out, heads),
+                           .states = (const float *)job->states.data,
+                           .state_grads = (const float *)job->state_grads.data,
+                           .state_size = job->states.shape[2] * size,
+                           .heads = (int)heads,
+                           .size = (int)size,
+                           .splits = (int)splits};
+  tide_kernel kernel = {"kernels/linear_attention/decay_grad.cu",
+                        "linear_decay_grad",
+                        {TIDE_TYPE("T", q.dtype)},
+                        .blocks = blocks * splits,
+                        .threads = LINEAR_PIECE};
+  tide_launch(&kernel, &p);
+}

@@ -1,0 +1,40 @@
+// Both passes of linear attention are made of one scan, which each device implements.
+#ifndef TIDE_LINEAR_ATTENTION_H
+#define TIDE_LINEAR_ATTENTION_H
+
+#include "kernels/common/host.h"
+#include "kernels/linear_attention/params.h"
+
+// For each token: S *= exp(decay); S += write_scale k^T v; out = read_scale q S.
+// In reverse, tokens are taken from the last, and each one's decay comes after its output.
+typedef struct {
+  linear_sequences sequences;
+  tide_tensor q, k, v;        // [B,L,a divisor of H,size]
+  tide_tensor decay;          // [B,L,H], or none
+  tide_tensor out;            // [B,L,H,Dv], contiguous; rows outside the sequences must start as 0
+  tide_tensor initial, final; // [sequences,H,D,Dv], or none; they may be the same if L is 1
+  tide_tensor checkpoints;    // [pieces,H,D,Dv], or none: gets S at the edge before each piece's first token
+  double read_scale, write_scale;
+  bool reverse;
+} linear_scan;
+
+// At a piece's first token, the decay's gradient is the dot product of the state and its gradient. From one token to
+// the next it changes by k.dk - q.dq. Starting afresh in each piece keeps rounding errors from piling up.
+typedef struct {
+  linear_sequences sequences;
+  tide_tensor q, k, dq, dk;        // the gradients are contiguous and unrounded, with H heads
+  tide_tensor states, state_grads; // checkpoints
+  tide_tensor out;                 // [B,L,H]
+} linear_decay_job;
+
+static inline linear_rows linear_rows_of(const tide_tensor *x, int64_t heads) {
+  if (!x->storage) return (linear_rows){.group = 1};
+  return (linear_rows){x->data, x->stride[0], x->stride[1], x->stride[2], (int)(heads / x->shape[2])};
+}
+
+void linear_scan_cpu(const linear_scan *scan);
+void linear_scan_gpu(const linear_scan *scan);
+void linear_decay_grad_cpu(const linear_decay_job *job);
+void linear_decay_grad_gpu(const linear_decay_job *job);
+
+#endif

@@ -1,0 +1,91 @@
+-- Causal linear attention, whose memory of the past is a state of fixed size.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local engine = require "tide.autograd.engine"
+local native = require "tide.native"
+local strided = require "tide.autograd.strided"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+
+---@class tide.LinearAttentionStepOptions
+---@field scale? number by default 1
+---@field decay? tide.Tensor [B,L,H], the logarithm of the state's factor at each token; at most 0
+---@field normalize? boolean divide by scale * q . (k summed as the state is) + eps
+---@field eps? number by default 1e-6
+
+---@class tide.LinearAttentionOptions: tide.LinearAttentionStepOptions
+---@field offsets? tide.Tensor i32 [sequences+1], for packed input
+---@field state? tide.Tensor f32 [sequences,H,D,Dv] to start from, with one more column if normalised
+---@field return_state? boolean also return the final state
+
+local NO_OPTIONS = {}
+local DEFAULT_EPS = 1e-6
+
+---@param node tide.Node
+---@param grad? tide.Tensor
+---@param state_grad? tide.Tensor
+---@return tide.Tensor? ... the gradients of q, k, v, the decay and the state
+local function linear_attention_backward(node, grad, state_grad)
+  local q, k, v = unpack(node.saved, 1, 3)
+  local options = {}
+  for name, value in pairs(node.saved) do
+    options[name] = type(name) == "string" and value or nil
+  end
+  grad = grad or strided.zeros(node.shape, v)
+  return kernels.linear_attention_backward(grad, q, k, v, state_grad, engine.needs(node, 4), options)
+end
+
+---@param sums tide.Tensor a kernel's output; if normalised, its last column is the divisor
+---@param dtype tide.Dtype
+---@param options tide.LinearAttentionStepOptions
+---@return tide.Tensor
+local function finished(sums, dtype, options)
+  if not options.normalize then
+    return sums
+  end
+  local width = sums:size(-1) - 1
+  local divisor = sums:narrow(-1, width + 1, 1) + (options.eps or DEFAULT_EPS)
+  return (sums:narrow(-1, 1, width) / (divisor + divisor:eq(0))):to(dtype) -- padding gives 0 even with no eps
+end
+
+---out[t] = scale * q[t] S[t], where S[t] = exp(decay[t]) S[t-1] + k[t]^T v[t].
+---@param q tide.Tensor [B,L,G,D], or packed [total,G,D]
+---@param k tide.Tensor of q's shape
+---@param v tide.Tensor [B,L,H,Dv], with G dividing H
+---@param options? tide.LinearAttentionOptions
+---@return tide.Tensor out of v's shape
+---@return tide.Tensor ... the final state, if it is asked for
+function ops.linear_attention(q, k, v, options)
+  local out, state = kernels.linear_attention_forward(q, k, v, options)
+  local given, results = options or NO_OPTIONS, {out, state}
+  if autograd.tracks(q, k, v) or autograd.tracks(given.decay, given.state) then
+    local saved = {q, k, v}
+    for name, value in pairs(given) do
+      saved[name] = value
+    end
+    local node = {name = "linear_attention", backward = linear_attention_backward, saved = saved, shape = out:shape()}
+    autograd.record_many(results, node, {q, k, v, given.decay, given.state}, 5)
+  end
+  return finished(out, q:dtype(), given), unpack(results, 2)
+end
+
+---One token of `linear_attention`, for decoding. It has no gradient.
+---@param q tide.Tensor [B,G,D]
+---@param k tide.Tensor [B,G,D]
+---@param v tide.Tensor [B,H,Dv]
+---@param state tide.Tensor f32 [B,H,D,Dv], with one more column if normalised; changed in place
+---@param options? tide.LinearAttentionStepOptions its decay is [B,H]
+---@return tide.Tensor out [B,H,Dv]
+function ops.linear_attention_update(q, k, v, state, options)
+  local given = type(options) == "table" and options or NO_OPTIONS
+  if autograd.tracks(q, k, v, state) or autograd.tracks(given.decay) then
+    check.fail("linear_attention_update: an input requires a gradient, but none passes through an update; "
+      .. "call it inside tide.no_grad, or use linear_attention with state and return_state")
+  end
+  return finished(kernels.linear_attention_update(q, k, v, state, options), q:dtype(), given)
+end
+
+return {ops = ops}
