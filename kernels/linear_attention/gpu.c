@@ -3,16 +3,13 @@
 
 enum { STRIP = 16, LEAST_SIZE = 64, ROW_PADDING_BYTES = 16, RESERVED_SHARED_BYTES = 1024, MAX_SPLITS = 64 };
 
-static tide_tensor padded_zeros(const tide_tensor *x, tide_dtype dtype, int64_t width) {
-  int64_t columns = tide_ceil_div(x->shape[3], width) * width;
-  return tide_zeros(TIDE_CUDA, dtype, TIDE_SHAPE(x->shape[0], x->shape[1], x->shape[2], columns));
-}
-
 // x, or a copy whose rows are whole aligned vectors.
 static tide_tensor in_vectors(const tide_tensor *x, int64_t width) {
   if (tide_moves_in_vectors(x, width)) return *x;
   if (x->shape[3] % width == 0) return tide_clone(x, x->dtype);
-  tide_tensor padded = padded_zeros(x, x->dtype, width), used = tide_narrow(&padded, 3, 0, x->shape[3]);
+  int64_t columns = tide_ceil_div(x->shape[3], width) * width;
+  tide_tensor padded = tide_zeros(TIDE_CUDA, x->dtype, TIDE_SHAPE(x->shape[0], x->shape[1], x->shape[2], columns));
+  tide_tensor used = tide_narrow(&padded, 3, 0, x->shape[3]);
   tide_copy(&used, x);
   return padded;
 }
@@ -63,7 +60,7 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
                           .blocks = blocks,
                           .threads = (int)warps * TIDE_WARP,
                           .shared_bytes = (int)bytes,
-                          .tuned = size <= 128};
+                          .tuned = size <= (half ? 128 : 64)};
     tide_launch(&kernel, p);
   }
 }
@@ -75,7 +72,7 @@ void linear_scan_gpu(const linear_scan *scan) {
   tide_tensor q = in_vectors(&scan->q, width), k = in_vectors(&scan->k, width), v = in_vectors(&scan->v, width);
   tide_tensor decay = scan->decay.storage ? tide_cast(&scan->decay, TIDE_F32) : scan->decay;
   bool direct = scan->out.dtype == TIDE_F32 || (size <= band && value_size % width == 0);
-  tide_tensor out = direct ? scan->out : padded_zeros(&scan->out, TIDE_F32, 1);
+  tide_tensor out = direct ? scan->out : tide_zeros(TIDE_CUDA, TIDE_F32, 4, scan->out.shape);
   for (int64_t first = 0; first < size; first += band) {
     int64_t count = tide_min(band, size - first);
     tide_tensor q_band = tide_narrow(&q, 3, first, count), k_band = tide_narrow(&k, 3, first, count);

@@ -126,7 +126,8 @@ TIDE_SHARED void add_own_chunk(Output &out, const SharedTile<CHUNK, CHUNK> &scor
 TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp, float scale) {
   float kept = WEIGHTED ? stage.since_start[CHUNK - 1] : 1;
   UNROLL for (int i = 0; i < D / 2; i++) state[i / 4][i % 4] *= kept;
-  UNROLL for (int depth = 0; depth < CHUNK; depth += DEPTH) {
+#pragma unroll(is_half <T> ? SQUARES : 2) // more f32 steps at once would spill
+  for (int depth = 0; depth < CHUNK; depth += DEPTH) {
     uint32_t x[4], y[4];
     load_columns<true>(x, stage.v, depth, 16 * warp);
     const float *weights = (REVERSE ? stage.since_start : stage.until_end) + depth + lane_column();

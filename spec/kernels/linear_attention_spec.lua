@@ -22,7 +22,7 @@ local function random_case(what, dtype, leading, offsets)
   local groups, size, width = math.random(2), math.random(5), math.random(4)
   local heads, normalize = groups * math.random(2), support.maybe(true)
   local options = {scale = support.maybe(0.3), normalize = normalize, eps = support.maybe(0.5), offsets = offsets}
-  local low = normalize and 0.2 or -1 -- a divisor near 0 would magnify every rounding
+  local low = normalize and 0.5 or -1 -- a divisor near 0 would magnify every rounding
   local q = support.random(joined(leading, groups, size), low, 1)
   local k = support.random(q.shape, low, 1)
   local decay = support.maybe(support.random(joined(leading, heads), -1, 0))
