@@ -1,6 +1,7 @@
 #include "kernels/add_norm/add_norm.h"
+#include "kernels/add_norm/params.h"
 
-enum { MAX_SHARES = 32 }; // fixed, so that the weight's gradient does not depend on the number of threads
+enum { MAX_BLOCKS = 32 }; // fixed, so that the weight's gradient does not depend on the number of threads
 
 static const double *column_values(const tide_tensor *values, int64_t columns, double otherwise) {
   double *row = tide_scratch((size_t)columns * sizeof *row);
@@ -15,62 +16,139 @@ static void add_row(double *values, double *spare, const tide_tensor *x, int64_t
   for (int64_t i = 0; i < x->shape[1]; i++) values[i] += spare[i];
 }
 
+typedef struct {
+  const double *weight, *bias, *weight2, *bias2, *scale;
+} column_terms;
+
+static column_terms terms_of(const add_norm_job *job) {
+  int64_t columns = job->columns;
+  return (column_terms){column_values(&job->weight, columns, 1), column_values(&job->bias, columns, 0),
+                        column_values(&job->weight2, columns, 1), column_values(&job->bias2, columns, 0),
+                        column_values(&job->column_scale, columns, 1)};
+}
+
+static int64_t mapped(const tide_tensor *map, int64_t row) { return map->storage ? tide_read_integer(map, row) : row; }
+
+static double scale_of_row(const add_norm_job *job, int64_t x_row) {
+  return job->row_scales.storage ? tide_read(&job->row_scales, x_row) : job->row_scale;
+}
+
+static void make_sum(const add_norm_job *job, const column_terms *terms, int64_t row, double *sum, double *spare) {
+  int64_t columns = job->columns, x_row = mapped(&job->input_rows, row);
+  if (x_row >= 0) {
+    double row_scale = scale_of_row(job, x_row);
+    tide_load_row(sum, &job->x, x_row);
+    for (int64_t i = 0; i < columns; i++) sum[i] *= row_scale * terms->scale[i];
+    tide_drop(sum, columns, job->dropout, x_row * columns);
+  } else {
+    memset(sum, 0, (size_t)columns * sizeof *sum);
+  }
+  if (job->x2.storage) {
+    tide_load_row(spare, &job->x2, row);
+    tide_drop(spare, columns, job->dropout, (job->rows + row) * columns);
+    for (int64_t i = 0; i < columns; i++) sum[i] += spare[i];
+  }
+  add_row(sum, spare, &job->residual, row);
+  tide_store(spare, job->sum_dtype, 1, sum, columns); // the norm is of the sum as it is returned
+  tide_load(sum, spare, job->sum_dtype, 1, columns);
+}
+
 void tide_add_norm_forward_cpu(const add_norm_job *job) {
-  int64_t columns = job->y.shape[1];
-  const double *weight = column_values(&job->weight, columns, 1), *bias = column_values(&job->bias, columns, 0);
+  int64_t columns = job->columns;
+  column_terms terms = terms_of(job);
   double *buffers = tide_thread_buffers(2 * columns);
-#pragma omp parallel for if (tide_count(&job->y) >= TIDE_PARALLEL_WORK)
-  for (int64_t row = 0; row < job->y.shape[0]; row++) {
-    double *sum = tide_my_buffer(buffers, 2 * columns), *spare = sum + columns, mean = 0, variance = 0;
-    tide_load_row(sum, &job->x, row);
-    tide_drop(sum, columns, job->dropout, row * columns);
-    add_row(sum, spare, &job->residual, row);
-    tide_store(spare, job->sum_dtype, 1, sum, columns); // the norm is of the sum as it is returned
-    tide_load(sum, spare, job->sum_dtype, 1, columns);
+#pragma omp parallel for if (job->rows * columns >= TIDE_PARALLEL_WORK)
+  for (int64_t row = 0; row < job->rows; row++) {
+    double *sum = tide_my_buffer(buffers, 2 * columns), *y = sum + columns, mean = 0, variance = 0;
+    make_sum(job, &terms, row, sum, y);
     if (job->sum.storage) tide_store_row(&job->sum, row, sum);
 
     for (int64_t i = 0; job->centred && i < columns; i++) mean += sum[i];
     mean /= (double)columns;
     for (int64_t i = 0; i < columns; i++) variance += (sum[i] - mean) * (sum[i] - mean);
     double scale = 1 / sqrt(variance / (double)columns + job->eps);
-    for (int64_t i = 0; i < columns; i++) sum[i] = (sum[i] - mean) * scale * weight[i] + bias[i];
-    tide_store_row(&job->y, row, sum);
     tide_store_row(&job->statistics, row, (double[]){mean, scale});
+
+    int64_t y_row = mapped(&job->output_rows, row);
+    if (y_row < 0) continue;
+    for (int64_t i = 0; i < columns; i++) y[i] = (sum[i] - mean) * scale * terms.weight[i] + terms.bias[i];
+    tide_store_row(&job->y, y_row, y);
+    if (!job->y2.storage) continue;
+    for (int64_t i = 0; i < columns; i++) y[i] = (sum[i] - mean) * scale * terms.weight2[i] + terms.bias2[i];
+    tide_store_row(&job->y2, y_row, y);
   }
 }
 
-static void backward_row(const add_norm_job *job, int64_t row, const double *weight, double *buffer,
-                         double *weight_grad, double *bias_grad) {
-  int64_t columns = job->y.shape[1];
-  double *grad = buffer, *normed = buffer + columns, statistics[2], mean_grad = 0, mean_product = 0;
-  tide_load_row(grad, &job->y, row);
+// What one block of rows works in. `total` is the gradient of a row of the sum.
+typedef struct {
+  double *total, *normed, *spare;
+  double *shares[BIAS2_SHARE + 1];
+} workspace;
+
+// Takes one output's gradient, which is in `spare`, back through its weight and bias.
+static void through_weight(const workspace *w, int64_t columns, const double *weight, int weight_share,
+                           int bias_share) {
+  for (int64_t i = 0; i < columns; i++) {
+    w->shares[weight_share][i] += w->spare[i] * w->normed[i];
+    w->shares[bias_share][i] += w->spare[i];
+    w->total[i] += w->spare[i] * weight[i];
+  }
+}
+
+static void through_norm(const add_norm_job *job, const column_terms *terms, const workspace *w, int64_t row) {
+  int64_t columns = job->columns, y_row = mapped(&job->output_rows, row);
+  double *total = w->total, *normed = w->normed, statistics[2], mean_grad = 0, mean_product = 0;
+  memset(total, 0, (size_t)columns * sizeof *total);
+  if (y_row < 0) return;
   tide_load_row(normed, &job->sum, row);
   tide_load_row(statistics, &job->statistics, row);
-  for (int64_t i = 0; i < columns; i++) {
-    normed[i] = (normed[i] - statistics[0]) * statistics[1];
-    weight_grad[i] += grad[i] * normed[i];
-    bias_grad[i] += grad[i];
-    grad[i] *= weight[i];
-    mean_grad += grad[i];
-    mean_product += grad[i] * normed[i];
+  for (int64_t i = 0; i < columns; i++) normed[i] = (normed[i] - statistics[0]) * statistics[1];
+  tide_load_row(w->spare, &job->y, y_row);
+  through_weight(w, columns, terms->weight, WEIGHT_SHARE, BIAS_SHARE);
+  if (job->y2.storage) {
+    tide_load_row(w->spare, &job->y2, y_row);
+    through_weight(w, columns, terms->weight2, WEIGHT2_SHARE, BIAS2_SHARE);
   }
+  for (int64_t i = 0; i < columns; i++) mean_grad += total[i], mean_product += total[i] * normed[i];
   mean_grad = job->centred ? mean_grad / (double)columns : 0;
   mean_product /= (double)columns;
-  for (int64_t i = 0; i < columns; i++) grad[i] = (grad[i] - mean_grad - normed[i] * mean_product) * statistics[1];
-  add_row(grad, normed, &job->grad_sum, row);
-  if (job->residual.storage) tide_store_row(&job->residual, row, grad);
-  tide_drop(grad, columns, job->dropout, row * columns);
-  tide_store_row(&job->x, row, grad);
+  for (int64_t i = 0; i < columns; i++) total[i] = (total[i] - mean_grad - normed[i] * mean_product) * statistics[1];
+}
+
+static void through_sum(const add_norm_job *job, const column_terms *terms, const workspace *w, int64_t row) {
+  int64_t columns = job->columns, x_row = mapped(&job->input_rows, row);
+  double *total = w->total, *spare = w->spare;
+  add_row(total, spare, &job->grad_sum, row);
+  if (job->residual.storage) tide_store_row(&job->residual, row, total);
+  if (job->x2.storage) {
+    memcpy(spare, total, (size_t)columns * sizeof *spare);
+    tide_drop(spare, columns, job->dropout, (job->rows + row) * columns);
+    tide_store_row(&job->x2, row, spare);
+  }
+  if (x_row < 0) return;
+  double row_scale = scale_of_row(job, x_row);
+  tide_drop(total, columns, job->dropout, x_row * columns);
+  if (job->column_scale.storage) {
+    tide_load_row(spare, &job->saved_x, x_row);
+    for (int64_t i = 0; i < columns; i++) w->shares[COLUMN_SCALE_SHARE][i] += total[i] * row_scale * spare[i];
+  }
+  for (int64_t i = 0; i < columns; i++) total[i] *= row_scale * terms->scale[i];
+  tide_store_row(&job->x, x_row, total);
 }
 
 void tide_add_norm_backward_cpu(add_norm_job *job) {
-  int64_t rows = job->y.shape[0], columns = job->y.shape[1], shares = tide_min(rows, MAX_SHARES);
-  job->partials = tide_zeros(TIDE_CPU, TIDE_F64, TIDE_SHAPE(2, shares, columns));
-  const double *weight = column_values(&job->weight, columns, 1);
-  double *buffers = tide_thread_buffers(2 * columns), *partials = (double *)job->partials.data;
-#pragma omp parallel for if (tide_count(&job->y) >= TIDE_PARALLEL_WORK)
-  for (int64_t share = 0; share < shares; share++)
-    for (int64_t row = share; row < rows; row += shares)
-      backward_row(job, row, weight, tide_my_buffer(buffers, 2 * columns), partials + share * columns,
-                   partials + (shares + share) * columns);
+  int64_t columns = job->columns, blocks = tide_min(job->rows, MAX_BLOCKS), shares = add_norm_shares(job);
+  job->partials = tide_zeros(TIDE_CPU, TIDE_F64, TIDE_SHAPE(shares, blocks, columns));
+  column_terms terms = terms_of(job);
+  double *buffers = tide_thread_buffers(3 * columns), *partials = (double *)job->partials.data;
+#pragma omp parallel for if (job->rows * columns >= TIDE_PARALLEL_WORK)
+  for (int64_t block = 0; block < blocks; block++) {
+    double *buffer = tide_my_buffer(buffers, 3 * columns);
+    workspace w = {buffer, buffer + columns, buffer + 2 * columns};
+    for (int64_t share = 0; share < shares; share++) w.shares[share] = partials + (share * blocks + block) * columns;
+    for (int64_t row = block; row < job->rows; row += blocks) {
+      through_norm(job, &terms, &w, row);
+      through_sum(job, &terms, &w, row);
+    }
+  }
 }

@@ -35,3 +35,42 @@ template <class T> TIDE_SHARED void load_or(Values &to, const void *base, i64 of
 template <class T> TIDE_SHARED void store_if_given(void *base, i64 offset, const Values &from) {
   if constexpr (given<T>) store<T>(base, offset, from);
 }
+
+template <class T>
+TIDE_SHARED void load_or_zero(bool present, Values &to, const tide_strided &from, i64 row, i64 column) {
+  Vector<T, WIDTH> vector = {};
+  if (present) vector = fetch<T, WIDTH>(from.data, row * from.stride[0] + column);
+  widen(to, vector);
+}
+
+// Where a row of the sum lies in x and y, and what scales it. Without maps, the flags are constants.
+struct Place {
+  i64 x_row, y_row;
+  bool has_x, has_y;
+  REAL row_scale;
+};
+
+TIDE_SHARED Place place_of(const add_norm_params &p, i64 row, bool active) {
+  Place at = {row, row, true, true, 1};
+  if (INPUT_ROWS) at.x_row = active ? p.input_rows[row] : -1, at.has_x = at.x_row >= 0;
+  if (OUTPUT_ROWS) at.y_row = active ? p.output_rows[row] : -1, at.has_y = at.y_row >= 0;
+  if (ROW_SCALE && active && at.has_x)
+    at.row_scale = p.row_scales ? load_one<REAL, REAL>(p.row_scales, at.x_row) : REAL(p.row_scale);
+  return at;
+}
+
+// The steps from x or x2 to the sum. Each is linear and elementwise, so the gradients take the same ones.
+TIDE_SHARED void scale_and_drop_row(Values &values, const add_norm_params &p, const Place &at, i64 column) {
+  UNROLL for (int i = 0; ROW_SCALE && i < WIDTH; i++) values[i] *= at.row_scale;
+  if (DROPOUT) drop(values, p.dropout, at.x_row * p.columns + column);
+}
+
+TIDE_SHARED void scale_columns(Values &values, const add_norm_params &p, i64 column) {
+  Values scale;
+  load_or<COLUMN_SCALE>(scale, p.column_scale, column, 1);
+  UNROLL for (int i = 0; given<COLUMN_SCALE> && i < WIDTH; i++) values[i] *= scale[i];
+}
+
+TIDE_SHARED void drop_second(Values &values, const add_norm_params &p, i64 row, i64 column) {
+  if (DROPOUT) drop(values, p.dropout, (p.rows + row) * p.columns + column);
+}

@@ -77,6 +77,7 @@ static void read_argument(lua_State *lua, int index, int base, const tide_op *op
 static void set_fallback(const tide_parameter *parameter, char *args) {
   void *field = args + parameter->offset;
   if (parameter->kind == TIDE_NUMBER) *(double *)field = parameter->fallback;
+  if (parameter->kind == TIDE_OPERAND) ((tide_operand *)field)->number = parameter->fallback;
   if (parameter->kind == TIDE_INTEGER) *(int64_t *)field = (int64_t)parameter->fallback;
   if (parameter->kind == TIDE_CHOICE) *(int *)field = (int)parameter->fallback;
   if (parameter->kind == TIDE_INTEGERS) ((tide_integers *)field)->count = -1;

@@ -27,12 +27,29 @@ function layers.matmul(a, b)
   end)
 end
 
-function layers.add_norm(x, weight, bias, residual, options)
-  local total = array.map(function(value, kept, other)
-    return value * kept / (1 - (options.dropout or 0)) + other
-  end, x, options.kept or 1, residual or 0)
-  local width = x.shape[#x.shape]
-  local normed = array.along(total, #x.shape, width, function(line)
+local function plus(a, b)
+  return a + b
+end
+
+local function dropped(x, kept, options)
+  return array.map(function(value, keep)
+    return value * keep / (1 - (options.dropout or 0))
+  end, x, kept or 1)
+end
+
+-- Row i of the result, counted from 0 through its leading dimensions, is row source(i) of x, or zeros for -1.
+local function moved_rows(x, leading, source)
+  local width, data = x.shape[#x.shape], {}
+  for flat = 0, array.count(leading) * width - 1 do
+    local row = source(math.floor(flat / width))
+    data[flat + 1] = row < 0 and 0 or x.data[row * width + flat % width + 1]
+  end
+  return {shape = array.with(leading, #leading + 1, width), data = data}
+end
+
+local function norm(total, weight, bias, options)
+  local width = total.shape[#total.shape]
+  local normed = array.along(total, #total.shape, width, function(line)
     local mean = options.kind == "rms" and 0 or sum(line) / width
     local variance = sum(line, function(value)
       return (value - mean) ^ 2
@@ -44,7 +61,35 @@ function layers.add_norm(x, weight, bias, residual, options)
   end)
   return array.map(function(value, scale, shift)
     return value * scale + shift
-  end, normed, weight or 1, bias or 0), total
+  end, normed, weight or 1, bias or 0)
+end
+
+function layers.add_norm(x, weight, bias, residual, options)
+  local rows, inputs, outputs = options.row_scale or 1, options.input_rows, options.output_rows
+  if type(rows) == "table" then
+    rows = {shape = array.with(rows.shape, #rows.shape + 1, 1), data = rows.data}
+  end
+  x = dropped(array.map(function(value, row_scale, column_scale)
+    return value * row_scale * column_scale
+  end, x, rows, options.column_scale or 1), options.kept, options)
+  x = inputs and moved_rows(x, inputs.shape, function(row)
+    return inputs.data[row + 1]
+  end) or x
+  local total = array.map(plus, x, residual or 0)
+  local y, sources = norm(total, weight, bias, options), {}
+  for i, row in ipairs(outputs and outputs.data or {}) do
+    sources[row] = i - 1
+  end
+  return outputs and moved_rows(y, {options.output_count}, function(row)
+    return sources[row] or -1
+  end) or y, total
+end
+
+function layers.parallel_add_norm(x1, x2, weight1, weight2, options)
+  local both = array.map(plus, dropped(x1, options.kept1, options), x2 and dropped(x2, options.kept2, options) or 0)
+  local total = array.map(plus, both, options.residual or 0)
+  local y1 = norm(total, weight1, options.bias1, options)
+  return y1, weight2 and norm(total, weight2, options.bias2, options) or y1, total
 end
 
 function layers.cross_entropy(logits, targets, options)

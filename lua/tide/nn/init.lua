@@ -99,6 +99,30 @@ end
 nn.RMSNorm = nn.Module("RMSNorm", nn.LayerNorm)
 nn.RMSNorm.kind = "rms"
 
+---The norms of a block with parallel branches, fused: one for each branch, or one that they share.
+nn.ParallelNorm = nn.Module("ParallelNorm")
+
+---@param first table a LayerNorm or RMSNorm
+---@param second? table another, of the same kind and eps
+function nn.ParallelNorm:init(first, second)
+  check.that(type(first) == "table" and first.kind ~= nil, "ParallelNorm", "first", "a LayerNorm or RMSNorm", first)
+  local alike = second == nil or type(second) == "table" and second.kind == first.kind and second.eps == first.eps
+  check.that(alike, "ParallelNorm", "second", "a norm of the first one's kind and eps", second)
+  self.first, self.second = first, second
+end
+
+---@param x1 tide.Tensor [...,width]
+---@param x2? tide.Tensor
+---@param options? tide.ParallelAddNormOptions dropout applies only in training
+---@return tide.Tensor ... as from tide.parallel_add_norm
+function nn.ParallelNorm:forward(x1, x2, options)
+  local first, second = self.first, self.second
+  local own = {kind = first.kind, eps = first.eps, bias1 = first.bias, bias2 = second and second.bias}
+  options = overridden(own, options)
+  options.dropout = self.training and options.dropout or nil
+  return tide.parallel_add_norm(x1, x2, first.weight, second and second.weight, options)
+end
+
 ---Dropout in training, and nothing in evaluation.
 nn.Dropout = nn.Module("Dropout")
 

@@ -1,5 +1,6 @@
 -- Dropout, a residual sum and LayerNorm or RMSNorm, as one op.
 local autograd = require "tide.autograd"
+local check = require "tide.check"
 local engine = require "tide.autograd.engine"
 local generator = require "tide.generator"
 local native = require "tide.native"
@@ -9,18 +10,58 @@ local kernels = native.kernels
 ---@class tide.Ops
 local ops = {}
 
----@class tide.AddNormOptions
+---@class tide.NormOptions
 ---@field kind? "layer"|"rms" by default "layer"
 ---@field eps? number by default 1e-5
----@field bias? tide.Tensor [width]
----@field dropout? number a probability, applied to x
----@field residual? tide.Tensor of x's shape
+---@field dropout? number a probability, applied to each input but the residual
+---@field residual? tide.Tensor of the sum's shape
 ---@field residual_dtype? tide.Dtype of the sum; by default the residual's, or else x's
 ---@field return_sum? boolean
----@field return_mask? boolean true where dropout kept x
+---@field return_mask? boolean true where dropout kept an input
 ---@field generator? tide.Generator
 
+---@class tide.AddNormOptions: tide.NormOptions
+---@field bias? tide.Tensor [width]
+---@field row_scale? tide.Tensor|number broadcast to x's shape without its width; it gets no gradient
+---@field column_scale? tide.Tensor [width]
+---@field input_rows? tide.Tensor for each row of the sum, its row in x from 0, or -1 for none
+---@field output_rows? tide.Tensor for each row of the sum, its row in y from 0, or -1 for none
+---@field output_count? integer the rows of y, which output_rows needs
+
+---@class tide.ParallelAddNormOptions: tide.NormOptions
+---@field bias1? tide.Tensor [width]
+---@field bias2? tide.Tensor [width]
+
 local NO_OPTIONS = {}
+
+---@param node tide.Node
+---@param input integer one of shape [width]
+---@return tide.Tensor? buffer
+---@return tide.Tensor? result
+local function column_accumulator(node, input)
+  if not node[input] then
+    return nil, nil
+  end
+  local saved = assert(node.saved)
+  return engine.accumulator(node, input, {saved.sum:size(-1)}, saved.statistics:dtype(), saved.sum:device())
+end
+
+---@param node tide.Node
+---@return tide.Tensor # the gradient of a y that was not used
+local function zero_gradient(node)
+  local sum = assert(node.saved).sum
+  return kernels.expand(native.from_table(0, node.x_dtype, sum:device()), node.y_shape or sum:shape())
+end
+
+---@param x tide.Tensor
+---@param shape integer[]
+---@param probability? number
+---@param key? tide.Tensor
+---@return tide.Tensor # true where dropout keeps an element, on x's device
+local function dropout_mask(x, shape, probability, key)
+  local ones = kernels.expand(native.from_table(1, "f32", x:device()), shape)
+  return kernels.dropout(ones, probability or 0, key):ne(0)
+end
 
 ---@param node tide.Node
 ---@param grad? tide.Tensor of y
@@ -29,20 +70,23 @@ local NO_OPTIONS = {}
 ---@return tide.Tensor? weight
 ---@return tide.Tensor? bias
 ---@return tide.Tensor? residual
+---@return tide.Tensor? column_scale
 local function add_norm_backward(node, grad, grad_sum)
   local saved = assert(node.saved)
-  local width, real, device = {saved.sum:size(-1)}, saved.statistics:dtype(), saved.sum:device()
-  local weight_sums, weight_grad = engine.accumulator(node, 2, width, real, device)
-  local bias_sums, bias_grad = engine.accumulator(node, 3, width, real, device)
-  grad = grad or kernels.expand(native.from_table(0, node.x_dtype, device), saved.sum:shape())
+  local weight_sums, weight_grad = column_accumulator(node, 2)
+  local bias_sums, bias_grad = column_accumulator(node, 3)
+  local scale_sums, scale_grad = column_accumulator(node, 5)
+  grad = grad or zero_gradient(node)
   local x_grad, residual_grad = kernels.add_norm_backward(grad, saved.sum, saved.statistics, saved.weight, saved.key, {
     kind = node.kind, dropout = node.dropout, grad_sum = grad_sum, weight_grad = weight_sums, bias_grad = bias_sums,
     residual_dtype = engine.needs(node, 4) and node[4].dtype or nil,
+    row_scale = saved.row_scale, column_scale = saved.column_scale, x = saved.x, column_scale_grad = scale_sums,
+    input_rows = saved.input_rows, output_rows = saved.output_rows, x_shape = node.x_shape,
   })
-  return x_grad, weight_grad, bias_grad, residual_grad
+  return x_grad, weight_grad, bias_grad, residual_grad, scale_grad
 end
 
----sum = dropout(x) + residual, and y = norm(sum) * weight + bias, over the last dimension.
+---sum = dropout(x * row_scale * column_scale) + residual, and y = norm(sum) * weight + bias, over the last dimension.
 ---@param x tide.Tensor [...,width]
 ---@param weight? tide.Tensor [width], of any floating-point dtype
 ---@param options? tide.AddNormOptions
@@ -50,8 +94,11 @@ end
 ---@return tide.Tensor ... the sum and the mask, those that are asked for
 function ops.add_norm(x, weight, options)
   local given = type(options) == "table" and options or NO_OPTIONS
+  if autograd.tracks(given.row_scale) then
+    check.fail("add_norm: row_scale requires a gradient, but gets none; detach it, or multiply x by it instead")
+  end
   local key = generator.dropout_key("add_norm", x, options)
-  local tracked = autograd.tracks(x, weight, given.bias, given.residual)
+  local tracked = autograd.tracks(x, weight, given.bias, given.residual) or autograd.tracks(given.column_scale)
   local y, statistics, sum = kernels.add_norm_forward(x, weight, key, tracked, options)
   local results = {y}
   if given.return_sum then
@@ -60,12 +107,85 @@ function ops.add_norm(x, weight, options)
   if tracked then
     autograd.record_many(results, {
       name = "add_norm", backward = add_norm_backward, kind = given.kind, dropout = given.dropout, x_dtype = x:dtype(),
-      saved = {sum = sum, statistics = statistics, weight = weight, key = key},
-    }, {x, weight, given.bias, given.residual}, 4)
+      x_shape = given.input_rows and x:shape(), y_shape = given.output_rows and y:shape(),
+      saved = {
+        sum = sum, statistics = statistics, weight = weight, key = key, row_scale = given.row_scale,
+        column_scale = given.column_scale, x = given.column_scale and x, input_rows = given.input_rows,
+        output_rows = given.output_rows,
+      },
+    }, {x, weight, given.bias, given.residual, given.column_scale}, 5)
   end
   if given.return_mask then
-    local ones = kernels.expand(native.from_table(1, "f32", x:device()), x:shape())
-    results[#results + 1] = kernels.dropout(ones, given.dropout or 0, key):ne(0)
+    results[#results + 1] = dropout_mask(x, x:shape(), given.dropout, key)
+  end
+  return unpack(results)
+end
+
+---@param node tide.Node
+---@param grad? tide.Tensor of y1
+---@param grad2? tide.Tensor
+---@param grad_sum? tide.Tensor
+---@return tide.Tensor x1
+---@return tide.Tensor? weight1
+---@return tide.Tensor? bias1
+---@return tide.Tensor? residual
+---@return tide.Tensor? x2
+---@return tide.Tensor? weight2
+---@return tide.Tensor? bias2
+local function parallel_backward(node, grad, grad2, grad_sum)
+  local saved = assert(node.saved)
+  if not saved.weight2 then -- y2 is y1, so the second output is the sum
+    grad2, grad_sum = nil, grad2
+  end
+  local weight_sums, weight_grad = column_accumulator(node, 2)
+  local bias_sums, bias_grad = column_accumulator(node, 3)
+  local weight2_sums, weight2_grad = column_accumulator(node, 6)
+  local bias2_sums, bias2_grad = column_accumulator(node, 7)
+  local options = {
+    kind = node.kind, dropout = node.dropout, grad_sum = grad_sum, weight_grad = weight_sums, bias_grad = bias_sums,
+    residual_dtype = engine.needs(node, 4) and node[4].dtype or nil, has_x2 = engine.needs(node, 5) and true,
+    weight2 = saved.weight2, grad2 = saved.weight2 and (grad2 or zero_gradient(node)), weight2_grad = weight2_sums,
+    bias2_grad = bias2_sums,
+  }
+  local x_grad, residual_grad, x2_grad = kernels.parallel_add_norm_backward(grad or zero_gradient(node), saved.sum,
+    saved.statistics, saved.weight, saved.key, options)
+  return x_grad, weight_grad, bias_grad, residual_grad, x2_grad, weight2_grad, bias2_grad
+end
+
+---sum = dropout(x1) + dropout(x2) + residual, y1 = norm(sum) * weight1 + bias1, and y2 = norm(sum) * weight2 + bias2.
+---@param x1 tide.Tensor [...,width]
+---@param x2? tide.Tensor of x1's shape and dtype
+---@param weight1? tide.Tensor [width]
+---@param weight2? tide.Tensor [width]; without it, y2 is y1 itself
+---@param options? tide.ParallelAddNormOptions
+---@return tide.Tensor y1
+---@return tide.Tensor y2
+---@return tide.Tensor ... the sum and a mask for each input, those that are asked for
+function ops.parallel_add_norm(x1, x2, weight1, weight2, options)
+  local given = type(options) == "table" and options or NO_OPTIONS
+  local key = generator.dropout_key("parallel_add_norm", x1, options)
+  local tracked = autograd.tracks(x1, weight1, given.bias1, given.residual) or autograd.tracks(x2, weight2, given.bias2)
+  local y1, statistics, sum, y2 = kernels.parallel_add_norm_forward(x1, x2, weight1, weight2, key, tracked, options)
+  local results = {y1}
+  results[2] = y2
+  if given.return_sum then
+    results[#results + 1] = sum
+  end
+  if tracked then
+    autograd.record_many(results, {
+      name = "parallel_add_norm", backward = parallel_backward, kind = given.kind, dropout = given.dropout,
+      x_dtype = x1:dtype(),
+      saved = {sum = sum, statistics = statistics, weight = weight1, weight2 = weight2, key = key},
+    }, {x1, weight1, given.bias1, given.residual, x2, weight2, given.bias2}, 7)
+  end
+  if not y2 then
+    table.insert(results, 2, y1)
+  end
+  if given.return_mask then
+    local masks = dropout_mask(x1, {x2 and 2 or 1, x1:numel()}, given.dropout, key)
+    for input = 1, #masks do
+      results[#results + 1] = masks[input]:reshape(x1:shape())
+    end
   end
   return unpack(results)
 end

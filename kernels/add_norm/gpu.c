@@ -1,0 +1,104 @@
+// Chooses the variant of an add_norm kernel, and launches it.
+#include "kernels/add_norm/add_norm.h"
+#include "kernels/add_norm/params.h"
+
+enum { WIDTH = TIDE_DROPOUT_GROUP, MAX_TEAM = 512, MAX_FORWARD_TURNS = 4, MAX_BACKWARD_TURNS = 2 };
+enum { FORWARD_BLOCK = 128, BACKWARD_BLOCK = 384 }; // threads, unless one team has more
+
+// How a row is dealt out: each of `team` threads takes `turns` vectors, or with 0 turns loops and reads again.
+typedef struct {
+  int64_t width, team, turns, threads;
+} row_plan;
+
+static int64_t team_for(int64_t vectors) {
+  return vectors < TIDE_WARP ? tide_power_of_two_above(vectors) : tide_ceil_div(vectors, TIDE_WARP) * TIDE_WARP;
+}
+
+static row_plan plan_rows(const add_norm_job *job, bool backward) {
+  row_plan plan = {WIDTH, MAX_TEAM, 0, 0};
+  const tide_tensor *tensors[] = {&job->x,       &job->residual, &job->sum,         &job->y,  &job->grad_sum,
+                                  &job->weight,  &job->bias,     &job->x2,          &job->y2, &job->saved_x,
+                                  &job->weight2, &job->bias2,    &job->column_scale};
+  for (size_t i = 0; i < sizeof tensors / sizeof(tide_tensor *); i++)
+    if (!tide_moves_in_vectors(tensors[i], WIDTH)) plan.width = 1;
+  int64_t vectors = job->columns / plan.width, least_slots = INT64_MAX;
+  int64_t most_turns = plan.width == 1 ? 8 : backward ? MAX_BACKWARD_TURNS : MAX_FORWARD_TURNS;
+  if (job->statistics.dtype == TIDE_F64) most_turns /= 2;
+  // The fewest idle threads. On a tie, forward takes the smaller team, and backward, short of registers, the larger.
+  for (int64_t turns = 1; turns <= most_turns; turns++) {
+    int64_t team = team_for(tide_ceil_div(vectors, turns)), slots = team * turns;
+    if (team > MAX_TEAM || slots > least_slots - backward || (turns > 1 && team < TIDE_WARP / 2)) continue;
+    least_slots = slots, plan.team = team, plan.turns = turns;
+  }
+  // Two turns of two outputs need the registers that a team of BACKWARD_BLOCK has, so a wider row is read again.
+  if (backward && job->weight2.storage && plan.width > 1 && plan.turns > 1) {
+    bool fits = plan.team <= BACKWARD_BLOCK;
+    plan.team = fits ? BACKWARD_BLOCK : MAX_TEAM;
+    plan.turns = fits ? plan.turns : 0;
+  }
+  int64_t block = backward && job->statistics.dtype == TIDE_F32 ? BACKWARD_BLOCK : FORWARD_BLOCK;
+  plan.threads = plan.team * tide_max(1, block / plan.team);
+  return plan;
+}
+
+// Blocks of the backward kernel on each multiprocessor. Two fit only where a thread holds little.
+static int64_t resident_blocks(const add_norm_job *job, row_plan plan) {
+  bool plain = add_norm_shares(job) == 2 && !job->x2.storage && !add_norm_scales_rows(job) &&
+               !job->input_rows.storage && !job->output_rows.storage;
+  return plain && plan.turns * plan.width <= WIDTH && job->statistics.dtype == TIDE_F32 ? 2 : 1;
+}
+
+static add_norm_params params_of(const add_norm_job *job) {
+  return (add_norm_params){.x = tide_strided_of(&job->x),
+                           .residual = tide_strided_of(&job->residual),
+                           .sum = tide_strided_of(&job->sum),
+                           .y = tide_strided_of(&job->y),
+                           .grad_sum = tide_strided_of(&job->grad_sum),
+                           .weight = job->weight.data,
+                           .bias = job->bias.data,
+                           .statistics = job->statistics.data,
+                           .partials = job->partials.data,
+                           .rows = job->rows,
+                           .columns = job->columns,
+                           .eps = job->eps,
+                           .dropout = job->dropout,
+                           .x2 = tide_strided_of(&job->x2),
+                           .y2 = tide_strided_of(&job->y2),
+                           .saved_x = tide_strided_of(&job->saved_x),
+                           .weight2 = job->weight2.data,
+                           .bias2 = job->bias2.data,
+                           .column_scale = job->column_scale.data,
+                           .row_scales = job->row_scales.data,
+                           .row_scale = job->row_scale,
+                           .input_rows = (const int64_t *)job->input_rows.data,
+                           .output_rows = (const int64_t *)job->output_rows.data};
+}
+
+#define TYPE_OR_NONE(label, tensor) TIDE_TEXT(label, (tensor).storage ? tide_dtype_names[(tensor).dtype] : "None")
+
+void tide_add_norm_gpu(add_norm_job *job, bool backward) {
+  row_plan plan = plan_rows(job, backward);
+  int64_t blocks = tide_ceil_div(job->rows, plan.threads / plan.team), resident = resident_blocks(job, plan);
+  if (backward) {
+    blocks = tide_min(blocks, tide_gpu()->multiprocessors * resident);
+    job->partials =
+        tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(add_norm_shares(job), blocks, job->columns));
+  }
+  tide_kernel kernel = {
+      backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
+      backward ? "add_norm_backward" : "add_norm_forward",
+      {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual), TIDE_TYPE("SUM", job->sum_dtype),
+       TYPE_OR_NONE("GRAD_SUM", job->grad_sum), TYPE_OR_NONE("WEIGHT", job->weight), TYPE_OR_NONE("BIAS", job->bias),
+       TIDE_TYPE("REAL", job->statistics.dtype), TIDE_INT("CENTRED", job->centred),
+       TIDE_INT("DROPOUT", job->dropout.key != NULL), TIDE_INT("WIDTH", plan.width), TIDE_INT("TEAM", plan.team),
+       TIDE_INT("TURNS", plan.turns), TIDE_INT("THREADS", plan.threads), TIDE_INT("RESIDENT", resident)},
+      .blocks = blocks,
+      .threads = (int)plan.threads,
+      .tuned = plan.width > 1};
+  TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
+              TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
+              TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),
+              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL));
+  add_norm_params params = params_of(job);
+  tide_launch(&kernel, &params);
+}
