@@ -32,6 +32,17 @@ for _, case in ipairs {{"bf16", 64}, {"bf16", 128, true}, {"f16", 256}, {"f32", 
   both_ways(tide.linear_attention(x, x, x, {decay = case[3] and randn {1, 4096, 2}}))
 end
 
+for _, case in ipairs {{"bf16", 4}, {"f16", 3}, {"f32", 4}} do
+  local dtype, width = unpack(case)
+  for _, x in ipairs {randn({2, 64, 64}, dtype), randn({2, 64, 64}, dtype):transpose(2, 3)} do
+    local weight, state = randn {64, width}, randn({2, width - 1, 64}, dtype)
+    both_ways(tide.causal_conv1d(x, weight, {activation = "silu"}))
+    both_ways(tide.causal_conv1d(x, weight, {activation = "silu", state = state, return_state = true}))
+  end
+end
+both_ways(tide.causal_conv1d(randn({2, 9, 3}, "f64"), randn {3, 5}))
+tide.causal_conv1d_update(tide.ones {2, 8}, tide.ones {2, 3, 8}, tide.ones {8, 4})
+
 local norms = {{384, "layer"}, {768, "layer"}, {4096, "rms"}, {8192, "layer"}, {16384, "rms"}, {1001, "layer", "f64"}}
 for _, case in ipairs(norms) do
   local width, kind, dtype = unpack(case)

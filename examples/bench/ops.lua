@@ -46,6 +46,11 @@ local function standard_cases()
   } do
     add("linear_attention %s", case)
   end
+  for _, conv in ipairs {
+    {8, 4096, 4096, " channels_last=1"}, {8, 4096, 4096, ""}, {1, 65536, 1536, " channels_last=1"},
+  } do
+    add("causal_conv1d B=%d L=%d C=%d%s", unpack(conv))
+  end
   for _, shape in ipairs {{2 ^ 17, 768}, {2 ^ 15, 4096}} do
     add("add_norm rows=%d C=%d kind=layer dropout=0.1 residual=f32", unpack(shape))
   end
@@ -125,6 +130,16 @@ function operators.linear_attention(c)
   end
 end
 
+function operators.causal_conv1d(c)
+  local last = c.channels_last == 1
+  local x = randn(c, last and {c.B, c.L, c.C} or {c.B, c.C, c.L})
+  local weight, bias = randn(c, {c.C, c.width or 4}, "f32"), randn(c, {c.C}, "f32")
+  return {x, weight, bias}, function() -- y is given in the order of its memory, so its gradient has that layout too
+    local y = tide.causal_conv1d(last and x or x:transpose(2, 3), weight, {bias = bias, activation = "silu"})
+    return last and y or y:transpose(2, 3)
+  end
+end
+
 function operators.add_norm(c)
   local x, residual = randn(c, {c.rows, c.C}), randn(c, {c.rows, c.C}, c.residual)
   local weight, bias = randn(c, {c.C}, "f32"), c.kind == "layer" and randn(c, {c.C}, "f32") or nil
@@ -182,6 +197,7 @@ end
 local KEYS = {
   attention = {needed = "B L H D", optional = "Lq Hkv causal dropout window documents bias family dtype only"},
   linear_attention = {needed = "B L H D", optional = "decay dtype only"},
+  causal_conv1d = {needed = "B L C", optional = "channels_last width dtype only"},
   add_norm = {needed = "rows C", optional = "kind dropout residual dtype only"},
   cross_entropy = {needed = "rows C", optional = "dtype only"},
   train = {needed = "layers H C vocab B L", optional = "dropout dtype"},

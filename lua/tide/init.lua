@@ -29,6 +29,7 @@ local MODULES = {
   "ops.in_place", "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.rotary", "ops.softmax", "ops.sort",
   "ops.linear_attention",
   "ops.view", "safetensors",
+  "ops.causal_conv1d",
 }
 local LOADED_ON_USE = {
   nn = "tide.nn", optim = "tide.optim", data = "tide.data", models = "tide.models", Progress = "tide.progress",

@@ -31,8 +31,8 @@ describe("examples/bench/ops.lua", function()
   end)
 
   support.on_cpu("has cases of its own", function()
-    local _, output = bench "conv"
-    assert.matches("no case contains 'conv'", output)
+    local _, output = bench "pooling"
+    assert.matches("no case contains 'pooling'", output)
   end)
 
   support.on_cpu("names a bad key before it times anything", function()

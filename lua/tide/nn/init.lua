@@ -123,6 +123,8 @@ function nn.ParallelNorm:forward(x1, x2, options)
   return tide.parallel_add_norm(x1, x2, first.weight, second and second.weight, options)
 end
 
+nn.CausalConv1d = require "tide.nn.causal_conv1d"
+
 ---Dropout in training, and nothing in evaluation.
 nn.Dropout = nn.Module("Dropout")
 

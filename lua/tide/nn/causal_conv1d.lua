@@ -1,0 +1,47 @@
+-- The layer of tide.causal_conv1d.
+local check = require "tide.check"
+local module = require "tide.nn.module"
+local tide = require "tide"
+
+local check_options = check.options {bias = "boolean", activation = "string"}
+
+---A short causal filter for each channel. Its weights stay f32 in a half-precision model.
+local CausalConv1d = module.new_class("CausalConv1d")
+
+---Values start uniform within 1 / sqrt(width).
+---@param channels integer
+---@param width integer
+---@param options? {bias: boolean?, activation: "silu"?} it has a bias by default
+function CausalConv1d:init(channels, width, options)
+  options = check_options("CausalConv1d", options)
+  check.integer("CausalConv1d", "channels", channels, 1)
+  check.integer("CausalConv1d", "width", width, 1)
+  self.activation = options.activation
+    and check.choice("CausalConv1d", "activation", options.activation, {silu = "silu"})
+  self.weight = module.parameter((tide.rand {channels, width} * 2 - 1) / math.sqrt(width), {f32 = true})
+  if options.bias ~= false then
+    self.bias = module.parameter((tide.rand {channels} * 2 - 1) / math.sqrt(width), {f32 = true})
+  end
+end
+
+---@param x tide.Tensor [B,L,C], or packed [total,C]
+---@param options? tide.CausalConv1dOptions such as offsets or a state
+---@return tide.Tensor ... as from tide.causal_conv1d
+function CausalConv1d:forward(x, options)
+  check.that(options == nil or type(options) == "table", "forward", "the options", "a table", options)
+  local merged = {bias = self.bias, activation = self.activation}
+  for name, value in pairs(options or {}) do
+    merged[name] = value
+  end
+  return tide.causal_conv1d(x, self.weight, merged)
+end
+
+---One step of decoding, inside tide.no_grad.
+---@param x tide.Tensor [B,C]
+---@param state tide.Tensor [B,width-1,C], changed in place
+---@return tide.Tensor # [B,C]
+function CausalConv1d:update(x, state)
+  return tide.causal_conv1d_update(x, state, self.weight, {bias = self.bias, activation = self.activation})
+end
+
+return CausalConv1d

@@ -1,0 +1,82 @@
+-- Causal depthwise convolution, over whole sequences or a token at a time.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local engine = require "tide.autograd.engine"
+local native = require "tide.native"
+
+local kernels = native.kernels
+
+---@class tide.Ops
+local ops = {}
+
+---@class tide.CausalConv1dUpdateOptions
+---@field bias? tide.Tensor [C]
+---@field activation? "silu"
+
+---@class tide.CausalConv1dOptions: tide.CausalConv1dUpdateOptions
+---@field offsets? tide.Tensor i32 [sequences+1], for packed x
+---@field sequence_ids? tide.Tensor [B,L]; a run of equal ids is a sequence, and a negative id is padding
+---@field positions? tide.Tensor [B,L]; 0 starts a sequence, and a negative position is padding
+---@field state? tide.Tensor [sequences,width-1,C] of x's dtype, the inputs before each sequence; by default zeros
+---@field return_state? boolean
+
+local NO_OPTIONS = {}
+
+---@param node tide.Node
+---@param grad? tide.Tensor of y
+---@param final_grad? tide.Tensor of the final state
+---@return tide.Tensor x
+---@return tide.Tensor? weight
+---@return tide.Tensor? bias
+---@return tide.Tensor? state
+local function causal_conv1d_backward(node, grad, final_grad)
+  local saved = assert(node.saved)
+  local x, weight = saved.x, saved.weight
+  local real, device = dtypes.accumulator[x:dtype()], x:device()
+  local weight_sums, weight_grad = engine.accumulator(node, 2, weight:shape(), real, device)
+  local bias_sums, bias_grad = engine.accumulator(node, 3, {weight:size(1)}, real, device)
+  grad = grad or kernels.expand(native.from_table(0, x:dtype(), device), x:shape())
+  local x_grad, state_grad = kernels.causal_conv1d_backward(grad, x, weight, {
+    bias = saved.bias, activation = node.activation, offsets = saved.offsets, sequence_ids = saved.sequence_ids,
+    positions = saved.positions, state = saved.state, final_grad = final_grad, weight_grad = weight_sums,
+    bias_grad = bias_sums,
+  })
+  return x_grad, weight_grad, bias_grad, state_grad
+end
+
+---y[t] = activation(bias + the sum over k of weight[k] * x[t - width + k]), for each channel alone.
+---@param x tide.Tensor [B,L,C], or packed [total,C]; channel-first memory is a transposed view
+---@param weight tide.Tensor [C,width], of any floating-point dtype
+---@param options? tide.CausalConv1dOptions
+---@return tide.Tensor y of x's shape, dtype and layout
+---@return tide.Tensor ... the final state, if it is asked for
+function ops.causal_conv1d(x, weight, options)
+  local results, given = {kernels.causal_conv1d_forward(x, weight, options)}, options or NO_OPTIONS
+  if autograd.tracks(x, weight, given.bias, given.state) then
+    autograd.record_many(results, {
+      name = "causal_conv1d", backward = causal_conv1d_backward, activation = given.activation,
+      saved = {
+        x = x, weight = weight, bias = given.bias, state = given.state, offsets = given.offsets,
+        sequence_ids = given.sequence_ids, positions = given.positions,
+      },
+    }, {x, weight, given.bias, given.state}, 4)
+  end
+  return unpack(results)
+end
+
+---Convolves one more token of each sequence, and shifts it into the state. No gradient passes through it.
+---@param x tide.Tensor [B,C]
+---@param state tide.Tensor [B,width-1,C], changed in place
+---@param weight tide.Tensor [C,width]
+---@param options? tide.CausalConv1dUpdateOptions
+---@return tide.Tensor # [B,C]
+function ops.causal_conv1d_update(x, state, weight, options)
+  if autograd.tracks(x, state, weight, type(options) == "table" and options.bias) then
+    check.fail("causal_conv1d_update: an input requires a gradient, but none passes through an update; "
+      .. "call it inside tide.no_grad, or use causal_conv1d with state and return_state")
+  end
+  return (kernels.causal_conv1d_update(x, state, weight, options))
+end
+
+return {ops = ops}
