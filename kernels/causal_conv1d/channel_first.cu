@@ -10,7 +10,7 @@ static_assert(HALO <= MARGIN && (WIDTH == 1 || WIDTH == RUN));
 // Tokens outside the row are replaced by some inside it, for the caller to ignore.
 template <int N, class Item> TIDE_SHARED Vector<Item, N> fetch_within(const Item *row, i64 first, i64 length) {
   if constexpr (WIDTH > 1) {
-    return fetch<Item, N>(row, tide_max(0, tide_min(first, length - N)));
+    return fetch_whole<Item, N>(row, tide_max(0, tide_min(first, length - N)));
   } else {
     Vector<Item, N> items;
     UNROLL for (int i = 0; i < N; i++) items.at[i] = row[tide_max(0, tide_min(first + i, length - 1))];
@@ -26,7 +26,7 @@ template <int N> TIDE_SHARED void widen_into(Real *to, const Vector<X, N> &from,
 
 TIDE_SHARED void store_within(X *row, i64 first, i64 length, const Real (&values)[RUN]) {
   if constexpr (WIDTH > 1) {
-    store<X>(row, first, values);
+    store_whole(row, first, values);
   } else {
     UNROLL for (int i = 0; i < RUN; i++) {
       if (first + i < length) store_one<X>(row, first + i, values[i]);

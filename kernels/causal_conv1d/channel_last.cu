@@ -3,8 +3,9 @@
 // Loads past the end repeat the last token, which is never stored or summed.
 #include "kernels/causal_conv1d/taps.cuh"
 
-constexpr int BURST = (BACKWARD ? !is_half<X> : MARKED && WIDTH == 8) ? 4 : 8;
-constexpr int RESIDENT = is_same<X, f64> ? 2 : MARKED || WIDTH == 8 ? 3 : 4; // blocks; more would spill
+constexpr bool HOPPER = __CUDA_ARCH__ == 900; // the code for other cards needs a few more registers
+constexpr int BURST = (BACKWARD ? !is_half<X> : WIDTH == 8 && (MARKED || !HOPPER)) ? 4 : 8;
+constexpr int RESIDENT = is_same<X, f64> ? 2 : MARKED || WIDTH == 8 || !HOPPER ? 3 : 4; // blocks; more would spill
 using Items = Vector<X, WIDTH>;
 
 struct Chunk {
@@ -33,7 +34,7 @@ struct Windows {
   TIDE_SHARED Windows(const conv_params &p, const Chunk &chunk) {
     Items before[HALO];
     UNROLL for (int i = 0; i < HALO; i++) {
-      before[i] = fetch<X, WIDTH>(chunk.first_in(p.x), (chunk.start ? i - HALO : 0) * p.x.stride[1]);
+      before[i] = fetch_whole<X, WIDTH>(chunk.first_in(p.x), (chunk.start ? i - HALO : 0) * p.x.stride[1]);
     }
     UNROLL for (int i = 0; i < HALO; i++) push(before[i], chunk.start > 0);
   }
@@ -58,13 +59,13 @@ TIDE_SHARED void forward(const conv_params &p, const Chunk &chunk) {
     int seen[BURST];
     UNROLL for (int i = 0; i < BURST; i++) {
       int token = min(first + i, chunk.count - 1);
-      inputs[i] = fetch<X, WIDTH>(x, token * p.x.stride[1]), seen[i] = chunk.seen(p, token);
+      inputs[i] = fetch_whole<X, WIDTH>(x, token * p.x.stride[1]), seen[i] = chunk.seen(p, token);
     }
     UNROLL for (int i = 0; i < BURST; i++) {
       windows.push(inputs[i]);
       Real outputs[WIDTH];
       UNROLL for (int c = 0; c < WIDTH; c++) outputs[c] = filters[c].output(windows.of[c], seen[i]);
-      if (first + i < chunk.count) store<X>(y, (first + i) * p.out.stride[1], outputs);
+      if (first + i < chunk.count) store_whole(y, (first + i) * p.out.stride[1], outputs);
     }
   }
 }
@@ -82,8 +83,8 @@ TIDE_SHARED void backward(const conv_params &p, const Chunk &chunk, Filter (&sum
     int marks[BURST];
     UNROLL for (int i = 0; i < BURST; i++) {
       int token = min(first + i, readable - 1);
-      inputs[i] = fetch<X, WIDTH>(x, token * p.x.stride[1]);
-      grads[i] = fetch<X, WIDTH>(y_grad, token * p.grad.stride[1]), marks[i] = chunk.seen(p, token);
+      inputs[i] = fetch_whole<X, WIDTH>(x, token * p.x.stride[1]);
+      grads[i] = fetch_whole<X, WIDTH>(y_grad, token * p.grad.stride[1]), marks[i] = chunk.seen(p, token);
     }
     UNROLL for (int i = 0; i < BURST; i++) {
       int token = first + i, seen = token < readable ? marks[i] : 0;
@@ -97,7 +98,7 @@ TIDE_SHARED void backward(const conv_params &p, const Chunk &chunk, Filter (&sum
           (tap == 0 ? done[c] : pending[tap - 1][c]) = sum;
         }
       }
-      if (token >= HALO && token < chunk.count + HALO) store<X>(x_grad, (token - HALO) * p.out.stride[1], done);
+      if (token >= HALO && token < chunk.count + HALO) store_whole(x_grad, (token - HALO) * p.out.stride[1], done);
     }
   }
 }

@@ -69,6 +69,31 @@ template <int N> TIDE_SHARED void load_filters(Filter (&filters)[N], const conv_
   }
 }
 
+// As fetch and store, whose 16-byte accesses the compiler would split in two here.
+template <class Item, int N> TIDE_SHARED Vector<Item, N> fetch_whole(const Item *base, i64 offset) {
+  if constexpr (is_half<Item> && N == 8) {
+    Vector<Item, N> items;
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(items.pairs[0]), "=r"(items.pairs[1]), "=r"(items.pairs[2]), "=r"(items.pairs[3])
+                 : "l"(base + offset));
+    return items;
+  } else {
+    return fetch<Item, N>(base, offset);
+  }
+}
+
+template <int N> TIDE_SHARED void store_whole(X *base, i64 offset, const Real (&values)[N]) {
+  if constexpr (sizeof(X) * N == 16) {
+    Vector<X, N> items = narrow<X>(values);
+    uint4 bits;
+    memcpy(&bits, &items, sizeof bits);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(base + offset), "r"(bits.x), "r"(bits.y), "r"(bits.z),
+                 "r"(bits.w));
+  } else {
+    store<X>(base, offset, values);
+  }
+}
+
 TIDE_SHARED X *address(const tide_strided &x, i64 row, i64 token, i64 channel) {
   return static_cast<X *>(x.data) + row * x.stride[0] + token * x.stride[1] + channel * x.stride[2];
 }
