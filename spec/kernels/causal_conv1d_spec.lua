@@ -158,10 +158,11 @@ describe("causal_conv1d", function()
       local inputs = {tide.randn(shape, {dtype = dtype}), tide.randn {channels, width}, tide.randn {channels}}
       inputs[4] = offsets and tide.randn({#offsets - 1, width - 1, channels}, {dtype = dtype})
       local function op(x, weight, bias, state)
-        return conv(x, weight, {
+        local y, final = conv(x, weight, {
           bias = bias, activation = "silu", state = state, return_state = true,
           offsets = offsets and i32(offsets):to(x:device()),
         })
+        return y * 1, final -- a fresh gradient is aligned, so x alone decides which kernel runs
       end
       for _, layout in ipairs(LAYOUTS) do
         inputs[1] = layout(inputs[1])
