@@ -5,7 +5,7 @@ local tide = require "tide"
 local on_gpu = tide.default_device() == "cuda"
 local defaults = on_gpu
     and {layers = 6, heads = 6, width = 384, context = 256, batch = 64, dropout = 0.2, steps = 5000, lr = 1e-3}
-  or {layers = 2, heads = 2, width = 64, context = 64, batch = 16, dropout = 0, steps = 1500, lr = 5e-3}
+  or {layers = 2, heads = 2, width = 64, context = 64, batch = 16, dropout = 0, steps = 1200, lr = 5e-3}
 local WARMUP_STEPS, EVALUATIONS, SAMPLES = 100, on_gpu and 20 or 10, 3
 local VALIDATION_BATCHES, SAMPLE_LENGTH = on_gpu and 200 or 20, 300
 
