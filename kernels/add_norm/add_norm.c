@@ -144,17 +144,12 @@ static void add_partials(const tide_tensor *target, const add_norm_job *job, int
   tide_sum_into(target, &partials, true);
 }
 
-static void check_column_gradient(const tide_tensor *target, const char *name, int64_t columns) {
-  rows_of(target, name, 1, &columns);
-  if (target) tide_check_dense(target, name);
-}
-
 static void check_column_gradients(const add_norm_args *a, int64_t columns) {
-  check_column_gradient(a->weight_grad, "weight_grad", columns);
-  check_column_gradient(a->bias_grad, "bias_grad", columns);
-  check_column_gradient(a->weight2_grad, "weight2_grad", columns);
-  check_column_gradient(a->bias2_grad, "bias2_grad", columns);
-  check_column_gradient(a->column_scale_grad, "column_scale_grad", columns);
+  tide_check_gradient_sums(a->weight_grad, "weight_grad", 1, &columns);
+  tide_check_gradient_sums(a->bias_grad, "bias_grad", 1, &columns);
+  tide_check_gradient_sums(a->weight2_grad, "weight2_grad", 1, &columns);
+  tide_check_gradient_sums(a->bias2_grad, "bias2_grad", 1, &columns);
+  tide_check_gradient_sums(a->column_scale_grad, "column_scale_grad", 1, &columns);
   if (a->column_scale_grad && !a->column_scale) tide_fail("column_scale_grad needs column_scale");
   if ((a->weight2_grad || a->bias2_grad) && !a->weight2) tide_fail("weight2_grad and bias2_grad need weight2");
 }

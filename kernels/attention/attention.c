@@ -41,14 +41,6 @@ static void check_heads(const attention_args *a) {
   if (q->device == TIDE_CUDA && q->dtype == TIDE_F64) tide_fail("q is f64, which runs only on cpu; use f32 on cuda");
 }
 
-static tide_tensor with_batch(const tide_tensor *x, int rank) {
-  tide_tensor view = *x;
-  int64_t shape[4] = {1};
-  memcpy(shape + 1, x->shape, 3 * sizeof *shape);
-  if (x->rank < rank) tide_try_expand(x, rank, shape, &view);
-  return view;
-}
-
 static int64_t padded_size(const tide_tensor *x) {
   int64_t unit = x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype) : 1;
   return tide_ceil_div(x->shape[x->rank - 1], unit) * unit;
@@ -56,7 +48,7 @@ static int64_t padded_size(const tide_tensor *x) {
 
 // x as [B,L,H,D] with dense heads; on the GPU, aligned and padded with zeros to whole vectors.
 static tide_tensor laid_out(const tide_tensor *x) {
-  tide_tensor view = with_batch(x, 4);
+  tide_tensor view = tide_with_batch(x);
   int64_t size = view.shape[3], padded = padded_size(x), bytes = x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES : 1;
   if (size == padded && tide_rows_aligned(&view, bytes)) return view;
   tide_tensor copy = tide_empty(x->device, x->dtype, TIDE_SHAPE(view.shape[0], view.shape[1], view.shape[2], padded));

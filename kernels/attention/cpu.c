@@ -11,13 +11,6 @@ typedef struct {
   double *weights, *slopes, *factors; // for each key: its probability, the cap's derivative, and dropout's factor
 } task;
 
-static double dot(const double *a, const double *b, int64_t count) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
-  return sum;
-}
-
 static void add_scaled(double *restrict to, double factor, const double *restrict from, int64_t count) {
   for (int64_t i = 0; i < count; i++) to[i] += factor * from[i];
 }
@@ -39,7 +32,7 @@ static double score(const task *t, const double *q, int key) {
   t->slopes[key] = 1;
   if (p->mask.data && !((const bool *)p->mask.data)[attention_grid_offset(&p->mask, &t->s, t->head, t->query, key)])
     return -INFINITY;
-  double value = p->scale * dot(q, t->k + (int64_t)key * p->head_size, p->head_size);
+  double value = p->scale * tide_dot(q, t->k + (int64_t)key * p->head_size, p->head_size);
   if (p->softcap > 0) {
     double squashed = tanh(value / p->softcap);
     value = p->softcap * squashed;
@@ -98,7 +91,7 @@ static void backward_query(const task *t) {
       job->lse_grad.storage ? -tide_read(&job->lse_grad, attention_statistic_offset(p, &t->s, t->head, t->query)) : 0;
   for (int key = t->seen.first; key < t->seen.end; key++) {
     add_scaled(t->dv + key * value_size, t->weights[key] * t->factors[key], grad, value_size);
-    t->factors[key] *= dot(grad, t->v + key * value_size, value_size); // now the gradient of the weight
+    t->factors[key] *= tide_dot(grad, t->v + key * value_size, value_size); // now the gradient of the weight
     mean += t->weights[key] * t->factors[key];
   }
   for (int key = t->seen.first; key < t->seen.end && statistics[1] != 0; key++) {

@@ -219,21 +219,14 @@ static void causal_conv1d_forward(const conv_args *a, tide_tensor *results) {
 TIDE_OP(causal_conv1d_forward, conv_args, TIDE_ARG(x), TIDE_ARG(weight), FILTER_OPTIONS, SEQUENCE_OPTIONS,
         TIDE_OPTION(return_state))
 
-static void check_target(const tide_tensor *target, const char *name, int rank, const int64_t *shape) {
-  if (!target) return;
-  tide_check_floating(target, name);
-  tide_check_sizes(target, name, rank, shape);
-  tide_check_dense(target, name);
-}
-
 // Gives the gradients of x and of the state, if there is one. Adds to those of the weight and bias.
 static void causal_conv1d_backward(const conv_args *a, tide_tensor *results) {
   conv_job job = start_sequences(a, results);
   conv_params *p = &job.p;
   tide_check_same_dtype(a->grad, "grad", a->x, "x");
   tide_check_sizes(a->grad, "grad", a->x->rank, a->x->shape);
-  check_target(a->weight_grad, "weight_grad", 2, a->weight->shape);
-  check_target(a->bias_grad, "bias_grad", 1, a->weight->shape);
+  tide_check_gradient_sums(a->weight_grad, "weight_grad", 2, a->weight->shape);
+  tide_check_gradient_sums(a->bias_grad, "bias_grad", 1, a->weight->shape);
   tide_tensor grad = with_three_dimensions(a->grad, 0);
   job.grad = in_layout(&job, &grad), p->grad = tide_strided_of(&job.grad);
 

@@ -30,6 +30,13 @@ void tide_check_dense(const tide_tensor *x, const char *name) {
   if (!tide_is_contiguous(x)) tide_fail("%s must be contiguous, but is a strided view", name);
 }
 
+void tide_check_gradient_sums(const tide_tensor *sums, const char *name, int rank, const int64_t *shape) {
+  if (!sums) return;
+  tide_check_floating(sums, name);
+  tide_check_sizes(sums, name, rank, shape);
+  tide_check_dense(sums, name);
+}
+
 const tide_key *tide_key_of(const tide_tensor *key) {
   if (!key) tide_fail("key is missing; get one from a generator's :key(device)");
   tide_check_dtype(key, "key", TIDE_I64);

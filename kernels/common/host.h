@@ -23,6 +23,8 @@ void tide_check_same_dtype(const tide_tensor *a, const char *a_name, const tide_
 void tide_check_sizes(const tide_tensor *x, const char *name, int rank, const int64_t *shape);
 // Refuses an expanded, transposed or sliced tensor where a kernel walks raw memory.
 void tide_check_dense(const tide_tensor *x, const char *name);
+// An optional buffer that a backward kernel adds a gradient to.
+void tide_check_gradient_sums(const tide_tensor *sums, const char *name, int rank, const int64_t *shape);
 const tide_key *tide_key_of(const tide_tensor *key);
 tide_dropout tide_dropout_of(double probability, const tide_tensor *key);
 
@@ -36,6 +38,8 @@ tide_tensor tide_cast(const tide_tensor *x, tide_dtype dtype);
 tide_tensor tide_reshape(const tide_tensor *x, int rank, const int64_t *shape);
 tide_tensor tide_around(const tide_tensor *x, int axis); // [before,axis,after]
 tide_tensor tide_rows(const tide_tensor *x);             // [everything else,last], with dense rows
+
+tide_tensor tide_with_batch(const tide_tensor *x); // packed [total,H,D] as [1,total,H,D]; any other x as it is
 
 // Sums the middle axis of [before,length,after] into `sums`, which is contiguous.
 void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate);
@@ -53,6 +57,12 @@ void tide_load_row(double *to, const tide_tensor *x, int64_t row);
 void tide_store_row(const tide_tensor *x, int64_t row, const double *from);
 double *tide_thread_buffers(int64_t count);
 static inline double *tide_my_buffer(double *buffers, int64_t count) { return buffers + omp_get_thread_num() * count; }
+static inline double tide_dot(const double *a, const double *b, int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
+  return sum;
+}
 double tide_read(const tide_tensor *x, int64_t offset);
 int64_t tide_read_integer(const tide_tensor *x, int64_t offset);
 void tide_write(const tide_tensor *x, int64_t offset, double value);

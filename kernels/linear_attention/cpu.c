@@ -65,12 +65,6 @@ void linear_scan_cpu(const linear_scan *scan) {
     scan_head(scan, task / heads, (int)(task % heads), tide_my_buffer(buffers, count));
 }
 
-static double dot(const double *a, const double *b, int64_t count) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
-  return sum;
-}
-
 void linear_decay_grad_cpu(const linear_decay_job *job) {
   int64_t heads = job->out.shape[2], size = job->q.shape[3], state_size = job->states.shape[2] * size;
   const double *dq = (const double *)job->dq.data, *dk = (const double *)job->dk.data;
@@ -82,11 +76,11 @@ void linear_decay_grad_cpu(const linear_decay_job *job) {
     for (int row = 0; row < at.s.length; row++) {
       int64_t piece = at.s.first_piece + row / LINEAR_PIECE, offset = offset_of(&job->dq, &at, row);
       if (row % LINEAR_PIECE == 0)
-        grad = dot((const double *)state_row(&job->states, piece, at.head, 0),
-                   (const double *)state_row(&job->state_grads, piece, at.head, 0), state_size);
+        grad = tide_dot((const double *)state_row(&job->states, piece, at.head, 0),
+                        (const double *)state_row(&job->state_grads, piece, at.head, 0), state_size);
       tide_write(&job->out, offset_of(&job->out, &at, row), grad);
       load_token(q, &job->q, &at, row), load_token(k, &job->k, &at, row);
-      grad += dot(k, dk + offset, size) - dot(q, dq + offset, size);
+      grad += tide_dot(k, dk + offset, size) - tide_dot(q, dq + offset, size);
     }
   }
 }

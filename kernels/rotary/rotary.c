@@ -19,12 +19,6 @@ typedef struct {
   double base, direction;
 } rotary_job;
 
-static tide_tensor with_batch(const tide_tensor *x) {
-  tide_tensor view = *x;
-  if (x->rank == 3) tide_try_expand(x, TIDE_SHAPE(1, x->shape[0], x->shape[1], x->shape[2]), &view);
-  return view;
-}
-
 static tide_tensor checked_positions(const rotary_args *a, int64_t batch, int64_t length) {
   tide_tensor view = {0};
   const tide_tensor *positions = a->positions;
@@ -144,14 +138,14 @@ static tide_tensor turned(const rotary_args *a, double direction) {
   tide_check_floating(a->x, "x");
   if (a->x->rank != 3 && a->x->rank != 4)
     tide_fail("x must be [B,L,H,D] or packed [total,H,D], got %s", TIDE_SHAPE_TEXT(a->x));
-  rotary_job job = {with_batch(a->x), .pairs = checked_size(a) / 2,
+  rotary_job job = {tide_with_batch(a->x), .pairs = checked_size(a) / 2,
                     .base = a->base == -INFINITY ? DEFAULT_BASE : a->base, .direction = direction};
   if (!(job.base > 0 && isfinite(job.base))) tide_fail("base must be finite and greater than 0, got %g", job.base);
   job.positions = checked_positions(a, job.x.shape[0], job.x.shape[1]);
   check_start(a->start, job.x.shape[0]);
   if (job.pairs == 0) return tide_clone(a->x, a->x->dtype);
   tide_tensor out = tide_empty_like(a->x, a->x->dtype);
-  job.out = with_batch(&out);
+  job.out = tide_with_batch(&out);
   if (tide_count(&out) > 0) (out.device == TIDE_CUDA ? rotary_gpu : rotary_cpu)(a, &job);
   return out;
 }

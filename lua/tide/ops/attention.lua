@@ -44,10 +44,7 @@ local MAX_HEAD_SIZE = 256
 ---@return tide.Tensor? bias
 local function attention_backward(node, grad, lse_grad)
   local q, k, v, out, statistics, key = unpack(node.saved, 1, 6)
-  local options = {}
-  for name, value in pairs(node.saved) do
-    options[name] = type(name) == "string" and value or nil
-  end
+  local options = autograd.options_of(node)
   local dq, dk, dv, bias_grad = kernels.attention_backward(grad or strided.zeros(out:shape(), out), q, k, v, out,
     statistics, key, lse_grad, engine.needs(node, 4), options)
   return dq, dk, dv, bias_grad and autograd.sum_to(bias_grad, options.bias:shape())
@@ -90,10 +87,8 @@ function ops.attention(q, k, v, options)
   local out, statistics, lse = kernels.attention_forward(q, k, v, key, options)
   local results = {out, lse}
   if autograd.tracks(q, k, v, given.bias) then
-    local saved = {q, k, v, out, statistics, key}
-    for name, value in pairs(given) do
-      saved[name] = name == "window" and {value[1], value[2]} or value
-    end
+    local saved = autograd.with_options({q, k, v, out, statistics, key}, given)
+    saved.window = given.window and {given.window[1], given.window[2]}
     local node = {name = "attention", backward = attention_backward, saved = saved}
     autograd.record_many(results, node, {q, k, v, given.bias}, 4)
   end

@@ -30,10 +30,7 @@ local DEFAULT_EPS = 1e-6
 ---@return tide.Tensor? ... the gradients of q, k, v, the decay and the state
 local function linear_attention_backward(node, grad, state_grad)
   local q, k, v = unpack(node.saved, 1, 3)
-  local options = {}
-  for name, value in pairs(node.saved) do
-    options[name] = type(name) == "string" and value or nil
-  end
+  local options = autograd.options_of(node)
   grad = grad or strided.zeros(node.shape, v)
   return kernels.linear_attention_backward(grad, q, k, v, state_grad, engine.needs(node, 4), options)
 end
@@ -62,10 +59,7 @@ function ops.linear_attention(q, k, v, options)
   local out, state = kernels.linear_attention_forward(q, k, v, options)
   local given, results = options or NO_OPTIONS, {out, state}
   if autograd.tracks(q, k, v) or autograd.tracks(given.decay, given.state) then
-    local saved = {q, k, v}
-    for name, value in pairs(given) do
-      saved[name] = value
-    end
+    local saved = autograd.with_options({q, k, v}, given)
     local node = {name = "linear_attention", backward = linear_attention_backward, saved = saved, shape = out:shape()}
     autograd.record_many(results, node, {q, k, v, given.decay, given.state}, 5)
   end

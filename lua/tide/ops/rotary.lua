@@ -36,11 +36,7 @@ function ops.rotary(x, options)
     check.fail("rotary: frequencies requires a gradient, but only x gets one; pass frequencies:detach()")
   end
   if autograd.tracks(x) then
-    local saved = {}
-    for name, value in pairs(given) do
-      saved[name] = value
-    end
-    autograd.record(y, {name = "rotary", backward = rotary_backward, saved = saved}, x)
+    autograd.record(y, {name = "rotary", backward = rotary_backward, saved = autograd.with_options({}, given)}, x)
   end
   return y
 end
