@@ -39,6 +39,7 @@ typedef struct {
 #define TIDE_TEXT(label, value) {(label), (value), 0}
 // clang-format on
 enum { TIDE_MAX_DEFINES = 32 };
+const char *tide_intern(const char *text); // a lasting copy, at one address for equal texts
 
 typedef struct {
   const char *source; // such as "kernels/softmax/softmax.cu"

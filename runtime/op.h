@@ -15,7 +15,7 @@ enum { TIDE_MAX_ARGS_BYTES = 512 };
 #define TIDE_KIND_OF(value)                                                                                            \
   _Generic((value), const tide_tensor *: TIDE_TENSOR, tide_tensor *: TIDE_TARGET, tide_tensors: TIDE_TENSORS,          \
            tide_operand: TIDE_OPERAND, double: TIDE_NUMBER, int64_t: TIDE_INTEGER, tide_integers: TIDE_INTEGERS,       \
-           bool: TIDE_FLAG, int: TIDE_CHOICE, const void *: TIDE_OPAQUE)
+           bool: TIDE_FLAG, int: TIDE_CHOICE, const char *: TIDE_STRING, const void *: TIDE_OPAQUE)
 
 #define TIDE_PARAMETER(label, field, ...)                                                                              \
   {.name = (label), .kind = TIDE_KIND_OF(((op_args *)0)->field), .offset = offsetof(op_args, field), __VA_ARGS__}

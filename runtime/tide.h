@@ -66,6 +66,7 @@ typedef enum {
   TIDE_INTEGERS, // tide_integers
   TIDE_FLAG,     // bool
   TIDE_CHOICE,   // int, a position in `choices`
+  TIDE_STRING,   // const char *, which lasts until the op returns
   TIDE_OPAQUE,   // const void *, an option that only the binding's own language reads
 } tide_kind;
 

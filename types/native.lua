@@ -55,6 +55,7 @@
 ---@field sync_file fun(file: file*): true?, string?
 ---@field copy_mode fun(file: file*, path: string): true?, string? takes the permissions of the path's file, if any
 ---@field regular_file fun(path: string): string?, string? where the path leads, through any links
+---@field make_folder fun(path: string): true?, string? succeeds if the path exists
 ---@field is_terminal fun(file: file*): boolean
 ---@field process_id fun(): integer
 ---@field json_decode fun(text: string): any, string?

@@ -25,14 +25,15 @@ local tide = {
 }
 
 local MODULES = {
-  "autograd.api", "kv_cache", "ops.add_norm", "ops.attention", "ops.create", "ops.cross_entropy", "ops.elementwise",
-  "ops.in_place", "ops.index", "ops.matmul", "ops.random", "ops.reduce", "ops.rotary", "ops.softmax", "ops.sort",
-  "ops.linear_attention",
-  "ops.view", "safetensors",
-  "ops.causal_conv1d",
+  "autograd.api", "kv_cache", "ops.add_norm", "ops.attention", "ops.causal_conv1d", "ops.create", "ops.cross_entropy",
+  "ops.elementwise", "ops.in_place", "ops.index", "ops.linear_attention", "ops.matmul", "ops.random", "ops.reduce",
+  "ops.rotary", "ops.softmax", "ops.sort", "ops.view", "safetensors",
 }
 local LOADED_ON_USE = {
-  nn = "tide.nn", optim = "tide.optim", data = "tide.data", models = "tide.models", Progress = "tide.progress",
+  anomaly = "tide.anomaly", bench = "tide.bench", data = "tide.data", dist = "tide.dist", fuse = "tide.fuse",
+  generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
+  optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
+  recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",

@@ -1,6 +1,8 @@
 -- The safetensors format: the header's length in 8 bytes, a JSON header, and the tensors' bytes end to end.
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local files = require "tide.files"
+local json = require "tide.json"
 local native = require "tide.native"
 
 ---@class tide.Functions
@@ -12,26 +14,6 @@ local DEVICES = {cpu = "cpu", cuda = "cuda"}
 
 local save_options = check.options {metadata = "table", dry_run = "boolean"}
 local load_options = check.options {device = "string", return_metadata = "boolean"}
-
----@param path string
----@param name string the function
-local function check_path(name, path)
-  check.that(type(path) == "string" and path ~= "" and not path:find("%z"), name, "path", "a file's name", path)
-end
-
----Calls `use`, then `finish` whatever happens.
----@param use function
----@param finish fun(ok: boolean)
----@return any first of use's results
----@return any second
-local function finally(use, finish)
-  local ok, first, second = pcall(use)
-  finish(ok)
-  if not ok then
-    error(first, 0)
-  end
-  return first, second
-end
 
 ---@param text any
 ---@param what string
@@ -88,50 +70,22 @@ end
 ---@param tensors table<string, tide.Tensor>
 ---@param options? {metadata: table<string, string>?, dry_run: boolean?} `dry_run` discards the new file
 function functions.save(path, tensors, options)
-  check_path("save", path)
+  files.check_path("save", path)
   check.that(type(tensors) == "table", "save", "tensors", "a table from names to tensors", tensors)
   options = save_options("save", options)
   local header, names = make_header(tensors, options.metadata)
-  ---@param result any
-  ---@param reason? string why there is none, perhaps after a file's name
-  ---@return any result
-  local function must(result, reason)
-    if not result then
-      check.fail("save: cannot write %s: %s", path, tostring(reason):match(" ?([^:]*)$"))
-    end
-    return result
-  end
-  local target = must(native.regular_file(path))
-  local draft = ("%s.%d.partial"):format(target, native.process_id())
-  local file = must(io.open(draft, "wb"))
-  finally(function()
-    must(native.copy_mode(file, target))
+  files.replace("save", path, function(file, must)
     must(file:write(header))
     for _, name in ipairs(names) do
       must(native.write_tensor(file, tensors[name]))
     end
-    must(native.sync_file(file))
-    if not options.dry_run then
-      must(os.rename(draft, target))
-    end
-  end, function(ok)
-    file:close()
-    if not ok or options.dry_run then
-      os.remove(draft)
-    end
-  end)
-end
-
----@param value any
----@return boolean
-local function is_object(value)
-  return type(value) == "table" and getmetatable(value) ~= native.json_array
+  end, options.dry_run)
 end
 
 ---@param value any
 ---@return boolean
 local function is_size_list(value)
-  local ok = getmetatable(value) == native.json_array
+  local ok = json.is_array(value)
   for _, size in ipairs(ok and value or {}) do
     ok = ok and type(size) == "number" and size >= 0 and size % 1 == 0 and size <= 2 ^ 53
   end
@@ -147,7 +101,7 @@ local function read_entries(header, data_bytes, refuse)
   local entries = {}
   for _, name in ipairs(check.sorted_keys(header)) do
     local entry = header[name]
-    local has_sizes = is_object(entry) and is_size_list(entry.shape) and is_size_list(entry.data_offsets)
+    local has_sizes = json.is_object(entry) and is_size_list(entry.shape) and is_size_list(entry.data_offsets)
     if not has_sizes or #entry.data_offsets ~= 2 then
       refuse("the entry for %q needs a shape and two data_offsets", name)
     end
@@ -201,10 +155,10 @@ local function read_file(file, device, refuse)
   end
   file:seek("set", 8)
   local header, problem = native.json_decode(file:read(length) or "")
-  if not is_object(header) then
+  if not json.is_object(header) then
     refuse("its header is not a JSON object%s", problem and " (" .. problem .. ")" or "")
   end
-  local metadata, tensors = is_object(header[METADATA]) and header[METADATA] or {}, {}
+  local metadata, tensors = json.is_object(header[METADATA]) and header[METADATA] or {}, {}
   header[METADATA] = nil
   for _, entry in ipairs(read_entries(header, size - 8 - length, refuse)) do
     local tensor = native.kernels.empty(entry.shape, entry.dtype, "cpu")
@@ -221,23 +175,11 @@ end
 ---@return table<string, tide.Tensor> tensors
 ---@return table<string, string>? metadata
 function functions.load(path, options)
-  check_path("load", path)
+  files.check_path("load", path)
   options = load_options("load", options)
   local device = check.choice("load", "device", options.device or native.default_device(), DEVICES)
-  ---@param message string a format
-  ---@param ... any
-  local function refuse(message, ...)
-    check.fail("load: cannot read %s: %s", path, message:format(...))
-  end
-  local file, reason = io.open(path, "rb")
-  if not file then
-    refuse("%s", tostring(reason):sub(#path + 3))
-  end
-  ---@cast file -nil
-  local tensors, metadata = finally(function()
+  local tensors, metadata = files.reading("load", path, function(file, refuse)
     return read_file(file, device, refuse)
-  end, function()
-    file:close()
   end)
   if options.return_metadata then
     return tensors, metadata

@@ -30,13 +30,19 @@ void tide_push_tensor(lua_State *lua, const tide_tensor *x); // takes over a ref
 // Pushes x, contiguous and on the host.
 const tide_tensor *tide_push_on_host(lua_State *lua, const tide_tensor *x, const char *function);
 
-// Each adds its functions to the table on top of the stack.
-void tide_open_errors(lua_State *lua);
-void tide_open_handles(lua_State *lua);
-void tide_open_values(lua_State *lua);
-void tide_open_ops(lua_State *lua);
-void tide_open_files(lua_State *lua);
-void tide_open_json(lua_State *lua);
-void tide_open_graphs(lua_State *lua);
+// Starts a function of `lua` that adds its file's functions to tide.native, which is the table on top of the stack.
+#define TIDE_BINDING(name)                                                                                             \
+  static void open_##name(lua_State *lua);                                                                             \
+  __attribute__((constructor)) static void register_##name(void) {                                                     \
+    static tide_binding binding = {open_##name};                                                                       \
+    binding.next = tide_bindings, tide_bindings = &binding;                                                            \
+  }                                                                                                                    \
+  static void open_##name(lua_State *lua)
+
+typedef struct tide_binding {
+  void (*open)(lua_State *lua);
+  const struct tide_binding *next;
+} tide_binding;
+extern const tide_binding *tide_bindings;
 
 #endif

@@ -135,7 +135,7 @@ static int raise_unknown(lua_State *lua) {
   tide_raise_unknown(lua, luaL_checkstring(lua, 1), luaL_checkstring(lua, 2), luaL_checkstring(lua, 3), names);
 }
 
-void tide_open_errors(lua_State *lua) {
+TIDE_BINDING(errors) {
   static const luaL_Reg functions[] = {
       {"raise", raise_message}, {"describe", describe}, {"raise_unknown", raise_unknown}, {0}};
   luaL_register(lua, NULL, functions);

@@ -55,14 +55,18 @@ static int copy_mode(lua_State *lua) {
   return luaL_fileresult(lua, absent || fchmod(fileno(file), status.st_mode & 0777) == 0, NULL);
 }
 
+static int make_folder(lua_State *lua) {
+  return luaL_fileresult(lua, mkdir(luaL_checkstring(lua, 1), 0777) == 0 || errno == EEXIST, NULL);
+}
+
 static int is_terminal(lua_State *lua) { return lua_pushboolean(lua, isatty(fileno(check_file(lua)))), 1; }
 
 static int process_id(lua_State *lua) { return lua_pushinteger(lua, getpid()), 1; }
 
-void tide_open_files(lua_State *lua) {
-  static const luaL_Reg functions[] = {{"read_tensor", read_tensor},   {"write_tensor", write_tensor},
-                                       {"sync_file", sync_file},       {"copy_mode", copy_mode},
-                                       {"is_terminal", is_terminal},   {"process_id", process_id},
-                                       {"regular_file", regular_file}, {0}};
+TIDE_BINDING(files) {
+  static const luaL_Reg functions[] = {
+      {"read_tensor", read_tensor},   {"write_tensor", write_tensor}, {"sync_file", sync_file},
+      {"copy_mode", copy_mode},       {"is_terminal", is_terminal},   {"process_id", process_id},
+      {"regular_file", regular_file}, {"make_folder", make_folder},   {0}};
   luaL_register(lua, NULL, functions);
 }

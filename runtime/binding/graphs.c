@@ -55,7 +55,7 @@ static int drop(lua_State *lua) {
 
 static int inside_capture(lua_State *lua) { return lua_pushboolean(lua, tide_inside_capture), 1; }
 
-void tide_open_graphs(lua_State *lua) {
+TIDE_BINDING(graphs) {
   static const luaL_Reg functions[] = {
       {"rehearse", rehearse}, {"record", record}, {"replay", replay_graph}, {"inside_capture", inside_capture}, {0}};
   luaL_register(lua, NULL, functions);

@@ -155,7 +155,7 @@ static int is_contiguous(lua_State *lua) {
   return lua_pushboolean(lua, tide_is_contiguous(tide_check_tensor(lua, 1, "is_contiguous"))), 1;
 }
 
-void tide_open_handles(lua_State *lua) {
+TIDE_BINDING(handles) {
   static const luaL_Reg functions[] = {{"is_tensor", is_tensor},
                                        {"release", release},
                                        {"alias", alias},

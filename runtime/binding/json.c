@@ -52,7 +52,7 @@ static int quote(lua_State *lua) {
   return 1;
 }
 
-void tide_open_json(lua_State *lua) {
+TIDE_BINDING(json) {
   static const luaL_Reg functions[] = {{"json_decode", decode}, {"json_quote", quote}, {0}};
   luaL_register(lua, NULL, functions);
   luaL_newmetatable(lua, ARRAY);

@@ -6,6 +6,7 @@
 #include "runtime/gpu.h"
 
 lua_State *tide_caller;
+const tide_binding *tide_bindings;
 
 void tide_run(lua_State *lua, const char *function, void (*body)(void *), void *data) {
   tide_caller = lua;
@@ -136,13 +137,7 @@ int luaopen_tide_native(lua_State *lua) {
   lua_pushliteral(lua, TIDE_VERSION);
   lua_setfield(lua, -2, "version");
   luaL_register(lua, NULL, functions);
-  tide_open_errors(lua);
-  tide_open_handles(lua);
-  tide_open_values(lua);
-  tide_open_ops(lua);
-  tide_open_files(lua);
-  tide_open_json(lua);
-  tide_open_graphs(lua);
+  for (const tide_binding *binding = tide_bindings; binding; binding = binding->next) binding->open(lua);
   tide_collector = collect;
   return 1;
 }

@@ -70,6 +70,10 @@ static void read_argument(lua_State *lua, int index, int base, const tide_op *op
   case TIDE_CHOICE: *(int *)field = tide_check_choice(lua, index, op->title, name, parameter->choices); break;
   case TIDE_INTEGERS: read_integers(lua, index, op, name, field); break;
   case TIDE_TENSORS: read_tensors(lua, index, base, op, name, field); break;
+  case TIDE_STRING:
+    if (lua_type(lua, index) != LUA_TSTRING) refuse(lua, index, op, name, "a string");
+    *(const char **)field = lua_tostring(lua, index);
+    break;
   case TIDE_OPAQUE: break;
   }
 }
@@ -134,7 +138,7 @@ static int call_op(lua_State *lua) {
   return count;
 }
 
-void tide_open_ops(lua_State *lua) {
+TIDE_BINDING(ops) {
   lua_newtable(lua);
   for (const tide_op *op = tide_first_op(); op; op = op->next) {
     lua_pushlightuserdata(lua, (void *)op);

@@ -142,7 +142,7 @@ static int item(lua_State *lua) {
   return push_values(lua, tide_push_on_host(lua, x, "item"), x->rank, &(int64_t){0}), 1;
 }
 
-void tide_open_values(lua_State *lua) {
+TIDE_BINDING(values) {
   static const luaL_Reg functions[] = {{"from_table", from_table}, {"totable", totable}, {"item", item}, {0}};
   luaL_register(lua, NULL, functions);
 }

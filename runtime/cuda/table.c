@@ -4,6 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "runtime/gpu.h"
 #include "runtime/storage.h"
 
 struct tide_table_entry {
@@ -23,4 +24,9 @@ void *tide_table_record(tide_table *table, const void *key, size_t key_bytes, si
   memcpy(entry->record_then_key + record_bytes, key, key_bytes);
   *bucket = entry;
   return entry->record_then_key;
+}
+
+const char *tide_intern(const char *text) {
+  static tide_table texts;
+  return tide_table_record(&texts, text, strlen(text) + 1, 0); // the key follows the empty record
 }

@@ -13,9 +13,6 @@ local attention_options = check.options {
   width = "number", heads = "number", kv_heads = "number", causal = "boolean", window = "table", dropout = "number",
   bias = "boolean",
 }
-local mlp_options = check.options {
-  width = "number", hidden = "number", activation = "any", dropout = "number", bias = "boolean",
-}
 
 ---@param defaults table
 ---@param overrides? table
@@ -182,43 +179,7 @@ end
 
 nn.LinearAttention = require "tide.nn.linear_attention"
 
----@type table<string, fun(x: tide.Tensor): tide.Tensor>
-local activations = {gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh}
-
----@param x tide.Tensor
----@return tide.Tensor
-function activations.gelu_tanh(x)
-  return x:gelu {approximate = "tanh"}
-end
-
----@class tide.MLPConfig
----@field width integer
----@field hidden? integer by default 4 times the width
----@field activation? "gelu"|"gelu_tanh"|"relu"|"silu"|"tanh"|function by default "gelu"
----@field dropout? number
----@field bias? boolean whether the layers have one; by default they do
-
----Two linear layers with an activation between them.
-nn.MLP = nn.Module("MLP")
-
----@param options tide.MLPConfig
-function nn.MLP:init(options)
-  options = mlp_options("MLP", options)
-  local width = check.integer("MLP", "width", options.width, 1)
-  local hidden = check.integer("MLP", "hidden", options.hidden or (4 * width), 1)
-  self.activation = options.activation or "gelu"
-  if type(self.activation) ~= "function" then
-    self.activation = check.choice("MLP", "activation", self.activation, activations)
-  end
-  self.up, self.down = nn.Linear(width, hidden, {bias = options.bias}), nn.Linear(hidden, width, {bias = options.bias})
-  self.dropout = nn.Dropout(options.dropout or 0)
-end
-
----@param x tide.Tensor [...,width]
----@return tide.Tensor # of x's shape
-function nn.MLP:forward(x)
-  return self.dropout(self.down(self.activation(self.up(x))))
-end
+nn.MLP = require "tide.nn.mlp"
 
 ---Calls its layers in turn. Layer i is `sequence[i]`.
 nn.Sequential = nn.Module("Sequential")

@@ -1,0 +1,91 @@
+-- JSON as Lua values. A decoded array is a list that `is_array` knows, and null is `json.null`.
+local check = require "tide.check"
+local files = require "tide.files"
+local native = require "tide.native"
+
+local MAX_DEPTH = 64
+
+local json = {null = native.json_decode("[null]")[1]}
+
+---@param value any
+---@return boolean # whether it was decoded from an array, or marked by `array`
+function json.is_array(value)
+  return getmetatable(value) == native.json_array
+end
+
+---@param value any
+---@return boolean
+function json.is_object(value)
+  return type(value) == "table" and not json.is_array(value)
+end
+
+---@param list table
+---@return table list which is now encoded as an array even if it is empty
+function json.array(list)
+  return setmetatable(list, native.json_array)
+end
+
+---@param name string the function
+---@param path string
+---@return table # the object that the file holds
+function json.read(name, path)
+  local value, problem = native.json_decode(files.read_text(name, path))
+  if not json.is_object(value) then
+    files.refuser(name, path)("it is not a JSON object%s", problem and " (" .. problem .. ")" or "")
+  end
+  return value
+end
+
+---@param number number
+---@return string # the shortest text that reads back the same
+local function number_text(number)
+  if number * 0 ~= 0 then
+    return "null"
+  end
+  for digits = 15, 16 do
+    if tonumber(("%." .. digits .. "g"):format(number)) == number then
+      return ("%." .. digits .. "g"):format(number)
+    end
+  end
+  return ("%.17g"):format(number)
+end
+
+---@param name string the function
+---@param value any
+---@param depth integer
+---@return string
+local function encode(name, value, depth)
+  if type(value) == "number" then
+    return number_text(value)
+  elseif type(value) == "boolean" or value == json.null then
+    return value == json.null and "null" or tostring(value)
+  elseif type(value) ~= "table" then
+    local literal = type(value) == "string" and native.json_quote(value)
+    check.that(literal, name, "each value", "a number, a boolean, a UTF-8 string or a table", value)
+    return literal --[[@as string]]
+  end
+  check.that(depth < MAX_DEPTH, name, "a table", "free of cycles", value)
+  local parts = {}
+  if json.is_array(value) or value[1] ~= nil then
+    check.list(name, "a list", value)
+    for i, item in ipairs(value) do
+      parts[i] = encode(name, item, depth + 1)
+    end
+    return "[" .. table.concat(parts, ",") .. "]"
+  end
+  for key, item in pairs(value) do
+    check.that(type(key) == "string", name, "each key", "a string", key)
+    parts[#parts + 1] = encode(name, key, depth) .. ":" .. encode(name, item, depth + 1)
+  end
+  table.sort(parts)
+  return "{" .. table.concat(parts, ",") .. "}"
+end
+
+---@param name string the function
+---@param value any
+---@return string # one line with sorted keys; NaN and infinities, which JSON lacks, become null
+function json.encode(name, value)
+  return encode(name, value, 0)
+end
+
+return json
