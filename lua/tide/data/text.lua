@@ -3,9 +3,6 @@ local check = require "tide.check"
 local native = require "tide.native"
 local tide = require "tide"
 
----@class tide.data
-local data = {}
-
 ---@class tide.Text
 ---@field alphabet string[] the character of id i is alphabet[i + 1]; they are in the order of their code points
 ---@field train tide.Tensor i32 ids
@@ -50,7 +47,7 @@ end
 ---@param paths string|string[] a file, or several to join
 ---@param options? {validation: number?, device: tide.Device?} the share to hold out; by default 0.1
 ---@return tide.Text
-function data.text(paths, options)
+local function open_text(paths, options)
   options = text_options("text", options)
   local share = check.number("text", "validation", options.validation or 0.1, 0, 1)
   if type(paths) ~= "table" then
@@ -131,4 +128,4 @@ end
 
 check.methods(Text, "a text")
 
-return data
+return open_text

@@ -1,0 +1,12 @@
+-- Training data: text as characters, token files, and batches of them.
+local tokens = require "tide.data.tokens"
+
+---@class tide.data
+local data = {
+  text = require "tide.data.text",
+  tokens = tokens.open,
+  write_tokens = tokens.write,
+  loader = require "tide.data.loader",
+}
+
+return data

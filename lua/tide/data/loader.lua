@@ -1,0 +1,159 @@
+-- Batches of fixed shapes from token files. Window w holds tokens w * length to (w + 1) * length, the last as a target
+-- only. All epochs form one endless order of windows, so a single number says where every rank is.
+local check = require "tide.check"
+local native = require "tide.native"
+local tide = require "tide"
+local tokens = require "tide.data.tokens"
+
+local STATE_VERSION = 1
+local MAX_BATCH_TOKENS = 2 ^ 28
+local SAMPLES, SAMPLE_LENGTH = 16, 64
+local ON_HOST = {dtype = "i32", device = "cpu"}
+
+local loader_options = check.options {
+  batch = "number", length = "number", separator = "number", max_documents = "number", seed = "number",
+  shuffle = "boolean", rank = "number", ranks = "number", device = "string",
+}
+
+---@class tide.LoaderOptions
+---@field batch integer windows in each of this rank's batches
+---@field length integer tokens in a window
+---@field separator? integer the id that ends a document; with it, batches are packed
+---@field max_documents? integer in a packed batch; by default 16 a window, or one for each 64 tokens if that is more
+---@field seed? integer by default 0
+---@field shuffle? boolean by default true
+---@field rank? integer from 0; by default 0
+---@field ranks? integer by default 1
+---@field device? tide.Device
+
+---@class tide.Batch
+---@field ids tide.Tensor i32 [batch,length], or packed [batch*length]
+---@field targets tide.Tensor the id that follows each, or -100 after a separator
+---@field offsets? tide.Tensor i32 [max_documents+1], if packed
+
+---@class tide.Loader: tide.LoaderOptions
+---@field epoch integer that of the next batch's first window, from 1
+---@field windows integer in one epoch
+---@field merged integer how many documents so far were joined to the one before, as max_documents left no room
+---@field package source tide.Tokens
+---@field package position integer windows that all ranks together have taken
+---@field package fingerprint? integer
+local Loader = {}
+Loader.__index = Loader
+
+---Makes batches of fixed shapes from token files, in a new seeded order each epoch, without end. With a `separator` they
+---are packed: a document ends after each separator and at the end of each window. Ranks take turns at one global order.
+---Example:
+---    tide.data.write_tokens("ids.bin", tide.arange(1000))
+---    local loader = tide.data.loader(tide.data.tokens "ids.bin", {batch = 2, length = 8})
+---    print(loader:next().targets)
+---@param source tide.Tokens
+---@param options tide.LoaderOptions `batch` and `length`; `separator`, `max_documents`, `seed` (0), `shuffle` (true),
+---`rank` (0), `ranks` (1), `device`
+---@return tide.Loader
+local function new_loader(source, options)
+  check.that(getmetatable(source) == tokens.Tokens, "loader", "tokens", "a result of tide.data.tokens", source)
+  options = loader_options("loader", options)
+  local batch = check.integer("loader", "batch", options.batch, 1)
+  local length = check.integer("loader", "length", options.length, 1)
+  local ranks = check.integer("loader", "ranks", options.ranks or 1, 1)
+  local rank = check.integer("loader", "rank", options.rank or 0, 0)
+  local device, most = options.device or tide.default_device(), options.max_documents
+  check.that(rank < ranks, "loader", "rank", ("below ranks, which is %d"):format(ranks), rank)
+  check.choice("loader", "device", device, {cpu = true, cuda = true})
+  check.number("loader", "batch * length", batch * length, 1, MAX_BATCH_TOKENS)
+  if options.separator then
+    check.integer("loader", "separator", options.separator, 0)
+    most = most or batch * math.min(length, math.max(16, math.ceil(length / 64)))
+    check.integer("loader", "max_documents", most, batch)
+    check.number("loader", "max_documents", most, batch, MAX_BATCH_TOKENS)
+  elseif most then
+    check.fail("loader: max_documents needs a separator")
+  end
+  if source:count() <= length then
+    check.fail("loader: %s is too short: it has %d tokens, and a length of %d needs %d", source.name, source:count(),
+      length, length + 1)
+  end
+  return setmetatable({
+    source = source, batch = batch, length = length, separator = options.separator, max_documents = most,
+    seed = check.integer("loader", "seed", options.seed or 0, 0), shuffle = options.shuffle ~= false,
+    rank = rank, ranks = ranks, device = device,
+    windows = math.floor((source:count() - 1) / length), position = 0, epoch = 1, merged = 0,
+  }, Loader)
+end
+
+---@param loader tide.Loader
+---@param position integer
+local function move_to(loader, position)
+  loader.position, loader.epoch = position, math.floor(position / loader.windows) + 1
+end
+
+---Gives the next batch. Call it outside a captured function, and pass the batch in.
+---@return tide.Batch
+---@return integer # how many of its targets are not -100
+function Loader:next()
+  local batch, length, total = self.batch, self.length, self.batch * self.length
+  -- Ids, targets and offsets lie in one buffer, so that they reach the GPU in one copy.
+  local buffer = tide.zeros({2 * total + (self.separator and self.max_documents + 1 or 0)}, ON_HOST)
+  for row = 0, batch - 1 do
+    local position = self.position + row * self.ranks + self.rank
+    local window, epoch = position % self.windows, math.floor(position / self.windows)
+    window = self.shuffle and native.shuffled(window, self.windows, self.seed, epoch) or window
+    tokens.copy("next", self.source, window * length, length, buffer, row * length)
+    tokens.copy("next", self.source, window * length + 1, length, buffer, total + row * length)
+  end
+  local counted, merged = total, 0
+  if self.separator then
+    counted, merged = native.mark_documents(buffer, batch, length, self.separator, self.max_documents)
+  end
+  buffer = buffer:to(self.device)
+  local shape = self.separator and {total} or {batch, length}
+  local result = {
+    ids = buffer:narrow(1, 1, total):reshape(shape),
+    targets = buffer:narrow(1, total + 1, total):reshape(shape),
+    offsets = self.separator and buffer:narrow(1, 2 * total + 1, self.max_documents + 1),
+  }
+  self.merged = self.merged + merged
+  move_to(self, self.position + batch * self.ranks)
+  return result, counted
+end
+
+---@param source tide.Tokens
+---@return integer # a hash of runs of tokens from the first to the last
+local function fingerprint(source)
+  local length = math.min(SAMPLE_LENGTH, source:count())
+  local sample = tide.zeros({SAMPLES * length}, ON_HOST)
+  for i = 0, SAMPLES - 1 do
+    tokens.copy("state", source, math.floor((source:count() - length) * i / (SAMPLES - 1)), length, sample, i * length)
+  end
+  return native.hash_tokens(sample)
+end
+
+---Says where the loader is, and in what. It is the same on every rank.
+---@return table<string, number> # fit for JSON
+function Loader:state()
+  self.fingerprint = self.fingerprint or fingerprint(self.source)
+  return {
+    version = STATE_VERSION, position = self.position, tokens = self.source:count(), fingerprint = self.fingerprint,
+    length = self.length, separator = self.separator or -1, seed = self.seed, shuffle = self.shuffle and 1 or 0,
+  }
+end
+
+---Goes on from a saved state. The data, length, separator, seed and shuffle must be the same; batch and ranks may differ.
+---@param state table<string, number> from `state`
+function Loader:load_state(state)
+  check.that(type(state) == "table", "load_state", "state", "a table from loader:state()", state)
+  local own = self:state()
+  for _, key in ipairs {"version", "tokens", "fingerprint", "length", "separator", "seed", "shuffle"} do
+    if state[key] ~= own[key] then
+      local what = (key == "tokens" or key == "fingerprint") and "data than " .. self.source.name or "settings"
+      check.fail("load_state: the state is for other %s: it has %s = %s, and this loader has %d", what, key,
+        native.describe(state[key]), own[key])
+    end
+  end
+  move_to(self, check.integer("load_state", "position", state.position, 0))
+end
+
+check.methods(Loader, "a loader")
+
+return new_loader

@@ -1,0 +1,133 @@
+// The loops behind tide.data's token files and loaders. lua/tide/data/ checks what users give.
+#include <lualib.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <xxhash.h>
+
+#include "runtime/binding/binding.h"
+#include "runtime/tensor.h"
+
+enum { IGNORED = -100, SHUFFLE_ROUNDS = 8 };
+
+static const char MAPPING[] = "tide.token_mapping";
+
+typedef struct {
+  char *base;
+  int64_t header, width, count;
+} mapping;
+
+static size_t mapped_bytes(const mapping *m) { return (size_t)(m->header + m->width * m->count); }
+
+static int unmap(lua_State *lua) {
+  const mapping *m = lua_touserdata(lua, 1);
+  return munmap(m->base, mapped_bytes(m)), 0;
+}
+
+// (file, header bytes, bytes per token, tokens): a mapping that outlives the file, or nil and a reason.
+static int map_tokens(lua_State *lua) {
+  FILE *file = *(FILE **)luaL_checkudata(lua, 1, LUA_FILEHANDLE);
+  mapping wanted = {NULL, luaL_checkinteger(lua, 2), luaL_checkinteger(lua, 3), luaL_checkinteger(lua, 4)};
+  mapping *m = lua_newuserdata(lua, sizeof *m);
+  *m = wanted;
+  m->base = mmap(NULL, mapped_bytes(m), PROT_READ, MAP_SHARED, fileno(file), 0);
+  if (m->base == MAP_FAILED) return luaL_fileresult(lua, 0, NULL);
+  return luaL_setmetatable(lua, MAPPING), 1;
+}
+
+static int32_t *check_ids(lua_State *lua, int index, int64_t least) {
+  const tide_tensor *x = tide_check_tensor(lua, index, "tokens");
+  bool fits = x->device == TIDE_CPU && x->dtype == TIDE_I32 && tide_is_contiguous(x) && tide_count(x) >= least;
+  luaL_argcheck(lua, fits, index, "must be contiguous i32 on cpu, and long enough");
+  return (int32_t *)x->data;
+}
+
+// Gives every bit that is set in some token.
+__attribute__((noinline)) static uint32_t widen(const mapping *m, int64_t first, int64_t count, int32_t *ids) {
+  const void *from = m->base + m->header + first * m->width;
+  uint32_t bits = 0;
+  if (m->width == 2)
+    for (int64_t i = 0; i < count; i++) ids[i] = ((const uint16_t *)from)[i];
+  else
+    for (int64_t i = 0; i < count; i++) bits |= (uint32_t)(ids[i] = ((const int32_t *)from)[i]);
+  return bits;
+}
+
+static jmp_buf page_lost;
+
+static void on_page_lost(int signal) { _longjmp(page_lost, signal); }
+
+// (mapping, first, count, ids, at), all from 0: copies tokens into a tensor. Gives nothing, or the reason why not.
+static int copy_tokens(lua_State *lua) {
+  const mapping *m = luaL_checkudata(lua, 1, MAPPING);
+  int64_t first = luaL_checkinteger(lua, 2), count = luaL_checkinteger(lua, 3), at = luaL_checkinteger(lua, 5);
+  luaL_argcheck(lua, first >= 0 && count >= 0 && at >= 0 && count <= m->count - first, 2, "out of range");
+  int32_t *ids = check_ids(lua, 4, at + count) + at;
+  // Touching a page that the file no longer has raises SIGBUS.
+  struct sigaction guard = {.sa_handler = on_page_lost, .sa_flags = SA_NODEFER}, before;
+  const char *volatile problem = "it has shrunk since it was opened, or its disk has failed";
+  sigaction(SIGBUS, &guard, &before);
+  if (_setjmp(page_lost) == 0) problem = widen(m, first, count, ids) >> 31 ? "it has a token above 2147483647" : NULL;
+  sigaction(SIGBUS, &before, NULL);
+  return lua_pushstring(lua, problem), 1;
+}
+
+// (index, count, seed, epoch): where a permutation of 0 to count - 1 sends the index. A Feistel network permutes the
+// next power of 4, and is applied again until the result is in range. Checkpoints depend on this order.
+static int shuffled(lua_State *lua) {
+  uint64_t index = luaL_checkinteger(lua, 1), count = luaL_checkinteger(lua, 2), seed = luaL_checkinteger(lua, 3);
+  uint64_t epoch = luaL_checkinteger(lua, 4), half = 2;
+  luaL_argcheck(lua, index < count && count <= 1ULL << 53, 1, "out of range");
+  while (1ULL << 2 * half < count) half++;
+  const uint64_t mask = (1ULL << half) - 1;
+  do {
+    for (uint64_t round = 0; round < SHUFFLE_ROUNDS; round++) {
+      const uint64_t key[] = {index & mask, round, epoch, seed};
+      index = (index & mask) << half | ((index >> half ^ XXH3_64bits(key, sizeof key)) & mask);
+    }
+  } while (index >= count);
+  return lua_pushinteger(lua, (lua_Integer)index), 1;
+}
+
+// (ids): a hash that any JSON writer keeps exact.
+static int hash_tokens(lua_State *lua) {
+  const int32_t *ids = check_ids(lua, 1, 0);
+  return lua_pushnumber(lua, (uint32_t)XXH3_64bits(ids, tide_count(tide_to_tensor(lua, 1)) * sizeof *ids)), 1;
+}
+
+// (batch, rows, length, separator, most): the batch holds ids, targets, then room for most + 1 offsets. Ends a document
+// after each separator and each row. Gives the number of targets left, and of document ends that found no room.
+static int mark_documents(lua_State *lua) {
+  int64_t rows = luaL_checkinteger(lua, 2), length = luaL_checkinteger(lua, 3), most = luaL_checkinteger(lua, 5);
+  int64_t separator = luaL_checkinteger(lua, 4), total = rows * length, counted = total, merged = 0, used = 0;
+  luaL_argcheck(lua, rows > 0 && length > 0 && most >= rows, 5, "out of range");
+  int32_t *ids = check_ids(lua, 1, 2 * total + most + 1), *targets = ids + total, *offsets = targets + total;
+  offsets[0] = 0;
+  for (int64_t row = 0, spare = most - rows; row < rows; row++) {
+    const int64_t end = (row + 1) * length;
+    for (int64_t i = end - length; i < end; i++) {
+      if (ids[i] != separator) continue;
+      targets[i] = IGNORED, counted--;
+      if (i + 1 == end) break;
+      if (spare-- > 0)
+        offsets[++used] = (int32_t)i + 1;
+      else
+        merged++;
+    }
+    offsets[++used] = (int32_t)end;
+  }
+  while (used < most) offsets[++used] = (int32_t)total;
+  return lua_pushinteger(lua, counted), lua_pushinteger(lua, merged), 2;
+}
+
+TIDE_BINDING(token_files) {
+  static const luaL_Reg functions[] = {{"map_tokens", map_tokens},   {"copy_tokens", copy_tokens},
+                                       {"hash_tokens", hash_tokens}, {"mark_documents", mark_documents},
+                                       {"shuffled", shuffled},       {0}};
+  luaL_register(lua, NULL, functions);
+  luaL_newmetatable(lua, MAPPING);
+  lua_pushcfunction(lua, unmap);
+  lua_setfield(lua, -2, "__gc");
+  lua_pop(lua, 1);
+}
