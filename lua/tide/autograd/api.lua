@@ -13,7 +13,7 @@ local ops = {}
 ---@class tide.Functions
 local functions = {}
 
-local backward_options = check.options {retain = "boolean"}
+local backward_options = check.options {retain = "boolean", on_ready = "function"}
 local grad_options = check.options {retain = "boolean", grads = "any"}
 local definition_options = check.options {name = "string", forward = "function", backward = "function"}
 local gradcheck_options = check.options {eps = "number", atol = "number", rtol = "number"}
@@ -27,17 +27,22 @@ local function as_list(name, argument, value)
   return is_tensor(value) and {value} or value
 end
 
+---@class tide.BackwardOptions
+---@field retain? boolean keeps the graph for another backward
+---@field on_ready? fun(leaf: tide.Tensor) called once for each leaf that x was computed from, such as a parameter, as
+---soon as this pass has nothing more to add to its `.grad`. That is still nil if no gradient has ever reached it
+
 ---Adds the gradient of x to the `.grad` of each tensor that it was computed from and that requires one.
 ---@param x tide.Tensor
 ---@param grad? tide.Tensor x's own gradient; 1 if x has one element
----@param options? {retain: boolean?} `retain` keeps the graph for another backward
+---@param options? tide.BackwardOptions
 ---@overload fun(x: tide.Tensor, options: table)
 function ops.backward(x, grad, options)
   if type(grad) == "table" and options == nil then
     grad, options = nil, grad
   end
   check.tensor("backward", "x", x)
-  engine.run("backward", {x}, {grad}, backward_options("backward", options).retain)
+  engine.run("backward", {x}, {grad}, backward_options("backward", options))
 end
 
 ---Calls `hook` with x's gradient in each backward. If it returns a tensor, that takes the gradient's place.
@@ -92,7 +97,7 @@ function functions.grad(outputs, inputs, options)
     wanted[nodes[i]] = true
   end
   local roots, seeds = as_list("grad", "outputs", outputs), as_list("grad", "grads", options.grads or {})
-  engine.run("grad", roots, seeds, options.retain, wanted)
+  engine.run("grad", roots, seeds, options, wanted)
   for i, node in ipairs(nodes) do
     grads[i] = wanted[node] == true and strided.zeros(list[i]:shape(), list[i]) or writable(wanted[node], seeds)
   end

@@ -15,6 +15,7 @@ local engine = {}
 ---@field pending table<tide.Node, any> gradients that have arrived; a list by port for a node with several outputs
 ---@field slices table<tide.Node, tide.SliceGradient[]>
 ---@field retain? boolean
+---@field on_ready? fun(leaf: tide.Tensor)
 ---@field wanted? table<tide.Node, tide.Tensor|true> for tide.grad, which leaves `.grad` alone
 ---@field useful? table<tide.Node, boolean> the nodes that lead to a wanted one
 
@@ -169,6 +170,9 @@ end
 ---@param node tide.Node
 ---@param grads tide.Tensor[] of its outputs
 local function run_backward(node, grads)
+  if node.run then
+    node.run:restore(node)
+  end
   check_saved(node)
   local results, kept = {node.backward(node, unpack(grads, 1, node.outputs or 1))}, {}
   results = node.returns_list and results[1] or results
@@ -248,6 +252,22 @@ local function reachable(roots)
   return nodes
 end
 
+---@param nodes tide.Node[] oldest first
+---@return tide.Node[] # with each leaf just before the oldest node that uses it, so that it is visited right after
+local function with_leaves_early(nodes)
+  local list, placed = {}, {}
+  for _, node in ipairs(nodes) do
+    for input = 1, #node do
+      local leaf = node[input]
+      if leaf and leaf.leaf and not placed[leaf] then
+        placed[leaf], list[#list + 1] = true, leaf
+      end
+    end
+    list[#list + 1] = not node.leaf and node or nil
+  end
+  return list[1] and list or nodes
+end
+
 ---@param roots tide.Node[]
 ---@param seeds tide.Tensor[]
 local function walk(roots, seeds)
@@ -268,8 +288,13 @@ local function walk(roots, seeds)
   for i, root in ipairs(roots) do
     deliver(root, alias(seeds[i]))
   end
+  local on_ready = running.on_ready
+  nodes = on_ready and with_leaves_early(nodes) or nodes
   for i = #nodes, 1, -1 do
     visit(nodes[i])
+    if on_ready and nodes[i].leaf then
+      on_ready(nodes[i].leaf.tensor)
+    end
   end
 end
 
@@ -294,9 +319,9 @@ end
 ---@param name string the function
 ---@param outputs tide.Tensor[]
 ---@param grads tide.Tensor[] nil for an output of one element stands for 1
----@param retain? boolean
+---@param options {retain: boolean?, on_ready: fun(leaf: tide.Tensor)?} `on_ready` needs a single output
 ---@param wanted? table<tide.Node, tide.Tensor|true> gets these nodes' gradients, and then no `.grad` changes
-function engine.run(name, outputs, grads, retain, wanted)
+function engine.run(name, outputs, grads, options, wanted)
   local roots, seeds = {}, {}
   for i, output in ipairs(outputs) do
     check.tensor(name, "the output", output)
@@ -308,7 +333,10 @@ function engine.run(name, outputs, grads, retain, wanted)
     seeds[i] = seed_for(name, output, grads[i])
   end
   local outer = running
-  running = {pending = {}, slices = {}, retain = retain, wanted = wanted, useful = wanted and {}}
+  running = {
+    pending = {}, slices = {}, retain = options.retain, on_ready = options.on_ready, wanted = wanted,
+    useful = wanted and {},
+  }
   local ok, problem = pcall(autograd.with_mode, false, walk, roots, seeds)
   running = outer
   if not ok then

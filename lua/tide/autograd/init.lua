@@ -15,7 +15,7 @@ local getfenv, setfenv, no_record, is_tensor = debug.getfenv, debug.setfenv, nat
 ---@field saved? table what backward needs; the tensors in it are guarded against change, and released after use
 ---@field order? integer later nodes have higher numbers
 ---@field dtype? tide.Dtype of its output
----@field leaf? {shape: integer[], device: tide.Device}
+---@field leaf? {tensor: tide.Tensor, shape: integer[], device: tide.Device}
 ---@field grad? tide.Tensor a leaf's sum of gradients
 ---@field hooks? {hook: function}[]
 ---@field outputs? integer their number, if more than one; each then has a node of its own with a `port`
@@ -23,6 +23,7 @@ local getfenv, setfenv, no_record, is_tensor = debug.getfenv, debug.setfenv, nat
 ---@field returns_list? boolean its backward returns the gradients in one list
 ---@field slice? tide.Slice where its output lies in its input
 ---@field spent? boolean its saved tensors have been released
+---@field run? tide.Run the call of tide.recompute that can restore `saved`, which has been dropped
 ---@field [any] any
 
 ---@class tide.Record
@@ -32,6 +33,9 @@ local getfenv, setfenv, no_record, is_tensor = debug.getfenv, debug.setfenv, nat
 ---@field parameter? {f32: boolean?, name: string?}
 
 local autograd = {}
+
+---@type tide.Run? the innermost function that tide.recompute is running
+autograd.run = nil
 
 local MAIN = {}
 local disabled = setmetatable({}, {__mode = "k"}) -- by coroutine
@@ -128,6 +132,9 @@ local function link(node, inputs, count)
   for i = 1, count do
     node[i] = node_of(inputs[i]) or false
   end
+  if autograd.run then
+    autograd.run:note(node, inputs, count)
+  end
   for key, value in next, node.saved or no_record do
     if is_tensor(value) then
       node.saved[key] = native.alias(value)
@@ -209,7 +216,7 @@ function autograd.set_requires_grad(x, wanted)
   end
   local record = autograd.record_of(x)
   record.base, record.base_node = nil, nil
-  record.node = wanted and number({leaf = {shape = x:shape(), device = x:device()}}, x:dtype()) or nil
+  record.node = wanted and number({leaf = {tensor = x, shape = x:shape(), device = x:device()}}, x:dtype()) or nil
   if record.parameter then
     watch.change_world()
   end

@@ -24,6 +24,12 @@ local sample_options = check.options {temperature = "number", top_k = "number", 
 
 functions.Generator = generator.new
 
+---The generator that random ops use unless they are given another, and that `tide.seed` seeds.
+---@return tide.Generator
+function functions.default_generator()
+  return generator.default
+end
+
 ---Seeds the default generator, which starts at 0.
 ---@param seed integer
 function functions.seed(seed)
