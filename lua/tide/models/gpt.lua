@@ -1,74 +1,72 @@
--- A GPT-2-style decoder: learned positions, pre-norm blocks, and the token embedding reused as the output layer.
---
--- Each norm also does the dropout and the residual sum that come before it, so a block hands on its last branch and the
--- residual apart. The residual stays f32 in a half-precision model.
+-- A GPT-2-style decoder: learned positions and pre-norm blocks. decoder.lua runs the blocks.
+local Decoder = require "tide.models.decoder"
 local check = require "tide.check"
-local dtypes = require "tide.dtypes"
 local tide = require "tide"
 
-local nn = tide.nn
+local nn, joining = tide.nn, Decoder.joining
 
----@class tide.GPTConfig
----@field vocab integer
+---@class tide.GPTConfig: tide.DecoderConfig
 ---@field context integer the longest sequence
----@field layers integer
----@field heads integer
----@field width integer
+---@field activation? string a name that nn.MLP knows; by default "gelu_tanh"
 ---@field dropout? number
+---@field attention_dropout? number by default `dropout`
+---@field embedding_dropout? number by default `dropout`
 ---@field bias? boolean whether linear layers and norms have one; by default they do
 
 local STD = 0.02
-local read_config = check.options {
-  vocab = "number", context = "number", layers = "number", heads = "number", width = "number", dropout = "number",
+local TYPES = {
+  activation = "string", dropout = "number", attention_dropout = "number", embedding_dropout = "number",
   bias = "boolean",
 }
-local forward_options = check.options {last_only = "boolean"}
-
----@param x tide.Tensor
----@param residual? tide.Tensor
----@param dropout? number
----@return tide.AddNormOptions
-local function joining(x, residual, dropout)
-  return {residual = residual, residual_dtype = dtypes.accumulator[x:dtype()], dropout = dropout, return_sum = true}
-end
 
 local Block = nn.Module("Block")
 
 ---@param config tide.GPTConfig
-function Block:init(config)
-  local width, bias = config.width, config.bias
-  self.dropout = config.dropout
-  self.attention_norm, self.mlp_norm = nn.LayerNorm(width, {bias = bias}), nn.LayerNorm(width, {bias = bias})
+---@param input_dropout? number
+function Block:init(config, input_dropout)
+  local width, bias, norm = config.width, config.bias, {bias = config.bias, eps = config.eps}
+  self.dropout, self.input_dropout = config.dropout, input_dropout
+  self.attention_norm, self.mlp_norm = nn.LayerNorm(width, norm), nn.LayerNorm(width, norm)
   self.attention = nn.Attention {
-    width = width, heads = config.heads, causal = true, dropout = config.dropout, bias = bias,
+    width = width, heads = config.heads, causal = true, dropout = config.attention_dropout or config.dropout, bias = bias,
   }
-  self.mlp = nn.MLP {width = width, activation = "gelu_tanh", bias = bias}
+  self.mlp = nn.MLP {width = width, hidden = config.hidden, activation = config.activation, bias = bias}
 end
 
----@param x tide.Tensor [B,L,width]: the previous branch, or the embeddings
+---@param like table
+---@return tide.KVCache
+function Block:new_cache(like)
+  return self.attention:new_cache(like)
+end
+
+---@param x tide.Tensor [...,width]: the previous branch, or the embeddings
 ---@param residual? tide.Tensor nil in the first block
+---@param layout? tide.Layout
+---@param cache? tide.KVCache
 ---@return tide.Tensor branch
 ---@return tide.Tensor residual
-function Block:forward(x, residual)
-  x, residual = self.attention_norm(x, joining(x, residual, self.dropout))
-  x, residual = self.mlp_norm(self.attention(x), joining(x, residual, self.dropout))
+function Block:forward(x, residual, layout, cache)
+  x, residual = self.attention_norm(x, joining(x, residual, self.input_dropout))
+  x = self.attention(x, layout and Decoder.attending(layout, cache))
+  x, residual = self.mlp_norm(x, joining(x, residual, self.dropout))
   return self.mlp(x), residual
 end
 
-local GPT = nn.Module("GPT")
+---GPT-2's layout. `model(ids, options)` gives logits.
+---
+---Example:
+---    local model = tide.models.GPT {vocab = 100, context = 64, layers = 2, heads = 2, width = 32}
+---    local logits = model(tide.randint(0, 100, {4, 16}))
+local GPT = nn.Module("GPT", Decoder)
 
 ---@param config tide.GPTConfig
 function GPT:init(config)
-  config = read_config("GPT", config)
-  for _, size in ipairs {"vocab", "context", "layers", "heads", "width"} do
-    check.integer("GPT", size, config[size], 1)
-  end
-  self.config, self.blocks = config, {}
+  config = self:configure(config, TYPES, {activation = "gelu_tanh"})
   self.tokens = nn.Embedding(config.vocab, config.width, {std = STD})
-  self.positions = nn.Embedding(config.context, config.width, {std = STD})
-  self.norm = nn.LayerNorm(config.width, {bias = config.bias})
+  self.positions = nn.Embedding(check.integer("GPT", "context", config.context, 1), config.width, {std = STD})
+  self.norm, self.blocks = nn.LayerNorm(config.width, {bias = config.bias, eps = config.eps}), {}
   for i = 1, config.layers do
-    self.blocks[i] = Block(config)
+    self.blocks[i] = Block(config, i == 1 and config.embedding_dropout or config.dropout)
   end
   for name, layer in self:named_modules() do
     if layer.class_name == "Linear" then -- those that write to the residual start smaller, as their outputs add up
@@ -77,20 +75,19 @@ function GPT:init(config)
       layer:init(layer.weight:size(2), layer.weight:size(1), {bias = config.bias, std = std})
     end
   end
+  self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil
 end
 
----@param ids tide.Tensor [B,L]
----@param options? {last_only: boolean?} `last_only` gives just the last position's logits
----@return tide.Tensor logits [B,L,vocab], or [B,1,vocab]
-function GPT:forward(ids, options)
-  local fits = tide.is_tensor(ids) and ids:rank() == 2 and ids:size(2) <= self.config.context
-  check.that(fits, "GPT", "ids", ("[batch,length] with a length of at most %d"):format(self.config.context), ids)
-  local x, residual = self.tokens(ids) + self.positions.weight:narrow(1, 1, ids:size(2)), nil
-  for _, block in ipairs(self.blocks) do
-    x, residual = block(x, residual)
+---@param ids tide.Tensor
+---@param layout tide.Layout
+---@return tide.Tensor
+function GPT:embed(ids, layout)
+  local positions = layout.positions
+  if layout.cache then -- padding may lie past the context; the cache refuses a real token there
+    positions = layout.cache.lengths:unsqueeze(2) + tide.arange(ids:size(2), {device = ids:device()})
+    positions = positions:clamp(0, self.config.context - 1)
   end
-  x = self.norm(x, joining(x, residual, self.config.dropout))
-  return tide.linear(forward_options("GPT", options).last_only and x:narrow(2, -1, 1) or x, self.tokens.weight)
+  return self.tokens(ids) + (positions and self.positions(positions) or self.positions.weight:narrow(1, 1, ids:size(2)))
 end
 
 return GPT

@@ -18,9 +18,14 @@ function CausalConv1d:init(channels, width, options)
   check.integer("CausalConv1d", "width", width, 1)
   self.activation = options.activation
     and check.choice("CausalConv1d", "activation", options.activation, {silu = "silu"})
-  self.weight = module.parameter((tide.rand {channels, width} * 2 - 1) / math.sqrt(width), {f32 = true})
+  ---@param shape integer[]
+  ---@return tide.Tensor
+  local function uniform(shape)
+    return (tide.rand(shape) * 2 - 1) / math.sqrt(width)
+  end
+  self.weight = module.new_parameter({channels, width}, uniform, {f32 = true})
   if options.bias ~= false then
-    self.bias = module.parameter((tide.rand {channels} * 2 - 1) / math.sqrt(width), {f32 = true})
+    self.bias = module.new_parameter({channels}, uniform, {f32 = true})
   end
 end
 

@@ -4,15 +4,19 @@ local module = require "tide.nn.module"
 local tide = require "tide"
 
 ---@class tide.nn
-local nn = {Module = module.new_class, parameter = module.parameter}
+local nn = {Module = module.new_class, parameter = module.parameter, new_parameter = module.new_parameter}
 
 local linear_options = check.options {bias = "boolean", std = "number"}
 local embedding_options = check.options {std = "number"}
 local norm_options = check.options {eps = "number", bias = "boolean"}
-local attention_options = check.options {
-  width = "number", heads = "number", kv_heads = "number", causal = "boolean", window = "table", dropout = "number",
-  bias = "boolean",
-}
+
+---@param std number
+---@return fun(shape: integer[]): tide.Tensor
+local function normal(std)
+  return function(shape)
+    return tide.randn(shape):mul_(std)
+  end
+end
 
 ---@param defaults table
 ---@param overrides? table
@@ -40,9 +44,9 @@ function nn.Linear:init(inputs, outputs, options)
   local function uniform(size)
     return (tide.rand(size) * 2 - 1) / math.sqrt(inputs)
   end
-  self.weight = nn.parameter(options.std and tide.randn(shape) * options.std or uniform(shape))
+  self.weight = nn.new_parameter(shape, options.std and normal(options.std) or uniform)
   if options.bias ~= false then
-    self.bias = nn.parameter(options.std and tide.zeros {outputs} or uniform {outputs})
+    self.bias = nn.new_parameter({outputs}, options.std and tide.zeros or uniform)
   end
 end
 
@@ -60,7 +64,7 @@ nn.Embedding = nn.Module("Embedding")
 ---@param options? {std: number?} of the normal values that it starts with; by default 1
 function nn.Embedding:init(rows, width, options)
   local shape = {check.integer("Embedding", "rows", rows, 1), check.integer("Embedding", "width", width, 1)}
-  self.weight = nn.parameter(tide.randn(shape) * (embedding_options("Embedding", options).std or 1))
+  self.weight = nn.new_parameter(shape, normal(embedding_options("Embedding", options).std or 1))
 end
 
 ---@param ids tide.Tensor from 0
@@ -78,9 +82,9 @@ nn.LayerNorm.kind = "layer"
 function nn.LayerNorm:init(width, options)
   options = norm_options(self.class_name, options)
   self.eps = check.number(self.class_name, "eps", options.eps or 1e-5, 0)
-  self.weight = nn.parameter(tide.ones {check.integer(self.class_name, "width", width, 1)}, {f32 = true})
+  self.weight = nn.new_parameter({check.integer(self.class_name, "width", width, 1)}, tide.ones, {f32 = true})
   if options.bias or options.bias == nil and self.kind == "layer" then
-    self.bias = nn.parameter(tide.zeros {width}, {f32 = true})
+    self.bias = nn.new_parameter({width}, tide.zeros, {f32 = true})
   end
 end
 
@@ -136,46 +140,9 @@ function nn.Dropout:forward(x)
   return tide.dropout(x, self.training and self.probability or 0)
 end
 
----@class tide.AttentionConfig
----@field width integer
----@field heads integer
----@field kv_heads? integer by default as many as heads
----@field causal? boolean
----@field window? integer[] as for tide.attention
----@field dropout? number
----@field bias? boolean whether the projections have one; by default they do
+nn.Rotary = require "tide.nn.rotary"
 
----Self-attention, with one projection for q, k and v, and one for the output.
-nn.Attention = nn.Module("Attention")
-
----@param options tide.AttentionConfig
-function nn.Attention:init(options)
-  options = attention_options("Attention", options)
-  local width = check.integer("Attention", "width", options.width, 1)
-  self.heads = check.integer("Attention", "heads", options.heads, 1)
-  self.kv_heads = check.integer("Attention", "kv_heads", options.kv_heads or self.heads, 1)
-  check.that(width % self.heads == 0, "Attention", "width", "a multiple of the " .. self.heads .. " heads", width)
-  check.that(self.heads % self.kv_heads == 0, "Attention", "heads", "a multiple of kv_heads", self.heads)
-  self.head_size, self.causal, self.window = width / self.heads, options.causal, options.window
-  self.dropout = check.number("Attention", "dropout", options.dropout or 0, 0, 1)
-  self.qkv = nn.Linear(width, (self.heads + 2 * self.kv_heads) * self.head_size, {bias = options.bias})
-  self.out = nn.Linear(width, width, {bias = options.bias})
-end
-
----@param x tide.Tensor [B,L,width], or packed [total,width]
----@param options? tide.AttentionOptions such as a mask or offsets
----@return tide.Tensor # of x's shape
----@return tide.Tensor ... the log-sum-exp and the mask, those that are asked for
-function nn.Attention:forward(x, options)
-  local qkv = self.qkv(x)
-  local shape = qkv:shape()
-  shape[#shape], shape[#shape + 1] = self.heads + 2 * self.kv_heads, self.head_size
-  local q, k, v = unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
-  local dropout = self.training and self.dropout or nil
-  options = overridden({causal = self.causal, window = self.window, dropout = dropout}, options)
-  local results = {tide.attention(q, k, v, options)}
-  return self.out(results[1]:flatten(-2)), unpack(results, 2)
-end
+nn.Attention = require "tide.nn.attention"
 
 nn.LinearAttention = require "tide.nn.linear_attention"
 

@@ -220,6 +220,15 @@ end
 
 local parameter_options = check.options {f32 = "boolean"}
 
+---@param weight tide.Tensor
+---@param options? {f32: boolean?}
+---@return tide.Tensor weight
+local function marked(weight, options)
+  autograd.set_requires_grad(weight, true)
+  autograd.record_of(weight).parameter = {f32 = parameter_options("parameter", options).f32}
+  return weight
+end
+
 ---Marks a tensor as a weight to learn.
 ---@param tensor tide.Tensor
 ---@param options? {f32: boolean?} `f32` spares it when its module is converted to half precision
@@ -227,10 +236,41 @@ local parameter_options = check.options {f32 = "boolean"}
 local function parameter(tensor, options)
   local floating = native.is_tensor(tensor) and dtypes.accumulator[tensor:dtype()]
   check.that(floating, "parameter", "tensor", "a floating-point tensor", tensor)
-  local weight = tensor:detach():contiguous()
-  autograd.set_requires_grad(weight, true)
-  autograd.record_of(weight).parameter = {f32 = parameter_options("parameter", options).f32}
-  return weight
+  return marked(tensor:detach():contiguous(), options)
 end
 
-return {new_class = new_class, parameter = parameter}
+---@type tide.Tensor? inside `without_values`, the one element that every new parameter repeats
+local placeholder
+
+---Makes a weight to learn. Unlike `parameter`, it costs nothing while `tide.models.load` builds a model to fill.
+---@param shape integer[]
+---@param make fun(shape: integer[]): tide.Tensor gives the initial values, as `tide.ones` does
+---@param options? {f32: boolean?} `f32` spares it when its module is converted to half precision
+---@return tide.Tensor
+local function new_parameter(shape, make, options)
+  check.callable("new_parameter", "make", make)
+  return placeholder and marked(native.kernels.expand(placeholder, shape), options) or parameter(make(shape), options)
+end
+
+---Makes a module whose parameters have their shapes but no memory. Each must then be given to `set_values`.
+---@param class tide.Module
+---@param config table
+---@return tide.Module
+local function without_values(class, config)
+  placeholder = native.from_table(0, "f32", "cpu")
+  local ok, result = pcall(class --[[@as function]], config)
+  placeholder = nil
+  return ok and result or error(result, 0)
+end
+
+---@param weight tide.Tensor a parameter
+---@param dtype tide.Dtype of its module
+---@return tide.Dtype
+local function dtype_in(weight, dtype)
+  return autograd.peek(weight).parameter.f32 and dtypes.accumulator[dtype] or dtype
+end
+
+return {
+  new_class = new_class, parameter = parameter, new_parameter = new_parameter, without_values = without_values,
+  set_values = autograd.move_leaf, dtype_in = dtype_in,
+}

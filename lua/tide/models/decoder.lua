@@ -1,0 +1,187 @@
+-- What the models share: how they are called, on batches, on packed documents or with a cache.
+--
+-- A model has `tokens`, `blocks`, `norm`, and `output` unless the embedding is reused for that. Each norm also does the
+-- dropout and the residual sum that come before it, so a block hands on its last branch and the residual apart. The
+-- residual stays f32 in a half-precision model.
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local new_cache = require "tide.models.cache"
+local tide = require "tide"
+
+---@class tide.DecoderConfig
+---@field vocab integer
+---@field layers integer
+---@field heads integer of attention
+---@field width integer
+---@field context? integer the longest sequence
+---@field hidden? integer the width inside the MLP
+---@field eps? number of the norms; by default 1e-5
+---@field tied? boolean whether the token embedding is also the output layer; by default it is
+---@field recompute? boolean keep only each block's inputs for backward, and run the block again there
+---@field start_token? integer for whoever generates text; the model does not use it
+---@field end_tokens? integer[] likewise
+
+---@class tide.DecoderOptions
+---@field offsets? tide.Tensor i32 [sequences+1], for ids [total] that are packed documents
+---@field cache? tide.ModelCache from `new_cache`, to which ids are appended. No gradient is recorded
+---@field lengths? tide.Tensor i32 [B]: how many leading ids of each row are real; by default all
+---@field last_only? boolean give the logits of each row's last real token alone
+
+---Where the tokens of one call lie.
+---@class tide.Layout: tide.DecoderOptions
+---@field positions? tide.Tensor [total]: each packed token's place in its document
+
+local SHARED_TYPES = {
+  vocab = "number", layers = "number", heads = "number", width = "number", context = "number", hidden = "number",
+  eps = "number", tied = "boolean", recompute = "boolean", start_token = "number", end_tokens = "table",
+}
+local forward_options = check.options {offsets = "tensor", cache = "table", lengths = "tensor", last_only = "boolean"}
+local cache_options = check.options {batch = "number", capacity = "number"}
+
+---The parent class of the models.
+local Decoder = tide.nn.Module("Decoder")
+
+---Checks a config, and keeps a copy with its defaults as `self.config`.
+---@param config tide.DecoderConfig
+---@param types table<string, string> of the model's own keys; a "size" is an integer above 0
+---@param defaults table
+---@return table
+function Decoder:configure(config, types, defaults)
+  local name, known, copy = self.class_name, {}, {eps = 1e-5, tied = true}
+  for _, keys in ipairs {SHARED_TYPES, types} do
+    for key, kind in pairs(keys) do
+      known[key] = kind == "size" and "number" or kind
+    end
+  end
+  for _, values in ipairs {defaults, check.options(known)(name, config)} do
+    for key, value in pairs(values) do
+      copy[key] = value
+    end
+  end
+  for _, key in ipairs {"vocab", "layers", "heads", "width"} do
+    check.integer(name, key, copy[key], 1)
+  end
+  for _, key in ipairs(check.sorted_keys(copy)) do
+    if types[key] == "size" or key == "context" or key == "hidden" then
+      check.integer(name, key, copy[key], 1)
+    end
+  end
+  self.config = copy
+  return copy
+end
+
+---The options with which a norm first adds a branch to the residual, and returns that sum too.
+---@param x tide.Tensor the branch
+---@param residual? tide.Tensor
+---@param dropout? number
+---@return tide.AddNormOptions
+function Decoder.joining(x, residual, dropout)
+  return {residual = residual, residual_dtype = dtypes.accumulator[x:dtype()], dropout = dropout, return_sum = true}
+end
+
+---@param layout tide.Layout
+---@param cache? tide.KVCache
+---@return tide.AttentionLayerOptions
+function Decoder.attending(layout, cache)
+  return {offsets = layout.offsets, positions = layout.positions, cache = cache, q_lengths = cache and layout.lengths}
+end
+
+---Makes an empty cache, in the model's dtype and on its device.
+---
+---Example:
+---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
+---    local cache = model:new_cache {batch = 1, capacity = 64}
+---    local logits = model(tide.randint(0, 100, {1, 5}), {cache = cache, last_only = true})
+---@param options {batch: integer, capacity: integer} the rows, and the most tokens in each
+---@return tide.ModelCache
+function Decoder:new_cache(options)
+  options = cache_options("new_cache", options)
+  local batch = check.integer("new_cache", "batch", options.batch, 1)
+  local capacity = check.integer("new_cache", "capacity", options.capacity, 1)
+  local context, weight = self.config.context or capacity, self.tokens.weight
+  check.that(capacity <= context, "new_cache", "capacity", "at most the model's context of " .. context, capacity)
+  return new_cache(self, {batch = batch, capacity = capacity, dtype = weight:dtype(), device = weight:device()})
+end
+
+---@param offsets tide.Tensor
+---@param total integer
+---@return tide.Tensor
+local function packed_positions(offsets, total)
+  local like = {dtype = "i32", device = offsets:device()}
+  local ends, rows = offsets:slice(1, 2), tide.arange(total, like)
+  local starts = tide.zeros({total + 1}, like):index_put(1, ends, ends - offsets:slice(1, 1, -2), {add = true})
+  return (rows - starts:cumsum():narrow(1, 1, total)) * rows:lt(offsets[-1])
+end
+
+---Checks the arguments of a call.
+---@param ids tide.Tensor
+---@param options? tide.DecoderOptions
+---@return tide.Layout
+function Decoder:layout(ids, options)
+  local name, context = self.class_name, self.config.context
+  options = forward_options(name, options)
+  local offsets, cache, lengths = options.offsets, options.cache, options.lengths
+  if offsets then
+    check.that(not (cache or lengths or options.last_only), name, "offsets", "given with no other option", offsets)
+    check.that(tide.is_tensor(ids) and ids:rank() == 1, name, "ids", "[total] when there are offsets", ids)
+    return {offsets = offsets, positions = packed_positions(offsets, #ids)}
+  end
+  local fits = tide.is_tensor(ids) and ids:rank() == 2 and ids:size(2) <= (context or math.huge)
+  check.that(fits, name, "ids", "[batch,length]" .. (context and " with a length of at most " .. context or ""), ids)
+  if lengths then
+    local per_row = lengths:dtype() == "i32" and lengths:rank() == 1 and #lengths == #ids
+    check.that(per_row, name, "lengths", ("i32 [%d], one for each row of ids"):format(#ids), lengths)
+  end
+  if cache then
+    check.that(cache.model == self, name, "cache", "from this model's new_cache", cache)
+    check.that(#ids == cache.batch, name, "ids", ("[%d,length], as the cache has that batch"):format(cache.batch), ids)
+  end
+  return {cache = cache, lengths = lengths, last_only = options.last_only}
+end
+
+---@param ids tide.Tensor
+---@return tide.Tensor # [...,width]
+function Decoder:embed(ids)
+  return self.tokens(ids)
+end
+
+---@param x tide.Tensor [B,L,width]
+---@param lengths? tide.Tensor
+---@return tide.Tensor # [B,1,width]
+local function last_tokens(x, lengths)
+  if not lengths or x:size(2) <= 1 then
+    return x:narrow(2, -1, 1)
+  end
+  return x:gather(2, (lengths - 1):clamp(0):reshape(#x, 1, 1):expand(#x, 1, x:size(3)))
+end
+
+---@param self tide.Module
+---@param ids tide.Tensor
+---@param layout tide.Layout
+---@return tide.Tensor
+local function logits(self, ids, layout)
+  local x, residual = self:embed(ids, layout), nil
+  for i, block in ipairs(self.blocks) do
+    if self.config.recompute and not layout.cache then
+      x, residual = tide.recompute(block, x, residual, layout)
+    else
+      x, residual = block(x, residual, layout, layout.cache and layout.cache.blocks[i])
+    end
+  end
+  x = self.norm(x, Decoder.joining(x, residual, self.config.dropout))
+  x = layout.last_only and last_tokens(x, layout.lengths) or x
+  return self.output and self.output(x) or tide.linear(x, self.tokens.weight)
+end
+
+---@param ids tide.Tensor [B,L], or [total] with `offsets`
+---@param options? tide.DecoderOptions
+---@return tide.Tensor logits [B,L,vocab], [total,vocab], or with `last_only` [B,1,vocab]
+function Decoder:forward(ids, options)
+  local layout = self:layout(ids, options)
+  if layout.cache then
+    return tide.no_grad(logits, self, ids, layout)
+  end
+  return logits(self, ids, layout)
+end
+
+return Decoder

@@ -1,0 +1,193 @@
+-- Mamba-2-style blocks, mixed with Llama's blocks that attend over a sliding window. decoder.lua runs the blocks.
+local Decoder = require "tide.models.decoder"
+local Llama = require "tide.models.llama"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local tide = require "tide"
+
+local nn = tide.nn
+
+---@class tide.HybridConfig: tide.DecoderConfig
+---@field attention_every? integer each block whose number is a multiple of this has attention; by default 2
+---@field window? integer the tokens that attention sees, its own included; by default 256
+---@field kv_heads? integer by default as many as heads
+---@field head_size? integer in both kinds of block; by default width / heads
+---@field rope_base? number by default 10000
+---@field expand? integer a Mamba block has this many times `heads`; by default 2
+---@field groups? integer the heads of its q and k; by default 1
+---@field state_size? integer their size; by default 64
+---@field conv_width? integer by default 4
+
+local STD, F32 = 0.02, {f32 = true}
+local TYPES = {
+  attention_every = "size", window = "size", kv_heads = "size", head_size = "size", rope_base = "number",
+  expand = "size", groups = "size", state_size = "size", conv_width = "size",
+}
+local DEFAULTS = {
+  attention_every = 2, window = 256, rope_base = 10000, expand = 2, groups = 1, state_size = 64, conv_width = 4,
+}
+
+---@param shape integer[]
+---@return tide.Tensor # whose softplus lies from 0.001 to 0.1, evenly in its logarithm
+local function initial_step_bias(shape)
+  return (0.001 * 100 ^ tide.rand(shape)):expm1():log()
+end
+
+---@param shape integer[]
+---@return tide.Tensor # logarithms of 1 to 16
+local function initial_log_rate(shape)
+  return (1 + 15 * tide.rand(shape)):log()
+end
+
+---@param raw tide.Tensor
+---@param bias tide.Tensor
+---@return tide.Tensor
+local function step_size(raw, bias)
+  return (raw + bias):softplus()
+end
+
+---@param y tide.Tensor
+---@param v tide.Tensor
+---@param skip tide.Tensor
+---@param gate tide.Tensor
+---@return tide.Tensor
+local function gated(y, v, skip, gate)
+  return ((y + v * skip) * gate:silu()):to(y:dtype())
+end
+
+---@param v tide.Tensor
+---@param step tide.Tensor
+---@return tide.Tensor
+local function weighted(v, step)
+  return (v * step):to(v:dtype())
+end
+
+---@param x tide.Tensor [...,heads * size]
+---@param size integer
+---@return tide.Tensor # [...,heads,size]
+local function by_head(x, size)
+  local shape = x:shape()
+  shape[#shape], shape[#shape + 1] = shape[#shape] / size, size
+  return x:reshape(shape)
+end
+
+---Each token chooses a step for each head: how much the head's state decays, and how much of the token enters it.
+local Mamba = nn.Module("Mamba")
+
+---@param config tide.HybridConfig
+function Mamba:init(config)
+  local width, heads = config.width, config.expand * config.heads
+  check.that(heads % config.groups == 0, "Hybrid", "groups", "a divisor of expand * heads", config.groups)
+  self.heads, self.head_size, self.state_size = heads, config.head_size, config.state_size
+  self.inner, self.keys = heads * config.head_size, config.groups * config.state_size
+  self.norm, self.gated_norm = nn.RMSNorm(width, {eps = config.eps}), nn.RMSNorm(self.inner, {eps = config.eps})
+  self.gate_qkv = nn.Linear(width, 2 * self.inner + 2 * self.keys, {bias = false, std = STD})
+  self.conv = nn.CausalConv1d(self.inner + 2 * self.keys, config.conv_width, {activation = "silu"})
+  self.step = nn.Linear(width, heads, {bias = false, std = STD}) -- apart, so that gate_qkv's rows stay aligned
+  self.step_bias = nn.new_parameter({heads}, initial_step_bias, F32)
+  self.log_rate = nn.new_parameter({heads}, initial_log_rate, F32)
+  self.skip = nn.new_parameter({heads, 1}, tide.ones, F32)
+  self.out = nn.Linear(self.inner, width, {bias = false, std = STD / math.sqrt(2 * config.layers)})
+end
+
+---@param like {batch: integer, dtype: tide.Dtype, device: tide.Device}
+---@return tide.Tensor[] # the convolution's last inputs, and the state of linear attention
+function Mamba:new_cache(like)
+  local channels, taps = unpack(self.conv.weight:shape())
+  local state_shape = {like.batch, self.heads, self.state_size, self.head_size}
+  return {
+    tide.zeros({like.batch, taps - 1, channels}, {dtype = like.dtype, device = like.device}),
+    tide.zeros(state_shape, {dtype = dtypes.accumulator[like.dtype], device = like.device}),
+  }
+end
+
+---@param x tide.Tensor [B,L,channels]
+---@param recent tide.Tensor [B,conv_width-1,channels]; becomes the last inputs before each row's padding
+---@param taken tide.Tensor [B]
+---@return tide.Tensor
+function Mamba:convolve_on(x, recent, taken)
+  local y = self.conv(x, {state = recent})
+  local rows = taken:unsqueeze(2) + tide.arange(recent:size(2), {device = x:device()})
+  recent:copy_(tide.cat({recent, x}, 2):gather(2, rows:unsqueeze(3):expand(recent:shape())))
+  return y
+end
+
+---@param q tide.Tensor
+---@param k tide.Tensor
+---@param v tide.Tensor
+---@param decay tide.Tensor
+---@param state tide.Tensor changed in place
+---@return tide.Tensor
+local function attend_on(q, k, v, decay, state)
+  if q:size(2) == 1 then
+    local options = {decay = decay:squeeze(2)}
+    return tide.linear_attention_update(q:squeeze(2), k:squeeze(2), v:squeeze(2), state, options):unsqueeze(2)
+  end
+  local y, final = tide.linear_attention(q, k, v, {decay = decay, state = state, return_state = true})
+  state:copy_(final)
+  return y
+end
+
+---@param x tide.Tensor [...,width]: the previous branch, or the embeddings
+---@param residual? tide.Tensor nil in the first block
+---@param layout tide.HybridLayout
+---@param cache? tide.Tensor[]
+---@return tide.Tensor branch
+---@return tide.Tensor residual
+function Mamba:forward(x, residual, layout, cache)
+  x, residual = self.norm(x, Decoder.joining(x, residual))
+  local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
+  local step = step_size(self.step(x), self.step_bias)
+  if cache then -- a step of 0 leaves the state as it is
+    qkv, step = self:convolve_on(qkv, cache[1], layout.taken), step * layout.real
+  else
+    qkv = self.conv(qkv, {offsets = layout.offsets})
+  end
+  local q, k, v = unpack(qkv:split({self.keys, self.keys, self.inner}, -1))
+  q, k, v = by_head(q, self.state_size), by_head(k, self.state_size), by_head(v, self.head_size)
+  local entering, decay = weighted(v, step:unsqueeze(-1)), -self.log_rate:exp() * step
+  local y = cache and attend_on(q, k, entering, decay, cache[2])
+    or tide.linear_attention(q, k, entering, {decay = decay, offsets = layout.offsets})
+  return self.out(self.gated_norm(gated(y, v, self.skip, by_head(gate, self.head_size)):flatten(-2))), residual
+end
+
+---Mamba-2-style blocks and sliding-window attention. `model(ids, options)` gives logits.
+---
+---Example:
+---    local model = tide.models.Hybrid {vocab = 100, layers = 4, heads = 2, width = 32, window = 8}
+---    local logits = model(tide.randint(0, 100, {4, 16}))
+local Hybrid = nn.Module("Hybrid", Decoder)
+
+---@param config tide.HybridConfig
+function Hybrid:init(config)
+  config = self:configure(config, TYPES, DEFAULTS)
+  config.head_size = config.head_size or config.width / config.heads
+  check.that(config.head_size % 1 == 0, "Hybrid", "width", "a multiple of the heads", config.width)
+  self.tokens, self.blocks = nn.Embedding(config.vocab, config.width, {std = STD}), {}
+  for i = 1, config.layers do
+    self.blocks[i] = i % config.attention_every == 0 and Llama.Block(config, {config.window - 1, 0}) or Mamba(config)
+  end
+  self.norm = nn.RMSNorm(config.width, {eps = config.eps})
+  self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil
+end
+
+---@class tide.HybridLayout: tide.Layout
+---@field taken tide.Tensor with a cache, [B]: how many tokens of each row enter the states
+---@field real tide.Tensor with a cache, bool [B,L,1]: which those are
+
+---@param ids tide.Tensor
+---@param options? tide.DecoderOptions
+---@return tide.HybridLayout
+function Hybrid:layout(ids, options)
+  local layout = Decoder.layout(self, ids, options)
+  local cache, length = layout.cache, ids:size(-1)
+  if cache then -- a chunk that attention's cache is going to refuse must not enter the states either
+    local lengths = layout.lengths or tide.full({#ids}, length, {dtype = "i32", device = ids:device()})
+    local room = cache.lengths and (cache.capacity - cache.lengths):clamp(0, length)
+    layout.taken = room and lengths * lengths:ge(0):logical_and(lengths:le(room)):all() or lengths
+    layout.real = tide.arange(length, {device = ids:device()}):lt(layout.taken:unsqueeze(2)):unsqueeze(3)
+  end
+  return layout
+end
+
+return Hybrid

@@ -1,0 +1,83 @@
+-- A Llama-style decoder: RMSNorm, rotary positions, grouped heads and SwiGLU. decoder.lua runs the blocks.
+local Decoder = require "tide.models.decoder"
+local tide = require "tide"
+
+local nn, joining = tide.nn, Decoder.joining
+
+---@class tide.LlamaConfig: tide.DecoderConfig
+---@field kv_heads? integer by default as many as heads
+---@field head_size? integer by default width / heads
+---@field rope_base? number by default 10000
+---@field rope_scaling? tide.RopeScaling
+---@field attention_dropout? number
+
+local STD = 0.02
+local TYPES = {
+  kv_heads = "size", head_size = "size", rope_base = "number", rope_scaling = "table", attention_dropout = "number",
+}
+
+---@param gate tide.Tensor
+---@param up tide.Tensor
+---@return tide.Tensor
+local function swiglu(gate, up)
+  return gate:silu() * up
+end
+
+local Block = nn.Module("Block")
+
+---@param config tide.LlamaConfig
+---@param window? integer[] as for tide.attention
+function Block:init(config, window)
+  local width, out_std = config.width, STD / math.sqrt(2 * config.layers) -- smaller, as the blocks' outputs add up
+  self.hidden = config.hidden or 64 * math.ceil(width / 24) -- 8/3 of the width, rounded up for the tensor cores
+  self.attention_norm, self.mlp_norm = nn.RMSNorm(width, {eps = config.eps}), nn.RMSNorm(width, {eps = config.eps})
+  self.attention = nn.Attention {
+    width = width, heads = config.heads, kv_heads = config.kv_heads, head_size = config.head_size, causal = true,
+    window = window, rotary = {base = config.rope_base, scaling = config.rope_scaling},
+    dropout = config.attention_dropout, bias = false, std = STD, out_std = out_std,
+  }
+  self.gate_up = nn.Linear(width, 2 * self.hidden, {bias = false, std = STD})
+  self.down = nn.Linear(self.hidden, width, {bias = false, std = out_std})
+end
+
+---@param like table
+---@return tide.KVCache
+function Block:new_cache(like)
+  return self.attention:new_cache(like)
+end
+
+---@param x tide.Tensor [...,width]: the previous branch, or the embeddings
+---@param residual? tide.Tensor nil in the first block
+---@param layout tide.Layout
+---@param cache? tide.KVCache
+---@return tide.Tensor branch
+---@return tide.Tensor residual
+function Block:forward(x, residual, layout, cache)
+  x, residual = self.attention_norm(x, joining(x, residual))
+  x = self.attention(x, Decoder.attending(layout, cache))
+  x, residual = self.mlp_norm(x, joining(x, residual))
+  return self.down(swiglu(unpack(self.gate_up(x):split(self.hidden, -1)))), residual
+end
+
+---Llama's layout. `model(ids, options)` gives logits.
+---
+---Example:
+---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 4, kv_heads = 2, width = 32}
+---    local logits = model(tide.randint(0, 100, {4, 16}))
+local Llama = nn.Module("Llama", Decoder)
+Llama.Block = Block
+
+---@param config tide.LlamaConfig
+function Llama:init(config)
+  config = self:configure(config, TYPES, {rope_base = 10000})
+  self.tokens, self.blocks = nn.Embedding(config.vocab, config.width, {std = STD}), {}
+  for i = 1, config.layers do
+    self.blocks[i] = Block(config)
+  end
+  self.norm = nn.RMSNorm(config.width, {eps = config.eps})
+  self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil
+  local block = self.blocks[1]
+  config.hidden, config.kv_heads, config.head_size = block.hidden, block.attention.kv_heads, block.attention.head_size
+end
+
+return Llama

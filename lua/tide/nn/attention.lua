@@ -1,0 +1,100 @@
+-- The self-attention layer.
+local check = require "tide.check"
+local module = require "tide.nn.module"
+local tide = require "tide"
+
+local attention_options = check.options {
+  width = "number", heads = "number", kv_heads = "number", head_size = "number", causal = "boolean", window = "table",
+  rotary = "table", dropout = "number", bias = "boolean", std = "number", out_std = "number",
+}
+
+---@class tide.AttentionConfig
+---@field width integer
+---@field heads integer
+---@field kv_heads? integer by default as many as heads
+---@field head_size? integer by default width / heads
+---@field causal? boolean
+---@field window? integer[] as for tide.attention
+---@field rotary? {base: number?, scaling: tide.RopeScaling?} turns q and k by an nn.Rotary with these options
+---@field dropout? number
+---@field bias? boolean whether the projections have one; by default they do
+---@field std? number as for nn.Linear
+---@field out_std? number that of the output projection; by default `std`
+
+---@class tide.AttentionLayerOptions: tide.AttentionOptions
+---@field cache? tide.KVCache from `new_cache`. x is appended to it, or with `q_lengths` that many rows of each entry
+---@field positions? tide.Tensor as for tide.rotary; packed input to a layer with `rotary` needs them
+
+---Self-attention, with one projection for q, k and v, and one for the output.
+local Attention = module.new_class("Attention")
+
+---@param options tide.AttentionConfig
+function Attention:init(options)
+  local nn = tide.nn
+  options = attention_options("Attention", options)
+  local width = check.integer("Attention", "width", options.width, 1)
+  self.heads = check.integer("Attention", "heads", options.heads, 1)
+  self.kv_heads = check.integer("Attention", "kv_heads", options.kv_heads or self.heads, 1)
+  local divides = options.head_size or width % self.heads == 0
+  check.that(divides, "Attention", "width", "a multiple of the " .. self.heads .. " heads", width)
+  check.that(self.heads % self.kv_heads == 0, "Attention", "heads", "a multiple of kv_heads", self.heads)
+  self.head_size = check.integer("Attention", "head_size", options.head_size or width / self.heads, 1)
+  self.causal, self.window = options.causal, options.window
+  self.rotary = options.rotary and nn.Rotary(self.head_size, options.rotary)
+  self.dropout = check.number("Attention", "dropout", options.dropout or 0, 0, 1)
+  self.qkv = nn.Linear(width, (self.heads + 2 * self.kv_heads) * self.head_size, {bias = options.bias, std = options.std})
+  self.out = nn.Linear(self.heads * self.head_size, width, {bias = options.bias, std = options.out_std or options.std})
+end
+
+---Makes an empty cache for this layer.
+---@param options {batch: integer, capacity: integer, dtype: tide.Dtype?, device: tide.Device?} as for tide.KVCache
+---@return tide.KVCache
+function Attention:new_cache(options)
+  check.that(type(options) == "table", "new_cache", "the options", "a table", options)
+  local config = {heads = self.kv_heads, size = self.head_size}
+  for name, value in pairs(options) do
+    config[name] = value
+  end
+  return tide.KVCache(config)
+end
+
+---@param x tide.Tensor [B,L,width], or packed [total,width]
+---@param positions? tide.Tensor
+---@param start? tide.Tensor
+---@return tide.Tensor ... q, k and v, by head
+function Attention:project(x, positions, start)
+  local qkv = self.qkv(x)
+  local shape = qkv:shape()
+  shape[#shape], shape[#shape + 1] = self.heads + 2 * self.kv_heads, self.head_size
+  if not self.rotary then
+    return unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
+  end
+  local qk, v = unpack(qkv:reshape(shape):split({self.heads + self.kv_heads, self.kv_heads}, -2))
+  local q, k = unpack(self.rotary(qk, {positions = positions, start = start}):split({self.heads, self.kv_heads}, -2))
+  return q, k, v
+end
+
+---@param x tide.Tensor [B,L,width], or packed [total,width]
+---@param options? tide.AttentionLayerOptions such as a mask, offsets or a cache
+---@return tide.Tensor # of x's shape
+---@return tide.Tensor ... the log-sum-exp and the mask, those that are asked for
+function Attention:forward(x, options)
+  check.that(options == nil or type(options) == "table", "forward", "the options", "a table", options)
+  local merged = {causal = self.causal, window = self.window, dropout = self.training and self.dropout or nil}
+  for name, value in pairs(options or {}) do
+    merged[name] = value
+  end
+  local cache, positions = merged.cache, merged.positions
+  merged.cache, merged.positions = nil, nil
+  check.that(cache == nil or type(cache) == "table" and cache.attend, "Attention", "cache", "a KVCache", cache)
+  local q, k, v = self:project(x, positions, cache and not positions and cache.lengths or nil)
+  local results
+  if cache then
+    results = {cache:append(k, v, {lengths = merged.q_lengths}):attend(q, merged)}
+  else
+    results = {tide.attention(q, k, v, merged)}
+  end
+  return self.out(results[1]:flatten(-2)), unpack(results, 2)
+end
+
+return Attention

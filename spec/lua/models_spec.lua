@@ -1,0 +1,152 @@
+local support = require "spec.support"
+local tide = require "tide"
+
+local on_both, on_cpu, fails, near = support.on_both, support.on_cpu, support.fails, support.near
+
+local VOCAB, TOLERANCE = 23, 1e-4
+local CONFIGS = {
+  GPT = {context = 12},
+  Llama = {
+    kv_heads = 1, head_size = 16, hidden = 24, tied = false, rope_base = 50,
+    rope_scaling = {kind = "llama3", factor = 4, original_context = 16, low_turns = 0.5, high_turns = 2},
+  },
+  Hybrid = {layers = 3, kv_heads = 1, hidden = 24, window = 3, groups = 2, state_size = 8},
+}
+
+-- With weights large enough that every part of it matters.
+local function new_model(name, changes)
+  local config = {vocab = VOCAB, layers = 2, heads = 2, width = 16}
+  for _, values in ipairs {CONFIGS[name], changes} do
+    for key, value in pairs(values) do
+      config[key] = value
+    end
+  end
+  tide.seed(3)
+  local model = tide.models[name](config)
+  for _, parameter in ipairs(model:parameters()) do
+    parameter:detach():add_(tide.randn(parameter:shape()) * 0.3)
+  end
+  return model
+end
+
+local function i32(list)
+  return tide.tensor(list, {dtype = "i32"})
+end
+
+local function all_near(actual, expected, tolerance)
+  assert.equal(#expected, #actual)
+  for i, tensor in ipairs(expected) do
+    near(actual[i], tensor, tolerance, "tensor " .. i)
+  end
+end
+
+for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
+  describe(name, function()
+    on_both("gives each packed document what it gives alone, gradients included", function()
+      local model, bounds = new_model(name), {0, 5, 5, 6, 18, 21, 21, 21}
+      local ids, weights, alone = tide.randint(0, VOCAB, {40}), tide.randn {21, VOCAB}, {}
+      for i = 2, #bounds do
+        if bounds[i] > bounds[i - 1] then
+          alone[#alone + 1] = model(ids:slice(1, bounds[i - 1] + 1, bounds[i]):unsqueeze(1))[1]
+        end
+      end
+      local expected, packed = tide.cat(alone), model(ids, {offsets = i32(bounds)})
+      assert.is_true(packed:isfinite():all():item())
+      near(packed:narrow(1, 1, 21), expected, TOLERANCE)
+      all_near(tide.grad((packed:narrow(1, 1, 21) * weights):sum(), model:parameters()),
+        tide.grad((expected * weights):sum(), model:parameters()), 10 * TOLERANCE)
+    end)
+
+    on_both("gives ragged chunks through a cache what it gives whole rows", function()
+      local model, ids = new_model(name), tide.randint(0, VOCAB, {3, 12})
+      local whole, cache = model(ids), model:new_cache {batch = 3, capacity = 12}
+      for _, last_only in ipairs {false, true} do
+        local used = {0, 0, 0}
+        for _, lengths in ipairs {{5, 0, 2}, {1, 0, 1}, {0, 4, 1}, {1, 1, 1}, {5, 2, 0}, {0, 5, 7}} do
+          local chunk = tide.randint(0, VOCAB, {3, math.max(unpack(lengths))})
+          for row, length in ipairs(lengths) do
+            chunk[row]:narrow(1, 1, length):copy_(ids[row]:narrow(1, used[row] + 1, length))
+          end
+          local logits = model(chunk, {cache = cache, lengths = i32(lengths), last_only = last_only})
+          assert.same({3, last_only and 1 or chunk:size(2), VOCAB}, logits:shape())
+          for row, length in ipairs(lengths) do
+            local count = last_only and math.min(length, 1) or length
+            used[row] = used[row] + length
+            near(logits[row]:narrow(1, 1, count), whole[row]:narrow(1, used[row] - count + 1, count), TOLERANCE)
+          end
+        end
+        assert.same(used, cache.lengths:totable())
+        cache:reset()
+      end
+      near(model(ids, {lengths = i32 {12, 1, 7}, last_only = true})[3], whole[3]:narrow(1, 7, 1), TOLERANCE)
+    end)
+
+    on_both("decodes in a captured step", function()
+      for dtype, tolerance in pairs {f32 = TOLERANCE, bf16 = 0.1} do
+        local model, ids = new_model(name):to(dtype):eval(), tide.randint(0, VOCAB, {2, 8})
+        local whole, cache = model(ids), model:new_cache {batch = 2, capacity = 8}
+        local step = tide.capture(function(id)
+          return model(id, {cache = cache, last_only = true})
+        end)
+        for at = 1, 8 do
+          local logits = step(ids:narrow(2, at, 1))
+          assert.equal(dtype, logits:dtype())
+          near(logits, whole:narrow(2, at, 1), tolerance, dtype)
+        end
+      end
+    end)
+
+    on_both("refuses a chunk that overflows the cache, and goes on as before", function()
+      local model, ids = new_model(name), tide.randint(0, VOCAB, {2, 6})
+      local cache = model:new_cache {batch = 2, capacity = 6}
+      model(ids:narrow(2, 1, 4), {cache = cache})
+      fails(function() model(ids, {cache = cache, lengths = i32 {1, 3}}) end, "needs 7 rows", "capacity is 6")
+      near(model(ids:narrow(2, 5, 2), {cache = cache}), model(ids):narrow(2, 5, 2), TOLERANCE)
+    end)
+
+    on_both("learns packed documents in a captured step", function(device)
+      local model = new_model(name):to(device == "cuda" and "bf16" or "f32")
+      local optimizer = tide.optim.AdamW(model:parameters(), {lr = 0.02})
+      local step = tide.capture(function(ids, targets, offsets)
+        optimizer:zero_grad()
+        local loss = tide.cross_entropy(model(ids, {offsets = offsets}), targets)
+        loss:backward()
+        optimizer:step()
+        return loss
+      end)
+      local ids, losses = tide.randint(0, VOCAB, {16}), {}
+      for i = 1, 20 do
+        losses[i] = step(ids, (ids + 1) % VOCAB, i32 {0, 4 + i % 5, 16, 16}):item()
+      end
+      assert.is_true(losses[20] < losses[1] / 3, table.concat(losses, " "))
+    end)
+
+    on_both("has the same gradients when it recomputes its blocks", function()
+      local function gradients(recompute)
+        local model = new_model(name, {recompute = recompute, dropout = name == "GPT" and 0.2 or nil})
+        local ids, grads = tide.randint(0, VOCAB, {9}), {}
+        tide.cross_entropy(model(ids, {offsets = i32 {0, 4, 9}}), ids):backward()
+        for i, parameter in ipairs(model:parameters()) do
+          grads[i] = parameter.grad
+        end
+        return grads
+      end
+      all_near(gradients(true), gradients(false), TOLERANCE)
+    end)
+
+    on_cpu("is rebuilt from its config, and names what is wrong with a call", function()
+      local model, ids = new_model(name), tide.randint(0, VOCAB, {2, 4})
+      near(tide.models[name](model.config):load_state(model:state())(ids), model(ids), 0)
+      fails(function() new_model(name, {layer = 2}) end, name, "layer")
+      fails(function() new_model(name, {hidden = 0}) end, name .. ": hidden")
+      fails(function() model(ids[1]) end, name .. ": ids must be [batch,length]")
+      fails(function() model(ids, {offsets = i32 {0, 8}}) end, "ids must be [total]")
+      fails(function() model(ids[1], {offsets = i32 {0, 4}, last_only = true}) end, "no other option")
+      fails(function() model(ids, {lengths = i32 {1}}) end, "lengths must be i32 [2]")
+      fails(function() model(ids, {cache = model:new_cache {batch = 3, capacity = 4}}) end, "ids must be [3,length]")
+      fails(function() model(ids, {cache = new_model(name):new_cache {batch = 2, capacity = 4}}) end, "this model's")
+      fails(function() new_model(name, {context = 3})(ids) end, "at most 3")
+      fails(function() new_model(name, {context = 3}):new_cache {batch = 1, capacity = 4} end, "context of 3")
+    end)
+  end)
+end
