@@ -5,7 +5,7 @@ typedef struct {
   tide_tensors grads, parameters, masters, firsts, seconds, steps;
   tide_tensor *verdict;
   const tide_tensor *lr;
-  double clip, beta1, beta2, eps, weight_decay;
+  double clip, beta1, beta2, eps, weight_decay, gain;
   bool nesterov;
 } sweep_args;
 
@@ -24,7 +24,7 @@ static void *data_at(tide_tensors list, int64_t i) { return list.count ? list.at
 // Sweeps the tensors in batches of one dtype. For RULE_SQUARES, `notes` has room for all their chunks.
 static void sweep(int rule, const sweep_args *a, double *notes) {
   tide_tensors leading = rule >= RULE_SGD ? a->parameters : a->grads;
-  sweep_params p = {.settings = {a->beta1, a->beta2, a->eps, a->weight_decay, a->nesterov}, .notes = notes};
+  sweep_params p = {.settings = {a->beta1, a->beta2, a->eps, a->weight_decay, a->gain, a->nesterov}, .notes = notes};
   if (rule >= RULE_SGD) p.verdict = (double *)a->verdict->data, p.lr = (double *)a->lr->data;
   for (tide_dtype dtype = TIDE_F16; dtype <= TIDE_F64; dtype++) {
     for (int64_t i = 0, chunks = 0; i < leading.count; i++) {
@@ -140,3 +140,25 @@ static void adamw(const sweep_args *a, tide_tensor *results) {
 TIDE_OP(adamw, sweep_args, STEP_PARAMETERS, TIDE_OPTION(firsts, .written = true), TIDE_OPTION(seconds, .written = true),
         TIDE_OPTION(steps, .written = true), TIDE_OPTION(beta1, .fallback = 0.9), TIDE_OPTION(beta2, .fallback = 0.999),
         TIDE_OPTION(eps, .fallback = 1e-8))
+
+// Adds the clipped gradients to the velocities, and writes the directions that momentum gives. A skipped step leaves
+// both as they are.
+static void muon_momentum(const sweep_args *a, tide_tensor *results) {
+  (void)results;
+  sweep_args own_masters = *a;
+  own_masters.masters = a->parameters;
+  check_step(&own_masters);
+  check_companions(a->firsts, "a velocity", a->parameters);
+  sweep(RULE_MOMENTUM, &own_masters, NULL);
+}
+TIDE_OP(muon_momentum, sweep_args, TIDE_PARAMETER("directions", parameters, .written = true), TIDE_ARG(grads),
+        TIDE_PARAMETER("velocity", firsts, .written = true), TIDE_ARG(verdict), TIDE_ARG(lr),
+        TIDE_PARAMETER("momentum", beta1, .optional = true, .named = true), TIDE_OPTION(nesterov))
+
+// Decays the parameters, and moves them by lr * gain against the directions given as `grads`, which are not clipped.
+static void muon_descend(const sweep_args *a, tide_tensor *results) {
+  (void)results;
+  check_step(a);
+  sweep(RULE_DESCEND, a, NULL);
+}
+TIDE_OP(muon_descend, sweep_args, STEP_PARAMETERS, TIDE_OPTION(gain, .fallback = 1))

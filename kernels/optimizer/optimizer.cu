@@ -18,9 +18,9 @@ template <int N> TIDE_SHARED real apply(const sweep_tensor &t, const factors &f,
   }
   if (RULE < RULE_SGD) return squares;
 
-  real weight[N], master[N] = {}, rounded[N], first[N] = {}, second[N] = {};
+  real weight[N] = {}, master[N] = {}, rounded[N], first[N] = {}, second[N] = {};
   load<real>(grad, t.grad, at);
-  load<T>(weight, t.parameter, at);
+  if (RULE != RULE_MOMENTUM) load<T>(weight, t.parameter, at);
   if (is_half<T>) load<real>(master, t.master, at);
   if (RULE == RULE_ADAMW || t.first) load<real>(first, t.first, at);
   if (RULE == RULE_ADAMW) load<real>(second, t.second, at);

@@ -3,8 +3,9 @@
 
 #include "kernels/common/shared.h"
 
-// What one launch does to every element of its tensors.
-enum { RULE_ZERO, RULE_SQUARES, RULE_SGD, RULE_ADAMW };
+// What one launch does to every element of its tensors. Muon has two passes: RULE_MOMENTUM writes a direction
+// in place of a parameter, and RULE_DESCEND takes that direction, once it is orthogonal, in place of a gradient.
+enum { RULE_ZERO, RULE_SQUARES, RULE_SGD, RULE_ADAMW, RULE_MOMENTUM, RULE_DESCEND };
 // Entries of the f64 verdict on a step's gradients.
 enum { VERDICT_NORM, VERDICT_SCALE, VERDICT_SKIP, VERDICT_SKIPPED_STEPS, VERDICT_ENTRIES };
 enum { SWEEP_TENSORS = 56, SWEEP_THREADS = 256, SWEEP_CHUNK = 4096 }; // that many tensors fit a kernel's arguments
@@ -16,7 +17,7 @@ typedef struct {
 } sweep_tensor;
 
 typedef struct {
-  double beta1, beta2, eps, weight_decay; // SGD's momentum is beta1
+  double beta1, beta2, eps, weight_decay, gain; // momentum is beta1
   int nesterov;
 } sweep_settings;
 

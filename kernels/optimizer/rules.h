@@ -13,7 +13,7 @@ TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor)
   const sweep_settings *s = &p->settings;
   bool corrected = rule == RULE_ADAMW;
   factors f = {(real)*p->lr,
-               (real)p->verdict[VERDICT_SCALE],
+               (real)(rule == RULE_DESCEND ? s->gain : p->verdict[VERDICT_SCALE]),
                (real)s->beta1,
                (real)(1 - s->beta1),
                (real)s->beta2,
@@ -29,10 +29,12 @@ TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor)
 
 TIDE_SHARED real updated(int rule, const factors *f, real weight, real grad, real *first, real *second) {
   grad *= f->scale;
-  if (rule == RULE_SGD) {
-    grad += f->weight_decay * weight;
+  if (rule == RULE_DESCEND) return weight * f->shrink - f->lr * grad;
+  if (rule == RULE_SGD) grad += f->weight_decay * weight;
+  if (rule != RULE_ADAMW) {
     *first = f->beta1 * *first + grad;
-    return weight - f->lr * (f->nesterov ? grad + f->beta1 * *first : *first);
+    real direction = f->nesterov ? grad + f->beta1 * *first : *first;
+    return rule == RULE_SGD ? weight - f->lr * direction : direction;
   }
   *first = f->beta1 * *first + f->rest1 * grad;
   *second = f->beta2 * *second + f->rest2 * grad * grad;

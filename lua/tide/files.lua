@@ -4,6 +4,8 @@ local native = require "tide.native"
 
 local files = {}
 
+local NO_SUCH_FILE = 2 -- ENOENT
+
 ---Calls `use`, then `finish` whatever happens.
 ---@param use function
 ---@param finish fun(ok: boolean)
@@ -69,6 +71,16 @@ function files.read_text(name, path)
   end))
 end
 
+---@param path string
+---@return boolean # false only if nothing is there, so that any other trouble shows when it is read
+function files.exists(path)
+  local file, _, code = io.open(path, "rb")
+  if file then
+    file:close()
+  end
+  return code ~= NO_SUCH_FILE
+end
+
 ---@param name string the function
 ---@param path string
 ---@return fun(result: any, reason: string?): any # passes a result on, or raises that the file cannot be written
@@ -82,7 +94,8 @@ local function writer(name, path)
   end
 end
 
----Writes a file. An existing one is replaced only once the new one is whole, and keeps its mode.
+---Writes a file. An existing one is replaced only once the new one is whole, and keeps its mode. The drafts of
+---writers that were killed are removed first.
 ---@param name string the function
 ---@param path string
 ---@param content string|fun(file: file*, must: fun(result: any, reason: string?): any) `must` checks each write
@@ -90,6 +103,8 @@ end
 function files.replace(name, path, content, dry_run)
   local must = writer(name, path)
   local target = must(native.regular_file(path))
+  local folder, file_name = target:match("^(.-)([^/]*)$")
+  native.remove_stale_drafts(folder .. ".", file_name)
   local draft = ("%s.%d.partial"):format(target, native.process_id())
   local file = must(io.open(draft, "wb"))
   finally(function()
@@ -102,6 +117,7 @@ function files.replace(name, path, content, dry_run)
     must(native.sync_file(file))
     if not dry_run then
       must(os.rename(draft, target))
+      must(native.sync_folder(folder .. "."))
     end
   end, function(ok)
     file:close()
@@ -109,6 +125,18 @@ function files.replace(name, path, content, dry_run)
       os.remove(draft)
     end
   end)
+end
+
+---Adds text to the end of a file, which is made if need be.
+---@param name string the function
+---@param path string
+---@param text string
+function files.append(name, path, text)
+  local must = writer(name, path)
+  local file = must(io.open(path, "ab"))
+  local written, reason = file:write(text)
+  must(file:close())
+  must(written, reason)
 end
 
 ---Makes a folder and those above it, unless they exist.

@@ -5,22 +5,24 @@ local native = require "tide.native"
 ---@class tide.Progress
 ---@field package total integer
 ---@field package live boolean whether it is on a terminal
+---@field package first_step integer
 ---@field package shown_at number
 ---@field package shown_step integer
 ---@field package rate? number steps a second
----@overload fun(total: integer): tide.Progress
+---@overload fun(total: integer, options?: {done: integer?}): tide.Progress
 local Progress = {}
 Progress.__index = Progress
 
 local BAR_WIDTH, SECONDS_ON_TERMINAL, SECONDS_IN_LOG = 20, 0.2, 5
 local CLEAR_LINE = "\r\27[K"
+local read_options = check.options {done = "number"} -- the steps that an earlier run took
 
 ---Reading a loss waits for the GPU, so a loop asks this first.
 ---@param step integer
 ---@return boolean # whether it is time to call `show`
 function Progress:due(step)
   local interval = self.live and SECONDS_ON_TERMINAL or SECONDS_IN_LOG
-  return step == 1 or step == self.total or native.clock() - self.shown_at >= interval
+  return step == self.first_step or step == self.total or native.clock() - self.shown_at >= interval
 end
 
 ---@param step integer the steps that are done
@@ -29,12 +31,12 @@ function Progress:show(step, describe)
   native.synchronize()
   local now = native.clock()
   local rate = (step - self.shown_step) / (now - self.shown_at)
-  self.rate = self.shown_step > 1 and (self.rate + rate) / 2 or rate -- the first step compiles, and says little
+  self.rate = self.shown_step > self.first_step and (self.rate + rate) / 2 or rate -- the first step also compiles
   self.shown_at, self.shown_step = now, step
   local filled, left = math.floor(BAR_WIDTH * step / self.total), math.ceil((self.total - step) / self.rate)
   local bar = ("#"):rep(filled) .. (" "):rep(BAR_WIDTH - filled)
   local line = ("[%s] %d/%d  %s"):format(bar, step, self.total, describe(self.rate))
-  if step > 1 then
+  if step > self.first_step then
     line = line .. ("  %d:%02d left"):format(left / 60, left % 60)
   end
   io.stderr:write(self.live and CLEAR_LINE or "", line, (not self.live or step == self.total) and "\n" or "")
@@ -51,9 +53,13 @@ end
 check.methods(Progress --[[@as table]], "a progress bar")
 
 return setmetatable(Progress --[[@as table]], {
-  __call = function(_, total)
+  __call = function(_, total, options)
     check.integer("Progress", "total", total, 1)
-    local progress = {total = total, live = native.is_terminal(io.stderr), shown_at = native.clock(), shown_step = 0}
+    local done = check.integer("Progress", "done", read_options("Progress", options).done or 0, 0)
+    local progress = {
+      total = total, live = native.is_terminal(io.stderr), first_step = done + 1, shown_step = done,
+      shown_at = native.clock(),
+    }
     return setmetatable(progress, Progress --[[@as table]])
   end,
 })

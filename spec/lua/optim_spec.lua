@@ -163,6 +163,52 @@ describe("optimisers", function()
     support.fails(function() resumed:load_state {} end, "bias.first must be a tensor")
   end)
 
+  support.on_both("restore the count of skipped steps, and take a state that has none", function()
+    local x = leaf {1}
+    local original, resumed = optim.AdamW {x}, optim.AdamW {x}
+    x.grad = tide.tensor {math.huge}
+    original:step()
+    local state = original:state()
+    resumed:load_state(state)
+    state.skipped_steps = nil
+    resumed:load_state(state)
+    assert.equal(1, resumed:skipped_steps())
+  end)
+
+  support.on_both("give a frozen parameter no gradient, state or decay", function()
+    for _, name in ipairs {"SGD", "AdamW", "Muon"} do
+      local model = tide.nn.Sequential(tide.nn.Linear(3, 3, {bias = false}), tide.nn.Linear(3, 3, {bias = false}))
+      local learning, frozen = unpack(model:to("bf16"):parameters())
+      local optimizer = optim[name](model:parameters(), {lr = 0.1, weight_decay = 1})
+      local unfrozen_state, before = optimizer:state(), {learning:totable(), frozen:totable()}
+      frozen.requires_grad = false
+      model(tide.ones({2, 3}, {dtype = "bf16"})):sum():backward()
+      optimizer:step()
+      assert.is_nil(frozen.grad)
+      assert.are_not.same(before[1], learning:totable())
+      assert.same(before[2], frozen:totable())
+      for slot in pairs(optimizer:state()) do
+        assert.is_nil(slot:find("2.weight", 1, true))
+      end
+      optimizer:load_state(unfrozen_state)
+    end
+  end)
+
+  support.on_cpu("spend no matmul on a frozen weight's gradient", function()
+    local function products(requires_grad)
+      local weight, count, matmul = tide.ones({2, 2}, {requires_grad = requires_grad}), 0, tide.kernels.matmul
+      local loss = leaf {{1, 2}}:linear(weight):sum()
+      tide.kernels.matmul = function(...)
+        count = count + 1
+        return matmul(...)
+      end
+      loss:backward()
+      tide.kernels.matmul = matmul
+      return count
+    end
+    assert.equal(products(true) - 1, products(false))
+  end)
+
   support.on_both("take a new lr by assignment, and no other setting", function()
     local x = leaf {1}
     local optimizer = optim.SGD({x}, {lr = 1})

@@ -1,0 +1,262 @@
+-- What all optimisers share: groups, clipping and state. The rate, the step counts and the verdict on each step's
+-- gradients live on the parameters' device, so a step never waits for the GPU and can be captured.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local in_place = require "tide.ops.in_place"
+local native = require "tide.native"
+local rules = require "tide.optim.rules"
+local watch = require "tide.watch"
+
+local kernels = native.kernels
+
+---@class tide.ParameterGroup
+---@field parameters tide.Tensor[]
+---@field rule tide.Rule
+---@field settings table<string, any>
+---@field lr_scale number its rate over the optimiser's
+---@field lr? tide.Tensor
+
+---@class tide.Optimizer
+---@field lr number assigning to it calls `set_lr`
+---@field package rate number
+---@field package first_parameter tide.Tensor
+---@field package name string
+---@field package groups tide.ParameterGroup[]
+---@field package names table<tide.Tensor, string>
+---@field package slots table<tide.Tensor, table<string, tide.Tensor>> each parameter's state
+---@field package max_norm number|false
+---@field package verdict tide.Tensor|false the norm, the clipping scale, whether to skip, and the steps skipped
+local Optimizer = {}
+
+---@param key any
+---@return any
+function Optimizer:__index(key)
+  return key == "lr" and self.rate or Optimizer[key]
+end
+
+---@param key any
+---@param value any
+function Optimizer:__newindex(key, value)
+  if key ~= "lr" then
+    check.fail("%s: cannot set '%s'; only lr can change once an optimiser is made", self.name, tostring(key))
+  end
+  self:set_lr(value)
+end
+
+local NORM, SKIPPED_STEPS = 1, 4
+
+---@param self tide.Optimizer
+---@param parameter tide.Tensor
+---@param group tide.ParameterGroup
+---@return table<string, tide.Tensor> # made on first use, and converted if the parameter has been
+local function slots_of(self, parameter, group)
+  local slots = watch.read(self.slots, parameter)
+  local dtype, device = dtypes.accumulator[parameter:dtype()], parameter:device()
+  local is_half = dtype ~= parameter:dtype()
+  if slots and slots.made_for == parameter:dtype() .. device then
+    return slots
+  end
+  local old, fresh = slots or {}, {made_for = parameter:dtype() .. device}
+  fresh.master = is_half and kernels.clone(old.master or parameter, dtype, device) or nil
+  for _, name in ipairs(group.rule.slot_names(group.settings)) do
+    local like = name == "step" and native.from_table(0, "f64", device)
+      or kernels.expand(native.from_table(0, dtype, device), parameter:shape())
+    fresh[name] = kernels.clone(old[name] or like, like:dtype(), device)
+  end
+  return watch.write(self.slots, parameter, fresh)
+end
+
+---@param self tide.Optimizer
+---@return tide.Tensor verdict
+local function place_on_device(self)
+  local device = self.first_parameter:device()
+  local verdict = watch.read(self, "verdict")
+  if not verdict or verdict:device() ~= device then
+    for _, group in ipairs(self.groups) do
+      watch.write(group, "lr", native.from_table(self.rate * group.lr_scale, "f64", device))
+    end
+    verdict = verdict and verdict:to(device) or native.from_table({0, 0, 0, 0}, "f64", device)
+    watch.write(self, "verdict", verdict)
+  end
+  return verdict
+end
+
+---@param self tide.Optimizer
+---@return tide.Tensor[]
+local function gradients(self)
+  local grads = {}
+  for _, group in ipairs(self.groups) do
+    for _, parameter in ipairs(group.parameters) do
+      grads[#grads + 1] = parameter.grad
+    end
+  end
+  return grads
+end
+
+---Zeros the gradients in place, so that captured steps keep finding them.
+function Optimizer:zero_grad()
+  kernels.zero_grad(gradients(self))
+end
+
+---Updates each parameter that has a gradient. The whole step is skipped if the gradients' norm is not finite, or if a
+---kernel has reported an error that is yet to be raised.
+function Optimizer:step()
+  local verdict = place_on_device(self)
+  kernels.judge_gradients(gradients(self), verdict, {clip = self.max_norm or nil})
+  for _, group in ipairs(self.groups) do
+    local lists = {parameters = {}, grads = {}, master = {}, step = {}, first = {}, second = {}, velocity = {}}
+    for _, parameter in ipairs(group.parameters) do
+      if parameter.grad then
+        local slots, at = slots_of(self, parameter, group), #lists.parameters + 1
+        lists.parameters[at], lists.grads[at], lists.master[at] = parameter, parameter.grad, slots.master or parameter
+        for _, name in ipairs(group.rule.slot_names(group.settings)) do
+          lists[name][at] = slots[name]
+        end
+      end
+    end
+    group.rule.update(lists, verdict, group.lr, group.settings)
+  end
+end
+
+---Sets the learning rate. A group that was given its own keeps its proportion to it.
+---@param lr number
+function Optimizer:set_lr(lr)
+  self.rate = check.number("set_lr", "lr", lr, 0)
+  place_on_device(self)
+  for _, group in ipairs(self.groups) do
+    kernels.copy(lr * group.lr_scale, group.lr)
+  end
+end
+
+---@return tide.Tensor # the norm of all gradients at the last step, before clipping
+function Optimizer:grad_norm()
+  return place_on_device(self)[NORM]:clone()
+end
+
+---Waits for the GPU.
+---@return integer # how many steps have been skipped
+function Optimizer:skipped_steps()
+  return place_on_device(self)[SKIPPED_STEPS]:item()
+end
+
+---All that the optimiser has learnt, sharing its memory. A frozen parameter has no state, and the rate is left out.
+---@return table<string, tide.Tensor> # named "<parameter>.<slot>", and "skipped_steps"
+function Optimizer:state()
+  local state = {skipped_steps = place_on_device(self)[SKIPPED_STEPS]}
+  for _, group in ipairs(self.groups) do
+    for _, parameter in ipairs(group.parameters) do
+      for slot, tensor in pairs(parameter.requires_grad and slots_of(self, parameter, group) or {}) do
+        state[self.names[parameter] .. "." .. slot] = slot ~= "made_for" and tensor or nil
+      end
+    end
+  end
+  return state
+end
+
+---Copies in what `state` gave. If anything is wrong, nothing changes. `skipped_steps` may be missing, and the state of
+---a parameter that is now frozen is passed over.
+---@param tensors table<string, tide.Tensor>
+function Optimizer:load_state(tensors)
+  check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
+  local state, copies, frozen = self:state(), {}, {}
+  state.skipped_steps = tensors.skipped_steps and state.skipped_steps
+  for parameter, name in pairs(self.names) do
+    frozen[name] = not parameter.requires_grad
+  end
+  for _, name in ipairs(check.sorted_keys(state)) do
+    local fits = native.is_tensor(tensors[name]) and native.same_shape(tensors[name], state[name])
+    check.that(fits, "load_state", name, "a tensor of shape " .. check.shape_text(state[name]:shape()), tensors[name])
+    copies[#copies + 1] = {name = name, target = state[name], source = tensors[name]}
+  end
+  for _, name in ipairs(check.sorted_keys(tensors)) do
+    if not state[name] and not frozen[name:match("^(.*)%.")] then
+      check.fail("load_state: this %s has no state named %s", self.name, name)
+    end
+  end
+  in_place.load_together(copies)
+end
+
+check.methods(Optimizer, "an optimiser")
+
+---@param self tide.Optimizer
+---@param parameters any
+---@param taken table<string, boolean> the names given so far
+local function name_parameters(self, parameters, taken)
+  check.that(type(parameters) == "table", self.name, "parameters", "a list of tensors", parameters)
+  check.list(self.name, "parameters", parameters)
+  for i, parameter in ipairs(parameters) do
+    local node = autograd.node_of(parameter)
+    local marked = native.is_tensor(parameter) and autograd.peek(parameter).parameter
+    local argument = "parameter " .. i
+    check.that(node and node.leaf or marked, self.name, argument, "a tensor that was given requires_grad", parameter)
+    check.that(parameter:is_contiguous(), self.name, argument, "contiguous", parameter)
+    check.that(not self.names[parameter], self.name, argument, "listed only once", parameter)
+    local name = marked and marked.name or tostring(i)
+    while taken[name] do
+      name = name .. "'"
+    end
+    self.names[parameter], taken[name] = name, true
+  end
+end
+
+---@param rule tide.Rule
+---@param others table<string, string>
+---@return fun(name: string, options: table?): table # a checker of the rule's options and the others
+local function options_with(rule, others)
+  for key, kind in pairs(rule.options) do
+    others[key] = kind
+  end
+  return check.options(others)
+end
+
+---@param self tide.Optimizer
+---@param group any
+---@param options table the optimiser's, which fill in what the group leaves out
+---@param taken table<string, boolean> the names given so far
+local function add_group(self, group, options, taken)
+  local name = self.name
+  check.that(type(group) == "table", name, "each group", "a table", group)
+  local rule, given = check.choice(name, "rule", group.rule or name, rules), {}
+  options_with(rule, {lr = "number", parameters = "table", rule = "string"})(name, group)
+  name_parameters(self, group.parameters, taken)
+  check.that(not group.lr or self.rate > 0, name, "lr", "above 0 when a group has its own", self.rate)
+  for key in pairs(rule.options) do
+    given[key] = group[key]
+    if given[key] == nil then
+      given[key] = options[key]
+    end
+  end
+  self.first_parameter = self.first_parameter or group.parameters[1] or false
+  table.insert(self.groups, {
+    parameters = table.move(group.parameters, 1, #group.parameters, 1, {}),
+    lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.rate or 1,
+    rule = rule, settings = rule.settings(given, group.parameters),
+  })
+end
+
+---@param name string the rule of the groups that name none
+---@param parameters any a list of tensors, or of groups
+---@param options? table
+---@return tide.Optimizer
+return function(name, parameters, options)
+  options = options_with(rules[name], {lr = "number", clip = "number"})(name, options)
+  local self = setmetatable({
+    name = name,
+    rate = check.number(name, "lr", options.lr or 1e-3, 0),
+    max_norm = options.clip and check.number(name, "clip", options.clip, 0) or false,
+    groups = {}, names = {}, slots = {}, verdict = false, first_parameter = false,
+  }, Optimizer)
+  check.that(type(parameters) == "table", name, "parameters", "a list of tensors", parameters)
+  local grouped, taken = type(parameters[1]) == "table", {}
+  if grouped then
+    check.list(name, "groups", parameters)
+  end
+  for _, group in ipairs(grouped and parameters or {{parameters = parameters}}) do
+    add_group(self, group, options, taken)
+  end
+  if not self.first_parameter then
+    check.fail("%s: parameters must hold one or more tensors, got none", name)
+  end
+  return self
+end

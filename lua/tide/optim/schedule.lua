@@ -1,0 +1,50 @@
+-- Learning-rate schedules.
+local check = require "tide.check"
+
+---@class tide.optim
+local optim = {}
+
+---@class tide.ScheduleOptions
+---@field lr number
+---@field steps integer
+---@field warmup? integer by default 0
+---@field final_lr? number by default 0
+---@field decay? "cosine"|"linear"|"constant" by default "cosine"
+
+local schedule_options = check.options {
+  lr = "number", final_lr = "number", steps = "number", warmup = "number", decay = "string",
+}
+
+---From the share of the decay that has passed to the share of the fall that is left.
+---@type table<string, fun(passed: number): number>
+local decays = {
+  cosine = function(passed)
+    return (1 + math.cos(math.pi * passed)) / 2
+  end,
+  linear = function(passed)
+    return 1 - passed
+  end,
+  constant = function()
+    return 1
+  end,
+}
+
+---A rate that rises linearly to `lr` over `warmup` steps, then falls to `final_lr` at step `steps` and stays there.
+---@param options tide.ScheduleOptions
+---@return fun(step: integer): number # the rate for a step, counted from 1
+function optim.schedule(options)
+  options = schedule_options("schedule", options)
+  local lr = check.number("schedule", "lr", options.lr, 0)
+  local final = check.number("schedule", "final_lr", options.final_lr or 0, 0)
+  local steps = check.integer("schedule", "steps", options.steps, 1)
+  local warmup = check.integer("schedule", "warmup", options.warmup or 0, 0)
+  local left = check.choice("schedule", "decay", options.decay or "cosine", decays)
+  return function(step)
+    if check.number("schedule", "step", step, 0) < warmup then
+      return lr * step / warmup
+    end
+    return final + (lr - final) * left(math.min((step - warmup) / math.max(steps - warmup, 1), 1))
+  end
+end
+
+return optim
