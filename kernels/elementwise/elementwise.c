@@ -140,7 +140,7 @@ static void map_gpu(map_plan *plan) {
   tide_kernel kernel = {
       "kernels/elementwise/elementwise.cu",
       "elementwise",
-      {TIDE_TEXT("EXPRESSION", plan->compute == TIDE_I64 ? function->integer_text : function->real_text),
+      {TIDE_TEXT("FUNCTION_NAME", function->name),
        TIDE_INT("INPUTS", function->inputs), TIDE_TEXT("X", types[0]), TIDE_TEXT("Y", types[1]),
        TIDE_TEXT("Z", types[2]), TIDE_TYPE("OUT", plan->dtype[MAP_OUTPUT]), TIDE_TYPE("COMPUTE", plan->compute),
        TIDE_INT("AXES", plan->axes), TIDE_INT("WIDTH", width), TIDE_INT("TURNS", turns), TIDE_INT("CONSTANT", constant),

@@ -3,16 +3,8 @@
 // A thread takes TURNS vectors of WIDTH elements, and loads them all before it computes. When WIDTH is above 1, each
 // operand is dense and aligned along the innermost axis, or has its bit set in CONSTANT; and that axis is a multiple of
 // WIDTH long, or is the only one.
-#include "kernels/common/device.cuh"
+#include "kernels/elementwise/math.cuh"
 #include "kernels/elementwise/params.h"
-
-using real = decltype(COMPUTE() + 0.F);
-
-TIDE_SHARED real sigmoid(real x) {
-  if constexpr (is_half<OUT> && is_same<real, float>) return __fdividef(1, 1 + exp_for<OUT>(-x));
-  return 1 / (1 + exp(-x));
-}
-#include "kernels/elementwise/formulas.h"
 
 struct Number;
 
@@ -51,7 +43,7 @@ template <int COUNT, int N> TIDE_SHARED void map(const map_params &p, INDEX firs
     UNROLL for (int i = 0; i < N; i++) {
       [[maybe_unused]] COMPUTE x = in[turn][0][i], y = in[turn][1][i], z = in[turn][2][i], g = in[turn][INPUTS - 1][i],
                                index = first + turn * step + i;
-      out[i] = EXPRESSION;
+      out[i] = Math<COMPUTE, is_half<OUT>>().FORMULA(FUNCTION_NAME)(x, y, z, index);
     }
     store<OUT>(p.data[MAP_OUTPUT], offset_of(p, MAP_OUTPUT, first + turn * step), out);
   }

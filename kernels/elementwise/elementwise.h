@@ -16,10 +16,10 @@ typedef enum {
 enum { MAP_CHUNK = 512 };
 
 typedef struct {
+  const char *name;
   int inputs;
   map_rule rule;
-  const char *real_text, *integer_text;
-  // The same expressions over a chunk, whose first element is number `first` of the output.
+  // Its expressions over a chunk, whose first element is number `first` of the output.
   void (*on_reals)(double *out, double in[][MAP_CHUNK], int64_t count, int64_t first);
   void (*on_integers)(int64_t *out, int64_t in[][MAP_CHUNK], int64_t count, int64_t first);
 } map_function;
@@ -32,6 +32,7 @@ typedef struct {
 } map_plan;
 
 extern const map_function map_copy, map_mul, map_div, map_maximum, map_neg, map_ramp, map_sub;
+extern const map_function *const map_functions[]; // all of them, then NULL
 
 // Writes to `target`, or to a new tensor if that is NULL.
 tide_tensor tide_map(const map_function *function, const tide_operand *inputs, const tide_tensor *target);

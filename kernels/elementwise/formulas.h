@@ -1,8 +1,6 @@
-// Helpers for the expressions of functions.def. The includer defines `real`, and `sigmoid` for it.
+// Helpers for the expressions of functions.h. The includer defines `real`, and `sigmoid` and `quotient` for it.
 #ifndef TIDE_FORMULAS_H
 #define TIDE_FORMULAS_H
-
-#include "kernels/common/shared.h"
 
 TIDE_SHARED real sigmoid_slope(real x) {
   real small = sigmoid(-fabs(x)); // 1 - sigmoid(|x|) would cancel

@@ -1,8 +1,9 @@
-// Turns each line of functions.def into CPU loops, text for NVRTC, and an op.
+// Turns each line of functions.h into CPU loops and an op.
 #include "kernels/elementwise/elementwise.h"
 
 typedef double real;
 static inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+static inline double quotient(double x, double y) { return x / y; }
 #include "kernels/elementwise/formulas.h"
 
 typedef struct {
@@ -27,16 +28,17 @@ typedef struct {
   LOOP(name##_on_reals, double, inputs, real_expression)                                                               \
   LOOP(name##_on_integers, int64_t, inputs, integer_expression)                                                        \
   const map_function map_##name = {                                                                                    \
-      inputs, rule, #real_expression, #integer_expression, name##_on_reals, name##_on_integers};                       \
+      #name, inputs, rule, name##_on_reals, name##_on_integers};                       \
   static void apply_##name(const map_args *args, tide_tensor *results) {                                               \
     tide_tensor result = tide_map(&map_##name, args->input, args->target);                                             \
     if (!args->target) results[0] = result;                                                                            \
   }                                                                                                                    \
   TIDE_OP_NAMED(#name, apply_##name, map_args, INPUTS_##inputs, TIDE_OPTIONAL(target))
 
-// Its arguments are expanded before they are quoted, which would change the text of a macro such as INFINITY.
-#define CURVE(name, value, gradient)                                                                                   \
-  FUNCTION(name, 1, MAP_REAL, value, 0)                                                                                \
-  FUNCTION(name##_backward, 2, MAP_REAL, gradient, 0)
+#include "kernels/elementwise/functions.h"
 
-#include "kernels/elementwise/functions.def"
+#undef FUNCTION
+#define FUNCTION(name, ...) &map_##name,
+const map_function *const map_functions[] = {
+#include "kernels/elementwise/functions.h"
+    NULL};

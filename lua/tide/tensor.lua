@@ -4,6 +4,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
 local subscript = require "tide.ops.subscript"
+local trace = require "tide.trace"
 local watch = require "tide.watch"
 
 local FIELDS = {grad = true, requires_grad = true}
@@ -55,6 +56,8 @@ return function(methods)
     local method = methods[key]
     if method then
       return method
+    elseif trace.is_value(key) then
+      return trace.subscript(x, key)
     elseif type(key) ~= "string" then
       return subscript.read(x, key)
     elseif not FIELDS[key] then

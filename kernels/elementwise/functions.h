@@ -3,15 +3,20 @@
 //
 //   FUNCTION(name, inputs, rule, for floating point, for integers)    rules are in elementwise.h
 //   CURVE(name, value, gradient)    defines name(x) and name_backward(x, g); integers become f32
+// The includer defines FUNCTION. lua/tide/trace/derivatives.lua says which of these make up each one's derivative.
 // clang-format off
+#define CURVE(name, value, gradient)                                                                                   \
+  FUNCTION(name, 1, MAP_REAL, value, 0)                                                                                \
+  FUNCTION(name##_backward, 2, MAP_REAL, gradient, 0)
+
 FUNCTION(copy, 1, MAP_CONVERT, x, x)
 FUNCTION(ramp, 2, MAP_CONVERT, x + y * index, x + y * index)
 
 FUNCTION(add, 2, MAP_PROMOTE, x + y, x + y)
 FUNCTION(sub, 2, MAP_PROMOTE, x - y, x - y)
 FUNCTION(mul, 2, MAP_PROMOTE, x * y, x * y)
-FUNCTION(div, 2, MAP_REAL, x / y, 0)
-FUNCTION(div_backward_y, 3, MAP_REAL, -g * (x / y) / y, 0)
+FUNCTION(div, 2, MAP_REAL, quotient(x, y), 0)
+FUNCTION(div_backward_y, 3, MAP_REAL, quotient(-g * quotient(x, y), y), 0)
 FUNCTION(mod, 2, MAP_PROMOTE, real_mod(x, y), integer_mod(x, y))
 FUNCTION(floor_divide, 2, MAP_PROMOTE, real_floor_divide(x, y), integer_floor_divide(x, y))
 FUNCTION(pow, 2, MAP_PROMOTE, y == 2 ? x * x : pow(x, y), integer_pow(x, y))
@@ -22,6 +27,8 @@ FUNCTION(atan2_backward, 3, MAP_REAL, g * y / (x * x + y * y), 0)
 FUNCTION(maximum, 2, MAP_PROMOTE, x != x || x > y ? x : y, x > y ? x : y)
 FUNCTION(minimum, 2, MAP_PROMOTE, x != x || x < y ? x : y, x < y ? x : y)
 FUNCTION(maximum_backward, 3, MAP_REAL, x < y ? 0 : x == y ? g / 2 : g, 0)
+FUNCTION(at_least, 2, MAP_PROMOTE, x != x || x >= y ? x : y, x < y ? y : x)
+FUNCTION(at_most, 2, MAP_PROMOTE, x != x || x <= y ? x : y, x > y ? y : x)
 FUNCTION(where, 3, MAP_SELECT, x != 0 ? y : z, x ? y : z)
 
 FUNCTION(eq, 2, MAP_TEST, x == y, x == y)
@@ -55,13 +62,13 @@ FUNCTION(leaky_relu_backward, 3, MAP_REAL, x > 0 ? g : g * y, 0)
 
 CURVE(exp, exp(x), g * exp(x))
 CURVE(expm1, expm1(x), g * exp(x))
-CURVE(log, log(x), g / x)
+CURVE(log, log(x), quotient(g, x))
 CURVE(log2, log2(x), g / (x * (real)0.6931471805599453))
 CURVE(log10, log10(x), g / (x * (real)2.302585092994046))
-CURVE(log1p, log1p(x), g / (1 + x))
-CURVE(sqrt, sqrt(x), g / (2 * sqrt(x)))
-CURVE(rsqrt, 1 / sqrt(x), -g / (2 * x * sqrt(x)))
-CURVE(reciprocal, 1 / x, -g / x / x)
+CURVE(log1p, log1p(x), quotient(g, 1 + x))
+CURVE(sqrt, sqrt(x), quotient(g, 2 * sqrt(x)))
+CURVE(rsqrt, quotient(1, sqrt(x)), quotient(-g, 2 * x * sqrt(x)))
+CURVE(reciprocal, quotient(1, x), quotient(quotient(-g, x), x))
 CURVE(sin, sin(x), g * cos(x))
 CURVE(cos, cos(x), -g * sin(x))
 CURVE(tan, tan(x), g * (1 + tan(x) * tan(x)))

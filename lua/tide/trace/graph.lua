@@ -1,0 +1,159 @@
+-- An expression graph. Asking twice for one node gives the same table, so common subexpressions are shared, and a
+-- function traced again gives the very nodes that it gave before: they can be the keys of a cache.
+local derivatives = require "tide.trace.derivatives"
+local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+local promotion = require "tide.trace.promotion"
+
+---Its array part holds its operands. `op` is a function of kernels/elementwise/functions.h, or "constant", "cast" or
+---"detach", or any other name that the graph's owner gives to a node of its own.
+---@class tide.TraceNode
+---@field [integer] tide.TraceNode
+---@field op string
+---@field detail any what tells it from other nodes with this op and these operands
+---@field dtype tide.Dtype half precision is held in f32, and rounded only by a cast
+---@field standing integer in promotion
+---@field graph tide.TraceGraph
+---@field common? tide.Dtype for a function, what its operands are promoted to
+---@field number? number for a constant
+---@field sharp? boolean the traced function made it, and it jumps, so its operands must not be approximate
+---@field [string] any
+
+---@class tide.TraceHooks
+---@field number? fun(value: number, dtype: tide.Dtype): tide.TraceNode by default, a constant
+---@field tensor? fun(x: tide.Tensor): tide.TraceNode for a tensor used as an operand; by default refused
+---@field subscript? fun(x: tide.Tensor, index: tide.TraceNode): any what `x[index]` gives; by default refused
+
+---@class tide.TraceGraph
+---@field name string starts its errors
+---@field hooks tide.TraceHooks
+---@field index table
+---@field run? {tests: tide.TraceNode[]} the call in progress
+local Graph = {}
+Graph.__index = Graph
+
+---@param level table
+---@param key any
+---@return table
+local function below(level, key)
+  local found = level[key]
+  if not found then
+    found = {}
+    level[key] = found
+  end
+  return found
+end
+
+---Finds or makes a node of any op.
+---@param op string
+---@param detail any neither nil nor NaN
+---@param dtype tide.Dtype
+---@param standing integer
+---@param ... tide.TraceNode? its operands
+---@return tide.TraceNode
+function Graph:node(op, detail, dtype, standing, ...)
+  local level = below(below(below(below(self.index, op), detail), dtype), standing)
+  for i = 1, select("#", ...) do
+    level = below(level, select(i, ...) or false)
+  end
+  level.node = level.node or {op = op, detail = detail, dtype = dtype, standing = standing, graph = self, ...}
+  return level.node
+end
+
+---@param value number
+---@param dtype tide.Dtype f32, f64 or i64
+---@return tide.TraceNode
+function Graph:constant(value, dtype)
+  local node = self:node("constant", ("%a"):format(value), dtype, promotion.NUMBER)
+  node.number = value
+  return node
+end
+
+---@param x tide.TraceNode
+---@param dtype tide.Dtype
+---@return tide.TraceNode
+function Graph:cast(x, dtype)
+  return x.dtype == dtype and x or self:node("cast", true, dtype, x.standing, x)
+end
+
+---@param graph tide.TraceGraph
+---@param operand tide.TraceNode|number|nil
+---@param dtype tide.Dtype
+---@param lift? fun(value: number, dtype: tide.Dtype): tide.TraceNode
+---@return tide.TraceNode?
+local function as_node(graph, operand, dtype, lift)
+  if type(operand) == "number" then
+    return lift and lift(operand, dtype) or graph:constant(operand, dtype)
+  end
+  return operand
+end
+
+---@param name string a function of kernels/elementwise/functions.h
+---@param x tide.TraceNode|number
+---@param y? tide.TraceNode|number
+---@param z? tide.TraceNode|number
+---@param lift? fun(value: number, dtype: tide.Dtype): tide.TraceNode makes a number's node; by default, a constant
+---@return tide.TraceNode
+function Graph:apply(name, x, y, z, lift)
+  local dtype, common, compute = promotion.of(name, x, y, z)
+  local a = assert(as_node(self, x, compute, lift))
+  local b = as_node(self, y, compute, lift)
+  local c = as_node(self, z, compute, lift)
+  local standing = math.min(a.standing, (b or a).standing, (c or a).standing)
+  local node = self:node(name, common, dtype, standing, a, b, c)
+  node.common = common
+  return node
+end
+
+---@param roots tide.TraceNode[]
+---@return tide.TraceNode[] # all that they depend on, each after its operands, in an order that the roots alone decide
+function Graph.sorted(roots)
+  local nodes, seen = {}, {}
+  ---@param node tide.TraceNode
+  local function visit(node)
+    if not seen[node] then
+      seen[node] = true
+      for _, operand in ipairs(node) do
+        visit(operand)
+      end
+      nodes[#nodes + 1] = node
+    end
+  end
+  for _, root in ipairs(roots) do
+    visit(root)
+  end
+  return nodes
+end
+
+---Differentiates in reverse. Gradients reach the owner's own nodes, and do not pass through them.
+---@param outputs tide.TraceNode[]
+---@param seeds tide.TraceNode[] the gradient of each
+---@return table<tide.TraceNode, tide.TraceNode> # the gradient of every node that has one
+function Graph:gradients(outputs, seeds)
+  local gradient, f = {}, {}
+  for name in pairs(native.elementwise) do
+    f[name] = function(x, y, z) return self:apply(name, x, y, z) end
+  end
+  ---@param node tide.TraceNode
+  ---@param part tide.TraceNode
+  local function add(node, part)
+    part = node.dtype == "f64" and self:cast(part, "f64") or part
+    gradient[node] = gradient[node] and f.add(gradient[node], part) or part
+  end
+  for i, output in ipairs(outputs) do
+    add(output, seeds[i])
+  end
+  local nodes = Graph.sorted(outputs)
+  for i = #nodes, 1, -1 do
+    local node, grad = nodes[i], gradient[nodes[i]]
+    local partials = node.op == "cast" and derivatives.add or derivatives[node.op]
+    for input, operand in ipairs(grad and partials and node or {}) do
+      if partials[input] and dtypes.accumulator[operand.dtype] and operand.standing ~= promotion.NUMBER then
+        add(operand, partials[input](f, grad, node[1], node[2]))
+      end
+    end
+  end
+  return gradient
+end
+
+return Graph

@@ -1,0 +1,233 @@
+-- Calls a Lua function on symbolic values, and gives the expression graph that it builds.
+--
+--   local graph = trace.graph("attention", hooks)
+--   local score = graph:node("input", "score", "f32", trace.TENSOR)
+--   local results = trace.run(graph, fn, trace.value(score))
+--   local slope = graph:gradients(results, {graph:node("input", "grad", "f32", trace.TENSOR)})[score]
+--   local text, names = require("tide.trace.cuda").statements({results[1], slope}, {input = ...})
+--
+-- To add a kind of node, make it with `graph:node`, usually in a hook (see tide.TraceHooks), and give each back end
+-- (tide.trace.cuda, tide.trace.evaluate) a function under its op's name. Inputs are such nodes.
+--
+-- Values are FFI objects, because only those reach a metamethod when they are compared with a number.
+local Graph = require "tide.trace.graph"
+local check = require "tide.check"
+local derivatives = require "tide.trace.derivatives"
+local dtypes = require "tide.dtypes"
+local ffi = require "ffi"
+local native = require "tide.native"
+local promotion = require "tide.trace.promotion"
+
+local trace = {TENSOR = promotion.TENSOR, SCALAR = promotion.SCALAR, NUMBER = promotion.NUMBER}
+trace.kind, trace.sorted = promotion.kind, Graph.sorted
+
+---The methods of values. tide.ops.elementwise adds its own.
+---@type table<string, function>
+local methods = {}
+trace.methods = methods
+
+---@type table<any, tide.TraceNode>
+local nodes = setmetatable({}, {__mode = "kv"})
+local metatable = {}
+local Value
+
+---@param name string the function that errors name
+---@param hooks? tide.TraceHooks
+---@return tide.TraceGraph
+function trace.graph(name, hooks)
+  return setmetatable({name = name, hooks = hooks or {}, index = {}}, Graph)
+end
+
+---@param x any
+---@return boolean
+function trace.is_value(x)
+  return type(x) == "cdata" and nodes[x] ~= nil
+end
+
+---@param node tide.TraceNode
+---@return any # what stands for it in the traced function
+function trace.value(node)
+  if not node.value then
+    Value = Value or ffi.metatype("struct { char unused; }", metatable)
+    node.value = Value()
+    nodes[node.value] = node
+  end
+  node.made_in = node.graph.run
+  return node.value
+end
+
+---Marks a value as used.
+---@param value any
+---@param graph? tide.TraceGraph the one that it must belong to
+---@return tide.TraceNode
+function trace.node_of(value, graph)
+  local node = nodes[value]
+  local run = node and node.graph.run
+  if not run or (node.made_in or run) ~= run and node[1] or node.graph ~= (graph or node.graph) then
+    check.fail("%s: a traced value was used outside the call that made it", node and node.graph.name or "trace")
+  end
+  node.used_in = run
+  return node
+end
+
+---@param graph tide.TraceGraph
+---@param name string the op
+---@param argument string
+---@param value any
+---@return tide.TraceNode|number
+local function operand(graph, name, argument, value)
+  if type(value) == "number" then
+    return value
+  elseif trace.is_value(value) then
+    return trace.node_of(value, graph)
+  end
+  check.that(native.is_tensor(value), name, argument, "a tensor or a number", value)
+  if not graph.hooks.tensor then
+    check.fail("%s: the traced function cannot take a whole tensor as an operand of %s", graph.name, name)
+  end
+  return graph.hooks.tensor(value)
+end
+
+---An elementwise function of operands, of which at least one is a traced value.
+---@param name string
+---@param x any
+---@param y? any
+---@param z? any
+---@return any
+function trace.apply(name, x, y, z)
+  local inputs = native.elementwise[name].inputs
+  local graph = trace.node_of(nodes[x] and x or nodes[y] and y or z).graph
+  x = operand(graph, name, "x", x)
+  y = inputs > 1 and operand(graph, name, "y", y) or nil
+  z = inputs > 2 and operand(graph, name, "z", z) or nil
+  local multiplies = name == "pow" and (y == 2 or y == 3) -- as a constant, such an exponent costs almost nothing
+  local node = graph:apply(name, x, y, z, not multiplies and graph.hooks.number or nil)
+  node.sharp = not derivatives[name] or name == "mod"
+  if node.dtype == "bool" then
+    table.insert(graph.run.tests, node)
+  end
+  return trace.value(node)
+end
+
+---@param x tide.Tensor
+---@param index any a traced value
+---@return any
+function trace.subscript(x, index)
+  local node = trace.node_of(index)
+  if not node.graph.hooks.subscript then
+    check.fail("%s: a tensor cannot be indexed by a traced value", node.graph.name)
+  end
+  return node.graph.hooks.subscript(x, node)
+end
+
+---@param graph tide.TraceGraph
+---@param ... any what the function returned
+---@return tide.TraceNode[]
+local function results_of(graph, ...)
+  local results, run = {...}, assert(graph.run)
+  for i = 1, select("#", ...) do
+    results[i] = trace.is_value(results[i]) and trace.node_of(results[i], graph) or results[i]
+  end
+  graph.run = nil
+  for _, test in ipairs(run.tests) do
+    if test.used_in ~= run then
+      check.fail("%s: the result of %s is never used. Lua's if, and, or and not take any traced value for true; use "
+        .. "tide.where, :logical_and, :logical_or and :logical_not", graph.name, test.op)
+    end
+  end
+  for i = 1, math.max(select("#", ...), 1) do
+    if not trace.is_value((select(i, ...))) and not (graph.hooks.number == nil and type(results[i]) == "number") then
+      check.that(false, graph.name, "the function's result " .. i, "computed from its arguments", results[i])
+    end
+    results[i] = type(results[i]) == "number" and graph:constant(results[i], "f64") or results[i]
+  end
+  return results
+end
+
+---Calls a function. Its results must be traced values; or numbers, in a graph where those are constants.
+---@param graph tide.TraceGraph
+---@param fn function
+---@param ... any its arguments, among them values from `trace.value`
+---@return tide.TraceNode[] results
+function trace.run(graph, fn, ...)
+  graph.run = {tests = {}}
+  return (results_of(graph, fn(...)))
+end
+
+---@param x any
+---@return tide.Dtype
+function methods.dtype(x)
+  return nodes[x].dtype
+end
+
+---@param x any
+---@param dtype tide.Dtype
+---@return any
+function methods.to(x, dtype)
+  local node = trace.node_of(x)
+  check.choice("to", "the dtype of a traced value", dtype, dtypes.bytes)
+  local cast = node.graph:cast(node, dtype)
+  cast.sharp = cast.sharp or cast ~= node and not dtypes.accumulator[dtype]
+  if dtype == "bool" then
+    cast.used_in = cast ~= node and cast.used_in or nil
+    table.insert(node.graph.run.tests, cast)
+  end
+  return trace.value(cast)
+end
+
+---@param x any
+---@return any
+function methods.detach(x)
+  local node = trace.node_of(x)
+  return trace.value(node.graph:node("detach", true, node.dtype, node.standing, node))
+end
+
+---@param a any
+---@param b? any
+---@return string # the name of the graph that one of them belongs to
+local function owner(a, b)
+  local node = nodes[a] or nodes[b]
+  return node and node.graph.name or "trace"
+end
+
+---@param x any
+---@param key any
+---@return function
+function metatable.__index(x, key)
+  if not methods[key] then
+    check.fail("%s: a traced value has no '%s'. It stands for one element, and has only the elementwise methods, "
+      .. "to, dtype and detach", owner(x), tostring(key))
+  end
+  return methods[key]
+end
+
+---@param a any
+---@param b any
+---@return boolean # false, when an optional argument is compared with nil
+function metatable.__eq(a, b)
+  if type(a) ~= "nil" and type(b) ~= "nil" then
+    check.fail("%s: == and ~= can give only true or false; traced values compare with :eq and :ne", owner(a, b))
+  end
+  return false
+end
+
+---@param a any
+---@param b any
+function metatable.__lt(a, b)
+  check.fail("%s: < and > can give only true or false; traced values compare with :lt, :le, :gt and :ge", owner(a, b))
+end
+metatable.__le = metatable.__lt
+
+---@param x any
+---@return string
+function metatable.__tostring(x)
+  return "a traced " .. (nodes[x] and nodes[x].dtype or "value")
+end
+
+for _, name in ipairs {"add", "sub", "mul", "div", "mod", "pow", "neg"} do
+  metatable[name == "neg" and "__unm" or "__" .. name] = function(x, y)
+    return methods[name](x, y)
+  end
+end
+
+return trace
