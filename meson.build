@@ -46,7 +46,7 @@ if has_cuda
 else
   assert(not get_option('gpu').enabled(), 'No CUDA Toolkit 13 or later in ' + toolkit)
   gpu = declare_dependency()
-  gpu_sources = ['runtime/no_cuda/gpu.c']
+  gpu_sources = run_command('sh', '-c', 'cd "$MESON_SOURCE_ROOT" && ls runtime/no_cuda/*.c', check: true).stdout().split()
 endif
 summary('GPU back end', has_cuda ? 'CUDA from ' + toolkit : 'left out: no CUDA Toolkit 13 or later in ' + toolkit)
 library_path = has_cuda ? toolkit / 'lib64' : ''

@@ -167,6 +167,10 @@ local function capture(fn)
     end
     local arguments = pack(...)
     local signature, tensors = describe(arguments)
+    if watch.eager then
+      local results = with_fresh_tensors(pack(fn(unpack(with_fresh_tensors(arguments), 1, arguments.n))))
+      return unpack(results, 1, results.n)
+    end
     local variant, results = take_variant(variants, signature), nil
     if not variant or not variant.uses_gpu then
       variant = {signature = signature, watched = {}, uses_gpu = false, arguments = map(arguments, function(value)

@@ -15,6 +15,9 @@ local log
 ---Counts the changes that outdate every graph, such as a parameter moving to new memory.
 watch.world = {changes = 0}
 
+---While this is set, captured functions run op by op, so that each op can be observed.
+watch.eager = false
+
 ---@param holder table
 ---@param key any
 ---@param reading boolean

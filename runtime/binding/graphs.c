@@ -1,5 +1,5 @@
 // What tide.capture needs: running a function under a graph's rules, recording it, and replaying the record.
-#include "runtime/binding/binding.h"
+#include "runtime/binding/measure.h"
 #include "runtime/device.h"
 #include "runtime/gpu.h"
 
@@ -42,6 +42,7 @@ static int record(lua_State *lua) {
 }
 
 static int replay_graph(lua_State *lua) {
+  if (tide_observed) return tide_call_observer(lua, "replay");
   tide_run(lua, "capture", replay, *(tide_graph **)luaL_checkudata(lua, 1, METATABLE));
   return 0;
 }

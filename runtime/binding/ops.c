@@ -1,7 +1,7 @@
 // Makes a Lua function of every op, by reading its parameters: positional ones first, then one table of options.
 #include <string.h>
 
-#include "runtime/binding/binding.h"
+#include "runtime/binding/measure.h"
 #include "runtime/op.h"
 
 enum { MAX_OPTIONS = 32 };
@@ -102,6 +102,7 @@ static void read_options(lua_State *lua, int index, int base, const tide_op *op,
 
 static int call_op(lua_State *lua) {
   const tide_op *op = lua_touserdata(lua, lua_upvalueindex(1));
+  if (tide_observed) return tide_call_observer(lua, op->name);
   _Alignas(max_align_t) char args[TIDE_MAX_ARGS_BYTES] = {0};
   int given = lua_gettop(lua), index = 1;
   const tide_parameter *parameter = op->parameters;

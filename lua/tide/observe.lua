@@ -1,0 +1,100 @@
+-- Watches every op that a function runs, and works out which Lua line each is for.
+local autograd = require "tide.autograd"
+local check = require "tide.check"
+local engine = require "tide.autograd.engine"
+local native = require "tide.native"
+local watch = require "tide.watch"
+
+local observe = {}
+
+local ENGINE = debug.getinfo(engine.run, "S").source
+
+local places = setmetatable({}, {__mode = "k"}) -- of the nodes that were recorded under observation
+local observed ---@type function? the function that is being run
+
+---@param frame debuginfo
+---@return boolean # whether it is the user's code, or a model's, which says more than the line that called the model
+local function is_telling(frame)
+  local module = frame.source:match("lua/tide/(.*)")
+  return frame.currentline > 0 and (not module or module:find("^models/") ~= nil)
+end
+
+---For an observer: where the running op comes from.
+---@return string place such as "train.lua:12"; in a backward pass, that of the forward op where it is known
+---@return string? backward the op whose backward pass this is
+function observe.origin()
+  local node, settled
+  for level = 2, math.huge do
+    local frame = debug.getinfo(level, "Slf")
+    local place = frame and is_telling(frame) and frame.short_src .. ":" .. frame.currentline
+    if not frame or frame.func == observe.run then -- a tail call has left no line
+      frame = type(observed) == "function" and debug.getinfo(observed, "S")
+      place = frame and frame.short_src .. ":" .. frame.linedefined or "?"
+    end
+    if place then
+      return places[node] or place, node and (node.name or node.leaf and "leaf" or "view")
+    elseif frame.source == ENGINE and not settled then -- the engine's functions take the node that they visit first
+      local _, first = debug.getlocal(level, 1)
+      node = type(first) == "table" and rawget(first, "order") and first or node
+      settled = frame.func == engine.run
+    end
+  end
+  return "?"
+end
+
+---@param record function takes a node second
+---@return function # the same, but it notes where the node was made
+local function noting_place(record)
+  return function(output, node, ...)
+    places[node] = observe.origin()
+    return record(output, node, ...)
+  end
+end
+
+---Refuses to start an observation where none can be made.
+---@param name string the function
+---@param fn any
+function observe.check(name, fn)
+  check.callable(name, "fn", fn)
+  if observed then
+    check.fail("%s: tide.profile or tide.anomaly is already running", name)
+  elseif native.inside_capture() then
+    check.fail("%s: it cannot start inside a captured function; put it around the call instead", name)
+  end
+end
+
+---@param ... any
+---@return table
+local function pack(...)
+  return {n = select("#", ...), ...}
+end
+
+---Calls `fn`, with `observer(name, op, ...)` in place of each op.
+---@param observer function
+---@param eager boolean whether captured functions run op by op
+---@param fn function
+---@param ... any its arguments
+---@return table outcome as from pcall, with its length in `n`
+function observe.run(observer, eager, fn, ...)
+  local record, record_many = autograd.record, autograd.record_many
+  autograd.record, autograd.record_many = noting_place(record), noting_place(record_many)
+  observed, watch.eager = fn, eager
+  local compiling = jit.status()
+  jit.off() -- compiled code does not keep the locals that `origin` reads
+  jit.flush()
+  native.observe(observer)
+  -- string.gsub is a C call, which cannot yield: a coroutine left suspended here would leave every op observed.
+  local arguments, outcome = pack(...), nil
+  local ok, problem = pcall(string.gsub, "", "", function()
+    outcome = pack(true, fn(unpack(arguments, 1, arguments.n)))
+  end)
+  native.observe(nil)
+  if compiling then
+    jit.on()
+  end
+  observed, watch.eager = nil, false
+  autograd.record, autograd.record_many = record, record_many
+  return ok and outcome or pack(false, problem)
+end
+
+return observe

@@ -1,0 +1,53 @@
+-- The text of measurements: durations and aligned tables.
+local report = {}
+
+local UNITS = {{1, "s"}, {1e-3, "ms"}, {1e-6, "us"}, {1e-9, "ns"}}
+
+---@param seconds number
+---@return string # with four digits, such as "12.35 ms"
+function report.duration(seconds)
+  for i, unit in ipairs(UNITS) do
+    local value = math.abs(seconds) / unit[1]
+    if value >= 0.99995 or i == #UNITS then
+      local decimals = value >= 99.995 and 1 or value >= 9.9995 and 2 or 3
+      return ("%." .. decimals .. "f %s"):format(seconds / unit[1], unit[2])
+    end
+  end
+  return ""
+end
+
+---@param text string UTF-8
+---@return integer # its characters
+function report.width(text)
+  return #text:gsub("[\128-\191]", "")
+end
+
+---@param value any
+---@return string # with no control characters, which would steer a terminal
+function report.plain(value)
+  return (tostring(value):gsub("%c", " "):gsub("\194[\128-\159]", " "))
+end
+
+---@param rows any[][] the first holds the headings
+---@param alignment string "l" or "r" for each column
+---@return string
+function report.table(rows, alignment)
+  local widths, lines = {}, {}
+  for _, row in ipairs(rows) do
+    for column, cell in ipairs(row) do
+      widths[column] = math.max(widths[column] or 0, report.width(report.plain(cell)))
+    end
+  end
+  for i, row in ipairs(rows) do
+    local cells = {}
+    for column, cell in ipairs(row) do
+      local text = report.plain(cell)
+      local padding = (" "):rep(widths[column] - report.width(text))
+      cells[column] = alignment:sub(column, column) == "r" and padding .. text or text .. padding
+    end
+    lines[i] = table.concat(cells, "  "):gsub(" +$", "")
+  end
+  return table.concat(lines, "\n")
+end
+
+return report

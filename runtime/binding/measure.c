@@ -1,0 +1,110 @@
+// What tide.bench, tide.profile and tide.anomaly need: an observer of ops, the GPU's clock, and its trace.
+#include "runtime/binding/measure.h"
+
+#include "runtime/measure.h"
+
+static const char OBSERVER[] = "tide.observer";
+bool tide_observed;
+
+static int observe(lua_State *lua) {
+  lua_settop(lua, 1);
+  tide_observed = !lua_isnil(lua, 1);
+  lua_setfield(lua, LUA_REGISTRYINDEX, OBSERVER);
+  return 0;
+}
+
+int tide_call_observer(lua_State *lua, const char *name) {
+  lua_Debug frame;
+  lua_getstack(lua, 0, &frame);
+  lua_getfield(lua, LUA_REGISTRYINDEX, OBSERVER);
+  lua_pushstring(lua, name);
+  lua_getinfo(lua, "f", &frame);
+  for (int i = 0; i < 3; i++) lua_insert(lua, 1);
+  tide_observed = false; // the observer's own ops, and the one that it passes on, run as usual
+  int status = lua_pcall(lua, lua_gettop(lua) - 1, LUA_MULTRET, 0);
+  tide_observed = true;
+  return status ? lua_error(lua) : lua_gettop(lua);
+}
+
+typedef struct {
+  int from, to;
+  double seconds;
+} interval;
+
+static int mark_at(lua_State *lua, int index) {
+  lua_Integer mark = luaL_checkinteger(lua, index);
+  luaL_argcheck(lua, mark >= 1 && mark <= TIDE_MARKS, index, "no such mark");
+  return (int)mark - 1;
+}
+
+static void set_mark(void *mark) { tide_gpu_mark(*(int *)mark); }
+static int mark(lua_State *lua) { return tide_run(lua, "bench", set_mark, &(int){mark_at(lua, 1)}), 0; }
+
+static void measure_interval(void *data) {
+  interval *span = data;
+  span->seconds = tide_gpu_between(span->from, span->to);
+}
+
+static int between(lua_State *lua) {
+  interval span = {mark_at(lua, 1), mark_at(lua, 2)};
+  tide_run(lua, "bench", measure_interval, &span);
+  return lua_pushnumber(lua, span.seconds), 1;
+}
+
+static void ask_version(void *version) { *(int *)version = tide_gpu_cuda_version(); }
+
+static int cuda_version(lua_State *lua) {
+  int version = 0;
+  tide_run(lua, "bench", ask_version, &version);
+  return lua_pushfstring(lua, "%d.%d", version / 1000, version % 1000 / 10), 1;
+}
+
+static void start(void *unused) { (void)unused, tide_trace_start(); }
+static void stop(void *unused) { (void)unused, tide_trace_stop(); }
+static int start_trace(lua_State *lua) { return tide_run(lua, "profile", start, NULL), 0; }
+static int tag_launches(lua_State *lua) { return tide_trace_tag((uint64_t)luaL_checkinteger(lua, 1)), 0; }
+
+static void set_number(lua_State *lua, const char *name, double value) {
+  lua_pushnumber(lua, value);
+  lua_setfield(lua, -2, name);
+}
+
+// These two fill the tables at 1 and 2 of the stack.
+static void add_activity(void *lua, const tide_activity *activity) {
+  lua_newtable(lua);
+  lua_pushstring(lua, activity->name);
+  lua_setfield(lua, -2, "kernel");
+  set_number(lua, "start", activity->start);
+  set_number(lua, "seconds", activity->seconds);
+  set_number(lua, "launch", activity->launch);
+  if (activity->blocks) {
+    set_number(lua, "blocks", (double)activity->blocks);
+    set_number(lua, "threads", (double)activity->threads);
+    set_number(lua, "registers", (double)activity->registers);
+    set_number(lua, "shared_bytes", (double)activity->shared_bytes);
+  }
+  lua_rawseti(lua, 1, (int)lua_objlen(lua, 1) + 1);
+}
+
+static void add_launch(void *lua, uint32_t launch, uint64_t tag) {
+  lua_pushnumber(lua, launch);
+  lua_pushnumber(lua, (double)tag);
+  lua_rawset(lua, 2);
+}
+
+static int stop_trace(lua_State *lua) {
+  tide_run(lua, "profile", stop, NULL);
+  lua_settop(lua, 0);
+  lua_newtable(lua);
+  lua_newtable(lua);
+  tide_trace_read(&(tide_trace_reader){add_activity, add_launch, lua});
+  return 2;
+}
+
+TIDE_BINDING(measure) {
+  static const luaL_Reg functions[] = {{"observe", observe},         {"mark", mark},
+                                       {"between", between},         {"cuda_version", cuda_version},
+                                       {"start_trace", start_trace}, {"tag_launches", tag_launches},
+                                       {"stop_trace", stop_trace},   {0}};
+  luaL_register(lua, NULL, functions);
+}
