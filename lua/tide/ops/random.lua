@@ -145,9 +145,19 @@ function ops.multinomial(weights, count, options)
   return order:reshape(shape):contiguous()
 end
 
----Draws one token from each row of logits. Temperature 0 takes the likeliest.
+---@class tide.SampleOptions
+---@field temperature? number divides the logits; by default 1. At 0, the likeliest class is taken
+---@field top_k? integer keeps only this many of the likeliest classes; of equal ones, those with lower ids
+---@field top_p? number from 0 to 1: of those, keeps a class if the ones ahead of it hold at most this probability
+---@field generator? tide.Generator
+
+---Draws one class from the softmax of each row of logits. A logit of -inf is never drawn. Unless the temperature is 0,
+---a row with a NaN or +inf, or with only -inf, is an error.
+---
+---Example:
+---    local ids = tide.randn {2, 100}:sample {temperature = 0.8, top_k = 40, top_p = 0.9}
 ---@param logits tide.Tensor [...,classes]
----@param options? {temperature: number?, top_k: integer?, top_p: number?, generator: tide.Generator?}
+---@param options? tide.SampleOptions
 ---@return tide.Tensor # i64 [...]
 function ops.sample(logits, options)
   local floating = native.is_tensor(logits) and dtypes.accumulator[logits:dtype()]
@@ -157,17 +167,9 @@ function ops.sample(logits, options)
   if temperature == 0 then
     return (logits:argmax(-1))
   end
-  local scores, order = kernels.clone(logits, dtypes.accumulator[logits:dtype()]), nil
-  if options.top_k or options.top_p then
-    local k = check.integer("sample", "top_k", options.top_k or scores:size(-1), 1)
-    scores, order = scores:topk(math.min(k, scores:size(-1)), {return_indices = true})
-  end
-  local weights = ((scores - scores:max(-1, {keepdim = true})) / temperature):softmax()
-  if options.top_p then -- the fewest that reach it together
-    weights = (weights:cumsum() - weights):le(check.number("sample", "top_p", options.top_p, 0, 1)):where(weights, 0)
-  end
-  local choice = ops.multinomial(weights, 1, {generator = options.generator})
-  return ((order and order:gather(-1, choice) or choice):squeeze(-1))
+  return (kernels.sample(logits, generator.key_for("sample", options, logits:device()), {
+    temperature = temperature, top_k = options.top_k, top_p = options.top_p,
+  }))
 end
 
 return {ops = ops, functions = functions}

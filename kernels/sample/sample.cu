@@ -1,0 +1,215 @@
+// Draws one class from a row of logits in each block, by the method in sample.c.
+//
+// Shares  The row's 16-byte vectors are dealt out to the threads in turn, and each thread deals its own to SLOTS slots.
+//         The first pass finds every slot's largest logit. Later passes read only the slots that can matter.
+// Top-k   The k-th largest of the threads' maxima is a floor for the k-th logit, and leaves few slots. Radix selection
+//         among them finds that logit, and then the index of the last tie to keep.
+// Draws   Each candidate arrives after an exponential wait at its weight's rate, and the first wins. One such race
+//         picks a thread, and a second a class in its share.
+// Sums have a fixed order and the only atomics count, so a key fixes the result. Classes past the end read as -inf.
+#include "kernels/common/device.cuh"
+#include "kernels/sample/params.h"
+
+constexpr int WIDTH = 16 / sizeof(T), SLOTS = 16, ROUND = THREADS * WIDTH, BINS = 256;
+
+// An unsigned number that orders as logits do, with only the bytes in which values of T can differ.
+using Key = Choose<is_same<T, f64>, uint64_t, uint32_t>;
+constexpr int KEY_BITS = is_same<T, f16> ? 24 : 8 * sizeof(T), UNUSED_BITS = 8 * sizeof(Key) - KEY_BITS;
+constexpr Key SIGN = Key(1) << (KEY_BITS - 1), ALL_BITS = SIGN | (SIGN - 1);
+union Pun {
+  REAL logit;
+  Key bits;
+};
+
+TIDE_SHARED Key key_of(REAL logit) {
+  Key bits = Pun{logit == 0 ? REAL(0) : logit}.bits >> UNUSED_BITS;
+  return bits ^ (bits & SIGN ? ALL_BITS : SIGN);
+}
+
+TIDE_SHARED REAL logit_of(Key key) {
+  Pun pun;
+  pun.bits = (key ^ (key & SIGN ? SIGN : ALL_BITS)) << UNUSED_BITS;
+  return pun.logit;
+}
+
+// Both keep a NaN.
+TIDE_SHARED double larger(double a, double b) { return a > b || a != a ? a : b; }
+TIDE_SHARED float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+TIDE_SHARED double power_of_two(double x) { return exp2(x); }
+TIDE_SHARED float power_of_two(float x) { return fast_exp2(x); }
+
+// As across_team, but by shuffles at both levels, which is quicker for a large block.
+template <class Item, class Combine> TIDE_SHARED Item across_block(Item value, Combine combine) {
+  __shared__ Item of_warp[THREADS / WARP];
+  Item values[] = {value};
+  across_team<WARP>(values, combine);
+  __syncthreads();
+  if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = values[0];
+  __syncthreads();
+  values[0] = of_warp[threadIdx.x % (THREADS / WARP)];
+  across_team<THREADS / WARP>(values, combine);
+  return values[0];
+}
+
+struct Selected {
+  Key key;
+  int wanted, equal; // how many of the k largest have that key, and how many of all
+};
+
+// The k-th largest of the keys, of `bits` bits and at least k in number, that the threads' `offer` hand to its
+// argument.
+template <class Offer> TIDE_SHARED Selected select_largest(int k, int bits, Offer offer) {
+  __shared__ int counts[BINS];
+  __shared__ Selected next;
+  Selected found = {0, k, 0};
+  for (int shift = (bits - 1) / 8 * 8; shift >= 0; shift -= 8) {
+    if (threadIdx.x < BINS) counts[threadIdx.x] = 0;
+    __syncthreads();
+    offer([&](Key key) {
+      if (key >> shift >> 8 == found.key) atomicAdd(&counts[key >> shift & (BINS - 1)], 1);
+    });
+    __syncthreads();
+    if (threadIdx.x < WARP) { // each lane takes a run of bins, the first lane the highest
+      constexpr int RUN = BINS / WARP;
+      int top = BINS - 1 - RUN * threadIdx.x, own = 0;
+      UNROLL for (int i = 0; i < RUN; i++) own += counts[top - i];
+      int above = own;
+      UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+        int earlier = __shfl_up_sync(ALL_LANES, above, distance);
+        if (threadIdx.x >= distance) above += earlier;
+      }
+      above -= own;
+      UNROLL for (int i = 0; i < RUN; i++) {
+        int count = counts[top - i];
+        if (above < found.wanted && found.wanted <= above + count)
+          next = {found.key << 8 | Key(top - i), found.wanted - above, count};
+        above += count;
+      }
+    }
+    __syncthreads();
+    found = next;
+  }
+  return found;
+}
+
+// The classes that outrank a place in the order.
+struct Cut {
+  REAL logit;
+  int index;
+  TIDE_SHARED bool keeps(REAL other, int at) const { return other > logit || (other == logit && at < index); }
+};
+
+struct Row {
+  const T *logits;
+  int classes;
+  REAL slot_largest[SLOTS];
+
+  TIDE_SHARED Vector<T, WIDTH> vector_at(int first) const {
+    if (first + WIDTH <= classes && uint64_t(logits) % 16 == 0) return fetch<T, WIDTH>(logits, first);
+    REAL values[WIDTH];
+    UNROLL for (int i = 0; i < WIDTH; i++) {
+      values[i] = first + i < classes ? load_one<T, REAL>(logits, first + i) : -INFINITY;
+    }
+    return narrow<T>(values);
+  }
+
+  // Fills slot_largest, and gives the largest of this thread's share.
+  TIDE_SHARED REAL survey() {
+    constexpr int BATCH = 4; // loads in flight
+    REAL largest = -INFINITY;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) slot_largest[slot] = -INFINITY;
+    for (int start = threadIdx.x * WIDTH; start < classes; start += SLOTS * ROUND) {
+      UNROLL for (int slot = 0; slot < SLOTS; slot += BATCH) {
+        if (start + slot * ROUND >= classes) continue;
+        Vector<T, WIDTH> vectors[BATCH];
+        UNROLL for (int k = 0; k < BATCH; k++) vectors[k] = vector_at(start + (slot + k) * ROUND);
+        UNROLL for (int k = 0; k < BATCH; k++) {
+          REAL values[WIDTH];
+          widen(values, vectors[k]);
+          UNROLL for (int i = 0; i < WIDTH; i++) slot_largest[slot + k] = larger(slot_largest[slot + k], values[i]);
+        }
+      }
+    }
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) largest = larger(largest, slot_largest[slot]);
+    return largest;
+  }
+
+  // Visits each logit of this thread's share that is at least `least`, and some others.
+  template <class Visit> TIDE_SHARED void each(REAL least, Visit visit) const {
+    unsigned slots = 0;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) slots |= unsigned(slot_largest[slot] >= least) << slot;
+    for (; slots; slots &= slots - 1) {
+      for (int first = (__ffs(slots) - 1) * ROUND + threadIdx.x * WIDTH; first < classes; first += SLOTS * ROUND) {
+        REAL values[WIDTH];
+        widen(values, vector_at(first));
+        UNROLL for (int i = 0; i < WIDTH; i++) visit(values[i], first + i);
+      }
+    }
+  }
+};
+
+TIDE_SHARED Cut top_k_cut(const Row &row, int k, REAL own_largest) {
+  REAL least = -INFINITY;
+  if (k <= THREADS) least = logit_of(select_largest(k, KEY_BITS, [&](auto count) { count(key_of(own_largest)); }).key);
+  Selected last = select_largest(k, KEY_BITS, [&](auto count) {
+    row.each(least, [&](REAL logit, int) {
+      if (logit >= least) count(key_of(logit));
+    });
+  });
+  least = logit_of(last.key);
+  if (last.wanted == last.equal || least == -INFINITY) return {least, row.classes};
+  Selected tie = select_largest(last.wanted, 32 - __clz(row.classes), [&](auto count) {
+    row.each(least, [&](REAL logit, int at) {
+      if (logit == least) count(row.classes - at);
+    });
+  });
+  return {least, row.classes - int(tie.key) + 1};
+}
+
+// An item's place in a race: higher for an earlier arrival, 0 for no weight, and with the item in its low half.
+TIDE_SHARED uint64_t arrival(const tide_key &key, int draw, int item, REAL weight) {
+  if (!(weight > 0)) return 0;
+  float wait = -log1pf((sample_bits(key, blockIdx.x, draw, item).word[0] + 0.5F) * -0x1p-32F);
+  return uint64_t(__float_as_uint(__fdividef(weight, wait)) + 1) << 32 | uint32_t(item);
+}
+
+TIDE_SHARED int winner(uint64_t place) {
+  return int(uint32_t(across_block(place, [](uint64_t a, uint64_t b) { return a > b ? a : b; })));
+}
+
+KERNEL(sample, sample_params, THREADS, 1) {
+  const tide_key key = *p.key;
+  Row row = {static_cast<const T *>(p.logits.data) + blockIdx.x * p.logits.stride[0], p.classes};
+  REAL own_largest = row.survey(), largest = across_block(own_largest, [](REAL a, REAL b) { return larger(a, b); });
+  if (!(largest > -INFINITY && largest < INFINITY)) {
+    if (threadIdx.x == 0) tide_report(p.fault, blockIdx.x + 1, p.rows), p.out[blockIdx.x] = 0;
+    return;
+  }
+  Cut cut = p.top_k < p.classes ? top_k_cut(row, p.top_k, own_largest) : Cut{-INFINITY, 0};
+  REAL scale = p.scale, allowed = 0;
+  auto weight = [&](REAL logit, int at) { return cut.keeps(logit, at) ? power_of_two(scale * (logit - largest)) : 0; };
+  for (int draw = 0;; draw += 2) {
+    REAL own = 0;
+    row.each(cut.logit, [&](REAL logit, int at) { own += weight(logit, at); });
+    if (p.top_p < 1) {
+      REAL total = across_block(own, [](REAL a, REAL b) { return a + b; });
+      if (draw == 0)
+        allowed = p.top_p * total;
+      else if (total <= allowed)
+        break;
+    }
+    int owner = winner(arrival(key, draw, threadIdx.x, own));
+    uint64_t place = 0;
+    for (i64 at = threadIdx.x / WIDTH * ROUND + owner * WIDTH + threadIdx.x % WIDTH; at < p.classes;
+         at += THREADS / WIDTH * ROUND)
+      place = max(place, arrival(key, draw + 1, at, weight(load_one<T, REAL>(row.logits, at), at)));
+    int chosen = winner(place);
+    cut = {load_one<T, REAL>(row.logits, chosen), chosen};
+    if (p.top_p >= 1) break;
+  }
+  if (threadIdx.x == 0) p.out[blockIdx.x] = cut.index;
+}

@@ -1,0 +1,4 @@
+---@meta
+
+---@class tide.Kernels
+---@field sample fun(logits: tide.Tensor, key: tide.Tensor, options: table?): tide.Tensor
