@@ -1,0 +1,162 @@
+-- A whole training run, built of the other pieces of tide.train and meant to be copied.
+local check = require "tide.check"
+local files = require "tide.files"
+local tide = require "tide"
+
+---@class tide.train
+local train = {}
+
+---@class tide.RunOptions
+---@field model tide.Module
+---@field optimizer tide.Optimizer
+---@field loader tide.Loader or any object with `next`, `state` and `load_state`
+---@field steps integer the step to end at
+---@field out string the folder of checkpoint.safetensors and metrics.jsonl
+---@field loss? tide.Loss by default `tide.train.language_loss(model)`
+---@field schedule? fun(step: integer): number by default the optimiser's rate stays
+---@field accumulate? integer batches in a step; by default 1
+---@field validation? tide.Loader its next batches are measured every time, and it is left where it was
+---@field validation_batches? integer by default 20
+---@field log_every? integer steps; by default 10
+---@field validate_every? integer steps; by default 250
+---@field save_every? integer steps; by default 1000
+---@field skip_frozen? boolean leaves frozen parameters out of the checkpoint
+---@field quiet? boolean prints nothing
+
+local COUNTS = {accumulate = 1, validation_batches = 20, log_every = 10, validate_every = 250, save_every = 1000}
+local read_options = check.options {
+  model = "table", optimizer = "table", loader = "table", steps = "number", out = "string", loss = "function",
+  schedule = "function", validation = "table", skip_frozen = "boolean", quiet = "boolean", accumulate = "number",
+  validation_batches = "number", log_every = "number", validate_every = "number", save_every = "number",
+}
+
+---@param options any
+---@return table # a copy, with the defaults filled in
+local function with_defaults(options)
+  local run = {}
+  for key, value in pairs(read_options("run", options)) do
+    run[key] = value
+  end
+  for key, default in pairs(COUNTS) do
+    run[key] = check.integer("run", key, run[key] or default, 1)
+  end
+  check.integer("run", "steps", run.steps, 1)
+  check.that(run.out and run.out ~= "", "run", "out", "a folder's name", run.out)
+  check.that(run.model and run.model.named_modules, "run", "model", "a module", run.model)
+  for name, loader in pairs {loader = run.loader or {}, validation = run.validation} do
+    check.that(loader.next and loader.state and loader.load_state, "run", name, "a loader", run[name])
+  end
+  run.loss = run.loss or tide.train.language_loss(run.model)
+  run.checkpoint = run.out .. "/checkpoint.safetensors"
+  run.parts = {model = run.model, optimizer = run.optimizer, loader = run.loader}
+  return run
+end
+
+---@param loader tide.Loader
+---@param count integer
+---@return table # its next batches and their count of targets, without moving it
+local function peek(loader, count)
+  local position, taken = loader:state(), {tide.train.take(loader, count)}
+  loader:load_state(position)
+  return taken
+end
+
+---@param run table
+---@param step integer
+---@param batches table[]
+---@param targets integer
+---@return number # the loss of the weights as they are after that step
+local function finite_loss(run, step, batches, targets)
+  local loss = tide.train.evaluate(run.model, run.loss, batches, targets)
+  if loss * 0 ~= 0 then
+    check.fail("train: the loss is %s after step %d, so nothing more is saved; try a lower learning rate",
+      loss ~= loss and "NaN" or "infinite", step)
+  end
+  return loss
+end
+
+---@param run table
+---@param done integer steps
+---@param totals {tokens: integer, seconds: number}
+---@param signalled fun(): boolean
+local function loop(run, done, totals, signalled)
+  local step_on = tide.train.stepper(run.optimizer, run.loss)
+  local held_out = run.validation and peek(run.validation, run.validation_batches)
+  local log = tide.train.metrics(run.out .. "/metrics.jsonl", done)
+  local progress = not run.quiet and tide.Progress(run.steps, {done = done})
+  local losses, since, tokens_before = {}, tide.clock(), totals.tokens
+  for step = done + 1, run.steps do
+    if run.schedule then
+      run.optimizer:set_lr(run.schedule(step))
+    end
+    local batches, targets = tide.train.take(run.loader, run.accumulate)
+    local loss = step_on(batches, targets)
+    losses[#losses + 1], totals.tokens = loss, totals.tokens + targets
+    if progress and progress:due(step) then
+      progress:show(step, function(rate)
+        return ("loss %.3f  %.1fk tokens/s"):format(loss:item(), rate * targets / 1e3)
+      end)
+    end
+
+    local last, stopping = step == run.steps, signalled()
+    local validating = held_out and (last or step % run.validate_every == 0)
+    local logging = last or validating or step % run.log_every == 0
+    local saving = last or stopping or step % run.save_every == 0
+    if logging or saving then
+      tide.train.check_losses(losses, step) -- the GPU catches up here
+      local seconds = tide.clock() - since
+      totals.seconds = totals.seconds + seconds
+      local record = {
+        step = step, loss = loss:item(), lr = run.optimizer.lr, grad_norm = run.optimizer:grad_norm():item(),
+        skipped_steps = run.optimizer:skipped_steps(), tokens = totals.tokens, seconds = totals.seconds,
+        tokens_per_second = (totals.tokens - tokens_before) / seconds,
+        validation_loss = validating and finite_loss(run, step, unpack(held_out)) or nil,
+      }
+      if logging then
+        log(record)
+      end
+      if progress and validating then
+        progress:print(("step %d: loss %.4f, validation loss %.4f"):format(step, record.loss, record.validation_loss))
+      end
+      if saving then
+        finite_loss(run, step, {batches[1]}, 1) -- the step's own loss came before its update
+        tide.train.save(run.checkpoint, run.parts, {step = step, notes = totals, skip_frozen = run.skip_frozen})
+      end
+      if stopping or saving and signalled() then
+        if progress then
+          progress:print(("Saved step %d in %s"):format(step, run.checkpoint))
+        end
+        error(("interrupted after step %d; run it again to go on"):format(step), 0)
+      end
+      losses, since, tokens_before = {}, tide.clock(), totals.tokens
+    end
+  end
+end
+
+---Trains up to step `steps`, going on from the checkpoint in `out` if there is one. It logs, validates and saves at
+---the intervals given, and after the last step. Ctrl-C ends the step, saves, and raises "interrupted". A loss that is
+---not finite raises an error, and leaves the last checkpoint as it was.
+---Example:
+---    tide.data.write_tokens("ids.bin", tide.arange(1000) % 16)
+---    local model = tide.models.GPT {vocab = 16, context = 8, layers = 1, heads = 1, width = 16}
+---    tide.train.run {
+---      model = model, optimizer = tide.optim.AdamW(model:parameters()), steps = 20, out = "run",
+---      loader = tide.data.loader(tide.data.tokens "ids.bin", {batch = 4, length = 8}),
+---    }
+---@param options tide.RunOptions
+function train.run(options)
+  local run, done, totals = with_defaults(options), 0, {}
+  files.make_folder("run", run.out)
+  if files.exists(run.checkpoint) then
+    done, totals = tide.train.load(run.checkpoint, run.parts)
+    if not run.quiet then
+      print(("Resuming after step %d of %d, from %s"):format(done, run.steps, run.checkpoint))
+    end
+  end
+  totals.tokens, totals.seconds = tonumber(totals.tokens) or 0, tonumber(totals.seconds) or 0
+  tide.train.holding_signals(function(signalled)
+    loop(run, done, totals, signalled)
+  end)
+end
+
+return train

@@ -1,0 +1,116 @@
+-- One step of training, and the same loss measured on held-out batches.
+local check = require "tide.check"
+local tide = require "tide"
+
+---@class tide.train
+local train = {}
+
+---Gives the sum of the losses of a batch's counted targets, not their mean.
+---@alias tide.Loss fun(batch: table): tide.Tensor
+
+---@param name string the function
+---@param batches any
+---@param targets any
+local function check_batches(name, batches, targets)
+  check.that(type(batches) == "table" and batches[1], name, "batches", "a list of one or more batches", batches)
+  check.integer(name, "targets", targets, 0)
+end
+
+---The summed next-token loss of a model, on the batches of a `tide.data.loader`.
+---@param model tide.Module
+---@return tide.Loss
+function train.language_loss(model)
+  check.callable("language_loss", "model", model)
+  return function(batch)
+    local logits = model(batch.ids, batch.offsets and {offsets = batch.offsets})
+    return (tide.cross_entropy(logits, batch.targets, {reduction = "sum", overwrite = true}))
+  end
+end
+
+---Takes the next batches from a loader.
+---@param loader tide.Loader or any object whose `next` gives a batch and its count of targets
+---@param count integer
+---@return table[] batches
+---@return integer targets in all of them
+function train.take(loader, count)
+  check.that(type(loader) == "table" and loader.next, "take", "loader", "a loader", loader)
+  local batches, targets = {}, 0
+  for i = 1, check.integer("take", "count", count, 1) do
+    local batch, counted = loader:next()
+    batches[i], targets = batch, targets + check.integer("take", "the loader's count of targets", counted, 0)
+  end
+  return batches, targets
+end
+
+---Makes `step(batches, targets)`, which follows the gradient of the mean loss over all the batches' targets, however
+---they are shared out, and returns that mean. It replays as CUDA graphs, and does not wait for the GPU.
+---Example:
+---    local layer = tide.nn.Linear(4, 1)
+---    local step = tide.train.stepper(tide.optim.SGD(layer:parameters()), function(batch)
+---      return layer(batch.x):square():sum()
+---    end)
+---    print(step({{x = tide.randn {3, 4}}, {x = tide.randn {5, 4}}}, 8))
+---@param optimizer tide.Optimizer
+---@param loss tide.Loss
+---@return fun(batches: table[], targets: integer): tide.Tensor
+function train.stepper(optimizer, loss)
+  check.that(type(optimizer) == "table" and optimizer.step, "stepper", "optimizer", "an optimiser", optimizer)
+  check.callable("stepper", "loss", loss)
+  local add_gradients = tide.capture(function(batch, weight)
+    local sum = loss(batch)
+    check.that(tide.is_tensor(sum) and sum:rank() == 0, "step", "the loss", "a tensor with no dimensions", sum)
+    local share = sum * weight
+    share:backward()
+    return share
+  end)
+  local update = tide.capture(function()
+    optimizer:step()
+  end)
+  return function(batches, targets)
+    check_batches("step", batches, targets)
+    -- A tensor, as each new number would need a graph of its own. The norm is f64, and on the parameters' device.
+    local weight, mean = tide.full_like(optimizer:grad_norm(), 1 / math.max(targets, 1)), nil
+    optimizer:zero_grad()
+    for _, batch in ipairs(batches) do
+      local share = add_gradients(batch, weight)
+      mean = mean and mean + share or share
+    end
+    update()
+    return mean
+  end
+end
+
+---The mean loss per target, in eval mode and with no gradients. The modules' modes and the default generator are left
+---as they were, so training goes the same way however often it is measured.
+---@param model tide.Module
+---@param loss tide.Loss
+---@param batches table[]
+---@param targets integer in all the batches
+---@return number
+function train.evaluate(model, loss, batches, targets)
+  check.that(type(model) == "table" and model.named_modules, "evaluate", "model", "a module", model)
+  check.callable("evaluate", "loss", loss)
+  check_batches("evaluate", batches, targets)
+  local modes, random_state = {[model] = model.training}, tide.default_generator():state()
+  for _, module in model:named_modules() do
+    modes[module] = module.training
+  end
+  model:eval()
+  local ok, result = pcall(tide.no_grad, function()
+    local total = 0
+    for _, batch in ipairs(batches) do
+      total = total + loss(batch):item()
+    end
+    return total / math.max(targets, 1)
+  end)
+  for module, training in pairs(modes) do
+    module.training = training
+  end
+  tide.default_generator():load_state(random_state)
+  if not ok then
+    error(result, 0)
+  end
+  return result
+end
+
+return train

@@ -1,0 +1,45 @@
+-- The two reasons to stop early: a signal, and a loss that is no longer finite.
+local check = require "tide.check"
+local native = require "tide.native"
+local tide = require "tide"
+
+---@class tide.train
+local train = {}
+
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function release_signals(ok, ...)
+  native.release_signals()
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+---Calls `fn(signalled)`. Until it ends, Ctrl-C and SIGTERM only make `signalled()` true. Another Ctrl-C, a second or
+---more later, ends the process.
+---@param fn fun(signalled: fun(): boolean): ...: any
+---@return any ... fn's results
+function train.holding_signals(fn)
+  check.callable("holding_signals", "fn", fn)
+  native.hold_signals()
+  return release_signals(pcall(fn, native.was_signalled))
+end
+
+---Raises an error that names the first step whose loss is NaN or infinite. It waits for the GPU once, so a loop keeps
+---its losses and checks them every few steps, and before it saves.
+---@param losses tide.Tensor[] of consecutive steps
+---@param last_step integer that of the last loss
+function train.check_losses(losses, last_step)
+  check.that(type(losses) == "table", "check_losses", "losses", "a list of tensors", losses)
+  check.integer("check_losses", "last_step", last_step, #losses)
+  for i, loss in ipairs(losses[1] and tide.stack(losses):totable() or {}) do
+    if loss * 0 ~= 0 then
+      check.fail("train: the loss is %s at step %d, so nothing more is saved; try a lower learning rate",
+        loss ~= loss and "NaN" or "infinite", last_step - #losses + i)
+    end
+  end
+end
+
+return train

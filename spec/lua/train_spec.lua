@@ -1,0 +1,159 @@
+local support = require "spec.support"
+local tide = require "tide"
+local training = require "spec.fixtures.training"
+
+local train, in_folder = tide.train, training.in_folder
+local SIGINT, SIGKILL, SIGTERM = 2, 9, 15
+
+local function saved_step(out)
+  return tonumber(training.outcome(out).metadata.step)
+end
+
+describe("train.stepper", function()
+  support.on_both("follows the mean over all targets, however the batches share them", function(device)
+    local layer, calls = tide.nn.Linear(5, 7):to("f64"), 0
+    local step = train.stepper(tide.optim.SGD(layer:parameters(), {lr = 0.5}), function(batch)
+      calls = calls + 1
+      return train.language_loss(layer)(batch)
+    end)
+    for round = 1, 5 do
+      local x, targets, batches = tide.randn({18, 5}, {dtype = "f64"}), tide.randint(0, 7, {18}), {}
+      targets:narrow(1, 1, 6 + round):fill_(-100)
+      for i = 1, 3 do
+        batches[i] = {ids = x:narrow(1, 6 * i - 5, 6), targets = targets:narrow(1, 6 * i - 5, 6)}
+      end
+      local mean = tide.cross_entropy(layer(x), targets)
+      local expected = layer.weight:detach() - 0.5 * tide.grad(mean, {layer.weight})[1]
+      support.near(step(batches, 12 - round), mean, 1e-12)
+      support.near(layer.weight, expected, 1e-12)
+    end
+    assert.equal(device == "cuda" and 2 or 15, calls)
+  end)
+
+  support.on_cpu("gives 0 with no targets, and refuses bad arguments", function()
+    local layer = tide.nn.Linear(2, 2)
+    local optimizer = tide.optim.SGD(layer:parameters())
+    local step = train.stepper(optimizer, train.language_loss(layer))
+    assert.equal(0, step({{ids = tide.ones {1, 2}, targets = tide.tensor({-100}, {dtype = "i32"})}}, 0):item())
+    support.fails(function() step({}, 1) end, "step: batches must be")
+    support.fails(function() step {{}} end, "step: targets must be")
+    support.fails(function() train.stepper(optimizer, layer)({tide.ones {2}}, 1) end, "the loss must be")
+  end)
+end)
+
+describe("train.evaluate", function()
+  support.on_both("turns dropout off, and leaves the modes and the generator alone", function()
+    local model = tide.nn.Sequential(tide.nn.Dropout(0.5), tide.nn.Dropout(0.5):eval())
+    local before = tide.default_generator():state()
+    local function loss(x)
+      return model(x):sum() + 0 * tide.rand {}
+    end
+    assert.equal(3, train.evaluate(model, loss, {tide.full({6}, 1), tide.full({3}, 7)}, 9))
+    support.fails(function() train.evaluate(model, loss, {"text"}, 1) end, "must be a tensor")
+    local modes = {model.training}
+    for _, module in model:named_modules() do
+      modes[#modes + 1] = module.training
+    end
+    assert.same({{true, true, false}, before}, {modes, tide.default_generator():state()})
+  end)
+end)
+
+describe("train.metrics", function()
+  support.on_cpu("drops later steps and a torn line, however the file was saved", function()
+    for _, text in ipairs {
+      '{"step":1}\n{"step":2}\n{"step":3}\n{"ste', '\239\187\191{"step":1}\r\n\r\n{"step":2}', '{"step":1}\n{"step":2}\n{',
+    } do
+      local path = support.temporary_file(text)
+      train.metrics(path, 2) {step = 3, loss = 0 / 0}
+      assert.equal('{"step":1}\n{"step":2}\n{"loss":null,"step":3,"version":1}\n', support.read_file(path))
+    end
+  end)
+end)
+
+describe("train.run", function()
+  for _, choices in ipairs {{rule = "AdamW"}, {rule = "Muon"}, {dtype = "bf16"}, {rule = "Muon", dtype = "bf16"}} do
+    local name = ("resumes bit for bit with %s in %s"):format(choices.rule or "AdamW", choices.dtype or "f32")
+    support.on_both(name, in_folder(function(folder)
+      train.run(training.options(folder, "whole", choices))
+      local function run_until(step, action, message)
+        choices.seed = step > 3 and step or nil -- only the first run's seed may matter
+        local options = training.at_step(training.options(folder, "parts", choices), step, action)
+        support.fails(function() train.run(options) end, message)
+        return saved_step(options.out)
+      end
+      assert.equal(3, run_until(3, training.send(SIGINT), "interrupted after step 3"))
+      assert.equal(4, run_until(8, function() error("a crash") end, "a crash"))
+      assert.equal(9, run_until(9, training.send(SIGTERM), "interrupted after step 9"))
+      train.run(training.options(folder, "parts", choices))
+      choices.seed = nil
+      assert.same(training.outcome(folder .. "/whole"), training.outcome(folder .. "/parts"))
+    end))
+  end
+
+  support.on_both("learns, logs, and does nothing more once it is done", in_folder(function(folder)
+    local options = training.options(folder, "new/out")
+    local _, targets = train.take(training.options(folder, "").loader, 24)
+    train.run(options)
+    local records, finished = training.metrics(options.out), training.outcome(options.out)
+    local last = records[6]
+    assert.same({6, 12, 0, targets}, {#records, last.step, last.lr, last.tokens})
+    assert.same({0.02, nil}, {records[1].lr, records[1].validation_loss})
+    assert.is_true(last.validation_loss < records[3].validation_loss and last.loss < records[1].loss - 0.2)
+    assert.is_true(last.grad_norm > 0 and last.tokens_per_second > 0 and last.seconds > records[5].seconds)
+    train.run(options)
+    assert.same(finished, training.outcome(options.out))
+  end))
+
+  support.on_both("stops at a loss that is not finite, and keeps the last checkpoint", in_folder(function(folder)
+    for step, message in pairs {[5] = "NaN at step 6", [6] = "NaN after step 6", [8] = "NaN after step 8"} do
+      local options = training.at_step(training.options(folder, step), step, function() return 1e300 end)
+      support.fails(function() train.run(options) end, "train: the loss is " .. message)
+      assert.equal(4, saved_step(options.out))
+    end
+    local losses = tide.tensor {1, math.huge, 0 / 0}:unbind()
+    support.fails(function() train.check_losses(losses, 10) end, "infinite at step 9")
+  end))
+
+  support.on_cpu("outlives Ctrl-C, a kill and a failed write, as real processes", in_folder(function(folder)
+    local out = folder .. "/parts"
+    local function process(prefix, step, action)
+      local code = "local t = require 'spec.fixtures.training'; local o = t.options('%s', 'parts'); "
+        .. "tide.train.run(t.at_step(o, %d, function() %s end))"
+      local command = '(%s exec $TIDE --device cpu -e "%s")'
+      local output, status = support.shell(command:format(prefix, code:format(folder, step, action)))
+      return {status, saved_step(out), select(2, support.shell("ls " .. out):gsub("partial", ""))}, output
+    end
+    local interrupt = ("t.send(%d)() "):format(SIGINT)
+    assert.same({130, 3, 0}, (process("", 3, interrupt .. interrupt)))
+    assert.same({128 + SIGKILL, 4, 0}, (process("", 7, ("t.send(%d)()"):format(SIGKILL))))
+    assert.same({130, 4, 0}, (process("", 5, interrupt .. "tide.sleep(1.1) " .. interrupt)))
+    for _ = 1, 2 do -- killed by SIGXFSZ in the middle of a save
+      assert.same({153, 4, 1}, (process("ulimit -c 0; ulimit -f 16;", 0, "")))
+    end
+    local result, output = process("trap '' XFSZ; ulimit -f 16;", 0, "")
+    assert.matches("cannot write " .. out .. "/checkpoint.safetensors: File too large", output, 1, true)
+    assert.same({1, 4, 0}, result)
+    assert.same({0, 12, 0}, (process("", 0, "")))
+    train.run(training.options(folder, "whole"))
+    assert.same(training.outcome(folder .. "/whole"), training.outcome(out))
+  end))
+
+  support.on_cpu("gives the signals back after an error", function()
+    local code = "pcall(tide.train.holding_signals, error); require('spec.fixtures.training').send(%d)(); print 'alive'"
+    local output, status = support.shell(('$TIDE --device cpu -e "%s"'):format(code:format(SIGTERM)))
+    assert.same({128 + SIGTERM, nil}, {status, output:match "alive"})
+  end)
+
+  support.on_cpu("refuses bad options before it trains", in_folder(function(folder)
+    for message, change in pairs {
+      ["steps must be"] = {steps = 0}, ["accumulate must be"] = {accumulate = 0.5}, ["save_every"] = {save_evry = 1},
+      ["validation must be a loader"] = {validation = {}}, ["Not a directory"] = {out = folder .. "/ids.bin/out"},
+    } do
+      local options = training.options(folder, "out")
+      local key, value = next(change)
+      options[key] = value
+      support.fails(function() train.run(options) end, message)
+      assert.equal(0, options.loader:state().position)
+    end
+  end))
+end)
