@@ -119,7 +119,7 @@ describe("train.run", function()
     local function process(prefix, step, action)
       local code = "local t = require 'spec.fixtures.training'; local o = t.options('%s', 'parts'); "
         .. "tide.train.run(t.at_step(o, %d, function() %s end))"
-      local command = '(%s exec $TIDE --device cpu -e "%s")'
+      local command = '(%s exec $TIDE --device cpu -e "%s"); (exit $?)' -- keeps the shell from reporting a signal
       local output, status = support.shell(command:format(prefix, code:format(folder, step, action)))
       return {status, saved_step(out), select(2, support.shell("ls " .. out):gsub("partial", ""))}, output
     end
