@@ -12,7 +12,7 @@ add_project_arguments('-fwrapv', '-fno-math-errno', '-fno-semantic-interposition
 patterns = {
   'core': 'runtime/*.c kernels/*/*.c',
   'cuda': 'runtime/cuda/*.c',
-  'binding': 'runtime/binding/*.c',
+  'binding': 'runtime/binding/*.c runtime/text/*.c',
   'program': 'runtime/program/*.c',
   'tide_kernel_sources': 'runtime/fault.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
   'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua',
@@ -61,11 +61,11 @@ binding = static_library('tide_binding', found['binding'], dependencies: [system
 # Ops register themselves, so nothing refers to them and they must be linked whole.
 shared_library('tide', link_whole: core, dependencies: system, build_rpath: library_path)
 shared_module('tide_native', name_prefix: '', link_whole: [core, binding],
-              dependencies: [system, dependency('jansson')], build_rpath: library_path)
+              dependencies: [system, dependency('jansson'), dependency('libpcre2-8')], build_rpath: library_path)
 
 # The program needs only the C library and OpenMP, so it can be copied to a machine with no Lua.
 built_in = []
-foreach name : ['luajit-5.1', 'jansson', 'edit', 'tinfo', 'bsd', 'md']
+foreach name : ['luajit-5.1', 'jansson', 'pcre2-8', 'edit', 'tinfo', 'bsd', 'md']
   built_in += cc.find_library(name, static: true)
 endforeach
 executable('tide', found['program'], embedded['tide_lua_sources'], link_whole: [core, binding],

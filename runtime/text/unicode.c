@@ -1,0 +1,69 @@
+#include "runtime/text/unicode.h"
+
+#include <string.h>
+
+#include "runtime/tide.h"
+
+typedef struct {
+  int32_t first, last;
+} range;
+
+// Added in Unicode 15 and 16; PCRE2 10.42 has 14.
+static const range NEW_LETTERS[] = {
+    {0x1C89, 0x1C8A},   {0xA7CB, 0xA7CD},   {0xA7DA, 0xA7DC},   {0x105C0, 0x105F3}, {0x10D4A, 0x10D65},
+    {0x10D6F, 0x10D85}, {0x10EC2, 0x10EC4}, {0x1123F, 0x11240}, {0x11380, 0x11389}, {0x1138B, 0x1138B},
+    {0x1138E, 0x1138E}, {0x11390, 0x113B5}, {0x113B7, 0x113B7}, {0x113D1, 0x113D1}, {0x113D3, 0x113D3},
+    {0x11BC0, 0x11BE0}, {0x11F02, 0x11F02}, {0x11F04, 0x11F10}, {0x11F12, 0x11F33}, {0x1342F, 0x1342F},
+    {0x13441, 0x13446}, {0x13460, 0x143FA}, {0x16100, 0x1611D}, {0x16D40, 0x16D6C}, {0x18CFF, 0x18CFF},
+    {0x1B132, 0x1B132}, {0x1B155, 0x1B155}, {0x1DF25, 0x1DF2A}, {0x1E030, 0x1E06D}, {0x1E4D0, 0x1E4EB},
+    {0x1E5D0, 0x1E5ED}, {0x1E5F0, 0x1E5F0}, {0x2B739, 0x2B739}, {0x2EBF0, 0x2EE5D}, {0x31350, 0x323AF}};
+static const range NEW_NUMBERS[] = {{0x10D40, 0x10D49}, {0x116D0, 0x116E3}, {0x11BF0, 0x11BF9}, {0x11F50, 0x11F59},
+                                    {0x16130, 0x16139}, {0x16D70, 0x16D79}, {0x1CCF0, 0x1CCF9}, {0x1D2C0, 0x1D2D3},
+                                    {0x1E4F0, 0x1E4F9}, {0x1E5F1, 0x1E5FA}};
+static const range SPACES[] = {{0x9, 0xD},       {0x20, 0x20},     {0x85, 0x85},     {0xA0, 0xA0},
+                               {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F},
+                               {0x205F, 0x205F}, {0x3000, 0x3000}};
+enum { MONGOLIAN_VOWEL_SEPARATOR = 0x180E }; // a space to PCRE2 alone
+
+static bool among(const range *ranges, size_t count, int32_t point) {
+  for (size_t i = 0; i < count && ranges[i].first <= point; i++)
+    if (point <= ranges[i].last) return true;
+  return false;
+}
+#define AMONG(ranges, point) among(ranges, sizeof(ranges) / sizeof(range), point)
+
+bool tide_is_space(int32_t point) { return AMONG(SPACES, point); }
+
+tide_character tide_utf8_first(const char *text, size_t length) {
+  const uint8_t lead = (uint8_t)text[0];
+  if (lead < 0x80) return (tide_character){lead, 1};
+  if (lead < 0xC2 || lead > 0xF4) return (tide_character){TIDE_UTF8_INVALID, 1};
+  const int bytes = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  // The second byte's range rules out overlong forms, surrogates and points past U+10FFFF.
+  int low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80, high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  int32_t point = lead & 0x7F >> bytes;
+  for (int i = 1; i < bytes; i++, low = 0x80, high = 0xBF) {
+    if ((size_t)i == length) return (tide_character){TIDE_UTF8_UNFINISHED, i};
+    const uint8_t byte = (uint8_t)text[i];
+    if (byte < low || byte > high) return (tide_character){TIDE_UTF8_INVALID, i};
+    point = point << 6 | (byte & 0x3F);
+  }
+  return (tide_character){point, bytes};
+}
+
+size_t tide_utf8_previous(const char *text, size_t at) {
+  do at--;
+  while ((text[at] & 0xC0) == 0x80);
+  return at;
+}
+
+void tide_disguise(char *text, size_t length) {
+  for (size_t at = 0; at < length;) {
+    const tide_character c = tide_utf8_first(text + at, length - at);
+    if (c.point < 0) tide_fail("text is not UTF-8 at byte %zu", at + 1);
+    if (c.point == MONGOLIAN_VOWEL_SEPARATOR) memcpy(text + at, "\u200B", c.bytes);
+    if (AMONG(NEW_LETTERS, c.point)) memcpy(text + at, c.bytes == 3 ? "\uA000" : "\U00020000", c.bytes);
+    if (AMONG(NEW_NUMBERS, c.point)) memcpy(text + at, "\U0001D7CE", c.bytes);
+    at += c.bytes;
+  }
+}

@@ -1,0 +1,164 @@
+// Builds a tokenizer's tables, trusting nothing in the file that they come from.
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/storage.h"
+#include "runtime/text/tokenizer.h"
+#include "runtime/text/unicode.h"
+
+// The bytes 0 to 32, 127 to 160 and 173 are spelled as the characters from U+100 on, and the others as themselves.
+static int point_of(int byte) {
+  return byte <= 32 ? 256 + byte : byte >= 127 && byte <= 160 ? 289 + byte - 127 : byte == 173 ? 323 : byte;
+}
+
+static int byte_of(int point) {
+  int byte = point < 256 ? point : point < 289 ? point - 256 : point < 323 ? point - 289 + 127 : 173;
+  return point_of(byte) == point ? byte : -1;
+}
+
+void tide_spell(const char *bytes, size_t length, char *spelled) {
+  for (size_t i = 0; i < length; i++) {
+    int point = point_of((uint8_t)bytes[i]);
+    if (point >= 0x80) *spelled++ = (char)(0xC0 | point >> 6);
+    *spelled++ = (char)(point >= 0x80 ? 0x80 | (point & 0x3F) : point);
+  }
+  *spelled = '\0';
+}
+
+size_t tide_token_bytes(const tide_token *token, char *bytes) {
+  size_t length = strlen(token->text), count = 0, at = 0;
+  while (token->spelled && at < length) {
+    tide_character c = tide_utf8_first(token->text + at, length - at);
+    if (byte_of(c.point) < 0) break;
+    bytes[count++] = (char)byte_of(c.point), at += c.bytes;
+  }
+  return at == length ? count : (memcpy(bytes, token->text, length), length);
+}
+
+int32_t tide_token_id(const tide_tokenizer *t, const char *spelled) {
+  const json_t *id = json_object_get(t->vocabulary, spelled);
+  return id ? (int32_t)json_integer_value(id) : -1;
+}
+
+// Keeps the table at most half full once `more` pairs are in it.
+static void reserve_pairs(tide_pairs *pairs, size_t more) {
+  size_t size = 16;
+  while (size < 2 * (pairs->count + more)) size *= 2;
+  if (size <= pairs->mask + 1) return;
+  tide_pairs larger = {tide_checked(calloc(size, sizeof(tide_pair))), size - 1, pairs->count};
+  for (size_t i = 0; pairs->at && i <= pairs->mask; i++)
+    if (pairs->at[i].value) *tide_find_pair(&larger, pairs->at[i].left, pairs->at[i].right) = pairs->at[i];
+  free(pairs->at);
+  *pairs = larger;
+}
+
+static tide_token *claim_id(tide_tokenizer *t, int64_t id, const char *text) {
+  if (id < 0 || id >= TIDE_MAX_IDS)
+    tide_fail("the id of '%.60s' must be an integer from 0 to %d", text, TIDE_MAX_IDS - 1);
+  if (id >= t->capacity) {
+    tide_token *larger = tide_checked(calloc(2 * id + 1, sizeof *larger));
+    if (t->tokens) memcpy(larger, t->tokens, t->size * sizeof *larger);
+    free(t->tokens);
+    t->tokens = larger, t->capacity = (int32_t)(2 * id + 1);
+  }
+  if (id >= t->size) t->size = (int32_t)id + 1;
+  tide_token *token = &t->tokens[id];
+  if (token->text && strcmp(token->text, text) != 0)
+    tide_fail("'%.60s' and '%.60s' both have the id %d", token->text, text, (int)id);
+  return token;
+}
+
+static int32_t merge_part(const tide_tokenizer *t, size_t index, const char *spelled) {
+  int32_t id = tide_token_id(t, spelled);
+  if (id < 0) tide_fail("merge %zu needs '%.60s', which is not in model.vocab", index + 1, spelled);
+  return id;
+}
+
+// A merge is ["left", "right"] or "left right". `joined` has room for the longest token.
+static void read_merge(tide_tokenizer *t, size_t index, const json_t *merge, char *joined, size_t room) {
+  const char *left = json_string_value(json_is_array(merge) ? json_array_get(merge, 0) : merge), *right = NULL;
+  if (json_array_size(merge) == 2) right = json_string_value(json_array_get(merge, 1));
+  if (json_is_string(merge) && strchr(left, ' ')) right = strchr(left, ' ') + 1;
+  if (!left || !right) tide_fail("merge %zu is not a pair of tokens", index + 1);
+  size_t left_length = json_is_string(merge) ? (size_t)(right - 1 - left) : strlen(left), right_length = strlen(right);
+  if (left_length + right_length >= room) tide_fail("merge %zu makes a token that is not in model.vocab", index + 1);
+  memcpy(joined, left, left_length), joined[left_length] = '\0';
+  tide_pair pair = {merge_part(t, index, joined), merge_part(t, index, right), (int32_t)index + 1};
+  memcpy(joined + left_length, right, right_length + 1);
+  pair.id = merge_part(t, index, joined);
+  *tide_find_pair(&t->merges, pair.left, pair.right) = pair;
+}
+
+void tide_read_vocabulary(tide_tokenizer *t, json_t *vocabulary, const json_t *merges) {
+  if (json_object_size(vocabulary) == 0) tide_fail("model.vocab must be an object with some tokens");
+  if (!json_is_array(merges)) tide_fail("model.merges must be a list");
+  t->vocabulary = json_incref(vocabulary), t->added = tide_checked(json_array());
+  t->match = tide_checked(pcre2_match_data_create(1, NULL));
+  t->limits = tide_checked(pcre2_match_context_create(NULL));
+  const char *text = NULL;
+  const json_t *id = NULL;
+  size_t room = 0;
+  json_object_foreach(vocabulary, text, id) {
+    *claim_id(t, json_is_integer(id) ? json_integer_value(id) : -1, text) = (tide_token){text, .spelled = true};
+    if (strlen(text) >= room) room = strlen(text) + 1;
+  }
+  for (int byte = 0; byte < 256; byte++) {
+    char spelled[3];
+    tide_spell(&(char){(char)byte}, 1, spelled);
+    t->byte_ids[byte] = tide_token_id(t, spelled);
+  }
+  reserve_pairs(&t->merges, json_array_size(merges));
+  char *joined = tide_scratch(room);
+  for (size_t i = 0; i < json_array_size(merges); i++) read_merge(t, i, json_array_get(merges, i), joined, room);
+}
+
+static pcre2_code *compile(const char *pattern) {
+  int problem = 0;
+  size_t at = 0;
+  pcre2_code *code =
+      pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | PCRE2_UCP, &problem, &at, NULL);
+  if (!code) {
+    PCRE2_UCHAR reason[200];
+    pcre2_get_error_message(problem, reason, sizeof reason);
+    tide_fail("the pattern '%.300s' is wrong at byte %zu: %s", pattern, at, reason);
+  }
+  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+  return code;
+}
+
+void tide_add_split(tide_tokenizer *t, const char *pattern) {
+  if (t->split_count == TIDE_MAX_SPLITS) tide_fail("pre_tokenizer has more than %d steps", TIDE_MAX_SPLITS);
+  pcre2_code *code = compile(pattern);
+  t->splits[t->split_count++] = code;
+}
+
+void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token) {
+  size_t length = strlen(token.text);
+  if (length == 0 || length > TIDE_MAX_ADDED_BYTES)
+    tide_fail("the added token '%.60s' must have 1 to %d bytes", token.text, TIDE_MAX_ADDED_BYTES);
+  int32_t known = tide_token_id(t, token.text);
+  if (known >= 0 && known != id) tide_fail("the added token '%.60s' has another id in model.vocab", token.text);
+  json_t *copy = json_string(token.text);
+  tide_checked(json_array_append_new(t->added, copy) == 0 ? copy : NULL);
+  token.text = json_string_value(copy), token.spelled = known >= 0;
+  *claim_id(t, id, token.text) = token;
+  if (token.single_word && !t->word_character)
+    t->word_character = compile("^[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\x{200C}\\x{200D}]");
+
+  reserve_pairs(&t->trie, length);
+  t->starts_added[(uint8_t)token.text[0]] = true;
+  int32_t node = token.normalized;
+  for (size_t i = 0; i < length; i++) {
+    tide_pair *edge = tide_find_pair(&t->trie, node, (uint8_t)token.text[i]);
+    if (!edge->value) *edge = (tide_pair){node, (uint8_t)token.text[i], (int32_t)t->trie.count++ + 2, -1};
+    if (i + 1 == length) edge->id = (int32_t)id;
+    node = edge->value;
+  }
+}
+
+void tide_free_tokenizer(tide_tokenizer *t) {
+  json_decref(t->vocabulary), json_decref(t->added);
+  free(t->tokens), free(t->merges.at), free(t->trie.at);
+  for (int i = 0; i < t->split_count; i++) pcre2_code_free(t->splits[i]);
+  pcre2_code_free(t->word_character), pcre2_match_data_free(t->match), pcre2_match_context_free(t->limits);
+}
