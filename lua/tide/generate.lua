@@ -1,0 +1,189 @@
+-- tide.generate: continues prompts a token at a time. A step reads and writes only tensors that stay in place, so it
+-- replays as one graph with no arguments, and the host's part is to read one id for each row.
+local check = require "tide.check"
+local tide = require "tide"
+
+---@class tide.GenerateOptions: tide.SampleOptions
+---@field max_tokens? integer the most new tokens for each prompt; by default 128
+---@field seed? integer draws from a new generator with this seed, in place of `generator`
+---@field end_tokens? integer[] ids that end a row, and are left out of it; by default `model.config.end_tokens`
+---@field banned? integer[] ids that are never drawn, such as those that pad the vocabulary
+---@field on_token? fun(row: integer, id: integer) called with each new id as soon as it is known; rows count from 1
+
+local check_options = check.options {
+  max_tokens = "number", temperature = "number", top_k = "number", top_p = "number", generator = "table",
+  seed = "number", end_tokens = "table", banned = "table", on_token = "function",
+}
+
+---@param argument string
+---@param ids any
+---@param vocab? integer
+local function check_ids(argument, ids, vocab)
+  check.that(type(ids) == "table", "generate", argument, "a list of ids", ids)
+  check.list("generate", argument, ids)
+  for i, id in ipairs(ids) do
+    if not (type(id) == "number" and id % 1 == 0 and id >= 0 and id < (vocab or math.huge)) then
+      local expected = vocab and "an id from 0 to " .. vocab - 1 or "an id"
+      check.that(false, "generate", ("%s[%d]"):format(argument, i), expected, id)
+    end
+  end
+end
+
+---@param prompts any
+---@param config {vocab: integer, context: integer?}
+local function check_prompts(prompts, config)
+  check.that(type(prompts) == "table", "generate", "prompts", "a list of lists of ids", prompts)
+  check.list("generate", "prompts", prompts)
+  for row, prompt in ipairs(prompts) do
+    check_ids(("prompts[%d]"):format(row), prompt, config.vocab)
+    if #prompt == 0 then
+      check.fail("generate: prompt %d is empty; give it a token to continue from, such as the start token", row)
+    elseif #prompt >= (config.context or math.huge) then
+      check.fail("generate: prompt %d has %d tokens, which leaves no room in the model's context of %d", row, #prompt,
+        config.context)
+    end
+  end
+end
+
+---@param options tide.GenerateOptions
+---@return tide.SampleOptions
+local function sampling_of(options)
+  check.that(not (options.seed and options.generator), "generate", "seed", "left out if there is a generator",
+    options.seed)
+  local sampling = {
+    temperature = check.number("generate", "temperature", options.temperature or 1, 0),
+    top_k = options.top_k and check.integer("generate", "top_k", options.top_k, 1),
+    top_p = options.top_p and check.number("generate", "top_p", options.top_p, 0, 1),
+    generator = options.seed and tide.Generator(check.integer("generate", "seed", options.seed, 0)) or options.generator,
+  }
+  -- Unlike argmax, a draw among one class reports NaN logits.
+  return sampling.temperature == 0 and {top_k = 1, generator = tide.Generator()} or sampling
+end
+
+---@class tide.GenerateJob
+---@field budgets integer[] the most new tokens of each row
+---@field ends table<integer, true>
+---@field banned integer[]
+---@field sampling tide.SampleOptions
+---@field on_token? fun(row: integer, id: integer)
+---@field results integer[][]
+
+---@param prompts integer[][]
+---@param device tide.Device
+---@return tide.Tensor ids padded on the right
+---@return tide.Tensor lengths
+local function padded(prompts, device)
+  local rows, lengths, longest = {}, {}, 0
+  for row, prompt in ipairs(prompts) do
+    rows[row], lengths[row], longest = {}, #prompt, math.max(longest, #prompt)
+  end
+  for row, prompt in ipairs(prompts) do
+    for i = 1, longest do
+      rows[row][i] = prompt[i] or 0
+    end
+  end
+  return tide.tensor(rows, {dtype = "i64", device = device}), tide.tensor(lengths, {dtype = "i32", device = device})
+end
+
+---@param model tide.Module
+---@param prompts integer[][]
+---@param job tide.GenerateJob
+local function run(model, prompts, job)
+  local batch, capacity, open = #prompts, 0, {}
+  for row, prompt in ipairs(prompts) do
+    capacity, open[row] = math.max(capacity, #prompt + job.budgets[row]), true
+  end
+  local cache = model:new_cache {batch = batch, capacity = capacity}
+  local _, weight = model:named_parameters()()
+  local device = weight:device()
+  local banned = job.banned[1] and tide.zeros({model.config.vocab}, {device = device})
+    :index_put(1, tide.tensor(job.banned, {dtype = "i64", device = device}), 1):gt(0)
+  ---@param ids tide.Tensor
+  ---@param lengths tide.Tensor
+  ---@return tide.Tensor # [batch,1]
+  local function next_ids(ids, lengths)
+    local logits = model(ids, {cache = cache, lengths = batch > 1 and lengths or nil, last_only = true})
+    return (banned and logits:masked_fill(banned, -math.huge) or logits):sample(job.sampling)
+  end
+  local newest = next_ids(padded(prompts, device))
+  local taken = tide.ones({batch}, {dtype = "i32", device = device}) -- 0 keeps a finished row out of the cache
+  local step = tide.capture(function()
+    newest:copy_(next_ids(newest, taken))
+  end)
+  while true do
+    for row, ids in ipairs(newest:totable()) do
+      local id, result = ids[1], job.results[row]
+      if open[row] and not job.ends[id] then
+        result[#result + 1] = id
+        if job.on_token then
+          job.on_token(row, id)
+        end
+      end
+      if open[row] and (job.ends[id] or #result == job.budgets[row]) then
+        open[row] = nil
+        taken[row]:zero_()
+      end
+    end
+    if not next(open) then
+      return
+    end
+    step()
+  end
+end
+
+---Calls a function in eval mode and with no gradients. Each module then gets its own mode back, even after an error.
+---@param fn function
+---@param model tide.Module
+---@param ... any
+local function evaluating(fn, model, ...)
+  local modes = {[model] = model.training}
+  for _, module in model:named_modules() do
+    modes[module] = module.training
+  end
+  model:eval()
+  local ok, problem = pcall(tide.no_grad, fn, model, ...)
+  for module, training in pairs(modes) do
+    module.training = training
+  end
+  if not ok then
+    error(problem, 0)
+  end
+end
+
+---Continues each prompt until it draws an end token, has `max_tokens` new ones, or fills the model's context. Prompts
+---may differ in length, and run as one batch. The model is in eval mode meanwhile. `temperature`, `top_k`, `top_p` and
+---`generator` are those of `sample`, so a temperature of 0 takes the likeliest token.
+---
+---Example:
+---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
+---    local rows = tide.generate(model, {{1, 2, 3}, {4}}, {max_tokens = 8, top_p = 0.9, seed = 1})
+---@param model tide.Module one of tide.models, or any with their `config`, `new_cache` and options
+---@param prompts integer[][] each a list of at least one id
+---@param options? tide.GenerateOptions
+---@return integer[][] # the new ids of each prompt
+local function generate(model, prompts, options)
+  local decodes = type(model) == "table" and model.new_cache and type(model.config) == "table" and model.config.vocab
+  check.that(decodes, "generate", "model", "a model with new_cache and config.vocab", model)
+  options = check_options("generate", options)
+  local config, most = model.config, check.integer("generate", "max_tokens", options.max_tokens or 128, 0)
+  check_prompts(prompts, config)
+  local job = {
+    budgets = {}, ends = {}, results = {}, sampling = sampling_of(options), on_token = options.on_token,
+    banned = options.banned or {},
+  }
+  check_ids("banned", job.banned, config.vocab)
+  local end_tokens = options.end_tokens or config.end_tokens or {}
+  check_ids("end_tokens", end_tokens)
+  for _, id in ipairs(end_tokens) do
+    job.ends[id] = true
+  end
+  for row, prompt in ipairs(prompts) do
+    job.results[row], job.budgets[row] = {}, math.min(most, (config.context or math.huge) - #prompt)
+  end
+  if most > 0 and prompts[1] then
+    evaluating(run, model, prompts, job)
+  end
+  return job.results
+end
+
+return generate
