@@ -1,0 +1,62 @@
+local fixture = require "spec.fixtures.tokenizer"
+local support = require "spec.support"
+local tide = require "tide"
+
+describe("examples/tokenize.lua", function()
+  local folder, tokenizer
+  setup(function()
+    folder = support.shell("mktemp -d"):gsub("\n", "")
+    tokenizer = tide.tokenizer.load(fixture.write(folder))
+  end)
+  teardown(function()
+    support.shell(("rm -r '%s'"):format(folder))
+  end)
+
+  local function run(text, flags)
+    local command = "$TIDE examples/tokenize.lua '%s' '%s' --out '%s/out' %s"
+    return support.shell(command:format(folder, support.temporary_file(text), folder, flags))
+  end
+
+  local function ids_in(name)
+    local tokens = tide.data.tokens(folder .. "/out/" .. name)
+    return tokens:read(1, tokens:count()):totable()
+  end
+
+  local function tokenized(text, flags)
+    local output, status = run(text, "--validation 0 " .. flags)
+    assert.equal(0, status, output)
+    return ids_in "train.bin"
+  end
+
+  support.on_cpu("ends each document with the end token, whatever the line ends", function()
+    local text = "in the\n  end\n \n\nhé\n"
+    for mode, expected in pairs {file = text .. "|", paragraph = "in the\n  end|hé|", line = "in the|  end|hé|"} do
+      expected = tokenizer:encode((expected:gsub("|", fixture.END)))
+      assert.same(expected, tokenized(text, "--documents " .. mode))
+      assert.same(expected, tokenized("\239\187\191" .. text:gsub("\n", "\r\n"), "--documents " .. mode))
+    end
+    assert.same({97, 10, fixture.END_ID, 98, fixture.END_ID}, tokenized('{"text":"a\\n"}\n{"text":"b"}', "--documents jsonl"))
+    assert.same({fixture.END_ID, fixture.END_ID}, tokenized(fixture.END, "--special"))
+    assert.equal(#fixture.END + 1, #tokenized(fixture.END, ""))
+  end)
+
+  support.on_cpu("streams a long document to the ids of the whole", function()
+    local text = ("x"):rep(2 ^ 16 - 1) .. "\r\n" .. ("€ in   the 😀\r\n"):rep(9000)
+    local expected = tokenizer:encode(text:gsub("\r", "") .. fixture.END)
+    assert.is_true(table.concat(expected, " ") == table.concat(tokenized(text, ""), " "))
+  end)
+
+  support.on_cpu("holds out the end, and keeps its files when a later run fails", function()
+    assert.matches("val.bin: 2 tokens", (run("1234567", "--validation 0.25")))
+    for _, case in ipairs {
+      {"caf\233", "", "not UTF-8"}, {"a\0b\0", "", "not UTF-8"}, {"", "", "no text"}, {"a", "--validation 1", "below 1"},
+      {'{"text":"a"}\n{"txt":"b"}', "--documents jsonl", ":2: it is not an object"},
+    } do
+      local output, status = run(case[1], case[2])
+      assert.matches(case[3], output, 1, true)
+      assert.equal(1, status)
+    end
+    assert.same({{49, 50, 51, 52, 53, 54}, {55, fixture.END_ID}}, {ids_in "train.bin", ids_in "val.bin"})
+    assert.equal("train.bin\nval.bin\n", (support.shell(("ls '%s/out'"):format(folder))))
+  end)
+end)

@@ -1,0 +1,243 @@
+local files = require "tide.files"
+local fixture = require "spec.fixtures.tokenizer"
+local json = require "tide.json"
+local support = require "spec.support"
+local tide = require "tide"
+
+local LLAMA3_PATTERN = [[(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*]]
+  .. [[|\s*[\r\n]+|\s+(?!\S)|\s+]]
+local REPLACEMENT = "\u{FFFD}"
+
+local function split_by(pattern)
+  local split = {type = "Split", pattern = {Regex = pattern}, behavior = "Isolated", invert = false}
+  return {type = "Sequence", pretokenizers = {split, {type = "ByteLevel", use_regex = false}}}
+end
+
+local function as_llama3(file)
+  file.pre_tokenizer, file.model.ignore_merges = split_by(LLAMA3_PATTERN), true
+  table.insert(file.added_tokens, {id = 900, content = "<s>", special = true})
+  local template = {
+    type = "TemplateProcessing", single = {{SpecialToken = {id = "<s>"}}, {Sequence = {id = "A"}}},
+    special_tokens = {["<s>"] = {ids = {900}}},
+  }
+  file.post_processor = {type = "Sequence", processors = {{type = "ByteLevel"}, template}}
+end
+
+-- Merges the leftmost pair of the lowest rank, until there is none.
+local function plain_bpe(word, merges)
+  local parts = {}
+  for byte in word:gmatch(".") do
+    parts[#parts + 1] = byte
+  end
+  local function merge_once()
+    for _, pair in ipairs(merges) do
+      for i = 1, #parts - 1 do
+        if parts[i] == pair[1] and parts[i + 1] == pair[2] then
+          parts[i] = parts[i] .. table.remove(parts, i + 1)
+          return true
+        end
+      end
+    end
+  end
+  repeat until not merge_once()
+  return parts
+end
+
+local function pieces(tokenizer, text, options)
+  local found = {}
+  for i, id in ipairs(tokenizer:encode(text, options)) do
+    found[i] = tokenizer:decode {id}
+  end
+  return found
+end
+
+describe("tokenizer", function()
+  local folder
+  before_each(function()
+    folder = support.shell("mktemp -d"):gsub("\n", "")
+  end)
+  after_each(function()
+    support.shell(("rm -r '%s'"):format(folder))
+  end)
+
+  local function load(change, merges)
+    local file = fixture.description(merges)
+    if change then
+      change(file)
+    end
+    return tide.tokenizer.load(fixture.write(folder, file))
+  end
+
+  -- With every run of the text's bytes as a token that needs no merges, the tokens are the words.
+  local function splits(words, change)
+    local text, id = table.concat(words), 1000
+    assert.same(words, pieces(load(function(file)
+      for first = 1, #text do
+        for last = first + 1, #text do
+          file.model.vocab[fixture.spell(text:sub(first, last))], id = id, id + 1
+        end
+      end
+      file.model.ignore_merges = true
+      return change and change(file)
+    end), text, {start = false}))
+  end
+
+  support.on_cpu("merges as the plain algorithm does, from pairs or strings", function()
+    for round = 1, 12 do
+      local tokens, merges, seen = {"a", "b", "c"}, {}, {}
+      while #merges < 20 do
+        local left, right = tokens[math.random(math.min(#tokens, 9))], support.pick(tokens)
+        if not seen[left .. " " .. right] then
+          seen[left .. " " .. right], merges[#merges + 1], tokens[#tokens + 1] = true, {left, right}, left .. right
+        end
+      end
+      local tokenizer = load(function(file)
+        for i, pair in ipairs(round % 2 == 0 and merges or {}) do
+          file.model.merges[i] = table.concat(pair, " ")
+        end
+      end, merges)
+      for _ = 1, 20 do
+        local word = ("."):rep(math.random(12)):gsub(".", function() return support.pick(tokens) end)
+        assert.same(plain_bpe(word, merges), pieces(tokenizer, word))
+      end
+    end
+  end)
+
+  support.on_cpu("splits words as GPT-2, SmolLM2 and Llama 3 do", function()
+    splits {"I", "'ll", "  ", " café", " 1234", "!?", "\n", "\n", "日本\u{31350}", " \u{180E}\0", "  "}
+    splits({"a", " ", "1", "٣", "\u{11F50}", " b"}, function(file)
+      local steps = {{type = "Digits", individual_digits = true}, file.pre_tokenizer}
+      file.pre_tokenizer = {type = "Sequence", pretokenizers = steps}
+    end)
+    splits({"I", "'LL", "(go", " ", "123", "4", ".\n\n", " \r\n", " ", " x"}, as_llama3)
+    splits({"a", "b", ",,", "é"}, function(file) file.pre_tokenizer = split_by ",*" end)
+  end)
+
+  support.on_cpu("adds the start token and a prefix space where the file asks", function()
+    local llama = load(as_llama3)
+    assert.same({{900, 97}, {97}, {900}}, {llama:encode "a", llama:encode("a", {start = false}), llama:encode ""})
+    assert.same({900, 901}, {llama.start_token, llama.size})
+    local spaced = load(function(file) file.pre_tokenizer.add_prefix_space = true end)
+    assert.same({" the", fixture.END, " a", fixture.END, " a"}, pieces(spaced, ("the%sa%s a"):format(fixture.END, fixture.END)))
+    assert.same({}, spaced:encode "")
+  end)
+
+  support.on_cpu("cuts out added tokens by their flags", function()
+    local tokenizer = load(function(file)
+      for i, token in ipairs {
+        {content = "<l>", lstrip = true}, {content = "<r>", rstrip = true}, {content = "<r>>"},
+        {content = "ox", single_word = true}, {content = "x<l", normalized = true}, {content = "é é"},
+      } do
+        token.id, file.added_tokens[i + 1] = 300 + i, token
+      end
+    end)
+    for text, expected in pairs {
+      ["a \u{3000}<l> b"] = "a|<l>| |b", ["a <r> \nb"] = "a| |<r>|b", ["<r>><r"] = "<r>>|<|r", ["x<l>x<l"] = "x|<l>|x<l",
+      ["ox,box,ox_,ox"] = "ox|,|b|o|x|,|o|x|_|,|ox", ["é é"] = "é é",
+    } do
+      assert.equal(expected, table.concat(pieces(tokenizer, text), "|"))
+    end
+    assert.equal(#fixture.END + 1, #tokenizer:encode(fixture.END .. "<l>", {special = false}))
+    assert.equal("<l>", tokenizer:decode({fixture.END_ID, 301}, {special = false}))
+    assert.same({301, 258}, {tokenizer:id "<l>", tokenizer:id "Ġthe", tokenizer:id "a\0", tokenizer:id "none"})
+    support.fails(function() tokenizer:decode {299} end, "decode: an id must be", "got 299")
+  end)
+
+  support.on_both("decodes lists, tensors and streams, with U+FFFD for broken characters", function()
+    local tokenizer, text = load(), "\0 the é€😀\127\u{AD}" .. fixture.END
+    assert.equal(text, tokenizer:decode(tide.tensor(tokenizer:encode(text), {dtype = "i32"})))
+    local stream, given = tokenizer:stream(), {}
+    local ids = {97, 0xE2, 0x82, 0xAC, 0xE2, 0x82, 98, 0xED, 0xA0, 0xF0, 0x9F}
+    for i = 1, #ids + 1 do
+      given[i] = stream(ids[i])
+    end
+    assert.same({"a", "", "", "€", "", "", REPLACEMENT .. "b", "", REPLACEMENT:rep(2), "", "", REPLACEMENT}, given)
+    assert.equal(table.concat(given), tokenizer:decode(ids))
+    for _, bad in ipairs {"a\255", "a\226\130", "a\237\160\128", "a\192\128", "a\244\144\128\128"} do
+      support.fails(function() tokenizer:encode(bad) end, "encode: text is not UTF-8 at byte 2")
+    end
+    support.fails(function() stream(-1) end, "stream: an id must be")
+    support.fails(function() tokenizer:encode("a", {strat = false}) end, "did you mean 'start'")
+  end)
+
+  support.on_cpu("encodes long runs, and gives up on a pattern that would never end", function()
+    for _, tokenizer in ipairs {load(), load(as_llama3)} do
+      assert.equal(2 ^ 17, #tokenizer:encode((" "):rep(2 ^ 18), {start = false}))
+      assert.equal(2 ^ 17, #tokenizer:encode(("he"):rep(2 ^ 17), {start = false}))
+    end
+    local slow = load(function(file) file.pre_tokenizer = split_by [[(?:a|aa)+\d]] end)
+    support.fails(function() slow:encode(("a"):rep(80)) end, "pattern cannot split the text")
+  end)
+
+  support.on_cpu("finds its end tokens in the configs, and saves them", function()
+    assert.same({fixture.END_ID}, load().end_tokens)
+    files.replace("spec", folder .. "/config.json", '\239\187\191{"bos_token_id": 1,\r\n"eos_token_id": [5, 7]}')
+    tide.tokenizer.load(folder .. "/tokenizer.json"):save(folder .. "/a/b")
+    local saved = tide.tokenizer.load(folder .. "/a/b/")
+    assert.same({1, {5, 7}, {258}}, {saved.start_token, saved.end_tokens, saved:encode " the"})
+    files.replace("spec", folder .. "/generation_config.json", '{"eos_token_id": 9}')
+    assert.same({9}, load().end_tokens)
+  end)
+
+  support.on_cpu("refuses by name what it cannot follow", function()
+    for message, change in pairs {
+      ["normalizer is 'NFC'"] = function(file) file.normalizer = {type = "NFC"} end,
+      ["truncation is"] = function(file) file.truncation = {max_length = 5} end,
+      ["model is 'Unigram'"] = function(file) file.model = {type = "Unigram", vocab = {{"a", 0}}} end,
+      ["model.byte_fallback is"] = function(file) file.model.byte_fallback = true end,
+      ["model.dropout is 0.1"] = function(file) file.model.dropout = 0.1 end,
+      ["model.unk_token"] = function(file) file.model.unk_token, file.model.vocab.z = "a", nil end,
+      ["pre_tokenizer is 'Metaspace'"] = function(file) file.pre_tokenizer.type = "Metaspace" end,
+      ["no ByteLevel step"] = function(file) file.pre_tokenizer = {type = "Digits"} end,
+      ["uses '\\h'"] = function(file) file.pre_tokenizer = split_by [[\h+]] end,
+      ["uses '3}+'"] = function(file) file.pre_tokenizer = split_by [[\d{1,3}+]] end,
+      ["missing closing"] = function(file) file.pre_tokenizer = split_by "(a" end,
+      ["decoder is missing"] = function(file) file.decoder = json.null end,
+      ["post_processor is 'RobertaProcessing'"] = function(file) file.post_processor = {type = "RobertaProcessing"} end,
+      ["both have the id 97"] = function(file) file.model.vocab.aa = 97 end,
+      ["the id of 'aa'"] = function(file) file.model.vocab.aa = 2 ^ 40 end,
+      ["merge 1 needs 'ab'"] = function(file) file.model.merges[1] = "a b" end,
+      ["merge 2 is not a pair"] = function(file) file.model.merges[2] = {"a"} end,
+      ["another id"] = function(file) file.added_tokens[1].content = "a" end,
+    } do
+      support.fails(function() load(change) end, "tokenizer.load: cannot read " .. folder .. "/tokenizer.json", message)
+    end
+    support.fails(function() tide.tokenizer.load(support.temporary_file '{"model": {') end, "it is not JSON")
+    support.fails(function() tide.tokenizer.load "spec" end, "spec/tokenizer.json", "No such file")
+  end)
+
+  support.on_cpu("loads or refuses a file with any value anywhere", function()
+    local junk = {-1, 0.5, 97, 2 ^ 31, "", "a", "a b", "é ", true, json.null, {}, json.array {}, {"a", "b"}, {{}}}
+    local file, places, loaded = fixture.description(), {}, 0
+    as_llama3(file)
+    local function collect(holder)
+      for key, value in pairs(holder) do
+        if holder ~= file.model.vocab or key == "t" then
+          places[#places + 1] = {holder, key, value}
+        end
+        if type(value) == "table" then
+          collect(value)
+        end
+      end
+    end
+    collect(file)
+    local path = support.temporary_file()
+    for _, place in ipairs(places) do
+      for _, value in ipairs(junk) do
+        place[1][place[2]] = value
+        local output = assert(io.open(path, "wb"))
+        output:write(json.encode("spec", file))
+        output:close()
+        local ok, result = pcall(tide.tokenizer.load, path)
+        if ok then
+          loaded = loaded + 1
+          assert.matches("12", result:decode(result:encode("in the é 12<s>" .. fixture.END)))
+        else
+          assert.matches("tokenizer.load: cannot read", result, 1, true)
+        end
+      end
+      place[1][place[2]] = place[3]
+    end
+    assert.is_true(loaded > 0)
+  end)
+end)
