@@ -92,11 +92,17 @@ local function is_size_list(value)
   return ok
 end
 
+---@class tide.StoredTensor
+---@field name string
+---@field dtype tide.Dtype
+---@field shape integer[]
+---@field first integer where its bytes start, counted from the end of the header
+
 ---Checks every entry against the file's size, before any tensor is allocated.
 ---@param header table
 ---@param data_bytes integer
 ---@param refuse fun(message: string, ...: any)
----@return {name: string, dtype: tide.Dtype, shape: integer[]}[] # in the order of their bytes
+---@return tide.StoredTensor[] # in the order of their bytes
 local function read_entries(header, data_bytes, refuse)
   local entries = {}
   for _, name in ipairs(check.sorted_keys(header)) do
@@ -136,12 +142,12 @@ local function read_entries(header, data_bytes, refuse)
   return entries
 end
 
+---Reads and checks the header, and leaves the file at the first tensor's bytes.
 ---@param file file*
----@param device tide.Device
 ---@param refuse fun(message: string, ...: any)
----@return table<string, tide.Tensor>
+---@return tide.StoredTensor[] # in the order of their bytes
 ---@return table<string, string> metadata
-local function read_file(file, device, refuse)
+local function read_header(file, refuse)
   local start, reason = file:read(8)
   if reason or #(start or "") < 8 then
     refuse("%s", reason or "it is too short to be a safetensors file")
@@ -158,9 +164,19 @@ local function read_file(file, device, refuse)
   if not json.is_object(header) then
     refuse("its header is not a JSON object%s", problem and " (" .. problem .. ")" or "")
   end
-  local metadata, tensors = json.is_object(header[METADATA]) and header[METADATA] or {}, {}
+  local metadata = json.is_object(header[METADATA]) and header[METADATA] or {}
   header[METADATA] = nil
-  for _, entry in ipairs(read_entries(header, size - 8 - length, refuse)) do
+  return read_entries(header, size - 8 - length, refuse), metadata
+end
+
+---@param file file*
+---@param device tide.Device
+---@param refuse fun(message: string, ...: any)
+---@return table<string, tide.Tensor>
+---@return table<string, string> metadata
+local function read_file(file, device, refuse)
+  local tensors, entries, metadata = {}, read_header(file, refuse)
+  for _, entry in ipairs(entries) do
     local tensor = native.kernels.empty(entry.shape, entry.dtype, "cpu")
     local ok, failure = native.read_tensor(file, tensor)
     tensors[entry.name] = ok and tensor:to(device) or refuse("%s", failure)
@@ -187,4 +203,4 @@ function functions.load(path, options)
   return tensors
 end
 
-return {functions = functions}
+return {functions = functions, read_header = read_header}

@@ -1,3 +1,4 @@
+local reference = require "spec.reference.models"
 local support = require "spec.support"
 local tide = require "tide"
 
@@ -42,6 +43,29 @@ end
 
 for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
   describe(name, function()
+    on_both("agrees with its definition, in values and in the slope along each parameter", function(device)
+      local model = new_model(name):to(device == "cpu" and "f64" or "f32")
+      local ids, mix, weights = tide.randint(0, VOCAB, {7}), tide.randn {7, VOCAB}, {}
+      for key, tensor in pairs(model:state()) do
+        weights[key] = tensor:totable()
+      end
+      local function expected()
+        return tide.tensor(reference[name](model.config, weights, ids:totable()), {dtype = "f64"})
+      end
+      local logits = model(ids:unsqueeze(1))[1]
+      near(logits, expected(), device == "cpu" and 1e-10 or TOLERANCE)
+      logits:backward(mix:to(logits:dtype()))
+      for key, parameter in model:named_parameters() do
+        local direction, sides = tide.randn(parameter:shape(), {dtype = "f64"}), {}
+        for side, step in ipairs {1e-6, -1e-6, 0} do
+          weights[key] = (parameter:detach() + direction * step):totable()
+          sides[side] = step ~= 0 and (expected() * mix):sum():item()
+        end
+        local slope, allowed = (parameter.grad * direction):sum():item(), device == "cpu" and 1e-6 or 1e-3
+        assert.near((sides[1] - sides[2]) / 2e-6, slope, allowed * (1 + parameter.grad:norm():item()), key)
+      end
+    end)
+
     on_both("gives each packed document what it gives alone, gradients included", function()
       local model, bounds = new_model(name), {0, 5, 5, 6, 18, 21, 21, 21}
       local ids, weights, alone = tide.randint(0, VOCAB, {40}), tide.randn {21, VOCAB}, {}
@@ -104,6 +128,11 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
       near(model(ids:narrow(2, 5, 2), {cache = cache}), model(ids):narrow(2, 5, 2), TOLERANCE)
     end)
 
+    on_both("refuses a packed document longer than its context", function()
+      local model, ids = new_model(name, {context = 4}), tide.randint(0, VOCAB, {9})
+      fails(function() model(ids, {offsets = i32 {0, 4, 9}}) end, "5 tokens, more than the context of 4")
+    end)
+
     on_both("learns packed documents in a captured step", function(device)
       local model = new_model(name):to(device == "cuda" and "bf16" or "f32")
       local optimizer = tide.optim.AdamW(model:parameters(), {lr = 0.02})
@@ -150,3 +179,46 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
     end)
   end)
 end
+
+describe("packed_positions", function()
+  on_both("counts from the start of each sequence, and gives 0 after the last", function()
+    for _ = 1, 20 do
+      local bounds, expected = {0}, {}
+      for sequence = 1, math.random(0, 9) do
+        for position = 0, support.pick {0, 0, 1, 7, 300} - 1 do
+          expected[#expected + 1] = position
+        end
+        bounds[sequence + 1] = #expected
+      end
+      for _ = 1, math.random(0, 2) do
+        expected[#expected + 1] = 0
+      end
+      local offsets = i32(bounds):unsqueeze(2):expand(-1, 2):contiguous():select(2, 1)
+      assert.same(expected, tide.packed_positions(offsets, #expected, {context = 300}):totable())
+    end
+    fails(function() tide.packed_positions(tide.arange(3), 2) end, "packed_positions: offsets", "i32")
+    fails(function() tide.packed_positions(i32 {}, 2) end, "[sequences+1]")
+    fails(function() tide.packed_positions(i32 {0}, -1) end, "total")
+  end)
+end)
+
+describe("a rotary Attention", function()
+  on_both("keeps its frequencies exact and out of its state", function()
+    local layer = tide.nn.Rotary(8, {base = 100, scaling = {kind = "linear", factor = 4}})
+    local x = tide.randn {1, 1, 2, 8}
+    near(layer(x, {start = 400000}), x:rotary {base = 100, start = 100000}, 1e-6)
+    near(layer:to("bf16")(x, {start = 400000}), x:rotary {base = 100, start = 100000}, 1e-6)
+    assert.same({}, layer:state())
+  end)
+
+  on_cpu("refuses a scaling that it does not have", function()
+    local function make(rotary, width)
+      return function() tide.nn.Attention {width = width or 8, heads = 2, rotary = rotary} end
+    end
+    fails(make {scaling = {kind = "yarn"}}, "scaling.kind", "linear, llama3")
+    fails(make {scaling = {kind = "llama3", factor = 2}}, "scaling.original_context")
+    fails(make {scaling = {kind = "linear", factor = 2, low_turns = 1}}, "low_turns")
+    fails(make {base = 0}, "base")
+    fails(make({}, 6), "even")
+  end)
+end)

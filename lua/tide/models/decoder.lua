@@ -66,6 +66,11 @@ function Decoder:configure(config, types, defaults)
       check.integer(name, key, copy[key], 1)
     end
   end
+  check.integer(name, "start_token", copy.start_token or 0, 0)
+  check.list(name, "end_tokens", copy.end_tokens or {})
+  for _, id in ipairs(copy.end_tokens or {}) do
+    check.integer(name, "each of end_tokens", id, 0)
+  end
   self.config = copy
   return copy
 end
@@ -103,16 +108,6 @@ function Decoder:new_cache(options)
   return new_cache(self, {batch = batch, capacity = capacity, dtype = weight:dtype(), device = weight:device()})
 end
 
----@param offsets tide.Tensor
----@param total integer
----@return tide.Tensor
-local function packed_positions(offsets, total)
-  local like = {dtype = "i32", device = offsets:device()}
-  local ends, rows = offsets:slice(1, 2), tide.arange(total, like)
-  local starts = tide.zeros({total + 1}, like):index_put(1, ends, ends - offsets:slice(1, 1, -2), {add = true})
-  return (rows - starts:cumsum():narrow(1, 1, total)) * rows:lt(offsets[-1])
-end
-
 ---Checks the arguments of a call.
 ---@param ids tide.Tensor
 ---@param options? tide.DecoderOptions
@@ -124,7 +119,7 @@ function Decoder:layout(ids, options)
   if offsets then
     check.that(not (cache or lengths or options.last_only), name, "offsets", "given with no other option", offsets)
     check.that(tide.is_tensor(ids) and ids:rank() == 1, name, "ids", "[total] when there are offsets", ids)
-    return {offsets = offsets, positions = packed_positions(offsets, #ids)}
+    return {offsets = offsets, positions = tide.packed_positions(offsets, #ids, {context = context})}
   end
   local fits = tide.is_tensor(ids) and ids:rank() == 2 and ids:size(2) <= (context or math.huge)
   check.that(fits, name, "ids", "[batch,length]" .. (context and " with a length of at most " .. context or ""), ids)

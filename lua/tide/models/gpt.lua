@@ -28,7 +28,8 @@ function Block:init(config, input_dropout)
   self.dropout, self.input_dropout = config.dropout, input_dropout
   self.attention_norm, self.mlp_norm = nn.LayerNorm(width, norm), nn.LayerNorm(width, norm)
   self.attention = nn.Attention {
-    width = width, heads = config.heads, causal = true, dropout = config.attention_dropout or config.dropout, bias = bias,
+    width = width, heads = config.heads, causal = true, bias = bias,
+    dropout = config.attention_dropout or config.dropout,
   }
   self.mlp = nn.MLP {width = width, hidden = config.hidden, activation = config.activation, bias = bias}
 end

@@ -23,7 +23,7 @@ local attention_options = check.options {
 
 ---@class tide.AttentionLayerOptions: tide.AttentionOptions
 ---@field cache? tide.KVCache from `new_cache`. x is appended to it, or with `q_lengths` that many rows of each entry
----@field positions? tide.Tensor as for tide.rotary; packed input to a layer with `rotary` needs them
+---@field positions? tide.Tensor as for tide.rotary; by default they follow the cache, or restart at each offset
 
 ---Self-attention, with one projection for q, k and v, and one for the output.
 local Attention = module.new_class("Attention")
@@ -42,7 +42,8 @@ function Attention:init(options)
   self.causal, self.window = options.causal, options.window
   self.rotary = options.rotary and nn.Rotary(self.head_size, options.rotary)
   self.dropout = check.number("Attention", "dropout", options.dropout or 0, 0, 1)
-  self.qkv = nn.Linear(width, (self.heads + 2 * self.kv_heads) * self.head_size, {bias = options.bias, std = options.std})
+  local projected = (self.heads + 2 * self.kv_heads) * self.head_size
+  self.qkv = nn.Linear(width, projected, {bias = options.bias, std = options.std})
   self.out = nn.Linear(self.heads * self.head_size, width, {bias = options.bias, std = options.out_std or options.std})
 end
 
@@ -87,6 +88,9 @@ function Attention:forward(x, options)
   local cache, positions = merged.cache, merged.positions
   merged.cache, merged.positions = nil, nil
   check.that(cache == nil or type(cache) == "table" and cache.attend, "Attention", "cache", "a KVCache", cache)
+  if self.rotary and merged.offsets and not positions then
+    positions = tide.packed_positions(merged.offsets, #x)
+  end
   local q, k, v = self:project(x, positions, cache and not positions and cache.lengths or nil)
   local results
   if cache then

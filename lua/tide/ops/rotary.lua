@@ -7,6 +7,8 @@ local kernels = native.kernels
 
 ---@class tide.Ops
 local ops = {}
+---@class tide.Functions
+local functions = {}
 
 ---@class tide.RotaryOptions
 ---@field interleaved? boolean pair neighbouring columns; by default column i pairs with column i + R/2
@@ -41,4 +43,16 @@ function ops.rotary(x, options)
   return y
 end
 
-return {ops = ops}
+---Each packed token's place in its own sequence, from 0, and 0 past the last offset. Nothing is read back.
+---
+---Example:
+---    print(tide.packed_positions(tide.tensor({0, 3, 5}, {dtype = "i32"}), 6)) -- 0 1 2 0 1 0
+---@param offsets tide.Tensor i32 [sequences+1]
+---@param total integer the number of tokens
+---@param options? {context: integer?} a sequence longer than `context` is an error
+---@return tide.Tensor # i32 [total]
+function functions.packed_positions(offsets, total, options)
+  return (kernels.packed_positions(offsets, total, options))
+end
+
+return {ops = ops, functions = functions}

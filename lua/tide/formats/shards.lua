@@ -1,0 +1,119 @@
+-- The safetensors files of a model's folder: one, or several that an index lists.
+local check = require "tide.check"
+local dtypes = require "tide.dtypes"
+local files = require "tide.files"
+local json = require "tide.json"
+local native = require "tide.native"
+local safetensors = require "tide.safetensors"
+
+local shards = {}
+
+local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+local CHUNK_BYTES = 2 ^ 24
+
+---@class tide.ShardEntry: tide.StoredTensor
+---@field path string
+---@field data_start integer where the file's header ends
+
+---@param path string
+---@return boolean
+function shards.exists(path)
+  local file = io.open(path, "rb")
+  return file ~= nil and file:close() == true
+end
+
+---@param name any
+---@return boolean
+local function is_shard_name(name)
+  return type(name) == "string" and name:find("^[^/\\%z]+%.safetensors$") ~= nil
+end
+
+---@param folder string
+---@return table<string, string> # for each tensor, its file
+local function read_index(folder)
+  local path = folder .. "/" .. INDEX
+  if not shards.exists(path) then
+    files.refuser("models.load", folder)("it has neither %s nor %s, and only safetensors are read", SINGLE, INDEX)
+  end
+  local places, refuse = json.read("models.load", path).weight_map, files.refuser("models.load", path)
+  if not json.is_object(places) then
+    refuse("weight_map must be an object from tensors' names to files")
+  end
+  for _, name in ipairs(check.sorted_keys(places)) do
+    if not is_shard_name(places[name]) then
+      refuse("%s is put in %s, which is not a .safetensors file in this folder", name, tostring(places[name]))
+    end
+  end
+  return places
+end
+
+---Reads and checks every header, and no tensor. As in transformers, a single file comes before an index.
+---@param folder string
+---@return table<string, tide.ShardEntry>
+function shards.list(folder)
+  local single = shards.exists(folder .. "/" .. SINGLE)
+  local places, names, entries = single and {} or read_index(folder), {[SINGLE] = single or nil}, {}
+  for _, name in pairs(places) do
+    names[name] = true
+  end
+  for _, name in ipairs(check.sorted_keys(names)) do
+    local path = folder .. "/" .. name
+    files.reading("models.load", path, function(file, refuse)
+      for _, entry in ipairs((safetensors.read_header(file, refuse))) do
+        ---@cast entry tide.ShardEntry
+        if entries[entry.name] then
+          refuse("%s is also in %s", entry.name, entries[entry.name].path)
+        end
+        entries[entry.name], entry.path, entry.data_start = entry, path, file:seek()
+      end
+    end)
+  end
+  for _, name in ipairs(check.sorted_keys(places)) do
+    if not entries[name] then
+      files.refuser("models.load", folder .. "/" .. places[name])("%s is missing, though the index lists it", name)
+    end
+  end
+  return entries
+end
+
+---Reads a tensor a few rows at a time, so that little memory is needed beside the target's.
+---@param entry tide.ShardEntry
+---@param target tide.Tensor of the entry's shape
+---@param use fun(place: tide.Tensor, values: tide.Tensor) gets some rows of the target, and theirs on its device
+function shards.read(entry, target, use)
+  local step = math.ceil(CHUNK_BYTES / (target:numel() / #target * dtypes.bytes[entry.dtype]))
+  files.reading("models.load", entry.path, function(file, refuse)
+    file:seek("set", entry.data_start + entry.first)
+    for _, place in ipairs(target:split(step)) do
+      local chunk = native.kernels.empty(place:shape(), entry.dtype, "cpu")
+      local ok, failure = native.read_tensor(file, chunk)
+      local values = ok and chunk:to(target:device()) or refuse("%s", failure)
+      use(place, values)
+      native.release(values ~= chunk and values)
+      native.release(chunk)
+    end
+  end)
+end
+
+---Writes one file, then removes an earlier index and the shards that it lists.
+---@param folder string
+---@param tensors table<string, tide.Tensor>
+function shards.write(folder, tensors)
+  safetensors.functions.save(folder .. "/" .. SINGLE, tensors, {metadata = {format = "pt"}})
+  local path = folder .. "/" .. INDEX
+  if not shards.exists(path) then
+    return
+  end
+  local ok, index = pcall(json.read, "models.save", path) -- a damaged index goes too
+  local removed, reason = os.remove(path)
+  if not removed then
+    check.fail("models.save: cannot remove %s", reason)
+  end
+  for _, name in pairs(ok and json.is_object(index.weight_map) and index.weight_map or {}) do
+    if is_shard_name(name) and name ~= SINGLE then
+      os.remove(folder .. "/" .. name)
+    end
+  end
+end
+
+return shards

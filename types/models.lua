@@ -1,0 +1,4 @@
+---@meta
+
+---@class tide.Kernels
+---@field packed_positions fun(offsets: tide.Tensor, total: integer, options: table?): tide.Tensor
