@@ -15,7 +15,7 @@ patterns = {
   'binding': 'runtime/binding/*.c runtime/text/*.c',
   'program': 'runtime/program/*.c',
   'tide_kernel_sources': 'runtime/fault.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
-  'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua',
+  'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua',
 }
 found = {}
 foreach group, pattern : patterns

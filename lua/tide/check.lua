@@ -16,6 +16,24 @@ function check.explained(problem)
   return (left == "userdata" or right == "userdata") and text .. "; " .. check.HOW_TO_COMPARE or text
 end
 
+---A handler for xpcall.
+---@param problem any
+---@return string # explained, and followed by those of the user's frames that it does not name
+function check.with_callers(problem)
+  local text = check.explained(problem)
+  local lines, seen = {text}, {}
+  for level = 2, 100 do
+    local frame = debug.getinfo(level, "Sl")
+    if frame and frame.currentline > 0 and not frame.source:find("lua/tide/") then
+      local place = frame.short_src .. ":" .. frame.currentline
+      local named = text:find(place .. ":", 1, true) or text == "interrupted" and not next(seen)
+      lines[#lines + 1] = not (named or seen[place]) and place or nil
+      seen[place] = true
+    end
+  end
+  return table.concat(lines, "\n  called from ")
+end
+
 ---Raises an error that points at the user's line.
 ---@param message string a format, which starts with the function's name and a colon
 ---@param ... any

@@ -10,8 +10,10 @@ local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = tru
 local function make_parser()
   local about = "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt."
   local parser = argparse("tide", about)
-  parser:argument("script", "A file to run, followed by its own arguments."):args("?")
+  parser:argument("script", "A file to run, followed by its own arguments; or `doctor`, to check this machine.")
+    :args("?")
   parser:option("-e", "Runs this code first, with `tide` loaded."):argname("<code>"):count("*")
+  parser:flag("-i", "Opens the prompt afterwards, with the script's variables, even if it fails.")
   parser:option("--device", "Where new tensors go. Default: $TIDE_DEVICE, or the GPU if there is one.")
     :choices {"cpu", "cuda"}
   parser:option("--compile-for", "Fills the kernel cache for a card, such as sm_90a, without running on one.")
@@ -37,19 +39,6 @@ local function strict_globals()
   })
 end
 
----@param problem any
----@return string # with the user's own frames, if the error is not at the top of the script
-local function with_callers(problem)
-  local lines = {}
-  for level = 2, 100 do
-    local frame = debug.getinfo(level, "Sl")
-    if frame and frame.currentline > 0 and not frame.source:find("lua/tide/") then
-      lines[#lines + 1] = ("\n  called from %s:%d"):format(frame.short_src, frame.currentline)
-    end
-  end
-  return check.explained(problem) .. table.concat(lines, "", 2)
-end
-
 ---@param options table
 ---@param script_arguments string[]
 ---@return boolean ok
@@ -73,17 +62,25 @@ local function run(options, script_arguments)
     chunk(unpack(script_arguments))
   end
   terminal.catch_interrupts()
+  if options.i or not options.script and #options.e == 0 then
+    return require("tide.repl")(environment, options.e, options.script, script_arguments)
+  end
   for _, code in ipairs(options.e) do
     environment.tide = require "tide"
     run_chunk(load(code, "=(command line)", "t", environment))
   end
   if options.script then
     run_chunk(loadfile(options.script, "t", environment))
-  elseif #options.e == 0 then
-    return require("tide.repl")(environment)
   end
   native.synchronize() -- a kernel may yet have an error to report
   return true
+end
+
+---@param path string
+---@return boolean
+local function is_file(path)
+  local file = io.open(path)
+  return file ~= nil and select(2, file:read(0)) == nil and file:close() == true -- a folder opens, but cannot be read
 end
 
 ---@param words string[] the command line, with the program at 0
@@ -98,12 +95,15 @@ return function(words)
     print("tide " .. native.version)
     return 0
   end
+  if options.script == "doctor" and not is_file("doctor") then
+    return require("tide.doctor")()
+  end
   _G.arg = {} -- as in stock Lua: the script at 0, and what came before it below
   for i = 0, #words do
     _G.arg[i - script_at] = words[i]
   end
   package.loaded.argparse = nil -- it reads `arg` when it is loaded, and a script may want it too
-  local ok, result = xpcall(run, with_callers, options, _G.arg)
+  local ok, result = xpcall(run, check.with_callers, options, _G.arg)
   if ok then
     return result and 0 or 1
   end

@@ -25,10 +25,21 @@ static void push_module_name(lua_State *lua, const char *path) {
   lua_pop(lua, 1);
 }
 
+// The module tide.sources: the text of each built-in file by its path, which is where help comes from.
+static int open_sources(lua_State *lua) {
+  lua_newtable(lua);
+  for (const tide_embedded *file = tide_lua_sources; file->path; file++) {
+    lua_pushstring(lua, file->text);
+    lua_setfield(lua, -2, file->path);
+  }
+  return 1;
+}
+
 static void preload_modules(lua_State *lua) {
   lua_getglobal(lua, "package");
   lua_getfield(lua, -1, "preload");
   for (const tide_embedded *file = tide_lua_sources; file->path; file++) {
+    if (strncmp(file->path, "lua/", strlen("lua/")) != 0) continue;
     push_module_name(lua, file->path);
     lua_pushlightuserdata(lua, (void *)file);
     lua_pushcclosure(lua, run_embedded, 1);
@@ -36,7 +47,7 @@ static void preload_modules(lua_State *lua) {
   }
   luaL_register(
       lua, NULL,
-      (const luaL_Reg[]){{"tide.native", luaopen_tide_native}, {"tide.terminal", luaopen_tide_terminal}, {0}});
+      (const luaL_Reg[]){{"tide.native", luaopen_tide_native}, {"tide.terminal", luaopen_tide_terminal}, {"tide.sources", open_sources}, {0}});
   lua_pop(lua, 2);
 }
 

@@ -1,0 +1,180 @@
+-- Finds the doc comments that describe a value, and merges them into one entry.
+local annotations = require "tide.help.annotations"
+local check = require "tide.check"
+local files = require "tide.files"
+local members = require "tide.help.members"
+local tide = require "tide"
+
+---@class tide.Entry
+---@field name string
+---@field path? string the file that it comes from
+---@field text string
+---@field example string
+---@field params tide.Annotation[]
+---@field returns tide.Annotation[]
+---@field options tide.Annotation[]
+
+local describe = {}
+
+local TOP_LEVEL = {"^ops%.", "^functions%.", "^function native%.", "^function Tensor:"}
+local PUBLIC_CLASSES = {"tide", "tide.Ops", "tide.Functions"}
+
+---@param value any
+---@return boolean
+function describe.is_namespace(value)
+  return type(value) == "table" and not members.module_kind(value) and rawget(value, "__index") == nil
+end
+
+---Visits every public function and class. The raw kernels are left out.
+---@param visit fun(name: string, value: any): any ends the walk by giving a result
+---@param loaded_only? boolean
+---@return any
+function describe.walk(visit, loaded_only)
+  local seen = {[tide.kernels] = true}
+  ---@param holder table
+  ---@param prefix string
+  ---@return any
+  local function walk(holder, prefix)
+    seen[holder] = true
+    for _, key in ipairs(check.sorted_keys(members.names(holder))) do
+      local value = (loaded_only and rawget or members.get)(holder, key)
+      local is_new = not (prefix == "Tensor:" and rawget(tide, key) == value)
+      local result = is_new and members.is_callable(value) and visit(prefix .. key, value)
+        or describe.is_namespace(value) and not seen[value] and walk(value, prefix .. key .. ".")
+      if result then
+        return result
+      end
+    end
+  end
+  return walk(tide, "tide.") or walk(members.tensor_methods, "Tensor:")
+end
+
+---@param type? string
+---@return tide.Comment? # the parameters and results that a function's type states
+local function signature(type)
+  local inside, results = (annotations.aliases[type] or type or ""):match("^fun(%b()):?%s*(.*)")
+  return inside and {params = annotations.list(inside:sub(2, -2)), returns = annotations.list(results)}
+end
+
+---@param type string
+---@param list tide.Annotation[] gains the fields, if the type is a table of options
+local function add_options(type, list)
+  type = annotations.aliases[type] or type
+  local fields = annotations.list(type:match("^%b{}") and type:match("^{(.*)}%??$") or "")
+  for name in (fields[1] and "" or type:gsub("%b()", ""):gsub("%b<>", ""):gsub("[%w_.]+%[%]", "")):gmatch("[%w_.]+") do
+    local class = annotations.classes[name]
+    if class and not class.methods[1] and class.comment.code == "" then -- one that describes no variable
+      table.move(class.fields, 1, #class.fields, #fields + 1, fields)
+      for _, parent in ipairs(class.parents) do
+        add_options(parent, fields)
+      end
+    end
+  end
+  for _, field in ipairs(fields) do
+    list[#list + 1] = field.name:find("^[%a_]") and field or nil
+  end
+end
+
+---@param fn any
+---@return tide.Comment? own the comment above its definition
+---@return tide.Comment? promised for a closure, the signature that the function around it says it returns
+---@return string? path
+local function definition(fn)
+  local info = type(fn) == "function" and debug.getinfo(fn, "S")
+  local path = info and info.source:match("^@(.*)")
+  if not (info and path) then
+    return nil
+  elseif path:find("tide/check%.lua$") and members.upvalue(fn, "method") then
+    return definition(members.upvalue(fn, "method"))
+  elseif not annotations.files[path] then
+    local readable, source = pcall(files.read_text, "help", path)
+    annotations.read(path, readable and source or "")
+  end
+  local comments = annotations.files[path]
+  for line = info.linedefined - 1, 1, -1 do
+    if comments[line] and comments[line].code:find("^[%l ]*function") then
+      return comments[info.linedefined], signature((comments[line].returns[1] or {}).type), path
+    end
+  end
+  return comments[info.linedefined], nil, path
+end
+
+---@param name string such as tide.nn.Linear
+---@param path? string where its code is
+---@return tide.Comment? # above the assignment that gives it this name
+local function assignment(name, path)
+  local owner, key = name:match("([%w_]*)[.:]?([%w_]*)$")
+  local patterns = (owner == "tide" or owner == "Tensor") and TOP_LEVEL or {"^" .. owner .. "%."}
+  for _, comment in ipairs(annotations.named[key] or {}) do
+    local matches = comment.path == path and comment.code:find("^local " .. key .. " =")
+    for _, pattern in ipairs(patterns) do
+      matches = matches or comment.code:find(pattern)
+    end
+    if matches then
+      return comment
+    end
+  end
+end
+
+---@param name string
+---@return tide.Comment? # from a `@field` of its namespace, which is how a function made in a loop is described
+local function declaration(name)
+  local owner, key = name:match("^(.*)[.:](.*)")
+  for _, class in ipairs(owner == "tide" and PUBLIC_CLASSES or {owner}) do
+    for _, field in ipairs((annotations.classes[class] or {}).fields or {}) do
+      if field.name == key and field.note ~= "" then
+        return {text = {(field.note:gsub("^%l", string.upper):gsub("[^.]$", "%0."))}, type = field.type}
+      end
+    end
+  end
+end
+
+---@param name string
+---@param path? string
+---@param ... tide.Comment? the first to state a signature gives it
+---@return tide.Entry
+function describe.merged(name, path, ...)
+  local entry, texts, seen = {name = name, path = path, example = "", options = {}}, {}, {}
+  for i = 1, select("#", ...) do
+    local comment = select(i, ...)
+    if comment and not seen[comment] then
+      seen[comment], entry.path = true, entry.path or comment.path
+      texts[#texts + 1] = (comment.text or {})[1] and table.concat(comment.text, "\n")
+      entry.example = entry.example ~= "" and entry.example or table.concat(comment.example or {}, "\n")
+      local typed = comment.params and (comment.params[1] or comment.returns[1]) and comment or signature(comment.type)
+      if typed and not entry.params then
+        entry.params, entry.returns = typed.params, typed.returns
+      end
+    end
+  end
+  entry.text, entry.params, entry.returns = table.concat(texts, "\n"), entry.params or {}, entry.returns or {}
+  for _, param in ipairs(entry.params) do
+    add_options(param.type, entry.options)
+  end
+  return entry
+end
+
+---@param value any a function, a class, a module or another table that can be called
+---@param name? string by default its public one
+---@return tide.Entry
+function describe.value(value, name)
+  local kind = members.module_kind(value)
+  local fn = kind and members.get(value, kind == "class" and "init" or "forward")
+    or members.metamethod(value, "__call") or value
+  local own, promised, path = definition(fn)
+  name = name or describe.walk(function(public, found)
+    return rawequal(found, value) and public
+  end, true) or kind and members.get(value, "class_name") .. (kind == "module" and ":forward" or "")
+  if not name then
+    return describe.merged(own and own.code:match("function ([%w_.:]+)") or "function", path, own, promised)
+  end
+  local class = type(value) == "table" and annotations.classes[name]
+  local entry = describe.merged(name, path, assignment(name, path), declaration(name), own,
+    class and class.comment or nil, not kind and promised or nil)
+  if type(value) == "table" and entry.params[1] and (entry.params[1].name == "_" or entry.params[1].name == "self") then
+    entry.params = {unpack(entry.params, 2)}
+  end
+  return entry
+end
+
+return describe

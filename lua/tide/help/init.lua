@@ -1,0 +1,55 @@
+-- Help, from the doc comments that the reference is made of.
+local check = require "tide.check"
+local describe = require "tide.help.describe"
+local members = require "tide.help.members"
+local native = require "tide.native"
+local render = require "tide.help.render"
+local tide = require "tide"
+
+local WIDTH = 100
+
+---@param name string such as "tide.nn.Linear", "nn.Linear", "Linear" or "Tensor:shape"
+---@return any
+local function find(name)
+  local value, keys = tide, name:gsub("^tide%f[.%z]", "")
+  for key in keys:gmatch("[^.:]+") do
+    value = members.get(value, key)
+  end
+  local known = {}
+  return value or describe.walk(function(public, found)
+    known[#known + 1] = name:find("[.:]") and public or public:match("[%w_]+$")
+    return known[#known] == name and found
+  end) or native.raise_unknown("help", "name", name, known)
+end
+
+---@param value any
+---@return string # the names in it, as a paragraph
+local function contents(value)
+  local lines = {""}
+  for _, name in ipairs(check.sorted_keys(members.names(value))) do
+    lines[#lines + 1] = #lines[#lines] + #name > WIDTH and "" or nil
+    lines[#lines] = lines[#lines] .. "  " .. name
+  end
+  return "Names:\n" .. table.concat(lines, "\n")
+end
+
+---Prints what a function or class does, with its arguments, options and example; or the names in a table or a tensor.
+---At the prompt, `?name` does the same. Your own functions show the `---` comments above them.
+---
+---Example:
+---    tide.help(tide.softmax)
+---    tide.help "nn.Linear"
+---@param subject? any the thing itself, or its name in the library; by default the library
+local function help(subject)
+  local value = type(subject) == "string" and find(subject) or subject == nil and tide or subject
+  local parts = {members.is_callable(value) and render.plain(describe.value(value)) or nil}
+  if members.module_kind(value) == "class" then
+    parts[2] = render.plain(describe.value(value.forward, value.class_name .. ":forward"))
+  elseif next(members.names(value)) then
+    parts[#parts + 1] = contents(value)
+  end
+  check.that(parts[1], "help", "subject", "a function, a table or a name", value)
+  print(table.concat(parts, "\n\n"))
+end
+
+return help

@@ -1,0 +1,52 @@
+-- An entry for everything public, by topic: what a walk of the library finds, and the methods of what that returns.
+local annotations = require "tide.help.annotations"
+local check = require "tide.check"
+local describe = require "tide.help.describe"
+local members = require "tide.help.members"
+
+---@param entry tide.Entry
+---@param value any
+---@return string # its namespace, or else the name of its file
+local function topic_of(entry, value)
+  local namespace = entry.name:match("^(tide%.[%w_]+)%.") or type(value) == "table" and entry.name
+  local file = (entry.path or "native.lua"):gsub("/init%.lua$", ".lua"):gsub("/api%.lua$", ".lua")
+  return namespace or (file:match("([%w_]+)%.lua$"):gsub("_", " "):gsub("^native$", "runtime"):gsub("^%l", string.upper))
+end
+
+---@return {title: string, entries: tide.Entry[]}[]
+return function()
+  local topics, listed = {}, {["tide.Tensor"] = true}
+  ---@param title string
+  ---@param entry tide.Entry
+  local function add(title, entry)
+    topics[title] = topics[title] or {}
+    table.insert(topics[title], entry)
+    for _, result in ipairs(entry.returns) do
+      local name = result.type:match("^[%w_.]*")
+      if annotations.classes[name] and not listed[name] then
+        listed[name] = true
+        for _, method in ipairs(annotations.classes[name].methods) do
+          add(title, describe.merged(name:match("[%w_]+$") .. ":" .. method.name, nil, method.comment))
+        end
+      end
+    end
+  end
+  describe.walk(function(name, value)
+    local entry = describe.value(value, name)
+    local title = topic_of(entry, value)
+    add(title, entry)
+    local is_class = type(value) == "table" and not describe.is_namespace(value)
+    for _, key in ipairs(is_class and not listed[name] and check.sorted_keys(value) or {}) do
+      if type(value[key]) == "function" and key ~= "init" and members.names(value)[key] then
+        local method = describe.value(value[key], name:match("[%w_]+$") .. ":" .. key)
+        method.text = method.text == "" and key == "forward" and "What calling the module does." or method.text
+        add(title, method)
+      end
+    end
+  end)
+  local list = {}
+  for i, title in ipairs(check.sorted_keys(topics)) do
+    list[i] = {title = title, entries = topics[title]}
+  end
+  return list
+end

@@ -1,0 +1,7 @@
+---@meta tide.sources
+-- What runtime/program/main.c gives the tide program: the text of each built-in Lua file, by its path.
+
+---@type table<string, string>
+local sources = {}
+
+return sources
