@@ -20,28 +20,36 @@
 ---@operator concat(any): string
 local Tensor = {}
 
+---The size of each dimension.
 ---@return integer[] # a new list on each call
 function Tensor:shape() end
 
+---The size of one dimension, counted from 1, or from -1 at the end.
 ---@param dim integer
 ---@return integer
 function Tensor:size(dim) end
 
+---The number of dimensions.
 ---@return integer
 function Tensor:rank() end
 
+---The number of elements.
 ---@return integer
 function Tensor:numel() end
 
+---The step in memory along each dimension.
 ---@return integer[] # in elements
 function Tensor:strides() end
 
+---The type of the elements.
 ---@return tide.Dtype
 function Tensor:dtype() end
 
+---Where the elements are.
 ---@return tide.Device
 function Tensor:device() end
 
+---Whether the elements lie in order, with no gaps.
 ---@return boolean
 function Tensor:is_contiguous() end
 

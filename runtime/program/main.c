@@ -45,9 +45,11 @@ static void preload_modules(lua_State *lua) {
     lua_pushcclosure(lua, run_embedded, 1);
     lua_rawset(lua, -3);
   }
-  luaL_register(
-      lua, NULL,
-      (const luaL_Reg[]){{"tide.native", luaopen_tide_native}, {"tide.terminal", luaopen_tide_terminal}, {"tide.sources", open_sources}, {0}});
+  luaL_register(lua, NULL,
+                (const luaL_Reg[]){{"tide.native", luaopen_tide_native},
+                                   {"tide.terminal", luaopen_tide_terminal},
+                                   {"tide.sources", open_sources},
+                                   {0}});
   lua_pop(lua, 2);
 }
 

@@ -72,7 +72,7 @@ describe("the prompt on a terminal", function()
       ["?tide.cross_e"] = "ntropy", ["%ti"] = "me ",
     } do
       terminal:send(typed .. "\t")
-      terminal:expect((typed .. rest):gsub("%p", "%%%0"):gsub(" $", ""))
+      terminal:expect(typed:gsub("%p", "%%%0") .. ".-" .. rest)
       terminal:send("\3")
       terminal:prompt()
     end

@@ -123,7 +123,7 @@ local function declaration(name)
   for _, class in ipairs(owner == "tide" and PUBLIC_CLASSES or {owner}) do
     for _, field in ipairs((annotations.classes[class] or {}).fields or {}) do
       if field.name == key and field.note ~= "" then
-        return {text = {(field.note:gsub("^%l", string.upper):gsub("[^.]$", "%0."))}, type = field.type}
+        return {text = {field.note}, type = field.type}
       end
     end
   end

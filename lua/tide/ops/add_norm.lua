@@ -87,6 +87,10 @@ local function add_norm_backward(node, grad, grad_sum)
 end
 
 ---sum = dropout(x * row_scale * column_scale) + residual, and y = norm(sum) * weight + bias, over the last dimension.
+---
+---Example:
+---    local x, residual = tide.randn {2, 8}, tide.randn {2, 8}
+---    local y, sum = tide.add_norm(x, tide.ones {8}, {kind = "rms", residual = residual, return_sum = true})
 ---@param x tide.Tensor [...,width]
 ---@param weight? tide.Tensor [width], of any floating-point dtype
 ---@param options? tide.AddNormOptions

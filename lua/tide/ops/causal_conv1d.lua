@@ -46,6 +46,9 @@ local function causal_conv1d_backward(node, grad, final_grad)
 end
 
 ---y[t] = activation(bias + the sum over k of weight[k] * x[t - width + k]), for each channel alone.
+---
+---Example:
+---    local y = tide.causal_conv1d(tide.randn {2, 16, 8}, tide.randn {8, 4}, {activation = "silu"})
 ---@param x tide.Tensor [B,L,C], or packed [total,C]; channel-first memory is a transposed view
 ---@param weight tide.Tensor [C,width], of any floating-point dtype
 ---@param options? tide.CausalConv1dOptions

@@ -12,9 +12,9 @@ local ops = {}
 local functions = {}
 
 ---@class tide.CreateOptions
----@field dtype? tide.Dtype
----@field device? tide.Device
----@field requires_grad? boolean
+---@field dtype? tide.Dtype f64, f32, f16, bf16, i64, i32, u8 or bool; by default f32, unless the function says otherwise
+---@field device? tide.Device "cpu" or "cuda"; by default `tide.default_device()`
+---@field requires_grad? boolean whether `backward` gives it a `.grad`; by default false
 
 local create_options = check.options {dtype = "string", device = "string", requires_grad = "boolean"}
 local to_options = check.options {dtype = "string", device = "string"}
@@ -29,6 +29,11 @@ local function finished(x, options)
   return x
 end
 
+---A tensor of the given values.
+---
+---Example:
+---    local x = tide.tensor({{1, 2}, {3, 4}}, {requires_grad = true})
+---    local ids = tide.tensor({0, 2}, {dtype = "i64"})
 ---@param values number|boolean|table nested lists; booleans give bool, and numbers f32
 ---@param options? tide.CreateOptions
 ---@return tide.Tensor
@@ -45,6 +50,7 @@ function functions.empty(shape, options)
   return finished(kernels.empty(shape, options.dtype, options.device), options)
 end
 
+---A tensor with every element equal to the value; bool for a boolean.
 ---@param shape integer|integer[]
 ---@param value number|boolean
 ---@param options? tide.CreateOptions
@@ -68,7 +74,12 @@ local function filled_with(value)
   end
 end
 
+---A tensor of zeros.
+---
+---Example:
+---    local x = tide.zeros({2, 3}, {dtype = "bf16"})
 functions.zeros = filled_with(0)
+---A tensor of ones.
 functions.ones = filled_with(1)
 
 ---A tensor with x's shape and, unless the options say otherwise, its dtype and device.
@@ -91,7 +102,9 @@ local function like_filled_with(value)
   end
 end
 
+---Zeros with x's shape and, unless the options say otherwise, its dtype and device.
 functions.zeros_like = like_filled_with(0)
+---Ones with x's shape and, unless the options say otherwise, its dtype and device.
 functions.ones_like = like_filled_with(1)
 
 ---@param count integer
@@ -107,6 +120,9 @@ local function ramp(count, start, step, dtype, options)
 end
 
 ---`arange([start,] stop [, step] [, options])`: from start (0) up to but not including stop. Whole numbers give i64.
+---
+---Example:
+---    print(tide.arange(4), tide.arange(0, 1, 0.25))
 ---@param ... number|tide.CreateOptions
 ---@return tide.Tensor
 function functions.arange(...)
@@ -121,6 +137,7 @@ function functions.arange(...)
   return (ramp(math.max(math.ceil((stop - start) / step), 0), start, step, whole and "i64" or "f32", options))
 end
 
+---Evenly spaced values from first to last.
 ---@param first number
 ---@param last number included
 ---@param count integer
@@ -196,6 +213,9 @@ local function destination(...)
 end
 
 ---Converts to a dtype, a device, or both: `x:to("bf16", "cuda")`. Gives x itself if it is that already.
+---
+---Example:
+---    local half = tide.ones {3}:to("bf16")
 ---@param x tide.Tensor
 ---@param ... string|{dtype: tide.Dtype?, device: tide.Device?}
 ---@return tide.Tensor

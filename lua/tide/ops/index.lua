@@ -49,6 +49,10 @@ local function as_index(index, like)
 end
 
 ---`result[i][j] = x[i][index[i][j]]` for dim 2, and likewise for others.
+---The index counts from 0.
+---
+---Example:
+---    print(tide.tensor {{1, 2}, {3, 4}}:gather(2, {{1}, {0}}))
 ---@param x tide.Tensor
 ---@param dim integer
 ---@param index tide.Index of the result's shape
@@ -58,6 +62,10 @@ function ops.gather(x, dim, index)
   return record_read("gather", kernels.gather(x, dim, ids), x, dim, ids, kernels.scatter)
 end
 
+---A copy of the slices along dim that the index names, counting from 0.
+---
+---Example:
+---    print(tide.eye(3):index_select(1, {2, 0}))
 ---@param x tide.Tensor
 ---@param dim integer
 ---@param index tide.Index of any shape, which takes that dimension's place
@@ -67,6 +75,10 @@ function ops.index_select(x, dim, index)
   return record_read("index_select", kernels.index_select(x, dim, ids), x, dim, ids, kernels.index_put)
 end
 
+---The row of weights for each id, counting from 0.
+---
+---Example:
+---    local rows = tide.embedding(tide.arange(3), tide.randn {10, 4})
 ---@param ids tide.Tensor of any shape
 ---@param weight tide.Tensor [rows,width]
 ---@return tide.Tensor # [...,width]
@@ -145,9 +157,10 @@ end
 
 ---Zeros what lies above a diagonal of the last two dimensions: the main one, or that many above it.
 ops.tril = triangle("tril", kernels.gt)
----Zeros what lies below it.
+---Zeros what lies below a diagonal of the last two dimensions: the main one, or that many above it.
 ops.triu = triangle("triu", kernels.lt)
 
+---1 at each id, counting from 0, and 0 elsewhere.
 ---@param ids tide.Tensor
 ---@param classes integer
 ---@return tide.Tensor # f32 [...,classes]

@@ -49,6 +49,10 @@ local function finished(sums, dtype, options)
 end
 
 ---out[t] = scale * q[t] S[t], where S[t] = exp(decay[t]) S[t-1] + k[t]^T v[t].
+---
+---Example:
+---    local q, k, v = tide.randn {1, 8, 2, 16}, tide.randn {1, 8, 2, 16}, tide.randn {1, 8, 2, 16}
+---    local out, state = tide.linear_attention(q, k, v, {decay = -tide.rand {1, 8, 2}, return_state = true})
 ---@param q tide.Tensor [B,L,G,D], or packed [total,G,D]
 ---@param k tide.Tensor of q's shape
 ---@param v tide.Tensor [B,L,H,Dv], with G dividing H

@@ -12,6 +12,23 @@ local ops = {}
 ---@alias tide.Dims integer|table|nil a dimension, a list of them, or the options in their place
 ---@alias tide.Reduction fun(x: tide.Tensor, dim: tide.Dims, options: table?): tide.Tensor, tide.Tensor?
 
+---@class tide.ReduceOptions
+---@field keepdim? boolean leaves the reduced dimensions in, with size 1; by default false
+
+---@class tide.SumOptions: tide.ReduceOptions
+---@field dtype? tide.Dtype of the result
+
+---@class tide.ExtremeOptions: tide.ReduceOptions
+---@field return_indices? boolean also return the first place of the extreme, from 0
+
+---@class tide.SpreadOptions: tide.ReduceOptions
+---@field correction? number is taken from the count; by default 1
+
+---@alias tide.Reduce fun(x: tide.Tensor, dim?: tide.Dims, options?: tide.ReduceOptions): tide.Tensor
+---@alias tide.Sum fun(x: tide.Tensor, dim?: tide.Dims, options?: tide.SumOptions): tide.Tensor
+---@alias tide.Extreme fun(x: tide.Tensor, dim?: tide.Dims, options?: tide.ExtremeOptions): tide.Tensor, tide.Tensor?
+---@alias tide.Spread fun(x: tide.Tensor, dim?: tide.Dims, options?: tide.SpreadOptions): tide.Tensor
+
 local KEEP = {keepdim = true}
 local keep_options = check.options {keepdim = "boolean"}
 local spread_options = check.options {keepdim = "boolean", correction = "number"}
@@ -103,19 +120,34 @@ local function spread_over_factors(grad, node)
   return zeros:sum(node.dims, KEEP):gt(zeros):where(0, grad * factors:prod(node.dims, KEEP) / factors)
 end
 
----Options: `keepdim`, `dtype`. Integers and booleans sum to i64.
+---The sum over dim: one dimension, a list, or by default all. Integers and booleans sum to i64.
+---
+---Example:
+---    local x = tide.ones {2, 3}
+---    print(x:sum(), x:sum(-1, {keepdim = true}))
+---@type tide.Sum
 ops.sum = reduction("sum", function(grad)
   return grad
 end)
+---The mean over dim: one dimension, a list, or by default all.
+---@type tide.Sum
 ops.mean = reduction("mean", function(grad, node)
   return kernels.div(grad, node.count)
 end)
+---The product over dim: one dimension, a list, or by default all.
+---@type tide.Sum
 ops.prod = reduction("prod", spread_over_factors, true)
----Options: `keepdim`, `return_indices`. NaN beats every number.
+---The largest value over dim: one dimension, a list, or by default all. NaN beats every number.
+---@type tide.Extreme
 ops.max = reduction("max", spread_over_extremes, true)
+---The smallest value over dim: one dimension, a list, or by default all. NaN beats every number.
+---@type tide.Extreme
 ops.min = reduction("min", spread_over_extremes, true)
----The first place of the extreme, from 0.
+---The first place of the largest value, from 0, over dim: one dimension, a list, or by default all.
+---@type tide.Reduce
 ops.argmax = reduction "argmax"
+---The first place of the smallest value, from 0, over dim: one dimension, a list, or by default all.
+---@type tide.Reduce
 ops.argmin = reduction "argmin"
 
 ---Makes a reduction from one that works in full precision and keeps its dimensions.
@@ -165,23 +197,33 @@ local function root(squares)
   return zeros:where(0, zeros:where(1, squares):sqrt())
 end
 
----Options: `keepdim`, and `correction`, which is taken from the count (by default 1).
+---The variance over dim: one dimension, a list, or by default all.
+---@type tide.Spread
 ops.var = composed("var", spread_options, variance)
+---The standard deviation over dim: one dimension, a list, or by default all.
+---@type tide.Spread
 ops.std = composed("std", spread_options, function(...)
   return root(variance(...))
 end)
----The Euclidean length.
+---The Euclidean length over dim: one dimension, a list, or by default all.
+---@type tide.Reduce
 ops.norm = composed("norm", keep_options, function(x, dims)
   return root(sum_over(x:square(), dims))
 end)
+---The logarithm of the sum of exp(x), without overflow, over dim: one dimension, a list, or by default all.
+---@type tide.Reduce
 ops.logsumexp = composed("logsumexp", keep_options, function(x, dims, count)
   local most = count > 0 and kernels.max(x, dims, KEEP) or sum_over(x:detach(), dims)
   most = most:isfinite():where(most, 0)
   return sum_over((x - most):exp(), dims):log() + most
 end)
+---Whether any value is other than 0, over dim: one dimension, a list, or by default all.
+---@type tide.Reduce
 ops.any = composed("any", keep_options, function(x, dims)
   return sum_over(x:ne(0), dims):gt(0)
 end)
+---Whether every value is other than 0, over dim: one dimension, a list, or by default all.
+---@type tide.Reduce
 ops.all = composed("all", keep_options, function(x, dims)
   return sum_over(x:eq(0), dims):eq(0)
 end)
@@ -193,6 +235,7 @@ local function cumsum_backward(node, grad)
   return kernels.cumsum(grad, node.dim, {reverse = not node.reverse})
 end
 
+---The running sum along dim.
 ---@param x tide.Tensor
 ---@param dim? integer by default -1
 ---@param options? {reverse: boolean?} `reverse` sums from the end

@@ -27,7 +27,12 @@ local function normalizer(name)
   end
 end
 
+---exp(x) divided by its sum along dim, by default the last.
+---
+---Example:
+---    print(tide.tensor {1, 2, 3}:softmax())
 ops.softmax = normalizer "softmax"
+---The logarithm of `softmax` along dim, by default the last, without overflow.
 ops.log_softmax = normalizer "log_softmax"
 
 return {ops = ops}

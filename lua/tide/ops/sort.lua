@@ -10,6 +10,7 @@ local ops = {}
 local sort_options = check.options {descending = "boolean", return_indices = "boolean"}
 local topk_options = check.options {largest = "boolean", return_indices = "boolean"}
 
+---The indices, from 0, that would sort x along dim.
 ---@param x tide.Tensor
 ---@param dim? integer|table by default -1
 ---@param options? {descending: boolean?}
@@ -34,6 +35,10 @@ local function taken(x, dim, order, options)
   return x:gather(dim, order)
 end
 
+---The values in ascending order along dim. Equal values keep their order, and NaN counts as largest.
+---
+---Example:
+---    local values, indices = tide.tensor {3, 1, 2}:sort {descending = true, return_indices = true}
 ---@param x tide.Tensor
 ---@param dim? integer|table by default -1
 ---@param options? {descending: boolean?, return_indices: boolean?}
@@ -46,6 +51,9 @@ function ops.sort(x, dim, options)
 end
 
 ---The k largest values, the largest first; or the smallest.
+---
+---Example:
+---    local values, indices = tide.tensor {3, 1, 2}:topk(2, {return_indices = true})
 ---@param x tide.Tensor
 ---@param k integer
 ---@param dim? integer|table by default -1

@@ -36,6 +36,9 @@ local function list_of(first, ...)
 end
 
 ---A view where there is one, and else a copy. One size may be -1, for whatever is left.
+---
+---Example:
+---    local x = tide.arange(6):reshape {2, -1}
 ---@param x tide.Tensor
 ---@param ... integer[]|integer the shape
 ---@return tide.Tensor
@@ -47,6 +50,7 @@ function ops.reshape(x, ...)
   return tracks(x) and undone_by(y, x, kernels.reshape, x:shape()) or y
 end
 
+---A view with two dimensions swapped.
 ---@param x tide.Tensor
 ---@param dim? integer by default -2
 ---@param other? integer by default -1
@@ -56,6 +60,7 @@ function ops.transpose(x, dim, other)
   return tracks(x) and undone_by(y, x, kernels.transpose, dim, other) or y
 end
 
+---A view with the dimensions in another order.
 ---@param x tide.Tensor
 ---@param ... integer[]|integer for each dimension of the result, the one of x that it is
 ---@return tide.Tensor
@@ -84,6 +89,7 @@ function ops.expand(x, ...)
   return tracks(x) and undone_by(y, x, autograd.sum_to, x:shape()) or y
 end
 
+---A view of part of one dimension, from a position that counts from 1.
 ---@param x tide.Tensor
 ---@param dim integer
 ---@param first integer
@@ -100,6 +106,7 @@ function ops.narrow(x, dim, first, count, step)
   return autograd.record(y, {slice = {shape = shape, dim = along, first = first, count = count, step = step or 1}}, x)
 end
 
+---A view of the positions from first to last along dim. Negative ones count from the end.
 ---@param x tide.Tensor
 ---@param dim integer
 ---@param first? integer by default 1
@@ -119,6 +126,7 @@ function ops.slice(x, dim, first, last, step)
   return (ops.narrow(x, dim, first, math.max(math.ceil(length / step), 0), step))
 end
 
+---A view of one position along dim.
 ---@param x tide.Tensor
 ---@param dim integer
 ---@param position integer
@@ -141,6 +149,7 @@ function ops.unsqueeze(x, dim)
   return (ops.reshape(x, shape))
 end
 
+---A view without a dimension of size 1.
 ---@param x tide.Tensor
 ---@param dim? integer by default every one of size 1
 ---@return tide.Tensor
@@ -176,6 +185,10 @@ function ops.flatten(x, first, last)
   return (ops.reshape(x, shape))
 end
 
+---Cuts x into parts along dim.
+---
+---Example:
+---    local q, k, v = unpack(tide.randn {2, 12}:split(4, -1))
 ---@param x tide.Tensor
 ---@param sizes integer|integer[] of each part; one number gives equal parts, the last perhaps smaller
 ---@param dim? integer by default 1
@@ -223,6 +236,9 @@ local function cat_backward(node, grad)
 end
 
 ---Joins tensors along a dimension that they have.
+---
+---Example:
+---    local x = tide.cat({tide.ones {2, 3}, tide.zeros {2, 1}}, 2)
 ---@param tensors tide.Tensor[]
 ---@param dim? integer by default 1
 ---@return tide.Tensor

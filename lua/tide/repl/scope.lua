@@ -81,7 +81,7 @@ local function showing(source)
   local after_end = true -- of a line, or after a semicolon
   return rewritten(source, statements(tokenize(source)), function(code, statement, last)
     local as_expression, problem = load("return " .. code .. "\n")
-    local as_statement, objection = load(code)
+    local as_statement, objection = load(" " .. code) -- a first line that starts with # would be skipped
     local ends = last or source:find("^[ \t]*[\r\n;-]", statement[#statement].last + 1)
     local alone = ends and after_end and code ~= ";"
     after_end = ends ~= nil or code == ";"
@@ -102,6 +102,7 @@ end
 ---@return string? problem
 ---@return boolean? unfinished whether more lines could mend it
 function Scope:compile(source, name, show, forget)
+  source = " " .. source
   local valid, problem = load(source, name, "t")
   if show and not (is_unfinished(problem) and tostring(problem):find("to close")) then -- spares long blocks the scan
     source = showing(source)

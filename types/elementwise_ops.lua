@@ -1,0 +1,57 @@
+---@meta _
+-- Descriptions of the functions that lua/tide/ops/elementwise.lua makes from their names.
+
+---@class tide.Ops
+---@field abs tide.Unary the absolute value
+---@field square tide.Unary x times x
+---@field sqrt tide.Unary the square root
+---@field rsqrt tide.Unary 1 / sqrt(x)
+---@field reciprocal tide.Unary 1 / x
+---@field exp tide.Unary e to the power x
+---@field expm1 tide.Unary exp(x) - 1, accurate near 0
+---@field log tide.Unary the natural logarithm
+---@field log2 tide.Unary the logarithm to base 2
+---@field log10 tide.Unary the logarithm to base 10
+---@field log1p tide.Unary log(1 + x), accurate near 0
+---@field erf tide.Unary the error function
+---@field sin tide.Unary the sine of radians
+---@field cos tide.Unary the cosine of radians
+---@field tan tide.Unary the tangent of radians
+---@field asin tide.Unary the inverse sine
+---@field acos tide.Unary the inverse cosine
+---@field atan tide.Unary the inverse tangent
+---@field sinh tide.Unary the hyperbolic sine
+---@field cosh tide.Unary the hyperbolic cosine
+---@field tanh tide.Unary the hyperbolic tangent
+---@field relu tide.Unary max(x, 0)
+---@field elu tide.Unary x above 0, and exp(x) - 1 below
+---@field silu tide.Unary x times sigmoid(x)
+---@field sigmoid tide.Unary 1 / (1 + exp(-x))
+---@field softplus tide.Unary log(1 + exp(x))
+---@field sign tide.Unary -1, 0 or 1; it has no gradient
+---@field floor tide.Unary rounds down; it has no gradient
+---@field ceil tide.Unary rounds up; it has no gradient
+---@field round tide.Unary rounds to the nearest, and ties to even; it has no gradient
+---@field trunc tide.Unary rounds towards 0; it has no gradient
+---@field isnan tide.Unary true where x is NaN
+---@field isinf tide.Unary true where x is infinite
+---@field isfinite tide.Unary true where x is neither NaN nor infinite
+---@field logical_not tide.Unary true where x is 0
+---@field add tide.Binary `x + y`, broadcasting
+---@field sub tide.Binary `x - y`, broadcasting
+---@field mul tide.Binary `x * y`, broadcasting
+---@field div tide.Binary `x / y`, broadcasting; always floating point
+---@field mod tide.Binary `x % y`, broadcasting; it has the sign of y
+---@field floor_divide tide.Binary x / y rounded down; it has no gradient
+---@field atan2 tide.Binary the angle whose tangent is x / y, from -pi to pi
+---@field maximum tide.Binary the larger of x and y
+---@field minimum tide.Binary the smaller of x and y
+---@field eq tide.Binary true where x equals y
+---@field ne tide.Binary true where x differs from y
+---@field lt tide.Binary true where x is less than y
+---@field le tide.Binary true where x is at most y
+---@field gt tide.Binary true where x is greater than y
+---@field ge tide.Binary true where x is at least y
+---@field logical_and tide.Binary true where neither is 0
+---@field logical_or tide.Binary true where either is other than 0
+---@field logical_xor tide.Binary true where just one is other than 0
