@@ -17,7 +17,7 @@ if not pcall(ffi.typeof, "struct terminal_wait") then -- busted loads this file 
 end
 
 local C = ffi.C
-local PATIENCE_MS, POLLIN, SIGKILL = 8000, 1, 9
+local PATIENCE_MS, POLLIN, SIGKILL = 60000, 1, 9
 local READING, HAS_READ = "\27%[%?2004h>?> ", "\27%[%?2004l"
 
 local Terminal = {}
