@@ -113,8 +113,8 @@ describe("a model's folder", function()
   end)
 
   on_cpu("lays tensors out as transformers does", function()
-    local gpt = saved("GPT")
-    near(tide.load(weights_path)["transformer.h.1.attn.c_proj.weight"], gpt.blocks[2].attention.out.weight:transpose(), 0)
+    local out = saved("GPT").blocks[2].attention.out
+    near(tide.load(weights_path)["transformer.h.1.attn.c_proj.weight"], out.weight:transpose(), 0)
     local block = saved("Llama", {kv_heads = 1, hidden = 24}).blocks[1]
     local tensors = tide.load(weights_path)
     near(tensors["model.layers.0.self_attn.v_proj.weight"], block.attention.qkv.weight:slice(1, 25), 0)

@@ -212,7 +212,8 @@ end
 ---@param config tide.DecoderConfig
 local function write_settings(path, settings, config)
   local ends = config.end_tokens or {}
-  settings.bos_token_id, settings.eos_token_id = config.start_token or json.null, ends[2] and ends or ends[1] or json.null
+  settings.bos_token_id = config.start_token or json.null
+  settings.eos_token_id = ends[2] and ends or ends[1] or json.null
   files.replace("models.save", path, json.encode("models.save", settings) .. "\n")
 end
 

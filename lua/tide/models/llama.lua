@@ -29,7 +29,7 @@ local Block = nn.Module("Block")
 ---@param window? integer[] as for tide.attention
 function Block:init(config, window)
   local width, out_std = config.width, STD / math.sqrt(2 * config.layers) -- smaller, as the blocks' outputs add up
-  self.hidden = config.hidden or 64 * math.ceil(width / 24) -- 8/3 of the width, rounded up for the tensor cores
+  self.hidden = config.hidden or (64 * math.ceil(width / 24)) -- 8/3 of the width, rounded up for the tensor cores
   self.attention_norm, self.mlp_norm = nn.RMSNorm(width, {eps = config.eps}), nn.RMSNorm(width, {eps = config.eps})
   self.attention = nn.Attention {
     width = width, heads = config.heads, kv_heads = config.kv_heads, head_size = config.head_size, causal = true,

@@ -62,7 +62,9 @@ end
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param positions? tide.Tensor
 ---@param start? tide.Tensor
----@return tide.Tensor ... q, k and v, by head
+---@return tide.Tensor q [...,heads,head_size]
+---@return tide.Tensor k [...,kv_heads,head_size]
+---@return tide.Tensor v likewise
 function Attention:project(x, positions, start)
   local qkv = self.qkv(x)
   local shape = qkv:shape()

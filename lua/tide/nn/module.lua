@@ -32,6 +32,13 @@ local function is_parameter(value)
   return native.is_tensor(value) and autograd.peek(value).parameter ~= nil
 end
 
+---@param tensor tide.Tensor floating point
+---@param dtype? tide.Dtype
+---@return tide.Dtype? # the tensor's, in a module of that dtype
+local function dtype_in(tensor, dtype)
+  return is_parameter(tensor) and autograd.peek(tensor).parameter.f32 and dtypes.accumulator[dtype] or dtype
+end
+
 ---Every tensor and module below `root`, under each name that it has.
 ---@param root tide.Module
 ---@return {name: string, value: any}[] # sorted by name
@@ -142,8 +149,7 @@ function Module:to(...)
   check.that(not dtype or dtypes.accumulator[dtype], "to", "a module's dtype", "floating point", dtype)
   local converted = {}
   for _, tensor in each(self, native.is_tensor) do
-    local spared = is_parameter(tensor) and autograd.peek(tensor).parameter.f32
-    local wanted = dtypes.accumulator[tensor:dtype()] and (spared and dtypes.accumulator[dtype] or dtype)
+    local wanted = dtypes.accumulator[tensor:dtype()] and dtype_in(tensor, dtype)
     local before = tensor:detach()
     local after = before:to {dtype = wanted, device = device}
     converted[tensor] = after ~= before and after or nil
@@ -260,14 +266,10 @@ local function without_values(class, config)
   placeholder = native.from_table(0, "f32", "cpu")
   local ok, result = pcall(class --[[@as function]], config)
   placeholder = nil
-  return ok and result or error(result, 0)
-end
-
----@param weight tide.Tensor a parameter
----@param dtype tide.Dtype of its module
----@return tide.Dtype
-local function dtype_in(weight, dtype)
-  return autograd.peek(weight).parameter.f32 and dtypes.accumulator[dtype] or dtype
+  if not ok then
+    error(result, 0)
+  end
+  return result
 end
 
 return {
