@@ -1,0 +1,53 @@
+-- Fine-tunes a model with LoRA: its weights are frozen, and each linear layer learns a low-rank change to its own.
+--   tide examples/lora.lua train.bin --from FOLDER --out run
+local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
+local tide = require "tide"
+
+local nn = tide.nn
+
+local parser = setup.parser("lora.lua", "Fine-tunes a model with LoRA, and saves it with the changes merged in.")
+parser:option("--from", "The Hugging Face folder of the model."):count("1")
+setup.number_flag(parser, "rank", "count", 16, "Of each layer's change.")
+setup.number_flag(parser, "alpha", "positive", 32, "The change is scaled by alpha / rank.")
+local args = setup.parse(parser)
+
+local LoRA = nn.Module("LoRA")
+
+function LoRA:init(base)
+  local outputs, inputs = unpack(base.weight:shape())
+  self.base = base
+  self.down = nn.Linear(inputs, args.rank, {bias = false}):to(args.dtype)
+  self.up = nn.Linear(args.rank, outputs, {bias = false, std = 0}):to(args.dtype) -- so it starts as the base
+  self.scale = tide.tensor(args.alpha / args.rank) -- a buffer, so that a checkpoint holds it
+end
+
+function LoRA:forward(x)
+  return self.base(x) + self.up(self.down(x) * self.scale)
+end
+
+function LoRA:merged()
+  local weight, up, down = self.base.weight, self.up.weight:to("f32"), self.down.weight:to("f32")
+  weight:copy_(weight:to("f32") + up:matmul(down) * self.scale)
+  return self.base
+end
+
+-- Replaces each layer of a class in the model's blocks.
+local function replace(model, class_name, replacement)
+  local modules = {}
+  for name, layer in model:named_modules() do -- parents come first
+    modules[name] = layer
+    if layer.class_name == class_name and name:find("^blocks%.") then
+      local parent, field = name:match("^(.*)%.(.*)$")
+      modules[parent][field] = replacement(layer)
+    end
+  end
+end
+
+local tokenizer, model = setup.tokenizer(nil, args.from), tide.models.load(args.from, {dtype = args.dtype})
+for _, parameter in ipairs(model:parameters()) do
+  parameter.requires_grad = false
+end
+replace(model, "Linear", LoRA)
+setup.train(parser, args, model)
+tide.no_grad(replace, model, "LoRA", LoRA.merged)
+setup.save(args, model, tokenizer)

@@ -1,0 +1,120 @@
+-- What train.lua and lora.lua share: their common flags, and the run that those describe.
+local files = require "tide.files"
+local tide = require "tide"
+
+local setup = {}
+
+local KINDS = {
+  count = {"an integer of at least 1", function(n) return n >= 1 and n % 1 == 0 end},
+  whole = {"an integer of at least 0", function(n) return n % 1 == 0 end},
+  positive = {"a number above 0", function(n) return n > 0 end},
+  amount = {"a number of at least 0", function() return true end},
+  share = {"from 0 to 1", function(n) return n <= 1 end},
+}
+
+function setup.number_flag(parser, name, kind, default, description)
+  local expected, accepts = unpack(KINDS[kind])
+  parser:option("--" .. name, description, default and tostring(default), function(word)
+    local value = tonumber(word)
+    if value and value >= 0 and value <= 2 ^ 53 and accepts(value) then
+      return value
+    end
+    return nil, ("--%s must be %s, got '%s'"):format(name, expected, word)
+  end)
+end
+
+function setup.parser(name, description)
+  local parser, on_gpu = require("argparse")("tide examples/" .. name, description), tide.default_device() == "cuda"
+  parser:argument("tokens", "Token files to train on, as examples/tokenize.lua writes them."):args("+")
+  parser:option("--validation", "A token file to measure the loss on. May be repeated."):count("*")
+  parser:option("--out", "The folder for the checkpoint, the metrics and the model. A run there is resumed.", "run")
+  parser:option("--optimizer", "muon leaves embeddings and vectors to AdamW.", "adamw"):choices {"adamw", "muon"}
+  parser:option("--dtype", "Of the weights.", on_gpu and "bf16" or "f32"):choices {"bf16", "f32"}
+  parser:flag("--recompute", "Saves memory by running each block again in backward.")
+  parser:flag("--deterministic", "Makes a GPU run repeat bit for bit.")
+  for _, flag in ipairs {
+    {"separator", "whole", nil, "The id that ends a document. With it, documents do not see each other."},
+    {"context", "count", on_gpu and 1024 or 64, "Tokens in a window."},
+    {"batch", "count", 8, "Windows in a batch."},
+    {"accumulate", "count", 1, "Batches in a step."},
+    {"steps", "count", 1000, "The step to end at."},
+    {"lr", "positive", 6e-4, "The peak learning rate, which falls to a tenth."},
+    {"warmup", "whole", nil, "Steps to reach it. By default, a twentieth of them."},
+    {"weight-decay", "amount", 0.1, "Of matrices and embeddings."},
+    {"seed", "whole", 1, "Of the weights, dropout and the order of the data."},
+    {"log-every", "count", 10, "Steps between lines of metrics."},
+    {"validate-every", "count", 250, "Steps between validations."},
+    {"validation-batches", "count", 20, "Batches in a validation."},
+    {"save-every", "count", 250, "Steps between checkpoints."},
+  } do
+    setup.number_flag(parser, unpack(flag, 1, 4))
+  end
+  return parser
+end
+
+function setup.parse(parser)
+  local args = parser:parse()
+  tide.seed(args.seed)
+  tide.deterministic(args.deterministic or false)
+  return args
+end
+
+-- The one in `folder`, or else the model's, if its folder has one.
+function setup.tokenizer(folder, model_folder)
+  folder = folder or model_folder and files.exists(model_folder .. "/tokenizer.json") and model_folder
+  return folder and tide.tokenizer.load(folder) or nil
+end
+
+local function new_optimizer(model, args)
+  local hidden = args.optimizer == "muon" and {parameters = {}, rule = "Muon", scaling = "adamw"} or {parameters = {}}
+  local embeddings, others, group_of, count = {parameters = {}}, {parameters = {}, weight_decay = 0}, {}, 0
+  for _, layer in model:named_modules() do
+    if layer.class_name == "Linear" or layer.class_name == "Embedding" then
+      group_of[layer.weight] = layer.class_name == "Linear" and layer ~= model.output and hidden or embeddings
+    end
+  end
+  for _, parameter in ipairs(model:parameters()) do
+    table.insert((group_of[parameter] or others).parameters, parameter)
+    count = count + (parameter.requires_grad and parameter:numel() or 0)
+  end
+  local options = {lr = args.lr, betas = {0.9, 0.95}, weight_decay = args.weight_decay, clip = 1}
+  return tide.optim.AdamW({hidden, embeddings, others}, options), count
+end
+
+function setup.train(parser, args, model)
+  if args.context > (model.config.context or math.huge) then
+    parser:error(("--context must be at most the model's %d, got %d"):format(model.config.context, args.context))
+  elseif (args.separator or 0) >= model.config.vocab then
+    parser:error(("--separator must be below the vocabulary's %d, got %d"):format(model.config.vocab, args.separator))
+  end
+  local function loader(paths)
+    local options = {batch = args.batch, length = args.context, separator = args.separator, seed = args.seed}
+    return tide.data.loader(tide.data.tokens(paths), options)
+  end
+  local training, validation = loader(args.tokens), args.validation[1] and loader(args.validation)
+  local optimizer, count = new_optimizer(model, args)
+  local device = tide.default_device() == "cuda" and tide.gpu().name or "the CPU"
+  print(("Training %.2fM parameters of a %s, on %s"):format(count / 1e6, model.class_name, device))
+  model:train().config.recompute = args.recompute
+  tide.train.run {
+    model = model, optimizer = optimizer, loader = training, validation = validation, out = args.out,
+    steps = args.steps, accumulate = args.accumulate, skip_frozen = true,
+    schedule = tide.optim.schedule {
+      lr = args.lr, final_lr = args.lr / 10, steps = args.steps, warmup = args.warmup or math.floor(args.steps / 20),
+    },
+    log_every = args.log_every, save_every = args.save_every, validate_every = args.validate_every,
+    validation_batches = args.validation_batches,
+  }
+  model.config.recompute = nil
+end
+
+function setup.save(args, model, tokenizer)
+  local folder = args.out .. "/model"
+  tide.models.save(model, folder)
+  if tokenizer then
+    tokenizer:save(folder)
+  end
+  print("The model is in " .. folder)
+end
+
+return setup

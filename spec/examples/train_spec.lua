@@ -1,0 +1,71 @@
+local support = require "spec.support"
+local tide = require "tide"
+local tokenizer_fixture = require "spec.fixtures.tokenizer"
+local training = require "spec.fixtures.training"
+
+local in_folder = training.in_folder
+local SIZES = "--layers 2 --heads 1 --width 32 "
+
+-- In the flags, @ stands for the folder.
+local function run(script, folder, device, flags)
+  local command = "$TIDE --device %s examples/%s.lua @/ids.bin --validation @/ids.bin --validation-batches 2 "
+    .. "--context 8 --batch 4 --steps 20 --lr 0.01 --out @/out %s"
+  return support.shell((command:format(device, script, flags):gsub("@", folder)))
+end
+
+local function succeeds(...)
+  local output, status = run(...)
+  assert.equal(0, status, output)
+  return output
+end
+
+-- Checks that the saved model has the validation loss that the run reported, and gives it.
+local function final_loss(folder, separator)
+  local records, model = training.metrics(folder .. "/out"), tide.models.load(folder .. "/out/model")
+  local options = {batch = 4, length = 8, seed = 1, separator = separator}
+  local loader = tide.data.loader(tide.data.tokens(folder .. "/ids.bin"), options)
+  local loss = tide.train.evaluate(model, tide.train.language_loss(model), tide.train.take(loader, 2))
+  assert.near(records[#records].validation_loss, loss, tide.default_device() == "cuda" and 0.05 or 1e-4)
+  return loss, model
+end
+
+describe("examples/train.lua", function()
+  for name, flags in pairs {gpt = "--dropout 0.1", llama = "--optimizer muon", hybrid = "--recompute"} do
+    support.on_both("trains, resumes and saves " .. name, in_folder(function(folder, device)
+      tokenizer_fixture.write(folder .. "/words")
+      local all = ("--tokenizer @/words --separator 0 --accumulate 2 --model %s %s %s"):format(name, SIZES, flags)
+      succeeds("train", folder, device, all .. " --steps 10")
+      assert.matches("Resuming after step 10 of 20", succeeds("train", folder, device, all))
+      local loss, model = final_loss(folder, 0)
+      assert.is_true(loss < 3.5)
+      assert.same({320, tokenizer_fixture.SIZE}, {model.config.vocab, tide.tokenizer.load(folder .. "/out/model").size})
+    end))
+  end
+
+  support.on_cpu("names a flag that is wrong", in_folder(function(folder)
+    for flags, message in pairs {
+      [""] = "give --tokenizer, --vocab or --from", ["--accumulate 0"] = "--accumulate must be",
+      ["--from @ --width 8"] = "--width cannot be used with --from", ["--vocab 8 --separator 64"] = "--separator must be",
+      ["--vocab 32 --model llama --dropout 0.1"] = "--dropout is only for",
+    } do
+      local output, status = run("train", folder, "cpu", flags)
+      assert.same({1, message}, {status, output:find(message, 1, true) and message or output})
+    end
+  end))
+end)
+
+describe("fine-tuning", function()
+  for script, name in pairs {train = "GPT", lora = "Llama"} do
+    support.on_both(("by examples/%s.lua improves a %s"):format(script, name), in_folder(function(folder, device)
+      local base = tide.models[name] {vocab = 32, context = 8, layers = 1, heads = 1, width = 32}
+      tide.models.save(base, folder .. "/base")
+      succeeds(script, folder, device, "--from @/base --steps 10")
+      succeeds(script, folder, device, "--from @/base --recompute")
+      local loss, model = final_loss(folder)
+      assert.is_true(loss < math.log(32) - 0.3)
+      local stored = tide.load(folder .. "/out/checkpoint.safetensors")["model.tokens.weight"]
+      local unchanged = model.tokens.weight:allclose(base.tokens.weight, {rtol = 0.01})
+      assert.same({script == "lora", script == "lora"}, {unchanged, stored == nil})
+    end))
+  end
+end)
