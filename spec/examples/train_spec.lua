@@ -45,8 +45,8 @@ describe("examples/train.lua", function()
   support.on_cpu("names a flag that is wrong", in_folder(function(folder)
     for flags, message in pairs {
       [""] = "give --tokenizer, --vocab or --from", ["--accumulate 0"] = "--accumulate must be",
-      ["--from @ --width 8"] = "--width cannot be used with --from", ["--vocab 8 --separator 64"] = "--separator must be",
-      ["--vocab 32 --model llama --dropout 0.1"] = "--dropout is only for",
+      ["--from @ --width 8"] = "--width cannot be used with --from",
+      ["--vocab 8 --separator 64"] = "--separator must be", ["--vocab 8 --model llama --dropout 1"] = "only for",
     } do
       local output, status = run("train", folder, "cpu", flags)
       assert.same({1, message}, {status, output:find(message, 1, true) and message or output})

@@ -101,7 +101,9 @@ describe("Muon", function()
     alone[1].requires_grad, alone[2].requires_grad = true, true
     local groups = {{parameters = {matrix}}, {parameters = {vector}, rule = "AdamW", lr = 0.01, eps = 0.1}}
     local both = optim.Muon(groups, {lr = 0.1, clip = 1, weight_decay = 0.5})
-    local apart = {optim.Muon({alone[1]}, {weight_decay = 0.5}), optim.AdamW({alone[2]}, {weight_decay = 0.5, eps = 0.1})}
+    local apart = {
+      optim.Muon({alone[1]}, {weight_decay = 0.5}), optim.AdamW({alone[2]}, {weight_decay = 0.5, eps = 0.1}),
+    }
     for step = 1, 3 do
       matrix.grad, vector.grad = tide.randn {4, 6} * step, tide.randn {5}
       local norm = tide.cat {matrix.grad:flatten(), vector.grad}:norm()

@@ -61,7 +61,8 @@ end)
 describe("train.metrics", function()
   support.on_cpu("drops later steps and a torn line, however the file was saved", function()
     for _, text in ipairs {
-      '{"step":1}\n{"step":2}\n{"step":3}\n{"ste', '\239\187\191{"step":1}\r\n\r\n{"step":2}', '{"step":1}\n{"step":2}\n{',
+      '{"step":1}\n{"step":2}\n{"step":3}\n{"ste', '\239\187\191{"step":1}\r\n\r\n{"step":2}',
+      '{"step":1}\n{"step":2}\n{',
     } do
       local path = support.temporary_file(text)
       train.metrics(path, 2) {step = 3, loss = 0 / 0}
