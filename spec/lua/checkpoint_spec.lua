@@ -58,6 +58,15 @@ describe("checkpoints", function()
     assert.equal(12, (train.load(good, parts)))
   end))
 
+  support.on_cpu("clear the drafts of dead writers, and no other file", in_folder(function(folder)
+    local dead = 2 ^ 30 -- above every process id
+    local command = "cd %s; touch a.%d.partial a.1.partial b.%d.partial a.%d.partial.txt a.partial"
+    support.shell(command:format(folder, dead, dead, dead))
+    train.save(folder .. "/a", parts_of(training.options(folder, "")))
+    local left = ("a a.1.partial a.%d.partial.txt a.partial b.%d.partial ids.bin "):format(dead, dead)
+    assert.equal(left, (support.shell("LC_ALL=C ls " .. folder):gsub("\n", " ")))
+  end))
+
   support.on_both("can leave out a frozen base, and know another", function()
     local function parts(seed)
       tide.seed(seed)

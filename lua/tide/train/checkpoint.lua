@@ -76,14 +76,15 @@ end
 ---that JSON can hold; `skip_frozen` leaves out frozen parameters, which the model must then have before `load`
 function train.save(path, parts, options)
   parts, options = checked("save", parts), save_options("save", options)
-  tide.save(path, tensors_of(parts, options.skip_frozen), {metadata = {
+  local metadata = {
     format = FORMAT, version = tostring(VERSION), model = parts.model.class_name,
     step = json.encode("save", check.integer("save", "step", options.step or 0, 0)),
     config = json.encode("save", config_of(parts.model)),
     generator = json.encode("save", tide.default_generator():state()),
     loader = parts.loader and json.encode("save", parts.loader:state()),
     notes = json.encode("save", options.notes or {}),
-  }})
+  }
+  tide.save(path, tensors_of(parts, options.skip_frozen), {metadata = metadata})
 end
 
 ---@param metadata table<string, string>
