@@ -6,7 +6,7 @@ local tide = require "tide"
 local nn = tide.nn
 
 local parser = setup.parser("lora.lua", "Fine-tunes a model with LoRA, and saves it with the changes merged in.")
-parser:option("--from", "The Hugging Face folder of the model."):count("1")
+parser:option("--from", "The Hugging Face folder of the model."):count(1)
 setup.number_flag(parser, "rank", "count", 16, "Of each layer's change.")
 setup.number_flag(parser, "alpha", "positive", 32, "The change is scaled by alpha / rank.")
 local args = setup.parse(parser)
