@@ -37,8 +37,8 @@ local function replace(model, class_name, replacement)
   for name, layer in model:named_modules() do -- parents come first
     modules[name] = layer
     if layer.class_name == class_name and name:find("^blocks%.") then
-      local parent, field = name:match("^(.*)%.(.*)$")
-      modules[parent][field] = replacement(layer)
+      local parent = modules[name:match("^(.*)%.")]
+      parent[name:match("[^.]*$")] = replacement(layer)
     end
   end
 end

@@ -55,7 +55,8 @@ describe("examples/train.lua", function()
 end)
 
 describe("fine-tuning", function()
-  for script, name in pairs {train = "GPT", lora = "Llama"} do
+  for _, case in ipairs {{"train", "GPT"}, {"lora", "GPT"}, {"lora", "Llama"}} do
+    local script, name = unpack(case)
     support.on_both(("by examples/%s.lua improves a %s"):format(script, name), in_folder(function(folder, device)
       local base = tide.models[name] {vocab = 32, context = 8, layers = 1, heads = 1, width = 32}
       tide.models.save(base, folder .. "/base")
@@ -63,9 +64,13 @@ describe("fine-tuning", function()
       succeeds(script, folder, device, "--from @/base --recompute")
       local loss, model = final_loss(folder)
       assert.is_true(loss < math.log(32) - 0.3)
-      local stored = tide.load(folder .. "/out/checkpoint.safetensors")["model.tokens.weight"]
-      local unchanged = model.tokens.weight:allclose(base.tokens.weight, {rtol = 0.01})
-      assert.same({script == "lora", script == "lora"}, {unchanged, stored == nil})
+      local stored, trained = tide.load(folder .. "/out/checkpoint.safetensors"), model:state()
+      for weight, before in pairs(base:state()) do
+        local adapted = weight:find("^blocks") and before:rank() == 2
+        local unchanged = trained[weight]:allclose(before, {rtol = 0.004})
+        assert.same({weight, script == "lora" and not adapted}, {weight, unchanged})
+        assert.equal(script == "lora", stored["model." .. weight] == nil)
+      end
     end))
   end
 end)
