@@ -31,7 +31,8 @@ local function run(name, code)
   ran = ran + 1
   if status ~= 0 and status ~= true then
     failed = failed + 1
-    io.stdout:write("FAILED ", name, "\n"):flush()
+    print("FAILED " .. name)
+    io.stdout:flush()
   end
 end
 
@@ -58,7 +59,8 @@ end
 for path, comments in pairs(options.examples and require("tide.help.annotations").files or {}) do
   for line, comment in pairs(comments) do
     if comment.example[1] then
-      run(("the example above %s line %d"):format(path:gsub("^lua/tide/", ""), line), table.concat(comment.example, "\n"))
+      local name = ("the example above %s line %d"):format(path:gsub("^lua/tide/", ""), line)
+      run(name, table.concat(comment.example, "\n"))
     end
   end
 end

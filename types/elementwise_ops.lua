@@ -1,5 +1,7 @@
 ---@meta _
--- Descriptions of the functions that lua/tide/ops/elementwise.lua makes from their names.
+-- Descriptions of the functions that elementwise.lua and in_place.lua in lua/tide/ops/ make from their names.
+
+---@alias tide.Update fun(x: tide.Tensor, y: tide.Operand): tide.Tensor
 
 ---@class tide.Ops
 ---@field abs tide.Unary the absolute value
@@ -55,3 +57,8 @@
 ---@field logical_and tide.Binary true where neither is 0
 ---@field logical_or tide.Binary true where either is other than 0
 ---@field logical_xor tide.Binary true where just one is other than 0
+---@field neg tide.Unary `-x`
+---@field add_ tide.Update adds y to x in place, and gives x
+---@field sub_ tide.Update subtracts y from x in place, and gives x
+---@field mul_ tide.Update multiplies x by y in place, and gives x
+---@field div_ tide.Update divides x by y in place, and gives x

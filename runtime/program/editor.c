@@ -51,8 +51,11 @@ static int read_key(EditLine *unused, wchar_t *key) {
     bool skipped = (unsigned char)byte == other_half, ends_line = byte == '\r' || byte == '\n';
     other_half = ends_line && !skipped && more_is_waiting() ? '\r' + '\n' - byte : -1;
     size_t used = mbrtowc(key, &byte, 1, &state);
+    if (used == (size_t)-1) { // what came before is not UTF-8, and is dropped
+      state = (mbstate_t){0};
+      used = mbrtowc(key, &byte, 1, &state);
+    }
     if (used <= 1 && !skipped) return 1;
-    if (used == (size_t)-1) state = (mbstate_t){0};
   }
   return 0;
 }

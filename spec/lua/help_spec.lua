@@ -86,10 +86,12 @@ describe("the samples script", function()
   support.on_cpu("runs a page's blocks in order in an empty folder, and names the line that fails", function()
     local good = "```lua\nlocal x = tide.ones {1}\nassert(not io.open 'meson.build')\n```\n```lua no-run\n?\n```\n"
       .. "```sh\nls -l\n```\n```lua\nassert(x:item() == 1)\n```\n"
-    assert.same({"1 of 1 samples ran\n", 0}, {support.shell("$TIDE scripts/samples.lua " .. support.temporary_file(good))})
+    local page = support.temporary_file(good)
+    assert.same({"1 of 1 samples ran\n", 0}, {support.shell("$TIDE scripts/samples.lua " .. page)})
     local bad = support.temporary_file(good .. "```lua\nerror 'wrong'\n```\n")
     local output, status = support.shell("$TIDE scripts/samples.lua " .. bad)
     assert.matches(bad .. ":15: wrong", output, 1, true)
+    assert.matches("FAILED " .. bad .. "\n0 of 1 samples ran\n", output, 1, true)
     assert.equal(1, status)
   end)
 end)

@@ -29,6 +29,7 @@ describe("the prompt on a terminal", function()
   support.on_cpu("edits UTF-8 lines, whatever the locale", function(device)
     local terminal = open(device, "", "LC_ALL=C")
     assert.equal("é→\n", terminal:enter("'é日\127→'"))
+    assert.equal("ab\n", terminal:enter("'a\233b'")) -- Latin-1
     assert.equal("123\n", terminal:enter("13\27[D2"))
     assert.equal("7\n", terminal:enter("97\1\27[3~"))
     assert.equal(0, terminal:leave())
@@ -210,7 +211,7 @@ describe("the prompt on a pipe", function()
     assert.equal(table.concat({
       "Sequential, 3,030 parameters", "  1 to 3, each: Embedding (weight: f32 [10,100] cpu)",
       "  4: Embedding (weight: f32 [10,3] cpu)", "",
-    }, "\n"), (typed("local E = tide.nn.Embedding", "tide.nn.Sequential(E(10, 100), E(10, 100), E(10, 100), E(10, 3))")))
+    }, "\n"), (typed("E = tide.nn.Embedding", "tide.nn.Sequential(E(10, 100), E(10, 100), E(10, 100), E(10, 3))")))
   end)
 
   support.on_cpu("times code with %time and %bench", function()

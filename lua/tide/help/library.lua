@@ -10,7 +10,8 @@ local members = require "tide.help.members"
 local function topic_of(entry, value)
   local namespace = entry.name:match("^(tide%.[%w_]+)%.") or type(value) == "table" and entry.name
   local file = (entry.path or "native.lua"):gsub("/init%.lua$", ".lua"):gsub("/api%.lua$", ".lua")
-  return namespace or (file:match("([%w_]+)%.lua$"):gsub("_", " "):gsub("^native$", "runtime"):gsub("^%l", string.upper))
+  local title = file:match("([%w_]+)%.lua$"):gsub("_", " "):gsub("^native$", "runtime"):gsub("^%l", string.upper)
+  return namespace or title
 end
 
 ---@return {title: string, entries: tide.Entry[]}[]
@@ -26,7 +27,8 @@ return function()
       if annotations.classes[name] and not listed[name] then
         listed[name] = true
         for _, method in ipairs(annotations.classes[name].methods) do
-          add(title, describe.merged(name:match("[%w_]+$") .. ":" .. method.name, nil, method.comment))
+          local home = method.comment.path:find("^lua/tide/nn/") and "tide.nn" or title -- models return modules too
+          add(home, describe.merged(name:match("[%w_]+$") .. ":" .. method.name, nil, method.comment))
         end
       end
     end

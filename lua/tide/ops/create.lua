@@ -12,7 +12,7 @@ local ops = {}
 local functions = {}
 
 ---@class tide.CreateOptions
----@field dtype? tide.Dtype f64, f32, f16, bf16, i64, i32, u8 or bool; by default f32, unless the function says otherwise
+---@field dtype? tide.Dtype f64, f32, f16, bf16, i64, i32, u8 or bool; by default f32, unless stated
 ---@field device? tide.Device "cpu" or "cuda"; by default `tide.default_device()`
 ---@field requires_grad? boolean whether `backward` gives it a `.grad`; by default false
 
