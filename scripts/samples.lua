@@ -26,7 +26,7 @@ local ran, failed = 0, 0
 ---@param name string what errors call it
 ---@param code string
 local function run(name, code)
-  local script = ("assert(load(%q, %q, 't', getfenv(1)))()"):format(code, "=" .. name)
+  local script = ("return assert(load(%q, %q, 't', getfenv(1)))()"):format(code, "=" .. name)
   local status = os.execute(COMMAND:format(quoted(arg[first]), quoted(script)))
   ran = ran + 1
   if status ~= 0 and status ~= true then
@@ -58,7 +58,7 @@ for _, path in ipairs(options.pages) do
 end
 for path, comments in pairs(options.examples and require("tide.help.annotations").files or {}) do
   for line, comment in pairs(comments) do
-    if comment.example[1] then
+    if comment.example[1] and not comment.no_run then
       local name = ("the example above %s line %d"):format(path:gsub("^lua/tide/", ""), line)
       run(name, table.concat(comment.example, "\n"))
     end

@@ -16,8 +16,8 @@ describe("the prompt on a terminal", function()
   end)
 
   local function open(device, arguments, variables)
-    local terminal = start(("XDG_STATE_HOME='%s' %s"):format(state, variables or ""),
-      ("--device %s %s"):format(device, arguments or ""))
+    local terminal = start(("XDG_STATE_HOME='%s' TIDE_DEVICE=%s %s"):format(state, device, variables or ""),
+      arguments or "")
     started[#started + 1] = terminal
     return terminal, terminal:prompt()
   end
@@ -35,11 +35,12 @@ describe("the prompt on a terminal", function()
     assert.equal(0, terminal:leave())
   end)
 
-  support.on_both("has not loaded CUDA when it appears", function(device)
-    local terminal = open("cpu", "", "TIDE_DEVICE=" .. device)
-    local maps = support.read_file(("/proc/%d/maps"):format(terminal.process))
-    assert.matches("libc", maps)
-    assert.is_nil(maps:find("libcuda"))
+  support.on_gpu("appears before CUDA is loaded", function()
+    local terminal = open("")
+    local maps = ("/proc/%d/maps"):format(terminal.process)
+    assert.is_nil(support.read_file(maps):find("libcuda"))
+    assert.equal("cuda\n", terminal:enter("tide.ones {1}:device()"))
+    assert.matches("libcuda", support.read_file(maps))
   end)
 
   support.on_cpu("keeps the history of prompts that are open together, with whole statements", function(device)

@@ -11,6 +11,7 @@
 ---@field code string the line below it
 ---@field text string[]
 ---@field example string[]
+---@field no_run? boolean whether the example is marked as one that cannot run as it stands
 ---@field params tide.Annotation[]
 ---@field returns tide.Annotation[]
 ---@field type? string from @type or @overload
@@ -123,6 +124,7 @@ local function read_comment(path, lines, code)
   for _, line in ipairs(lines) do
     local tag, rest = line:match("^@(%a+)%s*(.*)")
     in_example = line:find("^Example:") ~= nil or in_example and not line:find("^%S")
+    comment.no_run = comment.no_run or line:find("^Example: no%-run") ~= nil
     if in_example then
       comment.example[#comment.example + 1] = not line:find("^Example:") and line or nil
     elseif tag then

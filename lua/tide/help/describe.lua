@@ -100,7 +100,7 @@ local function definition(fn)
 end
 
 ---@param name string such as tide.nn.Linear
----@param path? string where its code is
+---@param path? string for a class of modules, its file, where it may be a local
 ---@return tide.Comment? # above the assignment that gives it this name
 local function assignment(name, path)
   local owner, key = name:match("([%w_]*)[.:]?([%w_]*)$")
@@ -169,7 +169,7 @@ function describe.value(value, name)
     return describe.merged(own and own.code:match("function ([%w_.:]+)") or "function", path, own, promised)
   end
   local class = type(value) == "table" and annotations.classes[name]
-  local entry = describe.merged(name, path, assignment(name, path), declaration(name), own,
+  local entry = describe.merged(name, path, assignment(name, kind and path), declaration(name), own,
     class and class.comment or nil, not kind and promised or nil)
   if type(value) == "table" and entry.params[1] and (entry.params[1].name == "_" or entry.params[1].name == "self") then
     entry.params = {unpack(entry.params, 2)}

@@ -24,8 +24,10 @@ local function follow(tokens, scope)
     local text, before, inner = token.text, tokens[i - 1] and tokens[i - 1].text, open[#open]
     if token.kind == "name" and (before == "." or before == ":") then
       value = members.get(value, text)
+    elseif scope.locals[text] then
+      value = scope.locals[text]()
     elseif token.kind == "name" then
-      value = (scope.locals[text] or rawget)(_G, text)
+      value = rawget(_G, text)
     elseif text == "(" or text == "[" or text == "{" then
       open[#open + 1] = {text = text, at = i, subject = value, outer = inner and inner.text == "(" and inner.subject}
       value = nil

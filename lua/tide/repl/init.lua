@@ -66,7 +66,8 @@ end
 ---@param name string what follows the question mark
 function Prompt:help(name)
   if name == "" then
-    return print(GUIDE)
+    print(GUIDE)
+    return
   end
   local found, value = true, nil
   if not name:find("^[%a_][%w_]*$") or self.scope.locals[name] or rawget(_G, name) ~= nil then
@@ -84,7 +85,8 @@ function Prompt:evaluate(at_end)
   local space, command, code = source:match("^(%s*)%%(%w*)(.*)")
   if question then
     self:accept()
-    return self:help(question)
+    self:help(question)
+    return
   elseif command and (command ~= "time" and command ~= "bench" or not code:find("%S")) then
     self:accept()
     error("the commands are %time CODE and %bench CODE", 0)
@@ -108,7 +110,8 @@ function Prompt:evaluate(at_end)
   if not chunk then
     error(problem, 0)
   elseif command == "bench" then
-    return print(tide.bench(chunk))
+    print(tide.bench(chunk))
+    return
   end
   local started = native.clock()
   show(chunk())
@@ -166,7 +169,10 @@ return function(environment, commands, script, arguments)
     ---@param name string
     local function run(source, name)
       local chunk, problem = self.scope:compile(source, name)
-      return (chunk or error(problem, 0))(unpack(arguments))
+      if not chunk then
+        error(problem, 0)
+      end
+      chunk(unpack(arguments))
     end
     for _, code in ipairs(commands) do
       run(code, "=(command line)")
