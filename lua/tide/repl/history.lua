@@ -2,7 +2,7 @@
 local files = require "tide.files"
 local terminal = require "tide.terminal"
 
-local BYTES_RECALLED = 2 ^ 18
+local BYTES_RECALLED = 2 ^ 16
 local ESCAPED, PLAIN = {["\\"] = "\\\\", ["\n"] = "\\n"}, {["\\"] = "\\", n = "\n"}
 
 ---@return string? # nil for a user with no home
