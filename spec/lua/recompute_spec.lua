@@ -88,7 +88,7 @@ describe("recompute", function()
       tide.seed(7)
       return nil, select(2, ...):exp():sin(), false, nil
     end
-    local results = table.pack(tide.recompute(fn, nil, x, "a", nil))
+    local results = (function(...) return {n = select("#", ...), ...} end)(tide.recompute(fn, nil, x, "a", nil))
     assert.same({4, false, 1}, {results.n, results[3], calls})
     tide.seed(8)
     results[2]:sum():backward()
