@@ -54,7 +54,8 @@ local function sampling_of(options)
     temperature = check.number("generate", "temperature", options.temperature or 1, 0),
     top_k = options.top_k and check.integer("generate", "top_k", options.top_k, 1),
     top_p = options.top_p and check.number("generate", "top_p", options.top_p, 0, 1),
-    generator = options.seed and tide.Generator(check.integer("generate", "seed", options.seed, 0)) or options.generator,
+    generator = options.generator
+      or options.seed and tide.Generator(check.integer("generate", "seed", options.seed, 0)),
   }
   -- Unlike argmax, a draw among one class reports NaN logits.
   return sampling.temperature == 0 and {top_k = 1, generator = tide.Generator()} or sampling

@@ -106,7 +106,7 @@ local function leave(before, ok, ...)
   error((...), 0)
 end
 
----@param fn function
+---@param fn any
 ---@param ... any
 ---@return any ... fn's results
 function Run:call(fn, ...)
