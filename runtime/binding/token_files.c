@@ -18,6 +18,22 @@ typedef struct {
   int64_t header, width, count;
 } mapping;
 
+// Touching a page that a file no longer has raises SIGBUS. During a copy that ends the copy; any other is passed on.
+static _Thread_local jmp_buf *volatile copying;
+static struct sigaction earlier_action;
+
+static void on_bus_error(int signal) {
+  if (copying) _longjmp(*copying, 1);
+  sigaction(signal, &earlier_action, NULL);
+  raise(signal);
+}
+
+static void catch_bus_errors(void) {
+  struct sigaction found;
+  sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error, .sa_flags = SA_NODEFER}, &found);
+  if (found.sa_handler != on_bus_error) earlier_action = found;
+}
+
 static size_t mapped_bytes(const mapping *m) { return (size_t)(m->header + m->width * m->count); }
 
 static int unmap(lua_State *lua) {
@@ -33,6 +49,7 @@ static int map_tokens(lua_State *lua) {
   *m = wanted;
   m->base = mmap(NULL, mapped_bytes(m), PROT_READ, MAP_SHARED, fileno(file), 0);
   if (m->base == MAP_FAILED) return luaL_fileresult(lua, 0, NULL);
+  catch_bus_errors();
   return luaL_setmetatable(lua, MAPPING), 1;
 }
 
@@ -54,22 +71,17 @@ __attribute__((noinline)) static uint32_t widen(const mapping *m, int64_t first,
   return bits;
 }
 
-static jmp_buf page_lost;
-
-static void on_page_lost(int signal) { _longjmp(page_lost, signal); }
-
 // (mapping, first, count, ids, at), all from 0: copies tokens into a tensor. Gives nothing, or the reason why not.
 static int copy_tokens(lua_State *lua) {
   const mapping *m = luaL_checkudata(lua, 1, MAPPING);
   int64_t first = luaL_checkinteger(lua, 2), count = luaL_checkinteger(lua, 3), at = luaL_checkinteger(lua, 5);
   luaL_argcheck(lua, first >= 0 && count >= 0 && at >= 0 && count <= m->count - first, 2, "out of range");
   int32_t *ids = check_ids(lua, 4, at + count) + at;
-  // Touching a page that the file no longer has raises SIGBUS.
-  struct sigaction guard = {.sa_handler = on_page_lost, .sa_flags = SA_NODEFER}, before;
   const char *volatile problem = "it has shrunk since it was opened, or its disk has failed";
-  sigaction(SIGBUS, &guard, &before);
-  if (_setjmp(page_lost) == 0) problem = widen(m, first, count, ids) >> 31 ? "it has a token above 2147483647" : NULL;
-  sigaction(SIGBUS, &before, NULL);
+  jmp_buf escape;
+  copying = &escape;
+  if (_setjmp(escape) == 0) problem = widen(m, first, count, ids) >> 31 ? "it has a token above 2147483647" : NULL;
+  copying = NULL;
   return lua_pushstring(lua, problem), 1;
 }
 

@@ -94,7 +94,7 @@ end
 function Loader:next()
   local batch, length, total = self.batch, self.length, self.batch * self.length
   -- Ids, targets and offsets lie in one buffer, so that they reach the GPU in one copy.
-  local buffer = tide.zeros({2 * total + (self.separator and self.max_documents + 1 or 0)}, ON_HOST)
+  local buffer = tide.empty({2 * total + (self.separator and self.max_documents + 1 or 0)}, ON_HOST)
   for row = 0, batch - 1 do
     local position = self.position + row * self.ranks + self.rank
     local window, epoch = position % self.windows, math.floor(position / self.windows)
@@ -122,7 +122,7 @@ end
 ---@return integer # a hash of runs of tokens from the first to the last
 local function fingerprint(source)
   local length = math.min(SAMPLE_LENGTH, source:count())
-  local sample = tide.zeros({SAMPLES * length}, ON_HOST)
+  local sample = tide.empty({SAMPLES * length}, ON_HOST)
   for i = 0, SAMPLES - 1 do
     tokens.copy("state", source, math.floor((source:count() - length) * i / (SAMPLES - 1)), length, sample, i * length)
   end

@@ -137,7 +137,7 @@ function Tokens:read(first, count)
   if start < 0 or start + count > self.total then
     check.fail("read: %s has tokens 1 to %d, so %d cannot be read from %d", self.name, self.total, count, first)
   end
-  local ids = tide.zeros({count}, {dtype = "i32", device = "cpu"})
+  local ids = tide.empty({count}, {dtype = "i32", device = "cpu"})
   tokens.copy("read", self, start, count, ids, 0)
   return ids
 end

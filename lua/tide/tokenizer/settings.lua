@@ -4,6 +4,7 @@ local json = require "tide.json"
 local native = require "tide.native"
 
 local GPT2_PATTERN = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+]]
+local DIGIT = "[\\p{N}\u{11DE0}-\u{11DE9}\u{16FF4}-\u{16FF6}]" -- this step alone follows Unicode 17
 
 -- For each kind of object, what each key may hold: a type, or {its only value}. Null counts as left out.
 local BYTE_LEVEL = {add_prefix_space = "boolean", trim_offsets = "boolean", use_regex = "boolean"}
@@ -132,7 +133,7 @@ function Settings:read_pre_tokenizer(step)
     self.byte_level, self.prefix_space_at = true, step.add_prefix_space and #self.patterns or nil
     self.patterns[#self.patterns + 1] = step.use_regex ~= false and GPT2_PATTERN or nil
   elseif kind == "Digits" then
-    table.insert(self.patterns, step.individual_digits and [[\p{N}]] or [[\p{N}+]])
+    table.insert(self.patterns, step.individual_digits and DIGIT or DIGIT .. "+")
   else
     table.insert(self.patterns, self:read_pattern(step.pattern))
   end
