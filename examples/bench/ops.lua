@@ -1,5 +1,6 @@
 -- Times the benchmark cases that match a pattern, and prints case, pass, "tide" and milliseconds:
 --   tide examples/bench/ops.lua [PATTERN] [--cases FILE] [--case CASE] [--family mma]
+--     [--csv FILE] [--json FILE] [--compare FILE] [--tolerance SHARE]
 -- A case is a line such as `attention B=4 L=4096 H=16 D=128 causal=1`. docs/performance.md gives the method.
 local tide = require "tide"
 
@@ -8,7 +9,22 @@ parser:argument("pattern", "Plain text that a case must contain; separate altern
 parser:option("--cases", "A file with one case on each line, to time instead of the standard ones.")
 parser:option("--case", "A case to time instead of the standard ones or the file's."):count("*")
 parser:option("--family", "The attention kernels that every case uses."):choices {"best", "mma"}
+parser:option("--csv", "A file to write the results to, as CSV.")
+parser:option("--json", "A file to write the results to, as JSON.")
+parser:option("--compare", "A file from --json. The exit status is 1 if a case has become slower.")
+parser:option("--tolerance", "The share by which a case may be slower.", "0.05"):convert(function(text)
+  local share = tonumber(text)
+  return share and share >= 0 and share < math.huge and share or nil, "--tolerance must be a number of at least 0"
+end)
 local args = parser:parse()
+
+-- Files are tried first, so that a bad name does not cost a run.
+local saved = args.compare and tide.bench.load(args.compare)
+for _, option in ipairs {"csv", "json"} do
+  if args[option] then
+    require("tide.files").replace("--" .. option, args[option], "", true)
+  end
+end
 
 if args.family then -- here, so that it also reaches the layers of a model
   local attention = tide.attention
@@ -65,30 +81,17 @@ local function standard_cases()
   return cases
 end
 
--- The median of seven batches of about 20 ms, each after a pause that lets the card cool.
-local function milliseconds(run)
-  local function batch(count)
-    tide.synchronize()
-    local start = tide.clock()
-    for _ = 1, count do
-      run()
-    end
-    tide.synchronize()
-    return (tide.clock() - start) * 1e3 / count
-  end
-  batch(2)
-  local count, times = math.max(3, math.floor(20 / batch(2))), {}
-  for i = 1, 7 do
-    tide.sleep(0.02)
-    times[i] = batch(count)
-  end
-  table.sort(times)
-  return times[4]
-end
+local results = {}
 
+-- The median of seven batches of about 20 ms, each after a pause that lets the card cool.
 local function report(name, pass, run)
-  io.write(("%s\t%s\ttide\t%.4f\n"):format(name, pass, milliseconds(run)))
+  local method = {mode = "clock", warmup = 3, samples = 7, batch = 0.02, calls = 3, pause = 0.02}
+  method.name = name .. " " .. pass
+  local result = tide.bench(run, method)
+  io.write(("%s\t%s\ttide\t%.4f\n"):format(name, pass, result.seconds * 1e3))
   io.flush()
+  results[#results + 1] = result
+  return result.seconds
 end
 
 local function randn(case, shape, dtype)
@@ -188,10 +191,16 @@ local function time_training(name, c)
   step()
   tide.synchronize()
   print(("# %s: tide: first step %.1f s"):format(name, tide.clock() - start))
-  report(name, "step", step)
-  local memory = tide.memory()
+  local seconds = report(name, "step", step)
+  local memory = tide.memory() -- before the limits are measured, which takes memory of its own
   local peak, reserved = memory.peak / 2 ^ 30, memory.peak_reserved / 2 ^ 30
   print(("# %s: tide: peak %.2f GiB, %.2f GiB reserved"):format(name, peak, reserved))
+  -- Each token costs 6 for each weight of a matrix product, and the causal half of 12 L C for each attention.
+  local tokens = c.B * c.L / seconds
+  local tflops = tokens * (6 * (12 * c.layers * c.C + c.vocab) * c.C + 6 * c.layers * c.L * c.C) / 1e12
+  local limit = tide.bench.limits().tflops
+  print(("# %s: tide: %.0f tokens/s, %.1f TFLOP/s, %.0f%% of the measured matmul rate (%.1f TFLOP/s)"):format(name,
+    tokens, tflops, 100 * tflops / limit, limit))
 end
 
 local KEYS = {
@@ -268,4 +277,16 @@ local device = tide.default_device() == "cuda" and tide.gpu().name or "CPU"
 print(("# %s, tide %s%s"):format(device, tide.version, args.family and ", family " .. args.family or ""))
 for _, case in ipairs(chosen) do
   time_case(unpack(case))
+end
+local run = tide.bench.collect(results)
+if args.csv then
+  run:save_csv(args.csv)
+end
+if args.json then
+  run:save_json(args.json)
+end
+if saved then
+  local comparison = run:compare(saved, {tolerance = args.tolerance})
+  print("# " .. tostring(comparison):gsub("\n", "\n# "))
+  os.exit(comparison.ok and 0 or 1)
 end

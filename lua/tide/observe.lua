@@ -64,8 +64,8 @@ function observe.check(name, fn)
 end
 
 ---@param ... any
----@return table
-local function pack(...)
+---@return table # the values, with their number in `n`
+function observe.pack(...)
   return {n = select("#", ...), ...}
 end
 
@@ -84,9 +84,9 @@ function observe.run(observer, eager, fn, ...)
   jit.flush()
   native.observe(observer)
   -- string.gsub is a C call, which cannot yield: a coroutine left suspended here would leave every op observed.
-  local arguments, outcome = pack(...), nil
+  local arguments, outcome = observe.pack(...), nil
   local ok, problem = pcall(string.gsub, "", "", function()
-    outcome = pack(true, fn(unpack(arguments, 1, arguments.n)))
+    outcome = observe.pack(true, fn(unpack(arguments, 1, arguments.n)))
   end)
   native.observe(nil)
   if compiling then
@@ -94,7 +94,7 @@ function observe.run(observer, eager, fn, ...)
   end
   observed, watch.eager = nil, false
   autograd.record, autograd.record_many = record, record_many
-  return ok and outcome or pack(false, problem)
+  return ok and outcome or observe.pack(false, problem)
 end
 
 return observe

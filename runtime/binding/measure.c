@@ -1,7 +1,9 @@
 // What tide.bench, tide.profile and tide.anomaly need: an observer of ops, the GPU's clock, and its trace.
 #include "runtime/binding/measure.h"
 
+#include "runtime/device.h"
 #include "runtime/measure.h"
+#include "runtime/storage.h"
 
 static const char OBSERVER[] = "tide.observer";
 bool tide_observed;
@@ -24,6 +26,12 @@ int tide_call_observer(lua_State *lua, const char *name) {
   int status = lua_pcall(lua, lua_gettop(lua) - 1, LUA_MULTRET, 0);
   tide_observed = true;
   return status ? lua_error(lua) : lua_gettop(lua);
+}
+
+static int gpu_uses(lua_State *lua) { return lua_pushnumber(lua, (double)tide_gpu_uses), 1; }
+
+static int writes(lua_State *lua) {
+  return lua_pushnumber(lua, (double)tide_check_tensor(lua, 1, "writes")->storage->version), 1;
 }
 
 typedef struct {
@@ -102,7 +110,8 @@ static int stop_trace(lua_State *lua) {
 }
 
 TIDE_BINDING(measure) {
-  static const luaL_Reg functions[] = {{"observe", observe},         {"mark", mark},
+  static const luaL_Reg functions[] = {{"observe", observe},         {"gpu_uses", gpu_uses},
+                                       {"writes", writes},           {"mark", mark},
                                        {"between", between},         {"cuda_version", cuda_version},
                                        {"start_trace", start_trace}, {"tag_launches", tag_launches},
                                        {"stop_trace", stop_trace},   {0}};

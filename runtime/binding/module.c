@@ -1,5 +1,6 @@
 // Opens tide.native, ties the allocator to Lua's collector, and holds the functions about the runtime as a whole.
 #include <luajit.h>
+#include <stdio.h>
 #include <time.h>
 
 #include "runtime/binding/binding.h"
@@ -95,6 +96,25 @@ static int compile_only(lua_State *lua) {
   return tide_run(lua, "--compile-for", stand_in_for, (void *)luaL_checkstring(lua, 1)), 0;
 }
 
+static const char MEMORY_USE[] = "tide.MemoryUse";
+
+static int memory_text(lua_State *lua) {
+  static const char *const fields[][2] = {
+      {"live", "live"}, {"cached", ", cached"}, {"peak", ", peak"}, {"peak_reserved", ", peak reserved"}};
+  static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
+  for (int i = 0; i < 4; i++) {
+    lua_getfield(lua, 1, fields[i][0]);
+    double size = lua_tonumber(lua, -1);
+    int unit = 0;
+    for (; size >= 1024 && unit < 3; unit++) size /= 1024;
+    char text[64];
+    snprintf(text, sizeof text, "%s %.4g %s", fields[i][1], size, units[unit]);
+    lua_pop(lua, 1);
+    lua_pushstring(lua, text);
+  }
+  return lua_concat(lua, 4), 1;
+}
+
 static int memory(lua_State *lua) {
   tide_memory use = tide_memory_use(device_at(lua, 1, "memory"));
   lua_newtable(lua);
@@ -103,6 +123,7 @@ static int memory(lua_State *lua) {
   set_number(lua, "peak", use.peak_live);
   set_number(lua, "peak_reserved", use.peak_reserved);
   set_number(lua, "collections", use.collections);
+  luaL_setmetatable(lua, MEMORY_USE);
   return 1;
 }
 
@@ -137,6 +158,10 @@ int luaopen_tide_native(lua_State *lua) {
   lua_pushliteral(lua, TIDE_VERSION);
   lua_setfield(lua, -2, "version");
   luaL_register(lua, NULL, functions);
+  luaL_newmetatable(lua, MEMORY_USE);
+  lua_pushcfunction(lua, memory_text);
+  lua_setfield(lua, -2, "__tostring");
+  lua_pop(lua, 1);
   for (const tide_binding *binding = tide_bindings; binding; binding = binding->next) binding->open(lua);
   tide_collector = collect;
   return 1;

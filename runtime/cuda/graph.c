@@ -85,6 +85,7 @@ void tide_graph_abandon(tide_graph *graph) {
 
 void tide_graph_replay(tide_graph *graph) {
   tide_raise_fault(TIDE_CUDA);
+  tide_gpu_uses++;
   TIDE_DRIVER(cuGraphLaunch, graph->executable, tide_stream);
   for (int64_t i = 0; i < graph->hold_count; i++) graph->holds[i].storage->version += graph->holds[i].written;
 }

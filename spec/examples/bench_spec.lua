@@ -21,6 +21,25 @@ describe("examples/bench/ops.lua", function()
     assert.same({ATTENTION .. " fwd", ATTENTION .. " fwd+bwd", LOSS .. " fwd", LOSS .. " fwd+bwd", TRAIN .. " step"},
       rows)
     assert.matches("# other N=1: tide has no other", output)
+    assert.matches("tide: %d+ tokens/s, [%d.]+ TFLOP/s, %d+%% of the measured matmul rate", output)
+    assert.matches("peak 0.00 GiB", output, 1, true)
+  end)
+
+  support.on_cpu("saves its results, and fails on a regression against saved ones", function()
+    local csv, path = support.temporary_file(), support.temporary_file()
+    local case = ("--case '%s' "):format(NORM)
+    bench(case .. ("--csv %s --json %s"):format(csv, path))
+    assert.matches("\n" .. NORM .. " fwd,,", support.read_file(csv), 1, true)
+    for seconds, expected in pairs {["1e-12"] = {1, "REGRESSION"}, ["1000"] = {0, "# 0 of 1 cases regressed"}} do
+      local edited = support.read_file(path):gsub('"seconds":[^,]+', '"seconds":' .. seconds)
+      local _, output, status = bench(case .. "--compare " .. support.temporary_file(edited))
+      assert.equal(expected[1], status, output)
+      assert.matches(expected[2], output, 1, true)
+    end
+    for _, flag in ipairs {"--compare", "--json", "--tolerance"} do
+      local rows, output, status = bench(case .. flag .. " spec/missing/run.json")
+      assert.same({{}, 1}, {rows, status}, output)
+    end
   end)
 
   support.on_cpu("picks cases from a file by pattern", function()
