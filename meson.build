@@ -70,3 +70,5 @@ foreach name : ['luajit-5.1', 'jansson', 'pcre2-8', 'edit', 'tinfo', 'bsd', 'md'
 endforeach
 executable('tide', found['program'], embedded['tide_lua_sources'], link_whole: [core, binding],
            dependencies: [system, lua_headers, built_in], export_dynamic: true, build_rpath: library_path)
+
+subdir('runtime/mpi')

@@ -1,0 +1,1 @@
+# The MPI plug-in, built against the local MPI because its ABI differs between vendors.
