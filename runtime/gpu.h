@@ -42,7 +42,7 @@ enum { TIDE_MAX_DEFINES = 32 };
 const char *tide_intern(const char *text); // a lasting copy, at one address for equal texts
 
 typedef struct {
-  const char *source; // such as "kernels/softmax/softmax.cu"
+  const char *source; // a path such as "kernels/softmax/softmax.cu"; or, if it starts with #, the text itself
   const char *entry;  // an extern "C" kernel that takes one struct
   tide_define defines[TIDE_MAX_DEFINES];
   int64_t blocks; // grids have one dimension, the only one whose limit is far off
@@ -52,6 +52,7 @@ typedef struct {
 } tide_kernel;
 
 void tide_launch(const tide_kernel *kernel, const void *params);
+double tide_timed_launch(const tide_kernel *kernel, const void *params); // waits, and gives its seconds on the GPU
 
 // Describes five dimensions of 16-bit elements to Hopper's copy engine, which then moves boxes of 64 x `box_rows` into
 // shared memory with the 128-byte swizzle, and gives zeros for what lies outside. The first dimension is dense.

@@ -54,14 +54,17 @@ static void check_wrapping(const map_function *function, const tide_operand *inp
   }
 }
 
+void tide_map_broadcast(tide_integers *shape, const tide_tensor *x) {
+  if (!tide_broadcast(shape, x->rank, x->shape))
+    tide_fail("shapes %s and %s do not broadcast", tide_sizes_text(shape->count, shape->at).chars, TIDE_SHAPE_TEXT(x));
+}
+
 static tide_tensor new_output(const map_function *function, const tide_operand *inputs, tide_dtype dtype) {
   tide_integers shape = {0};
   const tide_tensor *last = NULL;
   for (int i = 0; i < function->inputs; i++) {
     const tide_tensor *x = inputs[i].tensor;
-    if (x && !tide_broadcast(&shape, x->rank, x->shape))
-      tide_fail("shapes %s and %s do not broadcast", tide_sizes_text(shape.count, shape.at).chars, TIDE_SHAPE_TEXT(x));
-    if (x) last = x;
+    if (x) tide_map_broadcast(&shape, last = x);
   }
   if (!last) tide_fail("x must be a tensor, got a number");
   return tide_empty(last->device, dtype, shape.count, shape.at);
@@ -83,71 +86,11 @@ static tide_tensor input_view(const tide_tensor *x, const char *name, const tide
   return view;
 }
 
-// Walks in the output's memory order, merging the axes that every operand steps through evenly.
-static void plan_axes(map_plan *plan, const tide_tensor operands[MAP_OPERANDS]) {
-  const tide_tensor *out = &operands[MAP_OUTPUT];
-  int order[TIDE_MAX_RANK], count = 0;
-  for (int axis = out->rank - 1; axis >= 0; axis--) {
-    if (out->shape[axis] == 1) continue;
-    int place = count++;
-    for (; place > 0 && out->stride[order[place - 1]] > out->stride[axis]; place--) order[place] = order[place - 1];
-    order[place] = axis;
-  }
-  map_params *p = &plan->params;
-  p->axis[0].size = 1;
-  int last = 0;
-  for (int i = 0; i < count; i++) {
-    bool merges = i > 0;
-    for (int k = 0; k < MAP_OPERANDS; k++)
-      merges &= operands[k].stride[order[i]] == p->axis[last].stride[k] * p->axis[last].size;
-    if (!merges) {
-      last += i > 0;
-      p->axis[last].size = 1;
-      for (int k = 0; k < MAP_OPERANDS; k++) p->axis[last].stride[k] = operands[k].stride[order[i]];
-    }
-    p->axis[last].size *= out->shape[order[i]];
-  }
-  plan->axes = last + 1;
-}
-
-// How many elements a thread moves at once. Each operand must then be dense along the innermost axis, or constant.
-static int64_t vector_width(const map_plan *plan) {
-  const map_params *p = &plan->params;
-  int64_t width = 8;
-  for (int k = 0; k < MAP_OPERANDS; k++)
-    if (p->data[k]) width = tide_min(width, TIDE_VECTOR_BYTES / tide_dtype_size(plan->dtype[k]));
-  if (plan->axes > 1 && p->axis[0].size % width) return 1;
-  for (int k = 0; k < MAP_OPERANDS; k++) {
-    if (p->axis[0].stride[k] == 0 && k != MAP_OUTPUT) continue;
-    if (p->axis[0].stride[k] != 1 || (uintptr_t)p->data[k] % (uintptr_t)(width * tide_dtype_size(plan->dtype[k])))
-      return 1;
-    for (int axis = 1; axis < plan->axes; axis++)
-      if (p->axis[axis].stride[k] % width) return 1;
-  }
-  return width;
-}
-
-static void map_gpu(map_plan *plan) {
-  map_params *p = &plan->params;
-  int64_t width = vector_width(plan), turns = width > 1 ? 2 : 4, constant = 0;
-  const char *types[MAP_INPUTS];
-  for (int k = 0; k < MAP_INPUTS; k++) {
-    types[k] = p->data[k] ? tide_dtype_names[plan->dtype[k]] : "Number";
-    if (p->data[k] && width > 1 && p->axis[0].stride[k] == 0) constant |= 1 << k;
-    if (plan->compute == TIDE_F32) p->number[k].as_f32 = (float)p->number[k].as_f64;
-  }
-  const map_function *function = plan->function;
-  tide_kernel kernel = {
-      "kernels/elementwise/elementwise.cu",
-      "elementwise",
-      {TIDE_TEXT("FUNCTION_NAME", function->name),
-       TIDE_INT("INPUTS", function->inputs), TIDE_TEXT("X", types[0]), TIDE_TEXT("Y", types[1]),
-       TIDE_TEXT("Z", types[2]), TIDE_TYPE("OUT", plan->dtype[MAP_OUTPUT]), TIDE_TYPE("COMPUTE", plan->compute),
-       TIDE_INT("AXES", plan->axes), TIDE_INT("WIDTH", width), TIDE_INT("TURNS", turns), TIDE_INT("CONSTANT", constant),
-       TIDE_TEXT("INDEX", p->count < INT32_MAX ? "uint32_t" : "uint64_t")},
-      .blocks = tide_ceil_div(p->count, width * turns * MAP_THREADS),
-      .threads = MAP_THREADS};
-  tide_launch(&kernel, p);
+static void map_gpu(const map_plan *plan, const map_function *function, tide_dtype compute) {
+  static const char body[] = "OUTPUT(0, (Math<COMPUTE, is_half<Stored<INPUTS>>>().FORMULA(FUNCTION_NAME)("
+                             "INPUT(0, COMPUTE), INPUT(1, COMPUTE), INPUT(2, COMPUTE), index)))";
+  tide_map_gpu(plan, "elementwise", body,
+               (tide_define[]){TIDE_TEXT("FUNCTION_NAME", function->name), TIDE_TYPE("COMPUTE", compute), {0}});
 }
 
 tide_tensor tide_map(const map_function *function, const tide_operand *inputs, const tide_tensor *target) {
@@ -155,29 +98,25 @@ tide_tensor tide_map(const map_function *function, const tide_operand *inputs, c
   if (target && function->rule != MAP_CONVERT && category(result) > category(target->dtype))
     tide_fail("the result is %s, which a target of %s cannot hold", tide_dtype_names[result],
               tide_dtype_names[target->dtype]);
-  tide_tensor operands[MAP_OPERANDS] = {0}, *out = &operands[MAP_OUTPUT];
+  tide_tensor operands[MAP_INPUTS + 1] = {0}, *out = &operands[function->inputs];
   *out = target ? *target : new_output(function, inputs, result);
 
-  map_plan plan = {function, tide_accumulator(common), .params.count = tide_count(out)};
-  tide_dtype held = function->rule == MAP_CONVERT ? out->dtype : result;
-  if (!tide_is_floating(held)) check_wrapping(function, inputs, held, plan.params.count);
+  tide_dtype compute = tide_accumulator(common), held = function->rule == MAP_CONVERT ? out->dtype : result;
+  if (!tide_is_floating(held)) check_wrapping(function, inputs, held, tide_count(out));
+  map_plan plan;
+  plan.inputs = plan.numbers = function->inputs, plan.outputs = 1;
   for (int i = 0; i < function->inputs; i++) {
+    if (inputs[i].tensor) operands[i] = input_view(inputs[i].tensor, input_names[i], out);
     // A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
-    double number = tide_round_to(function->rule == MAP_TEST ? common : plan.compute, inputs[i].number);
-    if (inputs[i].tensor)
-      operands[i] = input_view(inputs[i].tensor, input_names[i], out);
-    else if (plan.compute == TIDE_I64)
-      plan.params.number[i].as_i64 = (int64_t)number;
-    else
-      plan.params.number[i].as_f64 = number;
+    double number = tide_round_to(function->rule == MAP_TEST ? common : compute, inputs[i].number);
+    plan.number[i] = map_number_as(out->device == TIDE_CPU && compute == TIDE_F32 ? TIDE_F64 : compute, number);
   }
-  if (plan.params.count == 0) return *out;
-  for (int k = 0; k < MAP_OPERANDS; k++) plan.params.data[k] = operands[k].data, plan.dtype[k] = operands[k].dtype;
-  plan_axes(&plan, operands);
+  if (tide_count(out) == 0) return *out;
+  tide_map_plan(&plan, operands);
   if (out->device == TIDE_CUDA)
-    map_gpu(&plan);
+    map_gpu(&plan, function, compute);
   else
-    tide_map_cpu(&plan);
+    tide_map_cpu(&plan, function, compute);
   return *out;
 }
 

@@ -1,58 +1,134 @@
-// OUT = EXPRESSION of up to three inputs, of types X, Y and Z, computed in COMPUTE.
+// Runs BODY on every element of INPUTS tensors, to give those of OUTPUTS tensors. It serves one library function and a
+// whole fused one alike. BODY is statements that use INPUT(k, type), NUMBER(k, type), OUTPUT(k, value) and `index`.
 //
 // A thread takes TURNS vectors of WIDTH elements, and loads them all before it computes. When WIDTH is above 1, each
 // operand is dense and aligned along the innermost axis, or has its bit set in CONSTANT; and that axis is a multiple of
-// WIDTH long, or is the only one.
+// WIDTH long, or is the only one. An input whose bit is set in ABSENT is the number of the same position.
 #include "kernels/elementwise/math.cuh"
 #include "kernels/elementwise/params.h"
 
-struct Number;
+constexpr int OPERANDS = INPUTS + OUTPUTS;
 
-TIDE_SHARED i64 offset_of(const map_params &p, int operand, INDEX element) {
-  if (AXES == 1 && WIDTH > 1) return CONSTANT >> operand & 1 ? 0 : element;
-  i64 offset = 0;
-  UNROLL for (int axis = 0; axis < AXES; axis++) {
-    INDEX size = p.axis[axis].size;
-    offset += i64(axis == AXES - 1 ? element : element % size) * p.axis[axis].stride[operand];
-    element /= size;
-  }
-  return offset;
+struct map_params {
+  map_range range;
+  map_axis axis[AXES];
+  struct {
+    void *data;
+    i64 stride[AXES];
+  } operand[OPERANDS];
+  map_number number[NUMBERS + 1];
+};
+
+// In the order of tide_dtype.
+template <int CODE>
+using Coded = Choose<(CODE < 4), Choose<(CODE < 2), Choose<CODE == 0, bool, u8>, Choose<CODE == 2, i32, i64>>,
+                     Choose<(CODE < 6), Choose<CODE == 4, f16, bf16>, Choose<CODE == 6, f32, f64>>>;
+constexpr int code_of(int k) {
+  return (k < INPUTS ? i64(INPUT_DTYPES) >> k * MAP_DTYPE_BITS : i64(OUTPUT_DTYPES) >> (k - INPUTS) * MAP_DTYPE_BITS) &
+         7;
 }
+template <int K> using Stored = Coded<code_of(K)>;
+template <int K> using Wide = Choose<is_half<Stored<K>>, f32, Stored<K>>;
+template <int K> constexpr bool is_absent = ABSENT >> K & 1;
+template <int K> constexpr bool is_constant = CONSTANT >> K & 1;
 
-template <class T, int OPERAND, int N> TIDE_SHARED void read(COMPUTE (&to)[N], const map_params &p, INDEX element) {
-  if constexpr (is_same<T, Number>) {
-    UNROLL for (int i = 0; i < N; i++) to[i] = *reinterpret_cast<const COMPUTE *>(&p.number[OPERAND]);
-  } else if constexpr (CONSTANT >> OPERAND & 1) {
-    COMPUTE value = load_one<T, COMPUTE>(p.data[OPERAND], offset_of(p, OPERAND, element));
-    UNROLL for (int i = 0; i < N; i++) to[i] = value;
-  } else {
-    load<T>(to, p.data[OPERAND], offset_of(p, OPERAND, element));
-  }
-}
+// N elements of each of the operands from 0 to K.
+template <int K, int N> struct Lanes : Lanes<K - 1, N> {
+  Vector<Stored<K>, is_constant<K> ? 1 : N> loaded;
+  Wide<K> at[N];
+};
+template <int N> struct Lanes<-1, N> {};
+template <int K, int N> TIDE_SHARED Lanes<K, N> &of(Lanes<OPERANDS - 1, N> &all) { return all; }
 
-// Maps COUNT vectors of N elements, `step` apart.
-template <int COUNT, int N> TIDE_SHARED void map(const map_params &p, INDEX first, INDEX step) {
-  COMPUTE in[COUNT][MAP_INPUTS][N];
-  UNROLL for (int turn = 0; turn < COUNT; turn++) {
-    read<X, 0>(in[turn][0], p, first + turn * step);
-    read<Y, 1>(in[turn][1], p, first + turn * step);
-    read<Z, 2>(in[turn][2], p, first + turn * step);
-  }
-  UNROLL for (int turn = 0; turn < COUNT; turn++) {
-    COMPUTE out[N];
-    UNROLL for (int i = 0; i < N; i++) {
-      [[maybe_unused]] COMPUTE x = in[turn][0][i], y = in[turn][1][i], z = in[turn][2][i], g = in[turn][INPUTS - 1][i],
-                               index = first + turn * step + i;
-      out[i] = Math<COMPUTE, is_half<OUT>>().FORMULA(FUNCTION_NAME)(x, y, z, index);
+// Where a vector lies: its coordinates, the innermost in elements.
+template <int N> struct Place {
+  INDEX along[AXES];
+
+  TIDE_SHARED void find(const map_params &p, INDEX vector) {
+    UNROLL for (int axis = 0; axis < AXES - 1; axis++) {
+      const map_axis &a = p.axis[axis];
+      INDEX outer = sizeof(INDEX) == 4 ? (__umulhi(vector, a.multiplier) + vector) >> a.shift : vector / a.size;
+      along[axis] = vector - outer * INDEX(a.size);
+      vector = outer;
     }
-    store<OUT>(p.data[MAP_OUTPUT], offset_of(p, MAP_OUTPUT, first + turn * step), out);
+    along[AXES - 1] = vector;
+    along[0] *= N;
+  }
+
+  template <int K> TIDE_SHARED i64 offset(const map_params &p) const {
+    i64 sum = WIDTH == 1 ? along[0] * p.operand[K].stride[0] : is_constant<K> ? 0 : along[0];
+    UNROLL for (int axis = 1; axis < AXES; axis++) sum += along[axis] * p.operand[K].stride[axis];
+    return sum;
+  }
+};
+
+template <int K, int N>
+TIDE_SHARED void load_inputs(Lanes<OPERANDS - 1, N> &all, const map_params &p, const Place<N> &place) {
+  if constexpr (K < INPUTS) {
+    if constexpr (!is_absent<K>)
+      of<K>(all).loaded = fetch<Stored<K>, (is_constant<K> ? 1 : N)>(p.operand[K].data, place.template offset<K>(p));
+    load_inputs<K + 1>(all, p, place);
   }
 }
 
-KERNEL(elementwise, map_params, MAP_THREADS) {
-  constexpr INDEX STEP = MAP_THREADS * WIDTH;
-  INDEX start = blockIdx.x * (TURNS * STEP), count = p.count;
-  if (start + TURNS * STEP <= count) return map<TURNS, WIDTH>(p, start + threadIdx.x * WIDTH, STEP);
-#pragma unroll 1
-  for (INDEX element = start + threadIdx.x; element < count; element += MAP_THREADS) map<1, 1>(p, element, 0);
+template <int K, int N> TIDE_SHARED void widen_inputs(Lanes<OPERANDS - 1, N> &all) {
+  if constexpr (K < INPUTS) {
+    if constexpr (is_constant<K>) {
+      UNROLL for (int i = 0; i < N; i++) of<K>(all).at[i] = convert<Wide<K>>(of<K>(all).loaded.at[0]);
+    } else if constexpr (!is_absent<K>) {
+      widen(of<K>(all).at, of<K>(all).loaded);
+    }
+    widen_inputs<K + 1>(all);
+  }
+}
+
+template <int K, int N>
+TIDE_SHARED void store_outputs(Lanes<OPERANDS - 1, N> &all, const map_params &p, const Place<N> &place) {
+  if constexpr (K < OPERANDS) {
+    store<Stored<K>>(p.operand[K].data, place.template offset<K>(p), of<K>(all).at);
+    store_outputs<K + 1>(all, p, place);
+  }
+}
+
+#define NUMBER(k, type) (*reinterpret_cast<const type *>(&p.number[k]))
+#define INPUT(k, type) input<k, type>(all, p, i)
+#define OUTPUT(k, value) of<INPUTS + k>(all).at[i] = convert<Wide<INPUTS + k>>(value);
+
+template <int K, class To, int N> TIDE_SHARED To input(Lanes<OPERANDS - 1, N> &all, const map_params &p, int i) {
+  if constexpr (K >= INPUTS)
+    return 0;
+  else if constexpr (is_absent<K>)
+    return NUMBER(K, To);
+  else
+    return convert<To>(of<K>(all).at[i]);
+}
+
+// Maps up to COUNT vectors of N elements, from `first`, which is below `end`.
+template <int COUNT, int N> TIDE_SHARED void map(const map_params &p, INDEX first, INDEX end) {
+  Lanes<OPERANDS - 1, N> lanes[COUNT];
+  Place<N> places[COUNT];
+  UNROLL for (int turn = 0; turn < COUNT; turn++) { // a turn past the end loads the first again, to need no branch
+    INDEX vector = first + turn * p.range.turn_step;
+    places[turn].find(p, vector < end ? vector : first);
+    load_inputs<0>(lanes[turn], p, places[turn]);
+  }
+  UNROLL for (int turn = 0; turn < COUNT; turn++) {
+    INDEX vector = first + turn * p.range.turn_step;
+    if (turn > 0 && vector >= end) return;
+    Lanes<OPERANDS - 1, N> &all = lanes[turn];
+    widen_inputs<0>(all);
+    UNROLL for (int i = 0; i < N; i++) {
+      [[maybe_unused]] INDEX index = vector * N + i;
+      BODY
+    }
+    store_outputs<INPUTS>(all, p, places[turn]);
+  }
+}
+
+KERNEL(ENTRY, map_params, MAP_THREADS) {
+  INDEX count = p.range.count, vectors = count / WIDTH, first = INDEX(blockIdx.x) * p.range.block_step + threadIdx.x;
+  if (first < vectors) map<TURNS, WIDTH>(p, first, vectors);
+  if constexpr (AXES == 1 && WIDTH > 1) {
+    if (first < count % WIDTH) map<1, 1>(p, vectors * WIDTH + first, count);
+  }
 }

@@ -13,7 +13,8 @@ typedef enum {
   MAP_CONVERT, // the target may have any dtype
 } map_rule;
 
-enum { MAP_CHUNK = 512 };
+enum { MAP_INPUTS = 3, MAP_CHUNK = 512 }; // of a function in the table
+enum { MAP_MAX_INPUTS = 21, MAP_MAX_OPERANDS = MAP_MAX_INPUTS + TIDE_MAX_RESULTS, MAP_MAX_NUMBERS = 128 };
 
 typedef struct {
   const char *name;
@@ -25,10 +26,18 @@ typedef struct {
 } map_function;
 
 typedef struct {
-  const map_function *function;
-  tide_dtype compute, dtype[MAP_OPERANDS];
-  int axes;
-  map_params params;
+  char *data; // NULL for an input that is the number of the same position
+  tide_dtype dtype;
+  int64_t stride[TIDE_MAX_RANK];
+} map_operand;
+
+// Axes run from the innermost out, in the first output's memory order, and are merged where every operand allows.
+// Only the parts in use are ever written, since clearing it all would slow a small op.
+typedef struct {
+  int inputs, outputs, numbers, axes;
+  int64_t count, size[TIDE_MAX_RANK];
+  map_operand operand[MAP_MAX_OPERANDS];
+  map_number number[MAP_MAX_NUMBERS];
 } map_plan;
 
 extern const map_function map_copy, map_mul, map_div, map_maximum, map_neg, map_ramp, map_sub;
@@ -36,6 +45,17 @@ extern const map_function *const map_functions[]; // all of them, then NULL
 
 // Writes to `target`, or to a new tensor if that is NULL.
 tide_tensor tide_map(const map_function *function, const tide_operand *inputs, const tide_tensor *target);
-void tide_map_cpu(const map_plan *plan);
+
+void tide_map_broadcast(tide_integers *shape, const tide_tensor *x); // widens the shape to cover x, or fails
+// Completes a plan that has its counts, from the inputs and then the outputs, all of one shape and not empty.
+void tide_map_plan(map_plan *plan, const tide_tensor *operands);
+void tide_map_cpu(const map_plan *plan, const map_function *function, tide_dtype compute);
+// `body` is as elementwise.cu describes, and `more` is NULL or further constants for it.
+void tide_map_gpu(const map_plan *plan, const char *entry, const char *body, const tide_define *more);
+
+static inline map_number map_number_as(tide_dtype dtype, double value) {
+  if (dtype == TIDE_F32) return (map_number){.as_f32 = (float)value};
+  return dtype == TIDE_I64 ? (map_number){.as_i64 = (int64_t)value} : (map_number){.as_f64 = value};
+}
 
 #endif

@@ -3,7 +3,7 @@
 
 #include "kernels/common/shared.h"
 
-enum { MAP_INPUTS = 3, MAP_OUTPUT = MAP_INPUTS, MAP_OPERANDS, MAP_AXES = 8, MAP_THREADS = 256 };
+enum { MAP_THREADS = 256, MAP_DTYPE_BITS = 3 };
 
 typedef union {
   double as_f64;
@@ -11,14 +11,16 @@ typedef union {
   int64_t as_i64;
 } map_number;
 
-// Axes run from the innermost out, with those that can be walked as one already merged.
+// The kernel's parameters are these parts, each as often as that variant needs it, so that a small op's launch is
+// small: one map_range, a map_axis for each axis, each operand's address and strides, and the numbers.
 typedef struct {
   int64_t count;
-  void *data[MAP_OPERANDS]; // NULL for a number
-  map_number number[MAP_INPUTS];
-  struct {
-    int64_t size, stride[MAP_OPERANDS];
-  } axis[MAP_AXES];
-} map_params;
+  uint32_t block_step, turn_step; // in vectors
+} map_range;
+
+typedef struct {
+  int64_t size;               // of the innermost axis, in vectors
+  uint32_t multiplier, shift; // divide a 31-bit number by the size
+} map_axis;
 
 #endif

@@ -47,7 +47,12 @@ static void add_file(job *j, const char *path, size_t length) {
 
 static void add_sources(job *j, const char *path) {
   static const char directive[] = "#include \"";
-  add_file(j, path, strlen(path));
+  if (path[0] == '#') {
+    j->paths[0] = "the source";
+    j->texts[j->file_count++] = path;
+  } else {
+    add_file(j, path, strlen(path));
+  }
   for (int i = 0; i < j->file_count; i++) {
     for (const char *at = j->texts[i]; (at = strstr(at, directive));) {
       at += strlen(directive);
@@ -89,7 +94,7 @@ static XXH128_hash_t cache_key(const job *j) {
 }
 
 static void print_report(const tide_kernel *kernel, const job *j, const char *log) {
-  printf("compiled %s%s", kernel->tuned ? "tuned " : "", kernel->source);
+  printf("compiled %s%s", kernel->tuned ? "tuned " : "", kernel->source[0] == '#' ? kernel->entry : kernel->source);
   for (int i = 0; i < j->option_count; i++)
     if (strncmp(j->options[i], "-D", 2) == 0) printf(" %s", j->options[i] + 2);
   printf("\n%s\n", log);

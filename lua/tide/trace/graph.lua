@@ -28,7 +28,7 @@ local promotion = require "tide.trace.promotion"
 ---@field name string starts its errors
 ---@field hooks tide.TraceHooks
 ---@field index table
----@field run? {tests: tide.TraceNode[]} the call in progress
+---@field run? {tests: tide.TraceNode[], operations: integer, differentiable: boolean} the call in progress
 local Graph = {}
 Graph.__index = Graph
 

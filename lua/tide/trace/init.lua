@@ -11,12 +11,15 @@
 --
 -- Values are FFI objects, because only those reach a metamethod when they are compared with a number.
 local Graph = require "tide.trace.graph"
+local autograd = require "tide.autograd"
 local check = require "tide.check"
 local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local ffi = require "ffi"
 local native = require "tide.native"
 local promotion = require "tide.trace.promotion"
+
+local MAX_OPERATIONS = 256 -- each is inlined many times, so more would take minutes to compile
 
 local trace = {TENSOR = promotion.TENSOR, SCALAR = promotion.SCALAR, NUMBER = promotion.NUMBER}
 trace.kind, trace.sorted = promotion.kind, Graph.sorted
@@ -88,6 +91,22 @@ local function operand(graph, name, argument, value)
   return graph.hooks.tensor(value)
 end
 
+---@param node tide.TraceNode what an operation of the traced function gave
+---@return any value
+local function made(node)
+  local graph = node.graph
+  local run = assert(graph.run)
+  run.operations = run.operations + 1
+  if run.operations > MAX_OPERATIONS then
+    check.fail("%s: the function has more than %d operations, which is the limit", graph.name, MAX_OPERATIONS)
+  elseif node.dtype == "bool" then
+    run.tests[#run.tests + 1] = node
+  elseif run.differentiable and not autograd.enabled() then -- it has called tide.no_grad
+    node = graph:node("detach", true, node.dtype, node.standing, node)
+  end
+  return trace.value(node)
+end
+
 ---An elementwise function of operands, of which at least one is a traced value.
 ---@param name string
 ---@param x any
@@ -103,10 +122,7 @@ function trace.apply(name, x, y, z)
   local multiplies = name == "pow" and (y == 2 or y == 3) -- as a constant, such an exponent costs almost nothing
   local node = graph:apply(name, x, y, z, not multiplies and graph.hooks.number or nil)
   node.sharp = not derivatives[name] or name == "mod"
-  if node.dtype == "bool" then
-    table.insert(graph.run.tests, node)
-  end
-  return trace.value(node)
+  return made(node)
 end
 
 ---@param x tide.Tensor
@@ -150,7 +166,7 @@ end
 ---@param ... any its arguments, among them values from `trace.value`
 ---@return tide.TraceNode[] results
 function trace.run(graph, fn, ...)
-  graph.run = {tests = {}}
+  graph.run = {tests = {}, operations = 0, differentiable = autograd.enabled()}
   return (results_of(graph, fn(...)))
 end
 
@@ -167,12 +183,11 @@ function methods.to(x, dtype)
   local node = trace.node_of(x)
   check.choice("to", "the dtype of a traced value", dtype, dtypes.bytes)
   local cast = node.graph:cast(node, dtype)
-  cast.sharp = cast.sharp or cast ~= node and not dtypes.accumulator[dtype]
-  if dtype == "bool" then
-    cast.used_in = cast ~= node and cast.used_in or nil
-    table.insert(node.graph.run.tests, cast)
+  if cast == node then
+    return x
   end
-  return trace.value(cast)
+  cast.sharp = not dtypes.accumulator[dtype]
+  return made(cast)
 end
 
 ---@param x any
