@@ -1,4 +1,4 @@
--- tide.fuse. The function is traced anew on every call, which takes a microsecond or two, with each number that it uses
+-- tide.fuse. The function is traced anew on every call, which takes a few microseconds, with each number that it uses
 -- as a parameter. So nothing that it reads can go stale, and the nodes that come back tell which kernel it needs.
 local Program = require "tide.fuse.program"
 local autograd = require "tide.autograd"
