@@ -27,8 +27,7 @@ typedef struct {
 #define FUNCTION(name, inputs, rule, real_expression, integer_expression)                                              \
   LOOP(name##_on_reals, double, inputs, real_expression)                                                               \
   LOOP(name##_on_integers, int64_t, inputs, integer_expression)                                                        \
-  const map_function map_##name = {                                                                                    \
-      #name, inputs, rule, name##_on_reals, name##_on_integers};                       \
+  const map_function map_##name = {#name, inputs, rule, name##_on_reals, name##_on_integers};                          \
   static void apply_##name(const map_args *args, tide_tensor *results) {                                               \
     tide_tensor result = tide_map(&map_##name, args->input, args->target);                                             \
     if (!args->target) results[0] = result;                                                                            \

@@ -53,15 +53,15 @@ static void run_launch(const void *args, __attribute__((unused)) tide_tensor *re
 }
 
 static int launch_source(lua_State *lua) {
-  static const tide_parameter parameters[] = {
-      {"an input", TIDE_TENSORS, offsetof(launch, read)},
-      {"an output", TIDE_TENSORS, offsetof(launch, written), .written = true},
-      {0}};
+  static const tide_parameter parameters[] = {{"an input", TIDE_TENSORS, offsetof(launch, read)},
+                                              {"an output", TIDE_TENSORS, offsetof(launch, written), .written = true},
+                                              {0}};
   launch l;
   read_launch(lua, &l);
   tide_tensor results[TIDE_MAX_RESULTS] = {0};
   tide_caller = lua;
-  const char *name = tide_intern(l.name), *failure = tide_call(&(tide_op){name, name, run_launch, parameters}, &l, results);
+  const char *name = tide_intern(l.name),
+             *failure = tide_call(&(tide_op){name, name, run_launch, parameters}, &l, results);
   if (failure) tide_raise(lua, "%s", failure);
   return 0;
 }
