@@ -6,4 +6,4 @@
 ---@field copy_tokens fun(mapping: userdata, first: integer, count: integer, ids: tide.Tensor, at: integer): string?
 ---@field hash_tokens fun(ids: tide.Tensor): integer
 ---@field shuffled fun(index: integer, count: integer, seed: integer, epoch: integer): integer
----@field mark_documents fun(x: tide.Tensor, rows: integer, length: integer, id: integer, most: integer): integer, integer
+---@field mark_documents fun(x: tide.Tensor, rows: integer, size: integer, id: integer, most: integer): integer, integer

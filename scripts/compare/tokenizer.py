@@ -48,7 +48,8 @@ def make_texts(reference, rng, count):
              added + [token[:-1] for token in added] + [" "]]
     texts = SAMPLES + RUNS + [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
     for _ in range(count):
-        texts.append("".join(rng.choice(rng.choice(pools)) * rng.choice([1, 1, 1, 2, 5]) for _ in range(rng.randrange(40))))
+        parts = [rng.choice(rng.choice(pools)) for _ in range(rng.randrange(40))]
+        texts.append("".join(part * rng.choice([1, 1, 1, 2, 5]) for part in parts))
     # Every character of the planes in use, where its class decides whether the contraction after it is one token.
     used = [c for c in characters if ord(c) < 0x34000 or 0xE0000 <= ord(c) < 0xE0200]
     return texts + ["".join(f"{c}'s {c}" for c in used[i:i + 64]) for i in range(0, len(used), 64)]
@@ -59,7 +60,8 @@ def train(folder, steps, ignore_merges=False, added=(), start=None):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     corpus = SAMPLES * 20 + [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet, show_progress=False))
+    trainer = trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.add_tokens(list(added))
     if start:
         template = processors.TemplateProcessing(f"{start} $A", special_tokens=[(start, tokenizer.token_to_id(start))])
@@ -74,13 +76,14 @@ def train(folder, steps, ignore_merges=False, added=(), start=None):
 def train_variants(work):
     specials = [AddedToken(f"<|{name}|>", special=True) for name in ["begin_of_text", "end_of_text", "eot_id"]]
     flagged = [AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True, normalized=False),
-               AddedToken("<r>>", special=True), AddedToken("><l", normalized=False), AddedToken("Hel", single_word=True),
-               AddedToken("<both>", lstrip=True, rstrip=True, special=True)]
+               AddedToken("<r>>", special=True), AddedToken("><l", normalized=False),
+               AddedToken("Hel", single_word=True), AddedToken("<both>", lstrip=True, rstrip=True, special=True)]
     llama = [pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    digits = [pre_tokenizers.Digits(False), pre_tokenizers.ByteLevel(True)]
     rare = [pre_tokenizers.Split(".", "isolated"), pre_tokenizers.Split(Regex(r"\t*"), "isolated")]
     return [
         train(work / "llama3-settings", llama, ignore_merges=True, added=specials, start="<|begin_of_text|>"),
-        train(work / "flags-and-prefix-space", [pre_tokenizers.Digits(False), pre_tokenizers.ByteLevel(True)], added=flagged),
+        train(work / "flags-and-prefix-space", digits, added=flagged),
         train(work / "literal-and-empty-splits", rare + [pre_tokenizers.ByteLevel(True)], added=specials),
     ]
 

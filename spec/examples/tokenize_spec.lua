@@ -35,7 +35,8 @@ describe("examples/tokenize.lua", function()
       assert.same(expected, tokenized(text, "--documents " .. mode))
       assert.same(expected, tokenized("\239\187\191" .. text:gsub("\n", "\r\n"), "--documents " .. mode))
     end
-    assert.same({97, 10, fixture.END_ID, 98, fixture.END_ID}, tokenized('{"text":"a\\n"}\n{"text":"b"}', "--documents jsonl"))
+    assert.same({97, 10, fixture.END_ID, 98, fixture.END_ID},
+      tokenized('{"text":"a\\n"}\n{"text":"b"}', "--documents jsonl"))
     assert.same({fixture.END_ID, fixture.END_ID}, tokenized(fixture.END, "--special"))
     assert.equal(#fixture.END + 1, #tokenized(fixture.END, ""))
   end)
@@ -49,7 +50,8 @@ describe("examples/tokenize.lua", function()
   support.on_cpu("holds out the end, and keeps its files when a later run fails", function()
     assert.matches("val.bin: 2 tokens", (run("1234567", "--validation 0.25")))
     for _, case in ipairs {
-      {"caf\233", "", "not UTF-8"}, {"a\0b\0", "", "not UTF-8"}, {"", "", "no text"}, {"a", "--validation 1", "below 1"},
+      {"caf\233", "", "not UTF-8"}, {"a\0b\0", "", "not UTF-8"}, {"", "", "no text"},
+      {"a", "--validation 1", "below 1"},
       {'{"text":"a"}\n{"txt":"b"}', "--documents jsonl", ":2: it is not an object"},
     } do
       local output, status = run(case[1], case[2])

@@ -133,6 +133,10 @@ describe("data.loader", function()
     end
   end)
 
+  support.on_cpu("keeps the order that saved states rely on", function()
+    assert.same({187, 792, 66, 257}, starts(tide.data.loader(counting(1001), {batch = 4, length = 1, seed = 7}), 1))
+  end)
+
   support.on_cpu("shares one order among any number of ranks, across a saved state", function()
     local tokens = counting(83)
     local alone = tide.data.loader(tokens, {batch = 6, length = 4, seed = 3})
@@ -152,8 +156,10 @@ describe("data.loader", function()
 
   support.on_both("packs documents, and joins those that find no room", function()
     local tokens = tokens_of {1, 9, 2, 3, 4, 5, 6, 9, 9, 9, 7, 8, 1}
-    for most, offsets in pairs {[3] = {0, 4, 8, 12}, [5] = {0, 2, 4, 8, 9, 12}, [8] = {0, 2, 4, 8, 9, 10, 12, 12, 12}} do
-      local loader = tide.data.loader(tokens, {batch = 3, length = 4, separator = 9, max_documents = most, shuffle = false})
+    for _, offsets in ipairs {{0, 4, 8, 12}, {0, 2, 4, 8, 9, 12}, {0, 2, 4, 8, 9, 10, 12, 12, 12}} do
+      local most = #offsets - 1
+      local options = {batch = 3, length = 4, separator = 9, max_documents = most, shuffle = false}
+      local loader = tide.data.loader(tokens, options)
       local batch, counted = loader:next()
       assert.same({1, 9, 2, 3, 4, 5, 6, 9, 9, 9, 7, 8}, batch.ids:totable())
       assert.same({9, -100, 3, 4, 5, 6, 9, -100, -100, -100, 8, 1}, batch.targets:totable())

@@ -105,7 +105,7 @@ describe("tokenizer", function()
 
   support.on_cpu("splits words as GPT-2, SmolLM2 and Llama 3 do", function()
     splits {"I", "'ll", "  ", " café", " 1234", "!?", "\n", "\n", "日本\u{31350}", " \u{180E}\0", "  "}
-    splits({"a", " ", "1", "٣", "\u{11F50}", " b"}, function(file)
+    splits({"a", " ", "1", "٣", "\u{11F50}", "\u{11DE0}", "!", " b"}, function(file)
       local steps = {{type = "Digits", individual_digits = true}, file.pre_tokenizer}
       file.pre_tokenizer = {type = "Sequence", pretokenizers = steps}
     end)
@@ -118,7 +118,7 @@ describe("tokenizer", function()
     assert.same({{900, 97}, {97}, {900}}, {llama:encode "a", llama:encode("a", {start = false}), llama:encode ""})
     assert.same({900, 901}, {llama.start_token, llama.size})
     local spaced = load(function(file) file.pre_tokenizer.add_prefix_space = true end)
-    assert.same({" the", fixture.END, " a", fixture.END, " a"}, pieces(spaced, ("the%sa%s a"):format(fixture.END, fixture.END)))
+    assert.same({" the", fixture.END, " a", fixture.END, " a"}, pieces(spaced, (("the|a| a"):gsub("|", fixture.END))))
     assert.same({}, spaced:encode "")
   end)
 
@@ -132,8 +132,8 @@ describe("tokenizer", function()
       end
     end)
     for text, expected in pairs {
-      ["a \u{3000}<l> b"] = "a|<l>| |b", ["a <r> \nb"] = "a| |<r>|b", ["<r>><r"] = "<r>>|<|r", ["x<l>x<l"] = "x|<l>|x<l",
-      ["ox,box,ox_,ox"] = "ox|,|b|o|x|,|o|x|_|,|ox", ["é é"] = "é é",
+      ["a \u{3000}<l> b"] = "a|<l>| |b", ["a <r> \nb"] = "a| |<r>|b", ["<r>><r"] = "<r>>|<|r",
+      ["x<l>x<l"] = "x|<l>|x<l", ["ox,box,ox_,ox"] = "ox|,|b|o|x|,|o|x|_|,|ox", ["é é"] = "é é",
     } do
       assert.equal(expected, table.concat(pieces(tokenizer, text), "|"))
     end

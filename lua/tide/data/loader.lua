@@ -41,8 +41,8 @@ local loader_options = check.options {
 local Loader = {}
 Loader.__index = Loader
 
----Makes batches of fixed shapes from token files, in a new seeded order each epoch, without end. With a `separator` they
----are packed: a document ends after each separator and at the end of each window. Ranks take turns at one global order.
+---Makes batches of fixed shapes from token files, in a new seeded order each epoch, without end. With a `separator`
+---they are packed: a document ends after each separator and at the end of each window. Ranks share one global order.
 ---Example:
 ---    tide.data.write_tokens("ids.bin", tide.arange(1000))
 ---    local loader = tide.data.loader(tide.data.tokens "ids.bin", {batch = 2, length = 8})
@@ -139,7 +139,7 @@ function Loader:state()
   }
 end
 
----Goes on from a saved state. The data, length, separator, seed and shuffle must be the same; batch and ranks may differ.
+---Goes on from a saved state. The data, length, separator, seed and shuffle must match; batch and ranks may differ.
 ---@param state table<string, number> from `state`
 function Loader:load_state(state)
   check.that(type(state) == "table", "load_state", "state", "a table from loader:state()", state)

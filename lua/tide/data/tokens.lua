@@ -81,7 +81,9 @@ end
 function tokens.open(paths, options)
   local dtype = file_options("tokens", options).dtype
   check.choice("tokens", "dtype", dtype or "u16", FORMATS)
-  paths = type(paths) == "table" and paths or {paths}
+  if type(paths) ~= "table" then
+    paths = {paths}
+  end
   check.list("tokens", "paths", paths)
   files.check_path("tokens", paths[1])
   local shards, total = {}, 0

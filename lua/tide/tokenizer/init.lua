@@ -63,14 +63,16 @@ local function read_neighbours(self, folder)
   for _, name in ipairs(COPIED) do
     self.files[name] = exists(folder .. name) and files.read_text(LOAD, folder .. name) or nil
   end
-  self.start_token, self.end_tokens = self.start[1] or configured(self, configs, "bos")[1], configured(self, configs, "eos")
-  if exists(folder .. "config.json") and not self.files["generation_config.json"] then -- config.json is the model's to save
+  self.start_token = self.start[1] or configured(self, configs, "bos")[1]
+  self.end_tokens = configured(self, configs, "eos")
+  -- Saving config.json is the model's job, so what it says of tokens is kept in a file of their own.
+  if exists(folder .. "config.json") and not self.files["generation_config.json"] then
     local ids = {bos_token_id = self.start_token, eos_token_id = self.end_tokens[1] and self.end_tokens}
     self.files["generation_config.json"] = json.encode(LOAD, ids)
   end
 end
 
----Reads a byte-level BPE tokenizer, such as GPT-2's, SmolLM2's or Llama 3's. A setting that it cannot follow is an error.
+---Reads a byte-level BPE tokenizer, such as GPT-2's, SmolLM2's or Llama 3's. An unsupported setting is an error.
 ---Example:
 ---    local tokenizer = tide.tokenizer.load "gpt2"
 ---    print(tokenizer:decode(tokenizer:encode "Hello, world"))
@@ -110,8 +112,8 @@ end
 
 ---Turns text into ids.
 ---@param text string UTF-8
----@param options? {start: boolean?, special: boolean?} `start` (true) puts the start token first, if tokenizer.json asks
----for one; `special` (true) gives special tokens in the text their ids, and false treats them as plain text
+---@param options? {start: boolean?, special: boolean?} `start` (true) puts the start token first, if the file asks for
+---one; `special` (true) gives special tokens in the text their ids, and false treats them as plain text
 ---@return integer[]
 function Tokenizer:encode(text, options)
   check.that(type(text) == "string", "encode", "text", "a string", text)

@@ -182,7 +182,8 @@ return function(file, refuse)
   if file.post_processor then
     self:read_post_processor(file.post_processor)
   end
-  self.ignore_merges, self.unk_token, self.added = file.model.ignore_merges, file.model.unk_token, file.added_tokens or {}
+  self.ignore_merges, self.unk_token = file.model.ignore_merges, file.model.unk_token
+  self.added = file.added_tokens or {}
   for i, token in ipairs(self.added) do
     self:check(("added_tokens[%d]"):format(i), token, ADDED_TOKEN, "id", "content")
   end
