@@ -12,14 +12,16 @@ parser:option("--family", "The attention kernels that every case uses."):choices
 parser:option("--csv", "A file to write the results to, as CSV.")
 parser:option("--json", "A file to write the results to, as JSON.")
 parser:option("--compare", "A file from --json. The exit status is 1 if a case has become slower.")
-parser:option("--tolerance", "The share by which a case may be slower.", "0.05"):convert(function(text)
-  local share = tonumber(text)
-  return share and share >= 0 and share < math.huge and share or nil, "--tolerance must be a number of at least 0"
-end)
+parser:option("--tolerance", "The share by which a case may be slower.", "0.05")
 local args = parser:parse()
 
+local tolerance = tonumber(args.tolerance) or -1
+if not (tolerance >= 0 and tolerance < math.huge) then
+  parser:error(("--tolerance must be a number of at least 0, got '%s'"):format(args.tolerance))
+end
+
 -- Files are tried first, so that a bad name does not cost a run.
-local saved = args.compare and tide.bench.load(args.compare)
+local saved = args.compare and tide.bench.load(args.compare) --[[@as tide.BenchRun?]]
 for _, option in ipairs {"csv", "json"} do
   if args[option] then
     require("tide.files").replace("--" .. option, args[option], "", true)
@@ -286,7 +288,7 @@ if args.json then
   run:save_json(args.json)
 end
 if saved then
-  local comparison = run:compare(saved, {tolerance = args.tolerance})
+  local comparison = run:compare(saved, {tolerance = tolerance})
   print("# " .. tostring(comparison):gsub("\n", "\n# "))
   os.exit(comparison.ok and 0 or 1)
 end

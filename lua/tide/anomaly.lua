@@ -45,12 +45,15 @@ local function gather(value, found, depth)
 end
 
 ---@param name string the op
----@param arguments any[]
+---@param arguments table with its length in `n`
 ---@return table<tide.Tensor, tide.Tensor> # for an attention's keys and values, how many of their rows it reads
 local function rows_read(name, arguments)
   local at, options = ({attention_forward = 2, attention_backward = 3})[name], arguments[arguments.n]
-  local lengths, k, v = at and type(options) == "table" and options.k_lengths, arguments[at], arguments[(at or 0) + 1]
-  local fits = native.is_tensor(lengths) and lengths:rank() == 1
+  if not (at and type(options) == "table" and native.is_tensor(options.k_lengths)) then
+    return {}
+  end
+  local lengths, k, v = options.k_lengths, arguments[at], arguments[at + 1]
+  local fits = lengths:rank() == 1
   for i = 1, 2 do -- if they do not fit, the op is about to say so
     local x = select(i, k, v)
     fits = fits and native.is_tensor(x) and x:rank() == 4 and x:size(1) == lengths:size(1)

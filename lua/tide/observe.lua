@@ -23,23 +23,23 @@ end
 ---@return string place such as "train.lua:12"; in a backward pass, that of the forward op where it is known
 ---@return string? backward the op whose backward pass this is
 function observe.origin()
-  local node, settled
+  local place, node, settled
   for level = 2, math.huge do
     local frame = debug.getinfo(level, "Slf")
-    local place = frame and is_telling(frame) and frame.short_src .. ":" .. frame.currentline
     if not frame or frame.func == observe.run then -- a tail call has left no line
-      frame = type(observed) == "function" and debug.getinfo(observed, "S")
-      place = frame and frame.short_src .. ":" .. frame.linedefined or "?"
-    end
-    if place then
-      return places[node] or place, node and (node.name or node.leaf and "leaf" or "view")
+      local start = type(observed) == "function" and debug.getinfo(observed, "S")
+      place = start and start.short_src .. ":" .. start.linedefined or "?"
+      break
+    elseif is_telling(frame) then
+      place = frame.short_src .. ":" .. frame.currentline
+      break
     elseif frame.source == ENGINE and not settled then -- the engine's functions take the node that they visit first
       local _, first = debug.getlocal(level, 1)
       node = type(first) == "table" and rawget(first, "order") and first or node
       settled = frame.func == engine.run
     end
   end
-  return "?"
+  return places[node] or place, node and (node.name or node.leaf and "leaf" or "view")
 end
 
 ---@param record function takes a node second

@@ -38,8 +38,9 @@ static uint64_t origin;
 static bool tracing, tagged;
 
 static void CUPTIAPI lend_buffer(uint8_t **records, size_t *bytes, size_t *most_records) {
-  *records = calloc(1, sizeof(buffer));
-  *bytes = *records ? BUFFER_BYTES : 0;
+  buffer *fresh = calloc(1, sizeof *fresh);
+  *records = (uint8_t *)fresh;
+  *bytes = fresh ? BUFFER_BYTES : 0;
   *most_records = 0;
 }
 

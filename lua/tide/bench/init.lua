@@ -136,7 +136,7 @@ function bench.limits(device)
     local b = a:clone()
     local seconds = bench.time(function()
       use(a, b)
-    end, {samples = 7, batch = 0.01, pause = device == "cuda" and 0.02 or nil}).min
+    end, {samples = 7, batch = 0.01, pause = device == "cuda" and 0.02 or nil}).min --[[@as number]]
     native.release(a)
     native.release(b)
     return seconds

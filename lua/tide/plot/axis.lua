@@ -74,16 +74,17 @@ return function(low, high, count, logarithmic, whole)
     return logarithmic and math.log10(value) or value / 2
   end
   local origin, length = scaled(low), scaled(high) - scaled(low)
-  local axis = {ticks = logarithmic and high / low > 4 and log_ticks(low, high, count) or {}}
+  local axis = {ticks = {}}
   ---@param value number
   ---@return number
   function axis.place(value)
     return math.min(math.max((scaled(value) - origin) / length, 0), 1)
   end
-  axis.ticks = axis.ticks[2] and axis.ticks or even_ticks(low, high, math.max(count, 3), whole and 1 or 0)
-  for i = #axis.ticks, 1, -1 do
-    local tick = axis.ticks[i]
-    tick.at = (tick.value > 0 or not logarithmic) and axis.place(tick.value) or table.remove(axis.ticks, i)
+  local ticks = logarithmic and high / low > 4 and log_ticks(low, high, count) or {}
+  for _, tick in ipairs(ticks[2] and ticks or even_ticks(low, high, math.max(count, 3), whole and 1 or 0)) do
+    if tick.value > 0 or not logarithmic then
+      axis.ticks[#axis.ticks + 1] = {at = axis.place(tick.value), text = tick.text}
+    end
   end
   return axis
 end

@@ -68,7 +68,8 @@ local function from_metrics(path, options)
   if records[1] and not by_key[x_key] then
     files.refuser("plot", path)("no line has a number under '%s'; name another key with the option x", x_key)
   end
-  local keys = type(options.y) == "table" and options.y or options.y and {options.y} or check.sorted_keys(wanted)
+  local keys = options.y or check.sorted_keys(wanted)
+  keys = type(keys) == "table" and keys or {keys}
   for i, key in ipairs(keys[1] and keys or {"loss"}) do
     list[i] = records[1] and check.choice("plot", "y", key, by_key) or nil
   end
@@ -135,7 +136,7 @@ return function(data, options)
   end
   local given, list = {}, {}
   local head = type(data) == "table" and data[1]
-  if type(head) == "table" or native.is_tensor(head) and head:numel() ~= 1 then
+  if type(head) == "table" or native.is_tensor(head) and native.numel(head --[[@as tide.Tensor]]) ~= 1 then
     check.list("plot", "data", data)
     given = data
   elseif head == nil and next(data) and not data.y then

@@ -107,10 +107,11 @@ function terminal.heatmap(figure, color)
     return (level and BLOCKS[math.floor(level * (#BLOCKS - 1) + 0.5) + 1] or "!"):rep(count)
   end
   for i, row in ipairs(layout.cells(figure, options.height or 32, width)) do
+    local patches = {}
     for column, level in ipairs(row) do
-      row[column] = patch(level, 2 * #row <= width and 2 or 1) -- two characters are about square
+      patches[column] = patch(level, 2 * #row <= width and 2 or 1) -- two characters are about square
     end
-    lines[i] = "│" .. table.concat(row) .. "│"
+    lines[i] = "│" .. table.concat(patches) .. "│"
   end
   local scale = ""
   for step = 0, 4 do
