@@ -39,28 +39,18 @@ local function initial_log_rate(shape)
   return (1 + 15 * tide.rand(shape)):log()
 end
 
----@param raw tide.Tensor
----@param bias tide.Tensor
----@return tide.Tensor
-local function step_size(raw, bias)
-  return (raw + bias):softplus()
-end
+local step_and_decay = tide.fuse(function(raw, bias, log_rate, real)
+  local step = (raw + bias):softplus() * real -- padding takes a step of 0, which leaves the state as it is
+  return step, -log_rate:exp() * step
+end)
 
----@param y tide.Tensor
----@param v tide.Tensor
----@param skip tide.Tensor
----@param gate tide.Tensor
----@return tide.Tensor
-local function gated(y, v, skip, gate)
-  return ((y + v * skip) * gate:silu()):to(y:dtype())
-end
-
----@param v tide.Tensor
----@param step tide.Tensor
----@return tide.Tensor
-local function weighted(v, step)
+local weighted = tide.fuse(function(v, step)
   return (v * step):to(v:dtype())
-end
+end)
+
+local gated = tide.fuse(function(y, v, skip, gate)
+  return ((y + v * skip) * gate:silu()):to(y:dtype())
+end)
 
 ---@param x tide.Tensor [...,heads * size]
 ---@param size integer
@@ -137,15 +127,11 @@ end
 function Mamba:forward(x, residual, layout, cache)
   x, residual = self.norm(x, Decoder.joining(x, residual))
   local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
-  local step = step_size(self.step(x), self.step_bias)
-  if cache then -- a step of 0 leaves the state as it is
-    qkv, step = self:convolve_on(qkv, cache[1], layout.taken), step * layout.real
-  else
-    qkv = self.conv(qkv, {offsets = layout.offsets})
-  end
+  local step, decay = step_and_decay(self.step(x), self.step_bias, self.log_rate, layout.real or 1)
+  qkv = cache and self:convolve_on(qkv, cache[1], layout.taken) or self.conv(qkv, {offsets = layout.offsets})
   local q, k, v = unpack(qkv:split({self.keys, self.keys, self.inner}, -1))
   q, k, v = by_head(q, self.state_size), by_head(k, self.state_size), by_head(v, self.head_size)
-  local entering, decay = weighted(v, step:unsqueeze(-1)), -self.log_rate:exp() * step
+  local entering = weighted(v, step:unsqueeze(-1))
   local y = cache and attend_on(q, k, entering, decay, cache[2])
     or tide.linear_attention(q, k, entering, {decay = decay, offsets = layout.offsets})
   return self.out(self.gated_norm(gated(y, v, self.skip, by_head(gate, self.head_size)):flatten(-2))), residual

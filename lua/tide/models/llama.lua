@@ -16,12 +16,9 @@ local TYPES = {
   kv_heads = "size", head_size = "size", rope_base = "number", rope_scaling = "table", attention_dropout = "number",
 }
 
----@param gate tide.Tensor
----@param up tide.Tensor
----@return tide.Tensor
-local function swiglu(gate, up)
+local swiglu = tide.fuse(function(gate, up)
   return gate:silu() * up
-end
+end)
 
 local Block = nn.Module("Block")
 
