@@ -1,6 +1,8 @@
 // Checks the arguments of attention, and lays out its inputs and results for the kernels.
 #include "kernels/attention/attention.h"
 
+#include <stdlib.h>
+
 static const char *const alignments[] = {"bottom_right", "top_left", NULL};
 static const char *const families[] = {"best", "mma", NULL};
 
@@ -13,6 +15,9 @@ typedef struct {
   int align, family;
   bool causal, deterministic, return_lse, return_mask, wants_bias_grad;
   const void *generator;
+  const char *score, *visible, *traced_bounds, *traced_numbers;
+  tide_tensors traced_tensors;
+  bool traced_bends, traced_by_head, traced_gathers;
 } attention_args;
 
 static bool is_packed(const attention_args *a) { return a->offsets || a->q_offsets || a->k_offsets; }
@@ -135,6 +140,37 @@ static void read_score_options(const attention_args *a, attention_job *job) {
               TIDE_SHAPE_TEXT(a->alibi));
 }
 
+static const char *lasting(const char *text, tide_device device) {
+  return text && device == TIDE_CUDA ? tide_intern(text) : text;
+}
+
+static void read_functions(const attention_args *a, attention_job *job) {
+  tide_device device = job->q.device;
+  attention_code *code = &job->code;
+  attention_functions *functions = &job->params.functions;
+  code->score = lasting(a->score, device), code->visible = lasting(a->visible, device);
+  code->bounds = lasting(a->traced_bounds, device);
+  code->bends = a->traced_bends, code->by_head = a->traced_by_head, code->gathers = a->traced_gathers;
+  code->tensor_count = (int)tide_min(a->traced_tensors.count, ATTENTION_MAX_CAPTURES);
+  functions->bad_index = tide_fault_site_for(device, "score or visible reads index %lld of a dimension of size %lld; "
+                                                     "indices count from 0");
+  for (int i = 0; i < code->tensor_count; i++) {
+    const tide_tensor *x = a->traced_tensors.at[i];
+    bool empty = tide_count(x) == 0 && tide_count(&job->q) > 0 && tide_count(&job->k) > 0;
+    if (empty || x->rank > 4 || tide_count(x) > INT32_MAX)
+      tide_fail("a tensor that score or visible reads must have from 1 to 2^31 - 1 elements, got %s",
+                TIDE_SHAPE_TEXT(x));
+    code->tensors[i] = tide_contiguous(x);
+    functions->captures[i].data = code->tensors[i].data;
+    for (int axis = 0; axis < x->rank; axis++) functions->captures[i].sizes[axis] = (uint32_t)x->shape[axis];
+  }
+  char *text = (char *)a->traced_numbers;
+  for (int i = 0; text && *text && i < ATTENTION_MAX_NUMBERS; i++) {
+    double number = strtod(text, &text);
+    functions->reals[i] = (float)number, functions->integers[i] = fabs(number) < 0x1p63 ? (int64_t)number : 0;
+  }
+}
+
 static attention_job start_job(const attention_args *a) {
   check_heads(a);
   if (a->splits < 0 || a->splits > 1024)
@@ -154,6 +190,7 @@ static attention_job start_job(const attention_args *a) {
                                   .splits = 1};
   read_sequences(a, &job);
   read_score_options(a, &job);
+  read_functions(a, &job);
   return job;
 }
 
@@ -194,6 +231,7 @@ static void attention_forward(const attention_args *a, tide_tensor *results) {
     job.lse = tide_empty(device, real, 3, job.statistics.shape);
     results[2] = is_packed(a) ? tide_select(&job.lse, 0, 0) : job.lse;
   }
+  if (job.k.shape[1] == 0) job.code = (attention_code){0}; // what it reads may be empty too
   if (tide_count(&job.out) > 0) run(&job);
   results[0] = as_given(&job.out, a->v);
 }
@@ -204,7 +242,9 @@ static void attention_forward(const attention_args *a, tide_tensor *results) {
       TIDE_OPTION(dropout), TIDE_OPTION(offsets), TIDE_OPTION(q_offsets), TIDE_OPTION(k_offsets),                      \
       TIDE_OPTION(q_lengths), TIDE_OPTION(k_lengths), TIDE_OPTION(splits), TIDE_OPTION(deterministic),                 \
       TIDE_OPTION(return_lse), TIDE_OPTION(return_mask), TIDE_OPTION(family, .choices = families),                     \
-      TIDE_OPTION(generator)
+      TIDE_OPTION(generator), TIDE_OPTION(score), TIDE_OPTION(visible), TIDE_OPTION(traced_bounds),                    \
+      TIDE_OPTION(traced_numbers), TIDE_OPTION(traced_tensors), TIDE_OPTION(traced_bends),                             \
+      TIDE_OPTION(traced_by_head), TIDE_OPTION(traced_gathers)
 TIDE_OP(attention_forward, attention_args, TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v), TIDE_OPTIONAL(key), SHARED_PARAMETERS)
 
 // If q, k and v lie side by side in the rows of one tensor, their gradients go side by side in one buffer, which

@@ -1,14 +1,15 @@
 // Attention on the CPU, in double. A task is one key head of one sequence, and takes its queries one at a time.
-#include "kernels/attention/attention.h"
+#include "kernels/attention/program.h"
 
 typedef struct {
   const attention_job *job;
   const attention_params *p;
+  const attention_program *score, *visible;
   attention_sequence s;
   int kv_head, head, query;
   attention_range seen;
   double *k, *v, *dk, *dv;            // one row for each key
-  double *weights, *slopes, *factors; // for each key: its probability, the cap's derivative, and dropout's factor
+  double *weights, *slopes, *factors; // for each key: its probability, its score's derivative, and dropout's factor
 } task;
 
 static void add_scaled(double *restrict to, double factor, const double *restrict from, int64_t count) {
@@ -27,22 +28,38 @@ static void store_query(const task *t, const tide_tensor *x, const double *from)
   tide_store(head_at(t, x, t->s.q.start + t->query, t->head), x->dtype, 1, from, x->shape[3]);
 }
 
-static double score(const task *t, const double *q, int key) {
+static double product(const task *t, const double *q, int key) {
   const attention_params *p = t->p;
-  t->slopes[key] = 1;
-  if (p->mask.data && !((const bool *)p->mask.data)[attention_grid_offset(&p->mask, &t->s, t->head, t->query, key)])
-    return -INFINITY;
   double value = p->scale * tide_dot(q, t->k + (int64_t)key * p->head_size, p->head_size);
-  if (p->softcap > 0) {
-    double squashed = tanh(value / p->softcap);
-    value = p->softcap * squashed;
-    t->slopes[key] = 1 - squashed * squashed;
-  }
+  if (p->softcap == 0) return value;
+  double squashed = tanh(value / p->softcap);
+  t->slopes[key] = 1 - squashed * squashed;
+  return p->softcap * squashed;
+}
+
+static double biased(const task *t, double value, int key) {
+  const attention_params *p = t->p;
   if (p->bias.data) value += tide_read(&t->job->bias, attention_grid_offset(&p->bias, &t->s, t->head, t->query, key));
   if (p->alibi.data)
     value -= tide_read(&t->job->alibi, t->s.index * p->alibi.batch + t->head * p->alibi.head) *
              fabs((double)t->query + t->s.shift - key);
   return value;
+}
+
+// Leaves the scores in `weights`, and fills the slopes.
+static void find_scores(const task *t, const double *q) {
+  const attention_grid *mask = &t->p->mask;
+  attention_row row = {t->s.index, t->head, t->query + t->s.shift, t->seen, t->factors, t->weights, t->slopes};
+  for (int key = t->seen.first; key < t->seen.end; key++) row.shown[key] = t->slopes[key] = 1;
+  attention_run_visible(t->visible, &row);
+  for (int key = t->seen.first; key < t->seen.end; key++) {
+    if (mask->data && !((const bool *)mask->data)[attention_grid_offset(mask, &t->s, t->head, t->query, key)])
+      row.shown[key] = 0;
+    t->weights[key] = row.shown[key] != 0 ? product(t, q, key) : 0;
+  }
+  attention_run_score(t->score, &row);
+  for (int key = t->seen.first; key < t->seen.end; key++)
+    t->weights[key] = row.shown[key] != 0 ? biased(t, t->weights[key], key) : -INFINITY;
 }
 
 static double dropout_factor(const task *t, int key) {
@@ -56,7 +73,8 @@ static double dropout_factor(const task *t, int key) {
 // Fills the weights, slopes and factors, and gives the largest score and the sum of exponentials.
 static void weigh(const task *t, const double *q, double statistics[2]) {
   double most = -INFINITY, sum = 0;
-  for (int key = t->seen.first; key < t->seen.end; key++) most = fmax(most, t->weights[key] = score(t, q, key));
+  find_scores(t, q);
+  for (int key = t->seen.first; key < t->seen.end; key++) most = fmax(most, t->weights[key]);
   for (int key = t->seen.first; key < t->seen.end; key++)
     sum += t->weights[key] = exp(t->weights[key] - (most == -INFINITY ? 0 : most));
   for (int key = t->seen.first; key < t->seen.end; key++) {
@@ -95,8 +113,8 @@ static void backward_query(const task *t) {
     mean += t->weights[key] * t->factors[key];
   }
   for (int key = t->seen.first; key < t->seen.end && statistics[1] != 0; key++) {
-    double score_grad = t->weights[key] * (t->factors[key] - mean),
-           product_grad = score_grad * t->slopes[key] * p->scale;
+    double score_grad = t->weights[key] * (t->factors[key] - mean);
+    double product_grad = score_grad == 0 ? 0 : score_grad * t->slopes[key] * p->scale; // a hidden slope may be NaN
     if (p->bias_grad.data) {
       int64_t offset = attention_grid_offset(&p->bias_grad, &t->s, t->head, t->query, key);
       tide_write(&job->bias_grad, offset, tide_read(&job->bias_grad, offset) + score_grad);
@@ -141,10 +159,12 @@ void tide_attention_cpu(const attention_job *job) {
   tide_raise_fault(TIDE_CPU);
   int64_t room = keys * ((backward ? 2 : 1) * width + 3);
   double *buffers = tide_thread_buffers(room);
+  const attention_program *score = attention_read_program(job, job->code.score),
+                          *visible = attention_read_program(job, job->code.visible);
   // Tasks may share entries of the bias's gradient.
 #pragma omp parallel for schedule(dynamic) if (!p.bias_grad.data && tide_count(&job->q) * keys >= TIDE_PARALLEL_WORK)
   for (int64_t index = 0; index < sequences * p.kv_heads; index++) {
-    task t = {job, &p, attention_sequence_at(&p, (int)(index / p.kv_heads)), (int)(index % p.kv_heads)};
+    task t = {job, &p, score, visible, attention_sequence_at(&p, (int)(index / p.kv_heads)), (int)(index % p.kv_heads)};
     t.weights = tide_my_buffer(buffers, room), t.slopes = t.weights + keys, t.factors = t.slopes + keys;
     t.k = t.factors + keys, t.v = t.k + keys * p.head_size;
     if (backward) t.dk = t.k + keys * width, t.dv = t.v + keys * width;

@@ -2,6 +2,8 @@
 #include "kernels/attention/gpu.h"
 #include "kernels/elementwise/elementwise.h"
 
+enum { ROUTE_ENTRIES = 1 << 24, LEAST_ROOM = 32 }; // these keep the routes' memory linear in the length
+
 // How many neighbouring keys' biases one load can take, or 0 with no bias.
 static int bias_width(const attention_job *job) {
   if (!job->bias.storage) return 0;
@@ -11,15 +13,39 @@ static int bias_width(const attention_job *job) {
 tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry) {
   const attention_params *p = &job->params;
   bool plain = !job->bias.storage && !job->mask.storage && !job->alibi.storage && p->softcap == 0;
-  return (tide_kernel){source,
-                       entry,
-                       {TIDE_TYPE("T", job->q.dtype), TIDE_INT("PACKED", p->q_offsets != NULL),
-                        TIDE_INT("BIAS_WIDTH", bias_width(job)), TIDE_TYPE("BIAS", job->bias.dtype),
-                        TIDE_INT("MASK", job->mask.storage != NULL), TIDE_INT("ALIBI", job->alibi.storage != NULL),
-                        TIDE_INT("SOFTCAP", p->softcap > 0), TIDE_INT("DROPOUT", p->dropout.key != NULL),
-                        TIDE_INT("PRESCALED", !plain || (float)p->scale < 1e-30F)},
-                       .tuned = plain && tide_is_half(job->q.dtype) && p->head_size == p->value_size &&
-                                (p->head_size == 64 || p->head_size == 128)};
+  const attention_code *code = &job->code;
+  tide_kernel kernel = {source,
+                        entry,
+                        {TIDE_TYPE("T", job->q.dtype), TIDE_INT("PACKED", p->q_offsets != NULL),
+                         TIDE_INT("BIAS_WIDTH", bias_width(job)), TIDE_TYPE("BIAS", job->bias.dtype),
+                         TIDE_INT("MASK", job->mask.storage != NULL), TIDE_INT("ALIBI", job->alibi.storage != NULL),
+                         TIDE_INT("SOFTCAP", p->softcap > 0), TIDE_INT("DROPOUT", p->dropout.key != NULL),
+                         TIDE_INT("PRESCALED", !plain || code->score || (float)p->scale < 1e-30F)},
+                        .tuned = plain && tide_is_half(job->q.dtype) && p->head_size == p->value_size &&
+                                 (p->head_size == 64 || p->head_size == 128)};
+  TIDE_DEFINE(&kernel, TIDE_INT("SCORE", code->score != NULL), TIDE_INT("SCORE_BENDS", code->bends),
+              TIDE_INT("VISIBLE", code->visible != NULL),
+              TIDE_TEXT("SCORE_CODE", code->score ? code->score : "return {}"),
+              TIDE_TEXT("VISIBLE_CODE", code->visible ? code->visible : "return true"));
+  return kernel;
+}
+
+void attention_find_routes(const attention_job *job, attention_params *p, int64_t tiles, attention_tiling tiling) {
+  if (!job->code.visible) return;
+  int64_t heads = job->code.by_head ? p->heads / tiling.heads : 1, routes = tiles * heads;
+  int64_t steps = (tiling.by_key ? p->q_rows : p->k_rows) / tiling.step + 2;
+  int64_t room = tide_min(steps, tide_max(ROUTE_ENTRIES / routes, LEAST_ROOM));
+  if (routes * (room + 1) > INT32_MAX)
+    tide_fail("the input is too large for visible: it has %" PRId64 " tiles", routes);
+  p->routes = (attention_routes){(int32_t *)tide_empty(TIDE_CUDA, TIDE_I32, TIDE_SHAPE(routes, room + 1)).data,
+                                 (int)heads, (int)room};
+  if (!job->code.by_head) tiling.heads = 1;
+  // Only these constants matter to it, so one variant serves every dtype, kernel and pass.
+  attention_job bare = {.params.q_offsets = p->q_offsets, .q.dtype = TIDE_F32, .code.visible = job->code.visible};
+  tide_kernel kernel = attention_kernel(&bare, "kernels/attention/routes.cu", "attention_find_routes");
+  TIDE_DEFINE(&kernel, TIDE_TEXT("BOUNDS_CODE", job->code.bounds));
+  kernel.blocks = routes, kernel.threads = TIDE_THREADS;
+  tide_launch(&kernel, &(routes_params){*p, tiling});
 }
 
 int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows) {

@@ -8,6 +8,8 @@
 tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry);
 // How many tiles of `rows` cover the queries, or by key the keys, of one head. Packed input gets an upper bound.
 int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows);
+// If the job has `visible`, finds the steps that each of a kernel's tiles must take.
+void attention_find_routes(const attention_job *job, attention_params *p, int64_t tiles, attention_tiling tiling);
 
 void attention_forward_mma(const attention_job *job);
 void attention_backward_mma(const attention_job *job, bool by_key); // by key, it adds to dq if the job has one

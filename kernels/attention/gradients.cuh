@@ -57,5 +57,8 @@ TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS
     each_place<KEY_ROWS, BLOCKS>(p.bias_grad, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
       if (used) atomicAdd(static_cast<float *>(p.bias_grad.data) + offset, grads[block][i]);
     });
-  UNROLL for (int i = 0; i < 4 * BLOCKS && SOFTCAP; i++) grads[i / 4][i % 4] *= slopes[i / 4][i % 4];
+  UNROLL for (int i = 0; i < 4 * BLOCKS && (SOFTCAP || SCORE_BENDS); i++) {
+    float &grad = grads[i / 4][i % 4];
+    grad = SCORE_BENDS && grad == 0 ? 0 : grad * slopes[i / 4][i % 4]; // a hidden score's slope may be NaN
+  }
 }

@@ -31,11 +31,15 @@ static void describe(tile_map *map, const tide_tensor *x, int64_t box_rows) {
                           (int64_t[]){bytes[1], bytes[2], bytes[1], bytes[0]}, (int)box_rows);
 }
 
-static void launch_resident(tide_kernel *kernel, hopper_params *h, bool by_key, int64_t tile_rows, int64_t unit_bytes) {
-  const attention_params *p = &h->attention;
+static void launch_resident(const attention_job *job, tide_kernel *kernel, hopper_params *h, bool by_key,
+                            int64_t tile_rows, int64_t step, int64_t unit_bytes) {
+  attention_params *p = &h->attention;
+  attention_find_routes(
+      job, p, attention_tiles(p, by_key, tile_rows),
+      (attention_tiling){by_key, (int)tile_rows, (int)step, by_key ? p->heads / p->kv_heads : 1, 1, h->overhang});
   int64_t entries = p->q_offsets ? 1 : p->sequences, units = entries * (by_key ? p->kv_heads : p->heads);
   // Only tiles that differ in length gain from being sorted.
-  bool uneven = (p->right < ATTENTION_UNBOUNDED) != (p->left < ATTENTION_UNBOUNDED);
+  bool uneven = job->code.visible || (p->right < ATTENTION_UNBOUNDED) != (p->left < ATTENTION_UNBOUNDED);
   int64_t sections = p->q_offsets ? 1 : uneven ? tide_ceil_div(units * unit_bytes, SECTION_BYTES) : units;
   h->units = (unsigned)units;
   h->units_per_section = (unsigned)tide_ceil_div(units, sections);
@@ -55,7 +59,8 @@ bool attention_forward_hopper(const attention_job *job) {
   tide_kernel kernel = attention_kernel(job, "kernels/attention/hopper_forward.cu", "attention_forward");
   // Narrow heads are bound by the softmax, which a third warpgroup helps to hide, if its taller tiles waste little.
   bool narrow = size == PANEL && value_size == PANEL, long_enough = p->q_rows >= 1024;
-  int64_t groups = narrow && long_enough && kernel.tuned && !p->dropout.key && !p->q_offsets ? 3 : 2;
+  int64_t groups =
+      narrow && long_enough && kernel.tuned && !p->dropout.key && !p->q_offsets && !job->code.gathers ? 3 : 2;
 
   int64_t rows = groups * GROUP_ROWS, keys = size + value_size > 320 || value_size > 128 ? 80 : 128;
   int64_t stages = narrow ? 4 : 2, q_bytes = rows * size * ELEMENT_BYTES;
@@ -65,7 +70,7 @@ bool attention_forward_hopper(const attention_job *job) {
   hopper_params h = {.attention = attention_params_of(job)};
   // Causal tiles of 192 line up with the end, so that the spare rows fall where keys are few. Those that the first two
   // tiles share are computed twice, to the same bits.
-  if (groups == 3 && p->right == 0 && p->left == ATTENTION_UNBOUNDED)
+  if (groups == 3 && (p->right == 0 || job->code.visible) && p->left == ATTENTION_UNBOUNDED)
     h.overhang = (int)((rows - p->q_rows % rows) % rows / GROUP_ROWS * GROUP_ROWS);
   describe(&h.q, &job->q, rows), describe(&h.k, &job->k, keys), describe(&h.v, &job->v, keys),
       describe(&h.out, &job->out, STRIP);
@@ -73,7 +78,7 @@ bool attention_forward_hopper(const attention_job *job) {
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("GROUPS", groups),
               TIDE_INT("KEYS", keys), TIDE_INT("STAGES", stages), TIDE_INT("Q_STAGES", q_stages));
   kernel.threads = (int)(groups + 1) * WARPGROUP, kernel.shared_bytes = (int)(bytes + q_stages * q_bytes);
-  launch_resident(&kernel, &h, false, rows, tide_ceil_div(p->k_rows * pair_bytes * p->kv_heads, p->heads));
+  launch_resident(job, &kernel, &h, false, rows, keys, tide_ceil_div(p->k_rows * pair_bytes * p->kv_heads, p->heads));
   return true;
 }
 
@@ -89,7 +94,9 @@ bool attention_backward_hopper(const attention_job *job) {
   describe(&h.k, &job->k, HOPPER_BACKWARD_KEYS), describe(&h.v, &job->v, HOPPER_BACKWARD_KEYS);
   describe(&h.dk, &job->dk, STRIP), describe(&h.dv, &job->dv, STRIP);
 
-  tide_kernel rows = attention_kernel(job, "kernels/attention/hopper_rows.cu", "attention_prepare");
+  attention_job any_function = *job; // these steps call neither, so they need no variant for each
+  any_function.code = (attention_code){.score = job->code.score ? "return {}" : NULL};
+  tide_kernel rows = attention_kernel(&any_function, "kernels/attention/hopper_rows.cu", "attention_prepare");
   TIDE_DEFINE(&rows, TIDE_INT("D", size));
   rows.blocks = tiles * p->heads, rows.threads = 2 * WARPGROUP;
   tide_launch(&rows, &h);
@@ -98,7 +105,8 @@ bool attention_backward_hopper(const attention_job *job) {
   TIDE_DEFINE(&kernel, TIDE_INT("D", size));
   kernel.threads = 3 * WARPGROUP, kernel.shared_bytes = tide_gpu()->shared_bytes;
   // For each query: itself and its output's gradient in half precision, and its sums in f32.
-  launch_resident(&kernel, &h, true, HOPPER_BACKWARD_KEYS, p->q_rows * size * 8 * (p->heads / p->kv_heads));
+  launch_resident(job, &kernel, &h, true, HOPPER_BACKWARD_KEYS, queries,
+                  p->q_rows * size * 8 * (p->heads / p->kv_heads));
 
   rows.entry = "attention_finish";
   tide_launch(&rows, &h);
@@ -118,6 +126,6 @@ void attention_passes_hopper(const attention_job *job) {
     TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("PASS", pass));
     kernel.threads = 3 * WARPGROUP, kernel.shared_bytes = tide_gpu()->shared_bytes;
     int64_t group = p->heads / p->kv_heads, walked_rows = by_key ? p->q_rows * group : tide_ceil_div(p->k_rows, group);
-    launch_resident(&kernel, &h, by_key, HOPPER_BACKWARD_KEYS, walked_rows * 2 * size * ELEMENT_BYTES);
+    launch_resident(job, &kernel, &h, by_key, HOPPER_BACKWARD_KEYS, GROUP_ROWS, walked_rows * 2 * size * ELEMENT_BYTES);
   }
 }

@@ -128,8 +128,8 @@ TIDE_SHARED void fetch_bytes(void *to, const void *from, int bytes, Barrier &loa
 // One tile of one head, and the run of the other side that it reaches. No steps means that the work has run out.
 struct Work {
   attention_sequence s;
-  int first, head, start, steps;
-  attention_range inner; // the columns that all its rows reach, for a tile of 128
+  int first, head, start, steps; // with VISIBLE, `start` is where its route is
+  attention_range inner;         // the columns that all its rows reach, for a tile of 128
 };
 
 // Blocks stay resident and draw tiles from one list. The list takes the units a section at a time, so that their keys
@@ -146,29 +146,47 @@ TIDE_SHARED void each_work(const hopper_params &h, Work &work, Visit visit) {
     unsigned units = min(h.units_per_section, h.units - before), place = index - before * h.tiles_per_unit;
     unsigned unit = before + place % units, entries = h.units / heads;
     if (BIAS_WIDTH > 0) unit = unit % entries * heads + unit / entries; // those that share a bias run together
-    Tile tile = find_tile(p, BY_KEY, unit / heads * h.tiles_per_unit + place / units, ROWS, !BY_KEY);
+    unsigned number = unit / heads * h.tiles_per_unit + place / units;
+    if (VISIBLE) work.start = route_of(p, number, unit % heads);
+    Tile tile = find_tile(p, BY_KEY, number, ROWS, !BY_KEY);
     if (tile.first >= (BY_KEY ? tile.s.k : tile.s.q).owned) continue;
     work.s = tile.s, work.first = max(tile.first - h.overhang, 0), work.head = unit % heads;
     asm volatile("" ::: "memory"); // the loading thread has few registers, so it reads these back from shared memory
-    attention_range reach = reach_of_rows(p, work.s, BY_KEY, work.first, work.first + ROWS - 1);
-    constexpr int UNIT = BY_KEY ? STEP : 16; // the tiles that dq is summed in, or dropout's blocks
-    work.start = reach.first < reach.end ? reach.first / UNIT * UNIT : 0;
-    work.steps = max((reach.end - work.start + STEP - 1) / STEP, 1);
-    if (ROWS == 2 * GROUP_ROWS) work.inner = common_reach(p, work.s, BY_KEY, work.first, work.first + ROWS - 1);
+    if (VISIBLE) {
+      work.steps = max(p.routes.data[work.start], 1);
+    } else {
+      attention_range reach = reach_of_rows(p, work.s, BY_KEY, work.first, work.first + ROWS - 1);
+      constexpr int UNIT = BY_KEY ? STEP : 16; // the tiles that dq is summed in, or dropout's blocks
+      work.start = reach.first < reach.end ? reach.first / UNIT * UNIT : 0;
+      work.steps = max((reach.end - work.start + STEP - 1) / STEP, 1);
+      if (ROWS == 2 * GROUP_ROWS) work.inner = common_reach(p, work.s, BY_KEY, work.first, work.first + ROWS - 1);
+    }
     asm volatile("" ::: "memory");
     visit(work);
   }
 }
 
-// Calls visit(head, first) for each step of a tile. By key, those cover every head of queries that shares its keys.
+// Calls visit(head, step) for each step of a tile. By key, those cover every head of queries that shares its keys.
 template <bool BY_KEY, int STEP, bool WHOLE_WARP = false, class Visit>
 TIDE_SHARED void each_step(const attention_params &p, const Work &work, Visit visit) {
   auto read = [](int value) { return WHOLE_WARP ? uniform(value) : value; };
   int heads = BY_KEY ? p.heads / p.kv_heads : 1, start = read(work.start), end = start + read(work.steps) * STEP;
+  if constexpr (VISIBLE) {
+    int steps = read(work.steps), entry = route_entry(p, start, 0, STEP);
 #pragma unroll 1
-  for (int head = read(work.head) * heads, first = start; heads > 0;) {
-    visit(head, first);
-    if ((first += STEP) == end) first = start, head++, heads--;
+    for (int head = read(work.head) * heads, index = 0; heads > 0;) {
+      Step step = step_of(read(entry));
+      if (++index == steps) index = 0;
+      entry = route_entry(p, start, index, STEP); // a step early, to hide the wait
+      visit(head, step);
+      if (index == 0) head++, heads--;
+    }
+  } else {
+#pragma unroll 1
+    for (int head = read(work.head) * heads, first = start; heads > 0;) {
+      visit(head, Step{first});
+      if ((first += STEP) == end) first = start, head++, heads--;
+    }
   }
 }
 

@@ -38,13 +38,13 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
     keys_loaded.arrive_expecting(2 * sizeof shared.k[0]);
     shared.k[tile % 2].fetch(h.k, source_of(p, work.s, true, work.first, work.head), keys_loaded);
     shared.v[tile++ % 2].fetch(h.v, source_of(p, work.s, true, work.first, work.head), keys_loaded);
-    each_step<true, QUERIES>(p, work, [&](int head, int first) {
-      Source queries = source_of(p, work.s, false, first, head);
+    each_step<true, QUERIES>(p, work, [&](int head, Step columns) {
+      Source queries = source_of(p, work.s, false, columns.first, head);
       Barrier &loaded = shared.query_ring.await_free(step);
       loaded.arrive_expecting(2 * sizeof shared.q[0] + sizeof(TileTerms));
       shared.q[step % STAGES].fetch(h.q, queries, loaded);
       shared.grad[step % STAGES].fetch(h.grad, queries, loaded);
-      TileTerms *terms = static_cast<TileTerms *>(h.terms) + query_tile_index(h, work.s, head, first);
+      TileTerms *terms = static_cast<TileTerms *>(h.terms) + query_tile_index(h, work.s, head, columns.first);
       fetch_bytes(&shared.terms[step++ % STAGES], terms, sizeof *terms, loaded);
     });
   });
@@ -60,10 +60,12 @@ TIDE_SHARED void add_dq(const hopper_params &h, int tile, const float (&sums)[PA
 
 // Makes the weights and the scores' gradients for PART of a step's queries, from `at` on.
 TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned tile, unsigned step, int group,
-                            int head, int first, int at, Fragments<QUERIES> &weights, Fragments<QUERIES> &score_grads) {
+                            int head, Step columns, int at, Fragments<QUERIES> &weights,
+                            Fragments<QUERIES> &score_grads) {
   const Work &work = shared.work[tile % 2];
   const TileTerms &terms = shared.terms[step % STAGES];
   Rows rows = strip_rows(work.first + group * GROUP_ROWS + strip_in_group(), head);
+  int first = columns.first;
   float scores[PART / 8][4], grads[PART / 8][4];
   if (at == 0) shared.query_ring.await_loaded(step);
   begin_products();
@@ -71,7 +73,7 @@ TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned 
   multiply_rows(grads, shared.v[tile % 2], group * GROUP_ROWS, shared.grad[step % STAGES], at);
   // Asked for now, as shared memory is slow to answer while products run.
   bool huge = uniform(terms.huge),
-       at_edge = uniform(first + at < work.inner.first || first + at + PART > work.inner.end);
+       at_edge = VISIBLE ? columns.hides : uniform(first + at < work.inner.first || first + at + PART > work.inner.end);
   uint64_t kept = kept_bits<true, PART / 8>(p, work.s, rows, first + at);
   await_products<1>();
   pin(scores);
@@ -109,11 +111,11 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
                        square_column(group));
     };
     int previous = -1; // the last step's tile of dq
-    each_step<true, QUERIES, true>(p, work, [&](int head, int first) {
+    each_step<true, QUERIES, true>(p, work, [&](int head, Step columns) {
       Fragments<QUERIES> weights, score_grads;
       UNROLL for (int at = 0; at < QUERIES; at += PART)
-          score_part(p, shared, tile, step, group, head, first, at, weights, score_grads);
-      int current = uniform(query_tile_index(h, s, head, first));
+          score_part(p, shared, tile, step, group, head, columns, at, weights, score_grads);
+      int current = uniform(query_tile_index(h, s, head, columns.first));
       begin_products();
       multiply_scores(dv, weights, shared.grad[step % STAGES], true);
       if (group == 1 || previous >= 0) await_turn(group);

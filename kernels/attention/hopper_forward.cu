@@ -24,6 +24,7 @@ struct Shared {
   Source next_values; // they are needed a step after their keys
   Work drawn;
   Work work[WORK_SLOTS]; // arrives with the queries, and outlives them by a tile
+  int entries[STAGES];   // of the route; each arrives with its keys
 };
 static_assert(WORK_SLOTS >= Q_STAGES + 2);
 
@@ -42,10 +43,13 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
     shared.work[tile % WORK_SLOTS] = work;
     queries_loaded.arrive_expecting(sizeof shared.q[0]);
     shared.q[tile++ % Q_STAGES].fetch(h.q, source_of(p, work.s, false, work.first, work.head), queries_loaded);
-    Source keys = source_of(p, work.s, true, work.start, work.head / (p.heads / p.kv_heads));
+    Source keys = source_of(p, work.s, true, VISIBLE ? 0 : work.start, work.head / (p.heads / p.kv_heads));
 #pragma unroll 1
     for (int left = work.steps; left > 0; left--, step++, keys.row += KEYS) {
+      int entry = VISIBLE ? route_entry(p, work.start, work.steps - left, KEYS) : 0;
+      if (VISIBLE) keys.row = source_of(p, work.s, true, step_of(entry).first, 0).row;
       Barrier &loaded = shared.k_ring.await_free(step);
+      if (VISIBLE) shared.entries[step % STAGES] = entry;
       loaded.arrive_expecting(sizeof shared.k[0]);
       shared.k[step % STAGES].fetch(h.k, keys, loaded);
       fetch_values();
@@ -81,12 +85,14 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     shared.q_ring.await_loaded(++tile);
     const Work &work = shared.work[tile % WORK_SLOTS];
     key = uniform(work.start), left = uniform(work.steps), finished = softmax, softmax = {};
+    if (VISIBLE) return left > 0;
     inner = common_reach(p, work.s, false, work.first + strip, work.first + strip + 15);
     inner = {uniform(inner.first), uniform(inner.end)};
     return left > 0;
   };
   auto start_scores = [&] {
     shared.k_ring.await_loaded(step);
+    if (VISIBLE) key = uniform(shared.entries[step % STAGES]);
     if (TURNS) await_turn(group);
     begin_products();
     multiply_rows(scores, shared.q[tile % Q_STAGES], group * GROUP_ROWS, shared.k[step % STAGES]);
@@ -102,8 +108,9 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     if (--left == 0 && !STAGED) shared.q_ring.release(tile);
     finish_sending();
     const Work &work = shared.work[tile % WORK_SLOTS];
-    return weigh(scores, softmax, shrink, p, dropout_key, work.s, strip_rows(work.first + strip, work.head), key,
-                 key < inner.first || key + KEYS > inner.end);
+    auto [first, hides] = VISIBLE ? step_of(key) : Step{key, key < inner.first || key + KEYS > inner.end};
+    return weigh(scores, softmax, shrink, p, dropout_key, work.s, strip_rows(work.first + strip, work.head), first,
+                 hides);
   };
   auto store_output = [&] {
     const Work &work = shared.work[(tile - 1) % WORK_SLOTS];

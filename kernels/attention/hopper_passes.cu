@@ -34,7 +34,8 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
     UNROLL for (int i = 0; i < OWNED_TILES; i++) shared.owned[i].fetch(
         BY_KEY ? (i ? h.v : h.k) : (i ? h.grad : h.q), source_of(p, work.s, BY_KEY, work.first, work.head),
         owned_loaded);
-    each_step<BY_KEY, WALKED>(p, work, [&](int head, int first) {
+    each_step<BY_KEY, WALKED>(p, work, [&](int head, Step columns) {
+      int first = columns.first;
       Source rows = source_of(p, work.s, !BY_KEY, first, BY_KEY ? head : head / (p.heads / p.kv_heads));
       int terms_bytes = BY_KEY ? max(min(work.s.q.used - first, WALKED), 0) * sizeof(RowTerms) : 0;
       Barrier &brief_loaded = shared.brief_ring.await_free(step);
@@ -74,7 +75,8 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
     }
 
     float sums[D / 8][4] = {};
-    each_step<BY_KEY, WALKED, true>(p, work, [&](int head, int first) {
+    each_step<BY_KEY, WALKED, true>(p, work, [&](int head, Step columns) {
+      int first = columns.first;
       float scores[WALKED / 8][4], grads[WALKED / 8][4] = {};
       shared.brief_ring.await_loaded(step);
       begin_products();
@@ -83,7 +85,7 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
       shared.summed_ring.await_loaded(step);
       if (PASS != PASS_DV)
         begin_products(), multiply_rows(scores, shared.owned[0], group * GROUP_ROWS, shared.summed[step % 2]);
-      bool at_edge = uniform(first < work.inner.first || first + WALKED > work.inner.end);
+      bool at_edge = VISIBLE ? columns.hides : uniform(first < work.inner.first || first + WALKED > work.inner.end);
       await_products<OWNED_TILES - 1>();
       shared.brief_ring.release(step);
       await_products<0>();

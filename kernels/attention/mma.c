@@ -10,6 +10,13 @@ static int64_t row_pair_bytes(const attention_job *job, int64_t size, int64_t va
   return (size + value_size) * tide_dtype_size(job->q.dtype) + INT64_C(2) * ROW_PADDING_BYTES;
 }
 
+// Functions need the registers that the tuned tiles would take.
+static tide_kernel mma_kernel(const attention_job *job, const char *source, const char *entry) {
+  tide_kernel kernel = attention_kernel(job, source, entry);
+  kernel.tuned &= !job->code.score && !job->code.visible;
+  return kernel;
+}
+
 // Splits the keys when the queries alone would leave much of the GPU idle.
 static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t resident, int64_t tile_keys) {
   const attention_params *p = &job->params;
@@ -24,7 +31,7 @@ void attention_forward_mma(const attention_job *job) {
   attention_params p = attention_params_of(job);
   int64_t size = round_up(p.head_size, COLUMN_UNIT), value_size = round_up(p.value_size, COLUMN_UNIT);
   bool half = tide_is_half(job->q.dtype), dropout = p.dropout.key;
-  tide_kernel kernel = attention_kernel(job, "kernels/attention/mma_forward.cu", "attention_forward");
+  tide_kernel kernel = mma_kernel(job, "kernels/attention/mma_forward.cu", "attention_forward");
 
   // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
   int64_t group = p.heads / p.kv_heads;
@@ -46,6 +53,8 @@ void attention_forward_mma(const attention_job *job) {
   int64_t tiles = group > 1 ? p.sequences * tide_ceil_div(rows, tile_rows) : attention_tiles(&p, false, tile_rows);
   int64_t blocks = tiles * p.heads / group, resident = tide_min(tide_gpu()->shared_bytes / (bytes + 1024), 8 / warps);
   p.splits = (int)choose_splits(job, blocks, tide_max(resident, 1), keys);
+  attention_find_routes(job, &p, tiles,
+                        (attention_tiling){false, (int)tile_rows, (int)keys, (int)group, (int)group, 0});
 
   attention_params whole = p;
   if (p.splits > 1) {
@@ -68,13 +77,13 @@ void attention_forward_mma(const attention_job *job) {
 }
 
 void attention_backward_mma(const attention_job *job, bool by_key) {
-  const attention_params params = attention_params_of(job), *p = &params;
+  attention_params params = attention_params_of(job), *p = &params;
   int64_t element = tide_dtype_size(job->q.dtype);
   int64_t size = round_up(p->head_size, COLUMN_UNIT), value_size = round_up(p->value_size, COLUMN_UNIT);
   // Wide heads have more sums than one warp has registers, so two warps take the same rows and half the columns each.
   int64_t halves = by_key && size + value_size > 256 ? 2 : 1;
   size = round_up(size, halves * COLUMN_UNIT), value_size = round_up(value_size, halves * COLUMN_UNIT);
-  tide_kernel kernel = attention_kernel(job, "kernels/attention/mma_backward.cu", "attention_backward");
+  tide_kernel kernel = mma_kernel(job, "kernels/attention/mma_backward.cu", "attention_backward");
 
   bool roomy = element == 2 && tide_gpu()->architecture <= 90; // later cards' compilers need more registers
   int64_t strips = kernel.tuned && roomy && size == 64 ? 2 : 1, own = element == 2 && halves == 1 ? 128 : 64;
@@ -92,6 +101,8 @@ void attention_backward_mma(const attention_job *job, bool by_key) {
               TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked),
               TIDE_INT("STEP", step), TIDE_INT("STAGES", stages), TIDE_INT("BY_KEY", by_key),
               TIDE_INT("ADDS_DQ", by_key && p->dq.data), TIDE_INT("BIAS_GRAD", by_key && p->bias_grad.data));
+  attention_find_routes(job, p, attention_tiles(p, by_key, own),
+                        (attention_tiling){by_key, (int)own, (int)walked, by_key ? p->heads / p->kv_heads : 1, 1, 0});
   kernel.blocks = attention_tiles(p, by_key, own) * (by_key ? p->kv_heads : p->heads);
   kernel.threads = (int)warps * TIDE_WARP, kernel.shared_bytes = (int)bytes;
   tide_launch(&kernel, p);

@@ -20,14 +20,22 @@ struct Plan {
   attention_range reach, inner; // the columns that any of its rows reach, and that all do
 };
 
+// With VISIBLE, a block counts its columns along its route, from 0. This gives the real ones for a step.
+template <int COLUMNS> TIDE_SHARED Step step_at(const attention_params &p, Work work, int column) {
+  if (!VISIBLE) return {column, false};
+  return step_of(route_entry(p, route_of(p, work.tile, work.head), column / COLUMNS, COLUMNS));
+}
+
 // In shared memory, where it takes no registers from the main loop. With `group`, a position has that many rows.
-TIDE_SHARED const Plan &plan_block(const attention_params &p, bool by_key, Work work, int rows, int group = 1) {
+TIDE_SHARED const Plan &plan_block(const attention_params &p, bool by_key, Work work, int rows, int step,
+                                   int group = 1) {
   __shared__ Plan plan;
   if (threadIdx.x == 0) {
     Tile tile = find_tile(p, by_key, work.tile, rows, !by_key, group);
     int top = tile.first / group, bottom = (tile.first + rows - 1) / group;
     plan = {tile.s, tile.first, int(work.head) * group, reach_of_rows(p, tile.s, by_key, top, bottom),
             common_reach(p, tile.s, by_key, top, bottom)};
+    if (VISIBLE) plan.reach = {0, p.routes.data[route_of(p, work.tile, work.head)] * step};
   }
   __syncthreads();
   return plan;

@@ -66,7 +66,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   int group = p.heads / p.kv_heads, warp_row = uniform(threadIdx.x / WARP / HALVES * WARP_ROWS),
       half = threadIdx.x / WARP % HALVES;
   Work work = find_work(p, blockIdx.x, gridDim.x, BY_KEY ? p.kv_heads : p.heads);
-  const auto &[s, first, own_head, reach, inner] = plan_block(p, BY_KEY, work, OWNED);
+  const auto &[s, first, own_head, reach, inner] = plan_block(p, BY_KEY, work, OWNED, WALKED);
   const attention_span &own = BY_KEY ? s.k : s.q;
   if (first >= own.owned) return;
   int start = uniform(reach.first / WALKED * WALKED), first_head = uniform(BY_KEY ? own_head * group : own_head);
@@ -75,6 +75,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
 
   auto fetch = [&](int stage, int column, int head) {
     if (head >= end_head) return;
+    column = step_at<WALKED>(p, work, column).first;
     shared->walked[stage].fetch(p, s, !BY_KEY, column, BY_KEY ? head : head / group);
     for (int i = threadIdx.x; BY_KEY && i < WALKED; i += WARPS * WARP)
       copy_async(&shared->terms[stage][i], all_terms + attention_statistic_offset(&p, &s, head, column + i),
@@ -85,7 +86,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
     attention_range owned = {first, first + OWNED}, walked;
     do {
       if ((column += WALKED) >= end) column = start, head++;
-      walked = {column, column + WALKED};
+      walked.first = step_at<WALKED>(p, work, column).first, walked.end = walked.first + WALKED;
     } while (head < end_head && !mask_shows(p, s, head, BY_KEY ? walked : owned, BY_KEY ? owned : walked));
   };
   int column = start - WALKED, head = first_head;
@@ -102,6 +103,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   for (int stage = 0; head < end_head; stage = (stage + 1) % STAGES) {
     int next_column = column, next_head = head;
     advance(next_column, next_head);
+    Step step = step_at<WALKED>(p, work, column);
     await_copies();
     // Half of the warps copy first and half multiply first, so that the tensor cores are not left idle.
     bool copies_first = WARPS < 8 || warp_row < OWNED / 2;
@@ -112,15 +114,15 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
       float scores[STRIPS][STEP / 8][4] = {}, grads[STRIPS][STEP / 8][4] = {};
       multiply_rows(scores, shared->owned.heads, warp_row, walked.heads, at);
       multiply_rows(grads, shared->owned.values, warp_row, walked.values, at);
-      bool at_edge = column + at < inner.first || column + at + STEP > inner.end;
+      bool at_edge = VISIBLE ? step.hides : column + at < inner.first || column + at + STEP > inner.end;
       UNROLL for (int m = 0; m < STRIPS; m++) {
         auto terms = [&](int block, int i) {
           return BY_KEY ? shared->terms[stage][at + 8 * block + lane_column() + i % 2] : own_terms[2 * m + i / 2];
         };
         Rows rows = strip_rows(first + warp_row + 16 * m, head);
         differentiate<BY_KEY>(
-            scores[m], grads[m], p, kept_bits<BY_KEY, STEP / 8>(p, s, rows, column + at), s, rows, column + at, at_edge,
-            BIAS_GRAD && half == 0, terms, [] {}, [] {});
+            scores[m], grads[m], p, kept_bits<BY_KEY, STEP / 8>(p, s, rows, step.first + at), s, rows, step.first + at,
+            at_edge, BIAS_GRAD && half == 0, terms, [] {}, [] {});
         UNROLL for (int i = 0; i < STEP / 4 && ADDS_DQ; i++) {
           float pair[] = {grads[m][i / 2][i % 2 * 2], grads[m][i / 2][i % 2 * 2 + 1]};
           T *row = shared->score_grads.at[warp_row + 16 * m + i % 2 * 8 + lane_row()];
@@ -133,7 +135,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
     if (STAGES > 1 && !copies_first) fetch(1 - stage, next_column, next_head);
     if (ADDS_DQ || STAGES == 1) __syncthreads();
     if (STAGES == 1) fetch(0, next_column, next_head);
-    if (ADDS_DQ) add_dq(p, s, *shared, column, head);
+    if (ADDS_DQ) add_dq(p, s, *shared, step.first, head);
     column = next_column, head = next_head;
   }
 

@@ -36,7 +36,7 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   extern __shared__ Shared shared[];
   int splits = SPLIT ? p.splits : 1, part = blockIdx.x % splits;
   Work work = find_work(p, blockIdx.x / splits, gridDim.x / splits, p.heads / GROUP);
-  const auto &[s, first, head, reach, inner] = plan_block(p, false, work, ROWS, GROUP);
+  const auto &[s, first, head, reach, inner] = plan_block(p, false, work, ROWS, KEYS, GROUP);
   if (first >= s.q.owned * GROUP) return;
   int kv_head = uniform(head / (p.heads / p.kv_heads)), warp_row = uniform(threadIdx.x / WARP * WARP_ROWS);
 
@@ -50,12 +50,15 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
     UNROLL for (int r = 0; r < 2; r++) rows.head[r] += rows.position[r] % GROUP, rows.position[r] /= GROUP;
     return rows;
   };
-  auto fetch_keys = [&](auto &tile, const attention_rows &x, int size, int key) {
+  auto fetch_keys = [&](auto &tile, const attention_rows &x, int size, int column) {
+    int key = step_at<KEYS>(p, work, column).first;
     tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
   };
+  auto shows = [&](int key) {
+    return mask_shows(p, s, head, {first / GROUP, (first + ROWS - 1) / GROUP + 1}, {key, key + KEYS});
+  };
   auto shown_from = [&](int key) {
-    while (key < end && !mask_shows(p, s, head, {first / GROUP, (first + ROWS - 1) / GROUP + 1}, {key, key + KEYS}))
-      key += KEYS;
+    while (key < end && !shows(step_at<KEYS>(p, work, key).first)) key += KEYS;
     return key;
   };
   start = uniform(shown_from(start));
@@ -71,6 +74,7 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   float out[STRIPS][DV / 8][4] = {};
   for (int key = start, next; key < end; key = next) {
     next = shown_from(key + KEYS);
+    Step step = step_at<KEYS>(p, work, key);
     hand_over([&] { fetch_keys(shared->v, p.v, p.value_size, key); });
     float scores[STRIPS][KEYS / 8][4] = {};
     multiply_rows(scores, shared->q, warp_row, shared->k, 0);
@@ -80,8 +84,9 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
 
     UNROLL for (int m = 0; m < STRIPS; m++) {
       float shrink[2];
-      bool at_edge = key < inner.first || key + KEYS > inner.end;
-      if (weigh(scores[m], softmax[m], shrink, p, dropout_key, s, rows_of(m), key, at_edge)) scale_rows(out[m], shrink);
+      bool at_edge = VISIBLE ? step.hides : key < inner.first || key + KEYS > inner.end;
+      if (weigh(scores[m], softmax[m], shrink, p, dropout_key, s, rows_of(m), step.first, at_edge))
+        scale_rows(out[m], shrink);
     }
     multiply_scores(out, scores, shared->v, 0, 0);
   }

@@ -9,7 +9,9 @@ enum {
   ATTENTION_MAX_HEAD_SIZE = 256,
   ATTENTION_MAX_ROWS = 1 << 29,
   ATTENTION_UNBOUNDED = 1 << 30,
-  ATTENTION_MASK_CELL = 32
+  ATTENTION_MASK_CELL = 32,
+  ATTENTION_MAX_CAPTURES = 8,
+  ATTENTION_MAX_NUMBERS = 16
 };
 
 // [B,L,H,D] with D dense. Packed input is one batch entry that all sequences share.
@@ -23,6 +25,26 @@ typedef struct {
   void *data;
   int64_t batch, head, query, key;
 } attention_grid;
+
+// A contiguous tensor that `score` or `visible` reads.
+typedef struct {
+  const void *data;
+  uint32_t sizes[4];
+} attention_capture;
+
+typedef struct {
+  attention_capture captures[ATTENTION_MAX_CAPTURES];
+  int64_t integers[ATTENTION_MAX_NUMBERS]; // the numbers that change between calls, as either kind
+  float reals[ATTENTION_MAX_NUMBERS];
+  tide_fault_site bad_index;
+} attention_functions;
+
+// With `visible`, the steps that each tile takes, [tiles,heads,1 + room]: their count, then the first column of each,
+// plus 1 if something in it is hidden. From the last entry on, no step is skipped.
+typedef struct {
+  int32_t *data;
+  int heads, room; // heads is 1 if the function ignores them
+} attention_routes;
 
 typedef struct {
   attention_rows q, k, v, out, grad, dq, dk, dv;
@@ -40,7 +62,22 @@ typedef struct {
   float scale_log2; // scale * log2(e), ready for the hot loops
   tide_dropout dropout;
   tide_fault_site bad_offsets, bad_lengths;
+  attention_routes routes;
+  attention_functions functions;
 } attention_params;
+
+// How a kernel cuts up the scores: tiles of `rows` queries, or by key of keys, which walk `step` columns at a time.
+typedef struct {
+  int by_key, rows, step;
+  int heads;    // of queries, that one tile serves
+  int group;    // rows to a position
+  int overhang; // as in hopper_params
+} attention_tiling;
+
+typedef struct {
+  attention_params attention;
+  attention_tiling tiling;
+} routes_params;
 
 typedef struct {
   attention_grid mask;

@@ -5,7 +5,7 @@
 //
 // Without PRESCALED, scores stay raw products and the scale is folded into the exponential.
 #pragma once
-#include "kernels/attention/params.h"
+#include "kernels/attention/functions.cuh"
 #include "kernels/common/strips.cuh"
 
 TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
@@ -58,6 +58,24 @@ TIDE_SHARED attention_range common_reach(const attention_params &p, const attent
   return {attention_reach(&p, &s, by_key, last).first, attention_reach(&p, &s, by_key, first).end};
 }
 
+// Where a tile's route is. It has the tile's count of steps there.
+TIDE_SHARED int route_of(const attention_params &p, unsigned tile, unsigned head) {
+  return (tile * p.routes.heads + (p.routes.heads > 1 ? head : 0)) * (p.routes.room + 1);
+}
+
+struct Step {
+  int first;
+  bool hides;
+};
+
+// Step `index` of a route. Past the route's end it is junk, but safe to read.
+TIDE_SHARED int route_entry(const attention_params &p, int route, int index, int columns) {
+  int listed = min(index, p.routes.room - 1);
+  return __ldg(p.routes.data + route + 1 + listed) + (index - listed) * columns;
+}
+
+TIDE_SHARED Step step_of(int entry) { return {entry & ~1, bool(entry & 1)}; }
+
 // This lane's two rows of a strip.
 struct Rows {
   int position[2], head[2];
@@ -91,15 +109,53 @@ TIDE_SHARED void each_place(const attention_grid &grid, const attention_sequence
   }
 }
 
-// Scale, cap, bias, ALiBi and mask, in that order. `slopes` gets the cap's derivative.
+// The place of this lane's score i in row r.
+template <bool KEY_ROWS>
+TIDE_SHARED Place place_of(const attention_sequence &s, const Rows &rows, int first_column, int r, int i) {
+  int row = rows.position[r], column = first_column + lane_column();
+  int across = i / 2 * 8 + i % 2, diagonal = across - (row - rows.position[0]);
+  int origin = column - rows.position[0] + (KEY_ROWS ? s.shift : -s.shift);
+  asm("" : "+r"(origin)); // kept whole, it lets the compiler see that the two rows share most of their distances
+  if (KEY_ROWS) return {s.index, rows.head[r], column + s.shift + across, row, -origin - diagonal};
+  return {s.index, rows.head[r], row + s.shift, column + across, origin + diagonal};
+}
+
+// An index that strays is a fault only for a score that is seen.
+template <int BLOCKS>
+TIDE_SHARED void report_strays(const attention_params &p, const attention_sequence &s, const Rows &rows,
+                               int first_key) {
+  UNROLL for (int r = 0; r < 2; r++) {
+    attention_range reach = attention_reach(&p, &s, false, rows.position[r]);
+#pragma unroll 1
+    for (int i = 0; i < 2 * BLOCKS; i++) {
+      Place at = place_of<false>(s, rows, first_key, r, i);
+      Reader reader = {p.functions};
+      if (at.key < reach.first || at.key >= reach.end || !is_visible(p.functions, at)) continue;
+      i64 offset = attention_grid_offset(&p.mask, &s, at.head, rows.position[r], at.key);
+      if (MASK && !load_one<bool, bool>(p.mask.data, offset)) continue;
+      change_score(reader, 0, at);
+      reader.report();
+    }
+  }
+}
+
+// Scale, cap, `score`, bias, ALiBi and mask, in that order. `slopes` gets the derivative of the cap and `score`.
+// Returns whether `score` had an index out of range.
 template <bool KEY_ROWS, int BLOCKS>
-TIDE_SHARED void change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
+TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
                                const attention_sequence &s, const Rows &rows, int first_column) {
-  if (!PRESCALED) return;
+  if (!PRESCALED) return false;
   float cap = p.softcap, scale = SOFTCAP ? p.scale / p.softcap : p.scale;
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
     float &score = scores[i / 4][i % 4], squashed = squash(score * scale);
     score = SOFTCAP ? cap * squashed : score * scale, slopes[i / 4][i % 4] = 1 - squashed * squashed;
+  }
+  Reader reader = {p.functions};
+  UNROLL for (int i = 0; i < 4 * BLOCKS && SCORE; i++) {
+    float &score = scores[i / 4][i % 4], &slope = slopes[i / 4][i % 4];
+    Changed changed =
+        change_score(reader, score, place_of<KEY_ROWS>(s, rows, first_column, i % 4 / 2, i / 4 * 2 + i % 2));
+    score = changed.score, slope = SOFTCAP ? slope * changed.slope : changed.slope;
   }
   constexpr int WIDTH = KEY_ROWS || BIAS_WIDTH < 2 ? 1 : 2;
   if (BIAS_WIDTH > 0)
@@ -119,6 +175,7 @@ TIDE_SHARED void change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
     each_place<KEY_ROWS, BLOCKS>(p.mask, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
       if (used && !load_one<bool, bool>(p.mask.data, offset)) scores[block][i] = -INFINITY;
     });
+  return reader.strayed;
 }
 
 // Whether the mask shows anything of a tile of up to 128 x 128. The whole warp must call it.
@@ -136,18 +193,27 @@ TIDE_SHARED bool mask_shows(const attention_params &p, const attention_sequence 
   return __any_sync(ALL_LANES, inside && load_one<bool, bool>(cells.data, offset));
 }
 
-// Hides what lies outside the sequence, the causal triangle or the window.
+// Hides what lies outside the sequence, the causal triangle or the window, and what `visible` hides.
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
                                 const Rows &rows, int first_column, float hidden = -INFINITY) {
   static_assert(BLOCKS <= 16);
+  uint32_t visible[2] = {~0U, ~0U};
+#pragma unroll 1 // unrolled, the function's terms would take too many registers
+  for (int column = first_column + 8 * BLOCKS - 16; VISIBLE && column >= first_column; column -= 16) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      visible[r] <<= 4;
+      UNROLL for (int i = 0; i < 4; i++) visible[r] |=
+          is_visible(p.functions, place_of<KEY_ROWS>(s, rows, column, r, i)) << i;
+    }
+  }
   auto before = [&](int column) { // a bit for each of this lane's columns that come before it
     int past = min(max(column - first_column - lane_column(), 0), 8 * BLOCKS);
     return __funnelshift_lc(~0U, 0, past / 8 * 2 + min(past % 8, 2));
   };
   UNROLL for (int r = 0; r < 2; r++) {
     attention_range reach = attention_reach(&p, &s, KEY_ROWS, rows.position[r]);
-    uint32_t seen = before(reach.end) & ~before(reach.first);
+    uint32_t seen = before(reach.end) & ~before(reach.first) & visible[r];
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
       if (!(seen >> i & 1)) scores[i / 2][2 * r + i % 2] = hidden;
     }
@@ -239,7 +305,7 @@ template <int BLOCKS>
 TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shrink)[2], const attention_params &p,
                        tide_key key, const attention_sequence &s, const Rows &rows, int first_key, bool at_edge) {
   float slopes[BLOCKS][4];
-  change_scores<false>(scores, slopes, p, s, rows, first_key);
+  if (change_scores<false>(scores, slopes, p, s, rows, first_key)) report_strays<BLOCKS>(p, s, rows, first_key);
   if (at_edge) hide_unreached<false>(scores, p, s, rows, first_key);
   bool moved = softmax.step(scores, score_to_log2(p), shrink);
   UNROLL for (int block = 0; block < BLOCKS && DROPOUT; block += 2)

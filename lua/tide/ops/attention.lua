@@ -17,6 +17,8 @@ local ops = {}
 ---@field window? integer[] {left, right}: the keys seen on each side, or -1 for all
 ---@field bias? tide.Tensor added to the scores; broadcasts to [B,H,Lq,Lk]
 ---@field mask? tide.Tensor true is visible; broadcasts likewise
+---@field score? function (score, batch, head, query, key) gives a new score; traced, with positions from 0
+---@field visible? function (batch, head, query, key) gives whether the query sees the key; likewise
 ---@field alibi? tide.Tensor slopes, [H] or [B,H]
 ---@field softcap? number bounds the scaled scores by tanh
 ---@field dropout? number
@@ -34,6 +36,7 @@ local ops = {}
 
 local NO_OPTIONS = {}
 local MAX_HEAD_SIZE = 256
+local SAVED = 6 -- tensors, before those that `score` and `visible` read
 
 ---@param node tide.Node
 ---@param grad? tide.Tensor
@@ -43,8 +46,9 @@ local MAX_HEAD_SIZE = 256
 ---@return tide.Tensor v
 ---@return tide.Tensor? bias
 local function attention_backward(node, grad, lse_grad)
-  local q, k, v, out, statistics, key = unpack(node.saved, 1, 6)
+  local q, k, v, out, statistics, key = unpack(node.saved, 1, SAVED)
   local options = autograd.options_of(node)
+  options.traced_tensors = {unpack(node.saved, SAVED + 1, SAVED + (node.tensors_read or 0))}
   local dq, dk, dv, bias_grad = kernels.attention_backward(grad or strided.zeros(out:shape(), out), q, k, v, out,
     statistics, key, lse_grad, engine.needs(node, 4), options)
   return dq, dk, dv, bias_grad and autograd.sum_to(bias_grad, options.bias:shape())
@@ -75,6 +79,15 @@ local function dropout_mask(q, k, key, options)
   return kernels.cat(parts, -1):narrow(-1, 1, keys):transpose(-3, -2)
 end
 
+---Softmax attention: each query's output is the values, weighted by the softmax of its scaled products with the keys.
+---The functions `score` and `visible` are compiled into the kernels; docs/attention.md has their rules.
+---
+---Example:
+---    local x, prefix = tide.randn {2, 16, 4, 8}, tide.tensor({3, 5}, {dtype = "i32"})
+---    local out = tide.attention(x, x, x, {
+---      score = function(score, batch, head, query, key) return score + 0.1 * (key - query) end,
+---      visible = function(batch, head, query, key) return key:lt(prefix[batch]):logical_or(key:le(query)) end,
+---    })
 ---@param q tide.Tensor [B,Lq,H,D], or packed [total,H,D]
 ---@param k tide.Tensor [B,Lk,Hkv,D], with Hkv dividing H
 ---@param v tide.Tensor [B,Lk,Hkv,Dv]
@@ -83,13 +96,22 @@ end
 ---@return tide.Tensor ... the log-sum-exp and the mask, those that are asked for
 function ops.attention(q, k, v, options)
   local given = type(options) == "table" and options or NO_OPTIONS
+  if given.score ~= nil or given.visible ~= nil then
+    given = require("tide.ops.attention_functions")(q, given)
+    options = given
+  end
   local key = generator.dropout_key("attention", q, options)
   local out, statistics, lse = kernels.attention_forward(q, k, v, key, options)
   local results = {out, lse}
   if autograd.tracks(q, k, v, given.bias) then
     local saved = autograd.with_options({q, k, v, out, statistics, key}, given)
     saved.window = given.window and {given.window[1], given.window[2]}
-    local node = {name = "attention", backward = attention_backward, saved = saved}
+    local read = given.traced_tensors or NO_OPTIONS
+    for i, x in ipairs(read) do
+      saved[SAVED + i] = x
+    end
+    saved.traced_tensors = nil
+    local node = {name = "attention", backward = attention_backward, saved = saved, tensors_read = #read}
     autograd.record_many(results, node, {q, k, v, given.bias}, 4)
   end
   if given.return_mask then

@@ -1,0 +1,54 @@
+// The user's `score` and `visible`, whose bodies lua/tide/ops/attention_functions.lua writes.
+#pragma once
+#include "kernels/attention/params.h"
+#include "kernels/elementwise/math.cuh"
+
+struct Place {
+  int batch, head, query, key;
+  int ahead = key - query;
+};
+
+// An index that is known to be in range.
+struct Inside {
+  unsigned index;
+};
+
+// Reads captured tensors. An index out of range reads the last element, and is noted: the kernels also call the
+// functions for padding and for hidden scores, so only the caller can tell whether that is a fault.
+struct Reader {
+  const attention_functions &functions;
+  bool strayed = false;
+  i64 index = 0, size = 0;
+
+  TIDE_SHARED unsigned inside(Inside given, unsigned) { return given.index; }
+
+  template <class Index> TIDE_SHARED unsigned inside(Index given, unsigned count) {
+    Choose<sizeof given == 8, uint64_t, unsigned> wide = given;
+    index = wide >= count ? given : index, size = wide >= count ? count : size, strayed |= wide >= count;
+    return min(wide, decltype(wide)(count - 1));
+  }
+
+  template <class Item, class To, class... Index> TIDE_SHARED To read(int tensor, Index... indices) {
+    const attention_capture &x = functions.captures[tensor];
+    unsigned offset = 0, axis = 0;
+    ((offset = offset * x.sizes[axis] + inside(indices, x.sizes[axis]), axis++), ...);
+    return load_one<Item, To>(x.data, offset);
+  }
+
+  TIDE_SHARED void report() const {
+    if (strayed) tide_report(functions.bad_index, index, size);
+  }
+};
+
+struct Changed {
+  float score, slope;
+};
+
+TIDE_SHARED Changed change_score(Reader &reader, float score, Place at) { SCORE_CODE; }
+
+TIDE_SHARED bool is_visible(Reader &reader, Place at) { VISIBLE_CODE; }
+
+TIDE_SHARED bool is_visible(const attention_functions &functions, Place at) {
+  Reader unchecked = {functions}; // routes.cu has reported the faults
+  return is_visible(unchecked, at);
+}
