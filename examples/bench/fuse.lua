@@ -4,9 +4,13 @@
 local tide = require "tide"
 
 local parser = require("argparse")("tide examples/bench/fuse.lua", "Times fused elementwise functions.")
-parser:option("--rows", "The rows of each input.", "16384"):convert(tonumber)
-parser:option("--columns", "The columns of each input.", "8192"):convert(tonumber)
+parser:option("--rows", "The rows of each input.", "16384")
+parser:option("--columns", "The columns of each input.", "8192")
 local args = parser:parse()
+local rows, columns = tonumber(args.rows), tonumber(args.columns)
+if not (rows and columns) then
+  parser:error("--rows and --columns must be numbers")
+end
 
 local REPEATS = 10 -- in one graph, so that launching it costs little
 
@@ -57,7 +61,6 @@ local chain = tide.fuse(function(a, b)
   return ((a * 0.5 + b):tanh() * a - 1):sigmoid():square() + b
 end)
 
-local rows, columns = args.rows, args.columns
 local a, b, grad, joined = randn(rows, columns), randn(rows, columns), randn(rows, columns), randn(rows, 2 * columns)
 local tensor_bytes = 2 * rows * columns
 local copy_rate = 2 * tensor_bytes / graph_seconds(function() b:copy_(a) end)

@@ -105,7 +105,7 @@ tide_tensor tide_map(const map_function *function, const tide_operand *inputs, c
   if (!tide_is_floating(held)) check_wrapping(function, inputs, held, tide_count(out));
   map_plan plan;
   plan.inputs = plan.numbers = function->inputs, plan.outputs = 1;
-  for (int i = 0; i < function->inputs; i++) {
+  for (int i = 0; i < function->inputs && i < MAP_INPUTS; i++) {
     if (inputs[i].tensor) operands[i] = input_view(inputs[i].tensor, input_names[i], out);
     // A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
     double number = tide_round_to(function->rule == MAP_TEST ? common : compute, inputs[i].number);

@@ -62,7 +62,8 @@ describe("fuse", function()
       "x:leaky_relu(0.2)", "x:detach() * y", "x:to('f32'):exp():to('f64')", "tide.no_grad(tide.mul, x, y)"}
     for _, name in ipairs(check.sorted_keys(require("tide.trace").methods)) do
       local inputs = name ~= "leaky_relu" and (native.elementwise[name] or {}).inputs
-      calls[#calls + 1] = inputs == 1 and ("x:%s()"):format(name) or inputs == 2 and ("tide.%s(x, y)"):format(name) or nil
+      local form = ({"x:%s()", "tide.%s(x, y)"})[inputs]
+      calls[#calls + 1] = form and form:format(name)
     end
     assert.is_true(#calls > 60)
     local inputs = {tide.rand({3, 5}, {dtype = "f64"}) * 0.8 + 0.1, tide.rand({5}, {dtype = "f64"}) * 0.8 + 0.1}
@@ -101,7 +102,8 @@ describe("fuse", function()
     local fused = tide.fuse(function(bytes, x, wide)
       return (bytes + 200):gt(100):where(x, -1), bytes:to("i64") * wide % 7, (x + 2 ^ -9):to("bf16"):to("f32") + bytes
     end)
-    local a, b, c = fused(tide.tensor({1, 60}, {dtype = "u8"}), tide.tensor {1, 3}, tide.tensor(2 ^ 40, {dtype = "i64"}))
+    local wide = tide.tensor(2 ^ 40, {dtype = "i64"})
+    local a, b, c = fused(tide.tensor({1, 60}, {dtype = "u8"}), tide.tensor {1, 3}, wide)
     assert.same({{1, -1}, {2, 1}, {2, 63}}, {a:totable(), b:totable(), c:totable()})
     local sixes = tide.arange(1, 41):to("bf16")
     assert.same(sixes:totable(), tide.fuse(function(x, y) return (x / y):floor() end)(sixes * 6, 6):totable())

@@ -48,7 +48,7 @@ describe("kernel", function()
 
   on_both("checks a call", function()
     local kernel, x = add_scaled(), tide.ones {2, 3}
-    fails(function() kernel(x, x:to("f16"), 1) end, "add_scaled: x must be 'const T x[...n]' with T = f32, got a tensor")
+    fails(function() kernel(x, x:to("f16"), 1) end, "add_scaled: x must be 'const T x[...n]' with T = f32, got")
     fails(function() kernel(x, x[1], 1) end, "with n = 6")
     fails(function() kernel(x, 1, 1) end, "x must be a tensor")
     fails(function() kernel(x, x) end, "a must be a number, got nil")

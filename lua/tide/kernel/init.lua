@@ -22,7 +22,8 @@ local source = require "tide.kernel.source"
 ---@field configuration? tide.KernelConstants the one that the latest call used
 ---@field [string] any
 ---@overload fun(...: any): ...: tide.Tensor
-local Kernel = {}
+
+local metatable = {}
 
 local definition_options = check.options {
   source = "string", arguments = "string", blocks = "any", name = "string", prelude = "string", shared = "any",
@@ -126,7 +127,7 @@ local function launch(kernel, bound, overrides, words)
       kernel.configuration, kernel.chosen[key] = configuration, native.deterministic() and configuration or nil
       return
     elseif ok and outcome < least then
-      chosen, least, kernel.chosen[key] = configuration, outcome, configuration
+      chosen, least, kernel.chosen[key] = configuration, assert(outcome), configuration
     elseif not ok and tostring(outcome):find("interrupted") then
       kernel.chosen[key] = nil
       error(outcome, 0)
@@ -138,9 +139,10 @@ local function launch(kernel, bound, overrides, words)
   try(native.launch_source, chosen)
 end
 
+---@param self tide.Kernel
 ---@param ... any the arguments that are not new, and then perhaps a table that replaces constants
 ---@return tide.Tensor ... the new ones
-function Kernel:__call(...)
+function metatable.__call(self, ...)
   local values, overrides = {...}, {}
   local extra = values[#self.given + 1]
   if table.maxn(values) > #self.given + (type(extra) == "table" and 1 or 0) then
@@ -228,7 +230,7 @@ local function new_kernel(definition)
   for _, word in ipairs(kernel.words) do
     kernel.kinds = kernel.kinds .. word.kind
   end
-  return setmetatable(kernel, Kernel)
+  return setmetatable(kernel, metatable)
 end
 
 return new_kernel

@@ -50,7 +50,7 @@ local function parse_argument(text)
     require_that(not argument.new and not argument.strided, "only a tensor can be new or strided")
     return argument
   end
-  require_that(dtypes.bytes[type_name] or signature.is_constant(type_name), "the type is a dtype, or a name in capitals")
+  require_that(dtypes.bytes[type_name] or signature.is_constant(type_name), "the type is a dtype or a name in capitals")
   require_that(not (argument.new and (argument.const or argument.strided)), "a new tensor is written, and contiguous")
   argument.dims, argument.merges = {}, dims:find("^%s*%.%.%.") ~= nil
   require_that(not (argument.merges and argument.strided), "a strided tensor must name each of its dimensions")
@@ -130,7 +130,7 @@ local function bind_tensor(call, argument, x)
     check.fail("%s: %s is written, but requires a gradient; declare it const, or call this inside tide.Function",
       call.name, argument.name)
   elseif not argument.const and not argument.strided and not (x:is_contiguous() and native.is_aligned(x)) then
-    check.fail("%s: %s is written, so it must be contiguous and start on a multiple of 16 bytes, or be declared strided",
+    check.fail("%s: %s is written, so it must be contiguous and start on a multiple of 16 bytes, or else be strided",
       call.name, argument.name)
   end
   call.tensors[argument.name] = x

@@ -10,7 +10,7 @@ local source = {}
 ---@field name string of a tensor, a scalar or a size
 ---@field dim? integer for a tensor's stride
 
----@return debug.Info? # the nearest caller that is not tide's own code
+---@return table? # the nearest caller that is not tide's own code
 local function users_frame()
   for level = 3, 100 do
     local frame = debug.getinfo(level, "Sl")
@@ -59,12 +59,14 @@ function source.layout(arguments, is_constant)
   ---@param kind string
   ---@param c_type string
   local function declare(name, kind, c_type)
-    lines[#lines + 1] = ("[[maybe_unused]] %s const %s = %s;"):format(c_type, name, add({kind = kind, name = name}, c_type))
-    declared[name] = true
+    local value = add({kind = kind, name = name}, c_type)
+    lines[#lines + 1], declared[name] = ("[[maybe_unused]] %s const %s = %s;"):format(c_type, name, value), true
   end
   for _, argument in ipairs(arguments) do
-    if argument.dims then
-      declare(argument.name, argument.const and "r" or "w", (argument.const and "const " or "") .. argument.type .. " *")
+    if argument.dims and argument.const then
+      declare(argument.name, "r", "const " .. argument.type .. " *")
+    elseif argument.dims then
+      declare(argument.name, "w", argument.type .. " *")
     else
       declare(argument.name, argument.type == "f32" and "f" or argument.type == "f64" and "d" or "i", argument.type)
     end
@@ -86,15 +88,15 @@ function source.layout(arguments, is_constant)
 end
 
 ---@param name string
----@param value number|boolean|tide.Dtype
----@return string # its declaration
-function source.constant(name, value)
+---@param value any a number, a boolean or a dtype
+---@return string
+local function declaration_of(name, value)
   if dtypes.bytes[value] then
     return ("using %s = %s;\n"):format(name, value)
   elseif type(value) == "boolean" then
     return ("constexpr bool %s = %s;\n"):format(name, tostring(value))
-  elseif value % 1 == 0 and math.abs(value --[[@as number]]) <= 2 ^ 53 then
-    return ("constexpr %s %s = %.0f;\n"):format(math.abs(value --[[@as number]]) < 2 ^ 31 and "int" or "i64", name, value)
+  elseif value % 1 == 0 and math.abs(value) <= 2 ^ 53 then
+    return ("constexpr %s %s = %.0f;\n"):format(math.abs(value) < 2 ^ 31 and "int" or "i64", name, value)
   end
   return ("constexpr f32 %s = %a;\n"):format(name, value)
 end
@@ -117,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) %s(const __grid_constant__
 function source.text(kernel, constants)
   local lines = check.sorted_keys(constants)
   for i, name in ipairs(lines) do
-    lines[i] = source.constant(name, constants[name])
+    lines[i] = declaration_of(name, constants[name])
   end
   return TEMPLATE:format(table.concat(lines), kernel.prelude, #kernel.words, kernel.entry, kernel.declarations,
     kernel.body)

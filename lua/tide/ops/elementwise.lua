@@ -24,7 +24,7 @@ local ops = {}
 ---@param shape? integer[] the input's, if it was broadcast
 ---@return tide.Tensor?
 local function partial(node, grad, input, shape)
-  local by, saved = derivatives[node.name][input], node.saved
+  local by, saved = derivatives[node.name][input], assert(node.saved)
   return engine.needs(node, input) and autograd.sum_to(by(kernels, grad, saved[1], saved[2]), shape) or nil
 end
 

@@ -52,10 +52,11 @@ function cuda.statements(roots, own, fast)
     end
   end
   for i, node in ipairs(nodes) do
-    local operands, held, text = {}, cuda.type(node.dtype), nil
+    local operands, held = {}, cuda.type(node.dtype)
     for k, operand in ipairs(node) do
       operands[k] = name_of[operand]
     end
+    local text
     if node.op == "constant" then
       text = literal(node)
     elseif node.op == "cast" then
