@@ -7,9 +7,9 @@ local parser = require("argparse")("tide examples/bench/fuse.lua", "Times fused 
 parser:option("--rows", "The rows of each input.", "16384")
 parser:option("--columns", "The columns of each input.", "8192")
 local args = parser:parse()
-local rows, columns = tonumber(args.rows), tonumber(args.columns)
-if not (rows and columns) then
-  parser:error("--rows and --columns must be numbers")
+local rows, columns = tonumber(args.rows) or 0, tonumber(args.columns) or 0
+if rows < 1 or columns < 1 then
+  parser:error("--rows and --columns must be positive numbers")
 end
 
 local REPEATS = 10 -- in one graph, so that launching it costs little
