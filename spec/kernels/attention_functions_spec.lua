@@ -288,6 +288,8 @@ describe("attention's functions", function()
     refuses({score = function(score, _, _, _, key) return grid[key][key / 2] + score end}, "must be an integer")
     refuses({score = function(score, _, _, _, key) return grid[key][score:to("i32")] end}, "depend on the score")
     refuses({score = function(score) return score + grid end}, "indexed in each dimension")
+    refuses({score = function(score, _, head) return grid[head] * score end}, "indexed in each dimension")
+    refuses({score = function(_, _, head) return grid[{head, head, 1}] end}, "got 3 indices")
     local empty = tide.zeros {0}
     refuses({score = function(score, _, head) return score + empty[head] end}, "from 1 to 2^31 - 1 elements")
 
