@@ -8,7 +8,7 @@ local NAMES = {"prefix", "relative", "buckets", "documents"}
 
 local parser = require("argparse")("tide examples/bench/attention_functions.lua", "Times attention's functions.")
 parser:argument("cases", "By default, all."):args("*"):choices(NAMES)
-parser:option("--size", "Head sizes; by default 128 and 64."):args("+"):convert(tonumber)
+parser:option("--size", "Head sizes; by default 128 and 64.", nil, tonumber):args("+")
 parser:option("--family", "The kernels to use."):choices {"best", "mma"}
 local args = parser:parse()
 
