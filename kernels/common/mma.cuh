@@ -68,33 +68,47 @@ TIDE_SHARED void load_square(uint32_t (&to)[4], const Shared &tile, int row, int
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
+TIDE_SHARED void multiply_add_halves(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16", sums, a, b0, b1);
+  if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16", sums, a, b0, b1);
+}
+
+// The tensor core cuts the last bits off `low`, which is as likely to be of one sign as of the other.
 struct Split {
   uint32_t high[4], low[4];
   TIDE_SHARED Split(const uint32_t (&x)[4]) {
-    UNROLL for (int i = 0; i < 4; i++) { // adding half of the last place rounds, as the tensor core cuts the rest off
+    UNROLL for (int i = 0; i < 4; i++) {
+#if __CUDA_ARCH__ >= 900
+      asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(high[i]) : "f"(__uint_as_float(x[i])));
+#else
       high[i] = (x[i] + 0x1000) & 0xffffe000;
-      low[i] = __float_as_uint(__uint_as_float(x[i]) - __uint_as_float(high[i])) + 0x1000;
+#endif
+      low[i] = __float_as_uint(__uint_as_float(x[i]) - __uint_as_float(high[i]));
     }
   }
 };
 
-// Adds one step of depth to two neighbouring blocks.
-TIDE_SHARED void multiply_add(float (&left)[4], float (&right)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+// Adds one step of depth to two neighbouring blocks. Tensor cores truncate at every step, so an f32 sum made this way
+// must be short. Its two lesser products go to `small`, which may be `sums` itself.
+TIDE_SHARED void multiply_add_short(float (*sums)[4], float (*small)[4], const uint32_t (&a)[4],
+                                    const uint32_t (&b)[4]) {
   UNROLL for (int side = 0; side < 2; side++) {
-    float(&sums)[4] = side ? right : left;
-    if constexpr (is_same<T, bf16>) {
-      MMA("m16n8k16.row.col.f32.bf16.bf16", sums, a, b[2 * side], b[2 * side + 1]);
-    } else if constexpr (is_same<T, f16>) {
-      MMA("m16n8k16.row.col.f32.f16.f16", sums, a, b[2 * side], b[2 * side + 1]);
-    } else { // tensor cores truncate their sums, so long ones are kept outside
+    if constexpr (is_half<T>) {
+      multiply_add_halves(sums[side], a, b[2 * side], b[2 * side + 1]);
+    } else {
       Split x(a), y(b);
-      float step[4] = {};
-      MMA("m16n8k8.row.col.f32.tf32.tf32", step, x.low, y.high[2 * side], y.high[2 * side + 1]);
-      MMA("m16n8k8.row.col.f32.tf32.tf32", step, x.high, y.low[2 * side], y.low[2 * side + 1]);
-      MMA("m16n8k8.row.col.f32.tf32.tf32", step, x.high, y.high[2 * side], y.high[2 * side + 1]);
-      UNROLL for (int i = 0; i < 4; i++) sums[i] += step[i];
+      MMA("m16n8k8.row.col.f32.tf32.tf32", small[side], x.low, y.high[2 * side], y.high[2 * side + 1]);
+      MMA("m16n8k8.row.col.f32.tf32.tf32", small[side], x.high, y.low[2 * side], y.low[2 * side + 1]);
+      MMA("m16n8k8.row.col.f32.tf32.tf32", sums[side], x.high, y.high[2 * side], y.high[2 * side + 1]);
     }
   }
+}
+
+// The same for a sum of any length.
+TIDE_SHARED void multiply_add(float (*sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+  float step[2][4] = {};
+  multiply_add_short(is_half<T> ? sums : step, step, a, b);
+  UNROLL for (int i = 0; i < 8 && !is_half<T>; i++) sums[i / 4][i % 4] += step[i / 4][i % 4];
 }
 
 // sums += a[a_row..] b[b_row..]^T
@@ -106,7 +120,7 @@ TIDE_SHARED void multiply_rows(float (&sums)[M][BLOCKS][4], const SharedTile<A_R
     UNROLL for (int m = 0; m < M; m++) load_square<false, true>(x[m], a, a_row + 16 * m, depth);
     UNROLL for (int block = 0; block < BLOCKS; block += 2) {
       load_square<false, false>(y, b, b_row + 8 * block, depth);
-      UNROLL for (int m = 0; m < M; m++) multiply_add(sums[m][block], sums[m][block + 1], x[m], y);
+      UNROLL for (int m = 0; m < M; m++) multiply_add(sums[m] + block, x[m], y);
     }
   }
 }
@@ -132,7 +146,7 @@ TIDE_SHARED void multiply_columns(float (&sums)[M][BLOCKS][4], Left left, const 
     UNROLL for (int m = 0; m < M; m++) left(x[m], m, depth);
     UNROLL for (int block = 0; block < BLOCKS; block += 2) {
       load_columns<false>(y, b, b_row + depth, b_column + 8 * block);
-      UNROLL for (int m = 0; m < M; m++) multiply_add(sums[m][block], sums[m][block + 1], x[m], y);
+      UNROLL for (int m = 0; m < M; m++) multiply_add(sums[m] + block, x[m], y);
     }
   }
 }

@@ -21,9 +21,10 @@ static linear_states states_from(const tide_tensor *x, int64_t row) {
 }
 
 // Of `Shared` in scan.cu.
-static int64_t shared_bytes(int64_t chunk, int64_t size, int64_t warps, int64_t element) {
-  int64_t stage_row = (2 * size + warps * STRIP) * element + 3L * ROW_PADDING_BYTES + 4 * (int64_t)sizeof(float);
-  return chunk * (2 * stage_row + chunk * element + ROW_PADDING_BYTES);
+static int64_t shared_bytes(int64_t chunk, int64_t size, int64_t warps, int64_t element, bool states_only) {
+  int64_t key_row = size * element + ROW_PADDING_BYTES, value_row = warps * STRIP * element + ROW_PADDING_BYTES;
+  int64_t stage = (states_only ? 1 : chunk) * key_row + chunk * (key_row + value_row + 4 * (int64_t)sizeof(float));
+  return 2 * stage + chunk * (chunk * element + ROW_PADDING_BYTES);
 }
 
 // Splitting reads k and v twice, so it pays only when much of the GPU would be idle.
@@ -39,8 +40,8 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
   bool half = tide_is_half(dtype);
   int64_t size = tide_max(tide_power_of_two_above(p->size), LEAST_SIZE), warps = p->value_size > 4 * STRIP ? 8 : 4;
   int64_t chunk = half && size <= 128 ? 64 : 32, element = tide_dtype_size(dtype), room = tide_gpu()->shared_bytes;
-  while (chunk > STRIP && shared_bytes(chunk, size, warps, element) > room) chunk /= 2;
-  int64_t bytes = shared_bytes(chunk, size, warps, element);
+  while (chunk > STRIP && shared_bytes(chunk, size, warps, element, false) > room) chunk /= 2;
+  int64_t bytes = shared_bytes(chunk, size, warps, element, false);
   p->slices = (int)tide_ceil_div(p->value_size, warps * STRIP);
   int64_t blocks = p->sequences.count * p->heads * p->slices;
   int64_t resident = tide_max(1, tide_min(room / (bytes + RESERVED_SHARED_BYTES), 8 / warps));
@@ -51,15 +52,19 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
     p->part_decays = (float *)tide_empty(TIDE_CUDA, TIDE_F32, 1, &blocks).data;
   }
   for (int states_only = p->splits > 1; states_only >= 0; states_only--) {
+    // With no queries to hold, there may be room for longer chunks, which keep more loads in flight.
+    bool longer = states_only && chunk < 64 &&
+                  shared_bytes(2 * chunk, size, warps, element, true) + RESERVED_SHARED_BYTES <= room / resident;
+    int64_t tokens = longer ? 2 * chunk : chunk;
     tide_kernel kernel = {"kernels/linear_attention/scan.cu",
                           "linear_scan",
                           {TIDE_TYPE("T", dtype), TIDE_INT("D", size), TIDE_INT("WARPS", warps),
-                           TIDE_INT("CHUNK", chunk), TIDE_INT("REVERSE", scan->reverse),
+                           TIDE_INT("CHUNK", tokens), TIDE_INT("REVERSE", scan->reverse),
                            TIDE_INT("WEIGHTED", scan->decay.storage || scan->write_scale != 1),
                            TIDE_INT("STATES_ONLY", states_only)},
                           .blocks = blocks,
                           .threads = (int)warps * TIDE_WARP,
-                          .shared_bytes = (int)bytes,
+                          .shared_bytes = (int)shared_bytes(tokens, size, warps, element, states_only),
                           .tuned = size <= (half ? 128 : 64)};
     tide_launch(&kernel, p);
   }

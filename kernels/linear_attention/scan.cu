@@ -23,8 +23,14 @@ constexpr float LEAST_DECAY = -110; // its exponential is already 0
 using State = float[D / 8][4];
 using Output = float[CHUNK / 8][4];
 
+// In f32, short sums are kept apart on the tensor cores and then joined with proper rounding.
+template <int BLOCKS> TIDE_SHARED void add_small(float (&sums)[BLOCKS][4], const float (&small)[BLOCKS][4]) {
+  UNROLL for (int i = 0; i < 4 * BLOCKS && !is_half<T>; i++) sums[i / 4][i % 4] += small[i / 4][i % 4];
+}
+
 struct Stage {
-  SharedTile<CHUNK, D> q, k;
+  SharedTile<STATES_ONLY ? 1 : CHUNK, D> q;
+  SharedTile<CHUNK, D> k;
   SharedTile<CHUNK, SLICE> v;
   float2 sums[CHUNK];                         // c in base 2, and its rounding error
   float since_start[CHUNK], until_end[CHUNK]; // exp(c) and exp(C - c)
@@ -65,15 +71,20 @@ TIDE_SHARED void make_scores(SharedTile<CHUNK, CHUNK> &scores, const Stage &stag
   for (int square = warp; square < SQUARES * (SQUARES + 1) / 2; square += WARPS) {
     int later = (square >= 1) + (square >= 3) + (square >= 6), earlier = square - later * (later + 1) / 2;
     int top = 16 * (REVERSE ? earlier : later), left = 16 * (REVERSE ? later : earlier);
-    float sums[1][2][4] = {};
-    multiply_rows(sums, stage.q, top, stage.k, left);
+    float sums[2][4] = {}, small[2][4] = {};
+    UNROLL for (int depth = 0; depth < D; depth += DEPTH) {
+      uint32_t x[4], y[4];
+      load_square<false, true>(x, stage.q, top, depth), load_square<false, false>(y, stage.k, left, depth);
+      multiply_add_short(sums, small, x, y);
+    }
+    add_small(sums, small);
     UNROLL for (int i = 0; i < 4; i++) {
       int row = top + lane_row() + 8 * (i % 2), column = left + lane_column() + 8 * (i / 2);
       float pair[2];
       UNROLL for (int c = 0; c < 2; c++) {
         int from = REVERSE ? row : column + c, to = REVERSE ? column + c : row;
         float weight = WEIGHTED ? scale * decay_between(stage, from, to) : scale;
-        pair[c] = from <= to ? sums[0][i / 2][2 * (i % 2) + c] * weight : 0;
+        pair[c] = from <= to ? sums[i / 2][2 * (i % 2) + c] * weight : 0;
       }
       store<T>(scores.at[row], column, pair);
     }
@@ -92,8 +103,25 @@ template <class Tile> TIDE_SHARED void load_rows(uint32_t (&to)[4], const Tile &
   }
 }
 
+// Which of its warp's 16 columns a lane has in the upper or the lower half of a strip. In f32 the two are neighbours,
+// so that they move together.
+TIDE_SHARED int own_column(int lower) { return is_half<T> ? lane_row() + 8 * lower : 2 * lane_row() + lower; }
+
+// A warp's columns of v as a left operand, with tokens as the inner dimension.
+TIDE_SHARED void load_values(uint32_t (&to)[4], const Stage &stage, int token, int warp) {
+  if constexpr (is_half<T>) {
+    load_columns<true>(to, stage.v, token, 16 * warp);
+  } else {
+    UNROLL for (int next = 0; next < 2; next++) {
+      uint2 pair = *reinterpret_cast<const uint2 *>(&stage.v.at[token + lane_column() + next][16 * warp + own_column(0)]);
+      to[2 * next] = pair.x, to[2 * next + 1] = pair.y;
+    }
+  }
+}
+
 // What the tokens before this chunk give to its output.
 TIDE_SHARED void read_state(Output &out, const State &state, const Stage &stage, float scale) {
+  Output small = {};
   UNROLL for (int depth = 0; depth < D; depth += DEPTH) {
     uint32_t x[4], y[4];
     UNROLL for (int i = 0; i < 4; i++) {
@@ -102,9 +130,10 @@ TIDE_SHARED void read_state(Output &out, const State &state, const Stage &stage,
     }
     UNROLL for (int block = 0; block < CHUNK / 8; block += 2) {
       load_rows(y, stage.q, 8 * block, depth);
-      multiply_add(out[block], out[block + 1], x, y);
+      multiply_add_short(out + block, small + block, x, y);
     }
   }
+  add_small(out, small);
   const float *weights = (REVERSE ? stage.until_end : stage.since_start) + lane_column();
   UNROLL for (int block = 0; block < CHUNK / 8; block++) {
     UNROLL for (int i = 0; i < 4; i++) out[block][i] *= WEIGHTED ? scale * weights[8 * block + i % 2] : scale;
@@ -112,24 +141,26 @@ TIDE_SHARED void read_state(Output &out, const State &state, const Stage &stage,
 }
 
 TIDE_SHARED void add_own_chunk(Output &out, const SharedTile<CHUNK, CHUNK> &scores, const Stage &stage, int warp) {
+  Output own = {}; // f32 would lose bits of the larger sum at each step
   UNROLL for (int depth = 0; depth < CHUNK; depth += DEPTH) {
     uint32_t x[4], y[4];
-    load_columns<true>(x, stage.v, depth, 16 * warp);
+    load_values(x, stage, depth, warp);
     UNROLL for (int square = 0; square < SQUARES; square++) {
       if (REVERSE ? square > depth / 16 : square < depth / 16) continue;
       load_rows(y, scores, 16 * square, depth);
-      multiply_add(out[2 * square], out[2 * square + 1], x, y);
+      multiply_add_short((is_half<T> ? out : own) + 2 * square, own + 2 * square, x, y);
     }
   }
+  add_small(out, own);
 }
 
 TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp, float scale) {
   float kept = WEIGHTED ? stage.since_start[CHUNK - 1] : 1;
   UNROLL for (int i = 0; i < D / 2; i++) state[i / 4][i % 4] *= kept;
-#pragma unroll(is_half <T> ? SQUARES : 2) // more f32 steps at once would spill
-  for (int depth = 0; depth < CHUNK; depth += DEPTH) {
+  State added = {};
+  UNROLL for (int depth = 0; depth < CHUNK; depth += DEPTH) {
     uint32_t x[4], y[4];
-    load_columns<true>(x, stage.v, depth, 16 * warp);
+    load_values(x, stage, depth, warp);
     const float *weights = (REVERSE ? stage.since_start : stage.until_end) + depth + lane_column();
     UNROLL for (int i = 0; i < 4 && WEIGHTED; i++) {
       if constexpr (is_half<T>) {
@@ -141,9 +172,10 @@ TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp, float
     }
     UNROLL for (int block = 0; block < D / 8; block += 2) {
       load_columns<false>(y, stage.k, depth, 8 * block);
-      multiply_add(state[block], state[block + 1], x, y);
+      multiply_add_short((is_half<T> ? state : added) + block, added + block, x, y);
     }
   }
+  add_small(state, added);
 }
 
 // Stores `rows` tokens of a warp's columns, of which `columns` exist. Each token's lanes write 32 bytes together.
@@ -162,11 +194,19 @@ TIDE_SHARED void store_output(const linear_scan_params &p, const Output &out, i6
     }
     return;
   }
-  float *first = static_cast<float *>(p.out.data) + offset + lane_column() * p.out.row + lane_row();
+  float *first = static_cast<float *>(p.out.data) + offset + lane_column() * p.out.row;
+  if (!is_half<T> && p.value_size % 2 == 0 && !p.adds_to_out) {
+    UNROLL for (int i = 0; i < CHUNK / 4; i++) {
+      int token = i / 2 * 8 + i % 2;
+      if (token + lane_column() < rows && own_column(0) < columns)
+        *reinterpret_cast<float2 *>(first + token * p.out.row + own_column(0)) = {out[i / 2][i % 2], out[i / 2][i % 2 + 2]};
+    }
+    return;
+  }
   UNROLL for (int block = 0; block < CHUNK / 8; block++, first += 8 * p.out.row) {
     UNROLL for (int i = 0; i < 4; i++) {
-      float *to = first + i % 2 * p.out.row + i / 2 * 8;
-      if (8 * block + lane_column() + i % 2 < rows && lane_row() + i / 2 * 8 < columns)
+      float *to = first + i % 2 * p.out.row + own_column(i / 2);
+      if (8 * block + lane_column() + i % 2 < rows && own_column(i / 2) < columns)
         *to = p.adds_to_out ? *to + out[block][i] : out[block][i];
     }
   }
@@ -178,13 +218,14 @@ TIDE_SHARED void move_state(State &state, const linear_scan_params &p, const lin
                             int column) {
   if (!states.data) return;
   const i64 *stride = states.stride;
-  column += lane_row();
+    constexpr int APART = is_half<T> ? 8 : 1;
+  column += own_column(0);
   float *first = states.data + index * stride[0] + head * stride[1] + lane_column() * stride[2] + column * stride[3];
   UNROLL for (int block = 0; block < D / 8; block++, first += 8 * stride[2]) {
     asm volatile("" : "+l"(first)); // or all the addresses are worked out early, and fill the registers
     UNROLL for (int i = 0; i < 4; i++) {
-      float *at = first + i % 2 * stride[2] + i / 2 * 8 * stride[3];
-      if (8 * block + lane_column() + i % 2 >= p.size || column + i / 2 * 8 >= p.value_size) continue;
+      float *at = first + i % 2 * stride[2] + i / 2 * APART * stride[3];
+      if (8 * block + lane_column() + i % 2 >= p.size || column + i / 2 * APART >= p.value_size) continue;
       if (STORE) *at = state[block][i];
       if (!STORE) state[block][i] = *at;
     }
