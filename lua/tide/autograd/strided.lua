@@ -104,54 +104,62 @@ end
 
 ---@alias tide.SliceGradient {slice: tide.Slice, grad: tide.Tensor}
 
----The whole as a view, if the slices cover it and their gradients already lie side by side in one buffer.
 ---@param parts tide.SliceGradient[]
----@return tide.Tensor?
-local function joined_in_place(parts)
-  local by_first, whole = {}, parts[1].slice
+---@return tide.SliceGradient[]? # in order, if they cover the whole with no gap or overlap
+local function tiling(parts)
+  local by_first, ordered, whole, first = {}, {}, parts[1].slice, 1
   for _, part in ipairs(parts) do
-    if part.slice.dim ~= whole.dim or part.slice.step ~= 1 or part.grad:numel() == 0 or by_first[part.slice.first] then
+    if part.slice.dim ~= whole.dim or part.slice.step ~= 1 or part.grad:numel() == 0 then
       return nil
     end
     by_first[part.slice.first] = part
   end
-  local head, dim = by_first[1], whole.dim
-  local second = head and by_first[head.slice.count + 1]
-  if not second then
-    return nil
+  while by_first[first] do
+    ordered[#ordered + 1], first = by_first[first], first + by_first[first].slice.count
   end
-  local strides, origin, first = head.grad:strides(), native.offset(head.grad), 1
-  strides[dim] = (native.offset(second.grad) - origin) / head.slice.count
-  for _ = 1, #parts do
-    local grad = by_first[first] and by_first[first].grad
-    local offset = origin + (first - 1) * strides[dim]
-    if not (grad and native.shares_storage(grad, head.grad) and native.offset(grad) == offset) then
+  return #ordered == #parts and first == whole.shape[whole.dim] + 1 and ordered or nil
+end
+
+---The whole as a view, if the gradients of two or more tiles already lie side by side in one buffer.
+---@param tiles tide.SliceGradient[]
+---@return tide.Tensor?
+local function joined_in_place(tiles)
+  local head, whole = tiles[1], tiles[1].slice
+  local strides, origin = head.grad:strides(), native.offset(head.grad)
+  local step = (native.offset(tiles[2].grad) - origin) / head.slice.count
+  strides[whole.dim] = step
+  for _, tile in ipairs(tiles) do
+    local grad = tile.grad
+    if not native.shares_storage(grad, head.grad) or native.offset(grad) ~= origin + (tile.slice.first - 1) * step then
       return nil
     end
-    for other, stride in ipairs(grad:strides()) do
-      if grad:size(other) > 1 and stride ~= strides[other] then
+    for dim, stride in ipairs(grad:strides()) do
+      if grad:size(dim) > 1 and stride ~= strides[dim] then
         return nil
       end
     end
-    first = first + grad:size(dim)
   end
-  local covers = first == whole.shape[dim] + 1 and strides[dim] >= 0 and strides[dim] % 1 == 0
-  return covers and kernels.as_strided(head.grad, whole.shape, strides) or nil
+  return step >= 0 and step % 1 == 0 and kernels.as_strided(head.grad, whole.shape, strides) or nil
 end
 
 ---The gradient of a tensor from those of its slices: one buffer for all, where each would otherwise fill its own.
 ---@param parts tide.SliceGradient[]
 ---@return tide.Tensor
 function strided.join_slices(parts)
-  local whole = joined_in_place(parts)
+  local tiles, shape, like = tiling(parts), parts[1].slice.shape, parts[1].grad
+  local whole = tiles and tiles[2] and joined_in_place(tiles)
   if whole then
     return whole
   end
-  whole = strided.zeros(parts[1].slice.shape, parts[1].grad)
+  whole = tiles and kernels.empty(shape, like:dtype(), like:device()) or strided.zeros(shape, like)
   for _, part in ipairs(parts) do
     local slice = part.slice
     local place = kernels.narrow(whole, slice.dim, slice.first, slice.count, slice.step)
-    kernels.add(place, part.grad, place)
+    if tiles then
+      kernels.copy(part.grad, place)
+    else
+      kernels.add(place, part.grad, place)
+    end
     native.release(place)
   end
   return whole
