@@ -70,7 +70,7 @@ for _, rows in ipairs {1, 64} do
   tide.KVCache {batch = 2, capacity = 64, heads = 8, size = 128, dtype = "bf16"}:append(chunk, chunk)
 end
 
-local ids =  tide.randint(0, 65, {4096})
+local ids = tide.randint(0, 65, {4096})
 for _, case in ipairs {{65, "f32"}, {50257, "bf16"}} do
   both_ways(tide.cross_entropy(randn({4096, case[1]}, case[2]), ids))
 end
@@ -86,3 +86,29 @@ end
 tide.deterministic(true)
 both_ways(tide.embedding(ids, randn {65, 3}):transpose():log_softmax())
 tide.rand {4, 9}:multinomial(2):floor_divide(2):cumsum():argmax()
+
+local prefix, biases = tide.zeros({2}, {dtype = "i32"}), tide.zeros {8, 129}
+attention("bf16", 64, {visible = function(b, _, i, j) return j:lt(prefix[b]):logical_or(j:le(i)) end})
+attention("bf16", 128, {score = function(s, _, h, i, j) return s + biases[h][(i - j):clamp(-64, 64) + 64] end})
+
+for _, inputs in ipairs {512, 8192} do
+  tide.linear(randn({inputs == 512 and 2 or 1, inputs}, "bf16"), randn({64, inputs}, "bf16"))
+end
+local rows = randn({4096, 64}, "bf16")
+both_ways(rows:linear(randn({64, 64}, "bf16"), nil, {activation = "gelu_tanh"}))
+for _, classes in ipairs {65, 50257} do
+  both_ways(tide.linear_cross_entropy(rows, randn({classes, 64}, "bf16"), ids))
+end
+tide.optim.Muon {rows}:step()
+
+for _, case in ipairs {{"bf16", 128256}, {"f32", 50257}, {"f64", 100}} do
+  tide.zeros({2, case[2]}, {dtype = case[1]}):sample {top_k = 5, top_p = 0.9}
+end
+tide.packed_positions(prefix, 100)
+tide.kernels.delay(0)
+
+both_ways(tide.fuse(function(a, b) return a:silu() * b end)(unpack(rows:split(32, 2))))
+both_ways(tide.fuse(function(x, bias, scale)
+  return tide.where(x:gt(0), (x * scale + bias):gelu(), x:tanh() / bias), x:to("i32") % 3
+end)(randn({64, 256}, "f16"), randn({256}, "f64"), 0.5))
+tide.kernel {arguments = "T x[...n]", blocks = 1, source = "x[0] = convert<T>(team_sum<THREADS>(1.F));"}(tide.ones {4})

@@ -6,7 +6,7 @@ local SIZES = {
   {"layers", 16}, {"width", 2048}, {"heads", 32}, {"kv-heads", 8}, {"hidden", 8192}, {"vocab", 128256}, {"prompt", 128},
   {"tokens", 256}, {"copy-mib", 1024},
 }
-local WARMUP = 8 -- tokens, which cover the prefill and the capture
+local WARMUP = 9 -- tokens, which cover the prefill and the capture, and end where ids are read back
 local COPIES = 20
 
 local parser = require("argparse")("tide examples/bench/decode.lua", "Times decoding against the bound set by memory.")

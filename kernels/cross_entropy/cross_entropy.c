@@ -1,20 +1,22 @@
 // Cross-entropy of logits against class ids. The logits are read once each way, and never widened in memory.
 #include "kernels/cross_entropy/params.h"
 #include "kernels/elementwise/elementwise.h"
+#include "kernels/matmul/matmul.h"
 
 enum { MEAN, SUM, NONE };
+enum { CHUNK_BYTES = 1 << 30, CHUNK_ROWS_UNIT = 256 }; // of the logits that linear_cross_entropy holds at once
 static const char *const reductions[] = {"mean", "sum", "none", NULL};
 
 typedef struct {
-  const tide_tensor *logits, *targets, *grad, *statistics;
+  const tide_tensor *logits, *targets, *grad, *statistics, *x, *weight;
   tide_tensor *into;
-  int64_t ignore;
+  int64_t ignore, chunk;
   int reduction;
-  bool overwrite;
+  bool overwrite, wants_x_grad, wants_weight_grad;
 } cross_entropy_args;
 
 typedef struct {
-  tide_tensor logits, targets, statistics, grad, out; // the last two only in backward
+  tide_tensor logits, targets, statistics, grad, out; // out gets the gradient; with no grad, as the loss is found
   cross_entropy_params params;
 } job;
 
@@ -39,13 +41,14 @@ static void cross_entropy_cpu(const job *j) {
     bool counted = target != p->ignore && target >= 0 && target < p->classes;
     if (!counted && target != p->ignore) tide_report(p->fault, target, p->classes);
     tide_load_row(values, &j->logits, row);
-    if (!j->out.storage) {
+    if (j->grad.storage) {
+      tide_load_row(statistics, &by_row, row);
+    } else {
       if (counted) forward_row(j, values, target, statistics);
       tide_store_row(&by_row, row, statistics);
-      continue;
     }
-    tide_load_row(statistics, &by_row, row);
-    double grad = tide_read(&j->grad, row * j->grad.stride[0]);
+    if (!j->out.storage) continue;
+    double grad = j->grad.storage ? tide_read(&j->grad, row * j->grad.stride[0]) : 1;
     for (int64_t i = 0; i < p->classes; i++)
       values[i] =
           counted ? grad * (exp(values[i] - statistics[ROW_MOST] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
@@ -60,7 +63,7 @@ static void run(job *j, int64_t ignore) {
       tide_strided_of(&j->out),
       tide_strided_of(&j->targets),
       tide_strided_of(&j->grad),
-      j->statistics.data,
+      tide_strided_of(&j->statistics),
       rows,
       classes,
       ignore,
@@ -69,13 +72,17 @@ static void run(job *j, int64_t ignore) {
     cross_entropy_cpu(j);
     return;
   }
-  int64_t team = classes <= 2048 ? TIDE_WARP : TIDE_THREADS;
+  // To read a row twice, few may be in flight, so that they stay in the L2 cache.
+  bool forward = !j->grad.storage, backward = j->out.storage;
+  int64_t team = classes <= 2048 ? TIDE_WARP : forward && backward && classes > 16384 ? 2 * TIDE_THREADS : TIDE_THREADS;
+  int64_t threads = tide_max(team, TIDE_THREADS);
   tide_kernel kernel = {"kernels/cross_entropy/cross_entropy.cu",
-                        j->out.storage ? "cross_entropy_backward" : "cross_entropy_forward",
+                        "cross_entropy",
                         {TIDE_TYPE("T", j->logits.dtype), TIDE_TYPE("REAL", j->statistics.dtype),
-                         TIDE_TYPE("TARGET", j->targets.dtype), TIDE_INT("TEAM", team)},
-                        .blocks = tide_ceil_div(rows, TIDE_THREADS / team),
-                        .threads = TIDE_THREADS,
+                         TIDE_TYPE("TARGET", j->targets.dtype), TIDE_INT("TEAM", team), TIDE_INT("FORWARD", forward),
+                         TIDE_INT("BACKWARD", backward)},
+                        .blocks = tide_ceil_div(rows, threads / team),
+                        .threads = (int)threads,
                         .tuned = true};
   tide_launch(&kernel, &j->params);
 }
@@ -100,22 +107,25 @@ static tide_tensor per_counted_row(const tide_tensor *value, const tide_tensor *
   return tide_map(&map_div, (tide_operand[]){{value, 0}, {&count, 0}}, NULL);
 }
 
+static tide_tensor reduced_loss(const cross_entropy_args *a, const tide_tensor *statistics) {
+  tide_tensor losses = tide_select(statistics, 0, ROW_LOSS);
+  if (a->reduction == NONE) {
+    losses = tide_clone(&losses, losses.dtype);
+    return tide_reshape(&losses, a->targets->rank, a->targets->shape);
+  }
+  tide_tensor total = tide_empty(losses.device, losses.dtype, 0, NULL);
+  losses = tide_around(&losses, 0);
+  tide_sum_into(&total, &losses, false);
+  return a->reduction == MEAN ? per_counted_row(&total, statistics) : total;
+}
+
 // Gives the loss, and the statistics for backward.
 static void cross_entropy_forward(const cross_entropy_args *a, tide_tensor *results) {
   job j = start_job(a);
   tide_dtype real = tide_accumulator(j.logits.dtype);
   results[1] = j.statistics = tide_empty(j.logits.device, real, TIDE_SHAPE(ROW_STATISTICS, j.logits.shape[0]));
   run(&j, a->ignore);
-  tide_tensor losses = tide_select(&j.statistics, 0, ROW_LOSS);
-  if (a->reduction == NONE) {
-    losses = tide_clone(&losses, real);
-    results[0] = tide_reshape(&losses, a->targets->rank, a->targets->shape);
-    return;
-  }
-  tide_tensor total = tide_empty(j.logits.device, real, 0, NULL);
-  losses = tide_around(&losses, 0);
-  tide_sum_into(&total, &losses, false);
-  results[0] = a->reduction == MEAN ? per_counted_row(&total, &j.statistics) : total;
+  results[0] = reduced_loss(a, &j.statistics);
 }
 
 #define OPTIONS TIDE_OPTION(ignore, .fallback = -100), TIDE_OPTION(reduction, .choices = reductions)
@@ -143,3 +153,59 @@ static void cross_entropy_backward(const cross_entropy_args *a, tide_tensor *res
 }
 TIDE_OP(cross_entropy_backward, cross_entropy_args, TIDE_ARG(grad), TIDE_ARG(logits), TIDE_ARG(targets),
         TIDE_ARG(statistics), OPTIONS, TIDE_OPTION(into))
+
+static int64_t rows_per_chunk(const cross_entropy_args *a, int64_t rows) {
+  if (a->chunk < 0) tide_fail("chunk must be at least 1, or 0 to have it chosen, got %" PRId64, a->chunk);
+  if (a->chunk > 0) return tide_min(a->chunk, rows);
+  int64_t most = tide_max(1, CHUNK_BYTES / tide_dtype_size(a->x->dtype) / a->weight->shape[0]);
+  int64_t even = tide_ceil_div(rows, tide_max(1, tide_ceil_div(rows, most)));
+  return tide_min(rows, even < CHUNK_ROWS_UNIT ? even : tide_ceil_div(even, CHUNK_ROWS_UNIT) * CHUNK_ROWS_UNIT);
+}
+
+// The loss of the logits x weight^T, which exist only a chunk of rows at a time, so the gradients that are wanted are
+// made at once. Gives the loss; the factor from the summed loss to it; and the summed loss's gradients, unrounded.
+static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tensor *results) {
+  tide_check_linear(a->x, a->weight);
+  tide_check_ids(a->targets, "targets");
+  tide_check_sizes(a->targets, "targets", a->x->rank - 1, a->x->shape);
+  int64_t rows = tide_count(a->targets), classes = a->weight->shape[0], width = a->weight->shape[1];
+  if (classes == 0) tide_fail("weight must have a row or more, got %s", TIDE_SHAPE_TEXT(a->weight));
+  bool differentiated = a->wants_x_grad || a->wants_weight_grad;
+  if (differentiated && a->reduction == NONE)
+    tide_fail("reduction \"none\" has no gradient here; use cross_entropy of linear");
+  tide_device device = a->x->device;
+  tide_dtype real = tide_accumulator(a->x->dtype);
+  int64_t chunk = rows_per_chunk(a, rows);
+  tide_tensor x = tide_reshape(a->x, TIDE_SHAPE(1, rows, width)), targets = tide_reshape(a->targets, 1, &rows);
+  tide_tensor weight = tide_reshape(a->weight, TIDE_SHAPE(1, classes, width)), x_grad = {0}, weight_grad = {0};
+  tide_tensor statistics = tide_empty(device, real, TIDE_SHAPE(ROW_STATISTICS, rows));
+  // The logits of the padding are 0, and stay so as their own gradient.
+  int64_t padded = rows < CHUNK_ROWS_UNIT ? classes : tide_padded_side(&weight, classes);
+  weight = tide_zero_padded(&weight, padded, width);
+  tide_tensor buffer = tide_empty(device, x.dtype, TIDE_SHAPE(1, chunk, padded));
+  if (a->wants_x_grad) x_grad = tide_empty_like(&x, real), results[2] = tide_reshape(&x_grad, a->x->rank, a->x->shape);
+  if (a->wants_weight_grad) {
+    weight_grad = rows ? tide_empty_like(&weight, real) : tide_zeros(device, real, 3, weight.shape);
+    results[3] = tide_select(&weight_grad, 0, 0), results[3].shape[0] = classes;
+  }
+  for (int64_t first = 0; first < rows; first += chunk) {
+    int64_t count = tide_min(chunk, rows - first);
+    tide_tensor inputs = tide_narrow(&x, 1, first, count), logits = tide_narrow(&buffer, 1, 0, count);
+    tide_multiply(inputs, tide_transpose(&weight, 1, 2), NULL, &logits, false);
+    job j = {tide_select(&logits, 0, 0), tide_narrow(&targets, 0, first, count),
+             tide_narrow(&statistics, 1, first, count)};
+    j.logits.shape[1] = classes;
+    if (differentiated) j.out = j.logits;
+    run(&j, a->ignore);
+    if (a->wants_weight_grad) tide_multiply(tide_transpose(&logits, 1, 2), inputs, NULL, &weight_grad, first > 0);
+    if (!a->wants_x_grad) continue;
+    tide_tensor part = tide_narrow(&x_grad, 1, first, count);
+    tide_multiply(logits, weight, NULL, &part, false);
+  }
+  results[0] = reduced_loss(a, &statistics);
+  results[1] = tide_empty(device, real, 0, NULL);
+  tide_fill(&results[1], 1);
+  if (a->reduction == MEAN) results[1] = per_counted_row(&results[1], &statistics);
+}
+TIDE_OP(linear_cross_entropy_forward, cross_entropy_args, TIDE_ARG(x), TIDE_ARG(weight), TIDE_ARG(targets),
+        TIDE_OPTIONAL(wants_x_grad), TIDE_OPTIONAL(wants_weight_grad), OPTIONS, TIDE_OPTION(chunk))

@@ -37,14 +37,14 @@ TIDE_SHARED i64 target_of(const cross_entropy_params &p, i64 row) {
   return -1;
 }
 
-// Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. 0 sets no minimum.
-constexpr int FORWARD_BLOCKS = __CUDA_ARCH__ < 900 && is_same<T, f32> && TEAM == 32 ? 4 : 0;
+constexpr int THREADS = TEAM > 256 ? TEAM : 256;
 
-KERNEL(cross_entropy_forward, cross_entropy_params, 256, FORWARD_BLOCKS) {
-  i64 row = global_thread() / TEAM;
-  if (row >= p.rows) return;
+struct Softmax {
+  REAL most, log_sum;
+};
+
+TIDE_SHARED Softmax measure_row(const cross_entropy_params &p, i64 row, i64 target) {
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];
-  i64 target = target_of(p, row);
   REAL most = is_same<REAL, f32> ? -0x1.fffffep127 : -0x1.fffffffffffffp1023, sum = 0; // finite: -inf - -inf is NaN
   walk(logits, target < 0 ? 0 : p.classes, true, [&]<int N>(REAL(&values)[N], i64) {
     REAL before = most;
@@ -52,28 +52,47 @@ KERNEL(cross_entropy_forward, cross_entropy_params, 256, FORWARD_BLOCKS) {
     sum *= exp_for<T>(before - most);
     UNROLL for (int i = 0; i < N; i++) sum += exp_for<T>(values[i] - most);
   });
+  REAL chosen = target < 0 ? 0 : convert<REAL>(logits[target]); // before the team meets, and may overwrite it
+  __syncwarp();
   REAL row_most = team_max<TEAM>(most), log_sum = log(team_sum<TEAM>(sum * exp(most - row_most)));
-  if (threadIdx.x % TEAM > 0) return;
-  REAL *statistics = static_cast<REAL *>(p.statistics) + row;
-  statistics[ROW_LOSS * p.rows] = target < 0 ? 0 : row_most - convert<REAL>(logits[target]) + log_sum;
-  statistics[ROW_COUNTED * p.rows] = target >= 0;
-  statistics[ROW_MOST * p.rows] = row_most;
-  statistics[ROW_LOG_SUM * p.rows] = log_sum;
+  if (threadIdx.x % TEAM == 0) {
+    REAL *statistics = static_cast<REAL *>(p.statistics.data) + row;
+    i64 stride = p.statistics.stride[0];
+    statistics[ROW_LOSS * stride] = target < 0 ? 0 : row_most - chosen + log_sum;
+    statistics[ROW_COUNTED * stride] = target >= 0;
+    statistics[ROW_MOST * stride] = row_most;
+    statistics[ROW_LOG_SUM * stride] = log_sum;
+  }
+  return {row_most, log_sum};
 }
 
-KERNEL(cross_entropy_backward, cross_entropy_params, 256) {
-  i64 row = global_thread() / TEAM;
-  if (row >= p.rows) return;
+TIDE_SHARED void write_gradient(const cross_entropy_params &p, i64 row, i64 target, Softmax softmax, REAL grad) {
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];
   T *out = static_cast<T *>(p.out.data) + row * p.out.stride[0];
-  const REAL *statistics = static_cast<const REAL *>(p.statistics) + row;
-  REAL most = statistics[ROW_MOST * p.rows], log_sum = statistics[ROW_LOG_SUM * p.rows];
-  REAL grad = load_one<REAL, REAL>(p.grad.data, row * p.grad.stride[0]);
-  i64 target = target_of(p, row);
   walk(logits, p.classes, (uint64_t(logits) - uint64_t(out)) % 16 == 0, [&]<int N>(REAL(&values)[N], i64 column) {
     int hit = uint64_t(target - column) < N ? int(target - column) : -1;
     UNROLL for (int i = 0; i < N; i++) values[i] =
-        target < 0 ? 0 : grad * (exp_for<T>(values[i] - most - log_sum) - (i == hit ? 1 : 0));
+        target < 0 ? 0 : grad * (exp_for<T>(values[i] - softmax.most - softmax.log_sum) - (i == hit ? 1 : 0));
     store<T>(out, column, values);
   });
+}
+
+// Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. 0 sets no minimum.
+constexpr int LEAST_BLOCKS = TEAM > 256 ? 1024 / TEAM : __CUDA_ARCH__ < 900 && is_same<T, f32> &&TEAM == 32 ? 4 : 0;
+
+// With both FORWARD and BACKWARD it writes the gradient of the summed loss, reading the row again from the cache.
+KERNEL(cross_entropy, cross_entropy_params, THREADS, LEAST_BLOCKS) {
+  i64 row = global_thread() / TEAM;
+  if (row >= p.rows) return;
+  i64 target = target_of(p, row);
+  if constexpr (FORWARD) {
+    Softmax softmax = measure_row(p, row, target);
+    if (BACKWARD) write_gradient(p, row, target, softmax, 1);
+  } else {
+    auto statistic = [&](int which) {
+      return load_one<REAL, REAL>(p.statistics.data, which * p.statistics.stride[0] + row);
+    };
+    write_gradient(p, row, target, {statistic(ROW_MOST), statistic(ROW_LOG_SUM)},
+                   load_one<REAL, REAL>(p.grad.data, row * p.grad.stride[0]));
+  }
 }

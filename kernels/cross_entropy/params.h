@@ -9,7 +9,7 @@ enum { ROW_LOSS, ROW_COUNTED, ROW_MOST, ROW_LOG_SUM, ROW_STATISTICS };
 typedef struct {
   tide_strided logits, out;   // [rows,classes]; out is the logits' gradient, and may be the logits
   tide_strided targets, grad; // [rows]
-  void *statistics;           // [ROW_STATISTICS,rows]
+  tide_strided statistics;    // [ROW_STATISTICS,rows]
   int64_t rows, classes, ignore;
   tide_fault_site fault;
 } cross_entropy_params;

@@ -1,5 +1,5 @@
 -- tide.generate: continues prompts a token at a time. A step reads and writes only tensors that stay in place, so it
--- replays as one graph with no arguments, and the host's part is to read one id for each row.
+-- replays as one graph with no arguments, and the host's part is to read the ids.
 local check = require "tide.check"
 local tide = require "tide"
 
@@ -8,7 +8,9 @@ local tide = require "tide"
 ---@field seed? integer draws from a new generator with this seed, in place of `generator`
 ---@field end_tokens? integer[] ids that end a row, and are left out of it; by default `model.config.end_tokens`
 ---@field banned? integer[] ids that are never drawn, such as those that pad the vocabulary
----@field on_token? fun(row: integer, id: integer) called with each new id as soon as it is known; rows count from 1
+---@field on_token? fun(row: integer, id: integer) called with each new id, each row's in order; rows count from 1
+
+local GPU_BURST = 4 -- steps between reads, during each of which the GPU stands idle
 
 local check_options = check.options {
   max_tokens = "number", temperature = "number", top_k = "number", top_p = "number", generator = "table",
@@ -86,6 +88,24 @@ local function padded(prompts, device)
   return tide.tensor(rows, {dtype = "i64", device = device}), tide.tensor(lengths, {dtype = "i32", device = device})
 end
 
+---@param job tide.GenerateJob
+---@param row integer
+---@param ids integer[] its latest
+---@return boolean # whether the row goes on
+local function take_ids(job, row, ids)
+  local result = job.results[row]
+  for _, id in ipairs(ids) do
+    if job.ends[id] then
+      return false
+    end
+    result[#result + 1] = id
+    if job.on_token then
+      job.on_token(row, id)
+    end
+  end
+  return #result < job.budgets[row]
+end
+
 ---@param model tide.Module
 ---@param prompts integer[][]
 ---@param job tide.GenerateJob
@@ -109,18 +129,15 @@ local function run(model, prompts, job)
   local newest = next_ids(padded(prompts, device))
   local taken = tide.ones({batch}, {dtype = "i32", device = device}) -- 0 keeps a finished row out of the cache
   local step = tide.capture(function()
-    newest:copy_(next_ids(newest, taken))
+    return newest:copy_(next_ids(newest, taken))
   end)
+  local drawn = {newest}
   while true do
-    for row, ids in ipairs(newest:totable()) do
-      local id, result = ids[1], job.results[row]
-      if open[row] and not job.ends[id] then
-        result[#result + 1] = id
-        if job.on_token then
-          job.on_token(row, id)
-        end
-      end
-      if open[row] and (job.ends[id] or #result == job.budgets[row]) then
+    local burst = device == "cuda" and GPU_BURST or 1
+    for row, ids in ipairs(tide.cat(drawn, 2):totable()) do
+      if open[row] and take_ids(job, row, ids) then
+        burst = math.min(burst, job.budgets[row] - #job.results[row])
+      elseif open[row] then
         open[row] = nil
         taken[row]:zero_()
       end
@@ -128,7 +145,10 @@ local function run(model, prompts, job)
     if not next(open) then
       return
     end
-    step()
+    drawn = {}
+    for i = 1, burst do
+      drawn[i] = step()
+    end
   end
 end
 

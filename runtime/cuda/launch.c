@@ -41,6 +41,9 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
                 kernel->shared_bytes);
     found->shared_bytes = kernel->shared_bytes;
   }
+  // In a graph, a kernel may start before the last one ends: see await_earlier_kernels.
+  CUlaunchAttribute overlap = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                               .value.programmaticStreamSerializationAllowed = 1};
   CUlaunchConfig config = {.gridDimX = (unsigned)kernel->blocks,
                            .gridDimY = 1,
                            .gridDimZ = 1,
@@ -48,6 +51,8 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
                            .blockDimY = 1,
                            .blockDimZ = 1,
                            .sharedMemBytes = (unsigned)kernel->shared_bytes,
-                           .hStream = tide_stream};
+                           .hStream = tide_stream,
+                           .attrs = &overlap,
+                           .numAttrs = tide_graph_recording() && tide_gpu()->architecture >= 90};
   TIDE_DRIVER(cuLaunchKernelEx, &config, found->function, (void *[]){(void *)params}, NULL);
 }

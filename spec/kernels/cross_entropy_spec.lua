@@ -1,3 +1,4 @@
+local array = require "spec.reference.array"
 local layers = require "spec.reference.layers"
 local support = require "spec.support"
 local tide = require "tide"
@@ -29,6 +30,45 @@ describe("cross_entropy", function()
       "cross_entropy", "targets holds 3, out of range for 3 classes")
     support.fails(function() return tide.cross_entropy(logits, tide.arange(3)) end,
       "targets must have shape [2], got [3]")
+  end)
+
+    support.on_both("linear_cross_entropy is the loss of linear's result, in chunks of any size", function()
+    for case = 1, 12 do
+      local classes, width = support.pick {3, 11, 65}, math.random(9)
+      local options = {reduction = case % 3 == 0 and "sum" or "mean", ignore = support.maybe(1)}
+      options.chunk = support.maybe(math.random(7))
+      support.agrees("linear_cross_entropy", support.FLOATS[case % 4 + 1], tide.linear_cross_entropy,
+        function(x, weight, targets)
+          local turned = array.build({width, classes}, function(at) return array.get(weight, {at[2], at[1]}) end)
+          return layers.cross_entropy(layers.matmul(x, turned), targets, options)
+        end, support.random {2, 3, width}, support.random({classes, width}, -1, 1), support.integers({2, 3}, 0, 2),
+        options)
+    end
+  end)
+
+  support.on_both("linear_cross_entropy takes no rows, frozen inputs and a second backward", function()
+    local x, weight, targets = tide.randn {5, 4}, tide.randn({7, 4}, {requires_grad = true}), tide.arange(5)
+    local empty = tide.linear_cross_entropy(x:narrow(1, 1, 0), weight, targets:narrow(1, 1, 0))
+    assert.same({0, 0}, {empty:item(), tide.grad(empty, weight):norm():item()})
+    local loss = tide.linear_cross_entropy(x, weight, targets) * 3
+    loss:backward(nil, {retain = true})
+    loss:backward()
+    support.near(weight.grad, tide.grad(tide.cross_entropy(x:linear(weight), targets), weight) * 6, 1e-5)
+    local by_row = {reduction = "none"}
+    support.near(tide.linear_cross_entropy(x, weight:detach(), targets, by_row),
+      tide.cross_entropy(x:linear(weight), targets, by_row), 1e-5)
+    support.fails(function() return tide.linear_cross_entropy(x, weight, targets, by_row) end, "has no gradient")
+    support.fails(function() return tide.linear_cross_entropy(x, weight, targets + 3) end,
+      "linear_cross_entropy", "targets holds 7, out of range for 7 classes")
+  end)
+
+  support.on_gpu("linear_cross_entropy matches the CPU on whole vocabularies", function()
+    for _, classes in ipairs {65, 4099, 50257} do
+      local x, weight = tide.randn({300, 64}, {dtype = "bf16"}), tide.randn({classes, 64}, {dtype = "bf16"}) / 4
+      support.matches_cpu("classes " .. classes, 1e-2, function(a, b, targets)
+        return tide.linear_cross_entropy(a, b, targets, {chunk = 200})
+      end, x, weight, tide.randint(0, classes, {300}))
+    end
   end)
 
   support.on_gpu("rows of any alignment match the CPU", function()

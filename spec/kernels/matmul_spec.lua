@@ -36,8 +36,58 @@ describe("matmul", function()
     support.fails(function() return tide.linear(m, m:to("bf16")) end, "linear: x is f32, but weight is bf16")
   end)
 
+      support.on_both("linear with an activation is the activation of linear", function()
+    for case, sizes in ipairs {{3, 5, 7}, {130, 64, 8}, {300, 72, 136}, {1111, 40, 264}} do
+      local rows, inputs, outputs = unpack(sizes)
+      local like = {dtype = case % 2 == 0 and "f16" or "bf16"}
+      local tensors = {tide.randn({2, rows, inputs}, like), tide.randn({outputs, inputs}, like) / 4}
+      tensors[3] = case > 2 and tide.randn({outputs}, like) * 8 or nil
+      local function fused(x, weight, bias)
+        return tide.linear(x, weight, bias, {activation = "gelu_tanh"})
+      end
+      local expected = support.results(function(...)
+        return tide.linear(...):gelu {approximate = "tanh"}
+      end, tensors, support.exact_on_cpu)
+      for i, actual in ipairs(support.results(fused, tensors, tide.clone)) do
+        support.near(actual, expected[i], support.TOLERANCE[like.dtype] / 2, "result " .. i)
+      end
+      support.near(fused(unpack(tensors)), expected[1], support.TOLERANCE[like.dtype] / 2, "with no gradient")
+    end
+    local x = tide.ones {2, 2}
+    support.fails(function() return x:linear(x, nil, {activation = "relu"}) end, "activation must be one of gelu_tanh")
+  end)
+
+  support.on_gpu("a few rows match the CPU, and read nothing beside their inputs", function()
+    for case = 1, 16 do
+      local rows, inputs, outputs = math.random(3), 8 * math.random(32, 600), support.pick {1, 17, 300, 4500}
+      local like = {dtype = case % 2 == 0 and "bf16" or "f16"}
+      local function amid_nans(count)
+        return tide.full({count + 1, inputs + 16}, 0 / 0, like):narrow(1, 1, count):narrow(2, 9, inputs)
+          :copy_(tide.randn {count, inputs})
+      end
+      local x, weight, bias = amid_nans(rows), amid_nans(outputs), support.maybe(tide.randn({outputs}, like) * 30)
+      local exact = support.exact_on_cpu
+      support.near(tide.linear(x, weight, bias and support.strided(bias)),
+        tide.linear(exact(x), exact(weight), bias and exact(bias)), support.TOLERANCE[like.dtype] / 4)
+    end
+  end)
+
+    support.on_gpu("a few rows see weights that their own graph has just written", function()
+    local x, weight = tide.ones({1, 256}, {dtype = "bf16"}), tide.zeros({8192, 256}, {dtype = "bf16"})
+    local step = tide.capture(function()
+      local before = x:linear(weight)
+      return before, x:linear(weight:add_(1))
+    end)
+    for count = 0, 20 do
+      local before, after = step()
+      assert.is_true(before:eq(256 * count):logical_and(after:eq(256 * count + 256)):all():item())
+    end
+  end)
+
   support.on_gpu("large, odd and many products match the CPU, before and after tuning", function()
-    for _, case in ipairs {{512, 384, 1152, "bf16"}, {1000, 384, 65, "f16"}, {333, 257, 129, "f32"}} do
+    for _, case in ipairs {
+      {512, 384, 1152, "bf16"}, {1000, 384, 65, "f16"}, {333, 257, 129, "f32"}, {701, 387, 515, "bf16"},
+    } do
       local rows, inputs, outputs, dtype = unpack(case)
       local like = {dtype = dtype}
       local x = tide.randn({rows, inputs}, like)

@@ -142,7 +142,7 @@ describe("sample", function()
 
   on_both("names a row that cannot be drawn from, and bad arguments", function()
     for _, row in ipairs {{0 / 0, 1, 2}, {1, 2, 0 / 0}, {1, 1 / 0, 2}, {-1 / 0, -1 / 0, -1 / 0}} do
-      fails(function() tide.tensor {{1, 2, 3}, row}:sample {top_k = 1} end, "sample: row 2 of 2 of the logits has")
+      fails(function() tide.tensor {{1, 2, 3}, row}:sample {top_k = 1} end, "sample", "row 2 of 2 of the logits has")
     end
     local logits = tide.zeros {3}
     fails(function() logits:sample {top_k = 0} end, "sample: top_k must be at least 1")

@@ -81,6 +81,16 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
         tide.grad((expected * weights):sum(), model:parameters()), 10 * TOLERANCE)
     end)
 
+        on_both("has a loss that is the cross-entropy of its logits", function()
+      local model, ids, targets = new_model(name), tide.randint(0, VOCAB, {9}), tide.randint(0, VOCAB, {9})
+      local offsets, parameters = i32 {0, 4, 9}, model:parameters()
+      targets[4] = -100
+      local plain = tide.cross_entropy(model(ids, {offsets = offsets}), targets, {reduction = "sum"})
+      local fused = model:loss(ids, targets, {offsets = offsets, reduction = "sum"})
+      near(fused, plain, TOLERANCE)
+      all_near(tide.grad(fused, parameters), tide.grad(plain, parameters), TOLERANCE)
+    end)
+
     on_both("gives ragged chunks through a cache what it gives whole rows", function()
       local model, ids = new_model(name), tide.randint(0, VOCAB, {3, 12})
       local whole, cache = model(ids), model:new_cache {batch = 3, capacity = 12}

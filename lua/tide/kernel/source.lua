@@ -107,7 +107,7 @@ local TEMPLATE = [[
 %s%s#line 1 "the arguments"
 struct tide_params { i64 words[%d]; };
 extern "C" __global__ void __launch_bounds__(THREADS) %s(const __grid_constant__ tide_params tide_p) {
-%s
+await_earlier_kernels(); %s
 {
 %s}
 }

@@ -36,6 +36,7 @@ local SHARED_TYPES = {
   eps = "number", tied = "boolean", recompute = "boolean", start_token = "number", end_tokens = "table",
 }
 local forward_options = check.options {offsets = "tensor", cache = "table", lengths = "tensor", last_only = "boolean"}
+local loss_options = check.options {offsets = "tensor", reduction = "string"}
 local cache_options = check.options {batch = "number", capacity = "number"}
 
 ---The parent class of the models.
@@ -153,8 +154,8 @@ end
 ---@param self tide.Module
 ---@param ids tide.Tensor
 ---@param layout tide.Layout
----@return tide.Tensor
-local function logits(self, ids, layout)
+---@return tide.Tensor # what the output layer takes
+local function features(self, ids, layout)
   local x, residual = self:embed(ids, layout), nil
   for i, block in ipairs(self.blocks) do
     if self.config.recompute and not layout.cache then
@@ -164,7 +165,15 @@ local function logits(self, ids, layout)
     end
   end
   x = self.norm(x, Decoder.joining(x, residual, self.config.dropout))
-  x = layout.last_only and last_tokens(x, layout.lengths) or x
+    return layout.last_only and last_tokens(x, layout.lengths) or x
+end
+
+---@param self tide.Module
+---@param ids tide.Tensor
+---@param layout tide.Layout
+---@return tide.Tensor
+local function logits(self, ids, layout)
+  local x = features(self, ids, layout)
   return self.output and self.output(x) or tide.linear(x, self.tokens.weight)
 end
 
@@ -177,6 +186,25 @@ function Decoder:forward(ids, options)
     return tide.no_grad(logits, self, ids, layout)
   end
   return logits(self, ids, layout)
+end
+
+---The cross-entropy of the model's logits. It takes less time and memory than `cross_entropy(model(ids), targets)`,
+---because the logits never exist all at once.
+---
+---Example:
+---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
+---    model:loss(tide.randint(0, 100, {4, 16}), tide.randint(0, 100, {4, 16})):backward()
+---@param ids tide.Tensor [B,L], or [total] with `offsets`
+---@param targets tide.Tensor of the same shape; -100 does not count
+---@param options? {offsets: tide.Tensor?, reduction: "mean"|"sum"?} by default the mean
+---@return tide.Tensor
+function Decoder:loss(ids, targets, options)
+  options = loss_options("loss", options)
+  local x, head = features(self, ids, self:layout(ids, {offsets = options.offsets})), self.output
+  if head and (head.forward ~= tide.nn.Linear.forward or head.bias) then -- replaced, as by LoRA
+    return tide.cross_entropy(head(x), targets, {reduction = options.reduction, overwrite = true})
+  end
+  return tide.linear_cross_entropy(x, (head or self.tokens).weight, targets, {reduction = options.reduction})
 end
 
 return Decoder

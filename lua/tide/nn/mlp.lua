@@ -43,7 +43,10 @@ end
 ---@param x tide.Tensor [...,width]
 ---@return tide.Tensor # of x's shape
 function MLP:forward(x)
-  return self.dropout(self.down(self.activation(self.up(x))))
+    local up = self.up
+  local fuses = self.activation == activations.gelu_tanh and up.forward == tide.nn.Linear.forward
+  x = fuses and tide.linear(x, up.weight, up.bias, {activation = "gelu_tanh"}) or self.activation(up(x))
+  return self.dropout(self.down(x))
 end
 
 return MLP

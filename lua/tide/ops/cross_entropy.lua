@@ -42,4 +42,43 @@ function ops.cross_entropy(logits, targets, options)
   return loss
 end
 
+---@class tide.LinearCrossEntropyOptions
+---@field ignore? integer a target whose rows do not count; by default -100
+---@field reduction? "mean"|"sum"|"none" as for cross_entropy, but "none" has no gradient
+---@field chunk? integer the rows whose logits exist at once; by default about 1 GiB of them
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor? x
+---@return tide.Tensor? weight
+local function linear_cross_entropy_backward(node, grad)
+  local factor, x_sums, weight_sums = unpack(node.saved, 1, 3)
+  local scale = kernels.mul(grad, factor)
+  local x_grad = x_sums and kernels.empty(x_sums:shape(), node[1].dtype, x_sums:device())
+  if x_grad then
+    kernels.mul(x_sums, scale, x_grad)
+  end
+  return x_grad, weight_sums and kernels.mul(weight_sums, scale)
+end
+
+---`cross_entropy(linear(x, weight), targets)`, in less time and memory: the logits exist only a chunk of rows at a
+---time, and their gradient is made while they are in the cache.
+---@param x tide.Tensor [...,width]
+---@param weight tide.Tensor [classes,width]
+---@param targets tide.Tensor [...], class ids from 0
+---@param options? tide.LinearCrossEntropyOptions
+---@return tide.Tensor # f32, or f64 for f64 inputs
+function ops.linear_cross_entropy(x, weight, targets, options)
+  local loss, factor, x_sums, weight_sums =
+    kernels.linear_cross_entropy_forward(x, weight, targets, autograd.tracks(x), autograd.tracks(weight), options)
+  if x_sums or weight_sums then
+    local node = {name = "linear_cross_entropy", backward = linear_cross_entropy_backward}
+    node.saved = {factor, x_sums, weight_sums}
+    autograd.record(loss, node, x, weight)
+    native.release(x_sums)
+    native.release(weight_sums)
+  end
+  return loss
+end
+
 return {ops = ops}

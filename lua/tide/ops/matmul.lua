@@ -78,27 +78,44 @@ end
 ---@return tide.Tensor? weight
 ---@return tide.Tensor? bias
 local function linear_backward(node, grad)
-  local x, weight = node.saved[1], node.saved[2]
+  local x, weight, before_gelu = unpack(node.saved, 1, 3)
   local sums, bias_grad = engine.accumulator(node, 3, {grad:size(-1)}, dtypes.accumulator[grad:dtype()], grad:device())
-  if sums then
+  if before_gelu then
+    grad = kernels.linear_gelu_backward(grad, before_gelu, sums)
+  elseif sums then
     local rows = as_matrix(grad)
     kernels.sum_into(sums, rows, 1)
     native.release(rows)
   end
   local weight_grad = needs(node, 2) and outer_products(node, 2, grad, x) or nil
-  return needs(node, 1) and kernels.linear_forward(grad, transpose(weight)) or nil, weight_grad, bias_grad
+  local x_grad = needs(node, 1) and kernels.linear_forward(grad, transpose(weight)) or nil
+  native.release(before_gelu and grad)
+  return x_grad, weight_grad, bias_grad
 end
+
+local linear_options = check.options {activation = "string"}
+local ACTIVATIONS = {gelu_tanh = true}
 
 ---x weight^T + bias
 ---@param x tide.Tensor [...,in]
 ---@param weight tide.Tensor [out,in]
 ---@param bias? tide.Tensor [out]
+---@param options? {activation: "gelu_tanh"?} applied to the result, inside the product's kernel where that is faster
 ---@return tide.Tensor # [...,out]
-function ops.linear(x, weight, bias)
-  local y = kernels.linear_forward(x, weight, bias)
-  if autograd.tracks(x, weight, bias) then
-    local saved = {autograd.tracks(weight) and x, autograd.tracks(x) and weight}
+function ops.linear(x, weight, bias, options)
+  local tracked, activation = autograd.tracks(x, weight, bias), linear_options("linear", options).activation
+  local y, before_gelu
+  if activation and check.choice("linear", "activation", activation, ACTIVATIONS) then
+    y, before_gelu = kernels.linear_gelu_forward(x, weight, bias, tracked)
+    if not y then
+      return ops.linear(x, weight, bias):gelu {approximate = "tanh"}
+    end
+  end
+  y = y or kernels.linear_forward(x, weight, bias)
+  if tracked then
+    local saved = {autograd.tracks(weight) and x, autograd.tracks(x) and weight, before_gelu}
     autograd.record(y, {name = "linear", backward = linear_backward, saved = saved}, x, weight, bias)
+    native.release(before_gelu)
   end
   return y
 end

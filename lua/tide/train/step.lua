@@ -21,7 +21,10 @@ end
 ---@return tide.Loss
 function train.language_loss(model)
   check.callable("language_loss", "model", model)
-  return function(batch)
+    return function(batch)
+    if type(model) == "table" and model.loss == tide.models.Decoder.loss then
+      return model:loss(batch.ids, batch.targets, {offsets = batch.offsets, reduction = "sum"})
+    end
     local logits = model(batch.ids, batch.offsets and {offsets = batch.offsets})
     return (tide.cross_entropy(logits, batch.targets, {reduction = "sum", overwrite = true}))
   end
