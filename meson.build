@@ -4,6 +4,7 @@ project('tide', 'c', version: '0.1.0', meson_version: '>=0.61',
 cc = meson.get_compiler('c')
 fs = import('fs')
 root = meson.project_source_root()
+lua_module_only = get_option('lua_module_only')
 # Integer tensors wrap on overflow, and structs are often initialised in part.
 add_project_arguments('-fwrapv', '-fno-math-errno', '-fno-semantic-interposition', '-Wno-missing-field-initializers',
                       '-DXXH_INLINE_ALL', '-DTIDE_VERSION="@0@"'.format(meson.project_version()), language: 'c')
@@ -13,7 +14,9 @@ patterns = {
   'core': 'runtime/*.c kernels/*/*.c',
   'cuda': 'runtime/cuda/*.c',
   'binding': 'runtime/binding/*.c runtime/text/*.c',
+  'module': 'runtime/module/*.c',
   'program': 'runtime/program/*.c',
+  'no_cuda': 'runtime/no_cuda/*.c',
   'tide_kernel_sources': 'runtime/fault.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
   'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua',
 }
@@ -24,7 +27,7 @@ endforeach
 
 embedded = {}
 foreach list : ['tide_kernel_sources', 'tide_lua_sources']
-  pairs = list == 'tide_lua_sources' ? ['lua/argparse.lua=' + get_option('argparse')] : []
+  pairs = list == 'tide_lua_sources' and not lua_module_only ? ['lua/argparse.lua=' + get_option('argparse')] : []
   foreach path : found[list]
     pairs += path + '=' + root / path
   endforeach
@@ -41,34 +44,63 @@ if has_cuda
   has_cuda = cuda_major >= 13
 endif
 if has_cuda
-  gpu = declare_dependency(compile_args: [cuda_flags, '-DTIDE_CUDA_MAJOR="@0@"'.format(cuda_major)])
-  gpu_sources = [found['cuda'], embedded['tide_kernel_sources']]
+  cuda_flags += ['-isystem', toolkit / 'extras/CUPTI/include', '-DTIDE_CUDA_MAJOR="@0@"'.format(cuda_major),
+                 '-DTIDE_TOOLKIT="@0@"'.format(toolkit)]
+  gpu = declare_dependency(compile_args: cuda_flags)
+  has_cupti = cc.has_header('cupti.h', args: cuda_flags)
+  gpu_sources = [embedded['tide_kernel_sources']]
+  foreach path : found['cuda']
+    gpu_sources += path == 'runtime/cuda/trace.c' and not has_cupti ? 'runtime/no_cupti/trace.c' : path
+  endforeach
+  library_path = ':'.join([toolkit / 'lib64', toolkit / 'extras/CUPTI/lib64'])
 else
   assert(not get_option('gpu').enabled(), 'No CUDA Toolkit 13 or later in ' + toolkit)
   gpu = declare_dependency()
-  gpu_sources = run_command('sh', '-c', 'cd "$MESON_SOURCE_ROOT" && ls runtime/no_cuda/*.c', check: true).stdout().split()
+  gpu_sources = found['no_cuda']
+  library_path = ''
 endif
 summary('GPU back end', has_cuda ? 'CUDA from ' + toolkit : 'left out: no CUDA Toolkit 13 or later in ' + toolkit)
-library_path = has_cuda ? toolkit / 'lib64' : ''
 
 system = [dependency('openmp'), cc.find_library('m'), cc.find_library('dl')]
 blas_headers = dependency('openblas').partial_dependency(compile_args: true, includes: true)
 lua_headers = dependency('luajit').partial_dependency(compile_args: true, includes: true)
+foreach header : ['dlpack/dlpack.h', 'xxhash.h']
+  cc.has_header(header, required: true)
+endforeach
 
 core = static_library('tide_core', found['core'], gpu_sources, dependencies: [system, gpu, blas_headers], pic: true)
-binding = static_library('tide_binding', found['binding'], dependencies: [system, lua_headers], pic: true)
+binding = static_library('tide_binding', found['binding'], embedded['tide_lua_sources'],
+                         dependencies: [system, gpu, lua_headers], pic: true)
 
-# Ops register themselves, so nothing refers to them and they must be linked whole.
-shared_library('tide', link_whole: core, dependencies: system, build_rpath: library_path)
-shared_module('tide_native', name_prefix: '', link_whole: [core, binding],
-              dependencies: [system, dependency('jansson'), dependency('libpcre2-8')], build_rpath: library_path)
+# Ops register themselves, so nothing refers to them and they must be linked whole. A shared object is never unloaded,
+# because OpenMP's threads and DLPack's deleters may outlast its user.
+paths = {'build_rpath': library_path, 'install_rpath': library_path}
+shared_module('tide_native', found['module'], name_prefix: '', link_whole: [core, binding], kwargs: paths,
+              dependencies: [system, lua_headers, dependency('jansson'), dependency('libpcre2-8')],
+              link_args: ['-Wl,-z,nodelete', '-Wl,-Bsymbolic'])
 
-# The program needs only the C library and OpenMP, so it can be copied to a machine with no Lua.
-built_in = []
-foreach name : ['luajit-5.1', 'jansson', 'pcre2-8', 'edit', 'tinfo', 'bsd', 'md']
-  built_in += cc.find_library(name, static: true)
-endforeach
-executable('tide', found['program'], embedded['tide_lua_sources'], link_whole: [core, binding],
-           dependencies: [system, lua_headers, built_in], export_dynamic: true, build_rpath: library_path)
+if not lua_module_only
+  shared_library('tide', link_whole: core, dependencies: system, link_args: '-Wl,-z,nodelete', kwargs: paths,
+                 version: meson.project_version(), install: true)
+  install_headers('runtime/tide.h')
+  import('pkgconfig').generate(name: 'tide', description: 'Tensors and GPU kernels', libraries: ['-L${libdir}', '-ltide'])
+
+  # The program needs only the C library, so it can be copied to a machine with no Lua.
+  built_in = []
+  foreach name : ['luajit-5.1', 'jansson', 'pcre2-8', 'edit', 'tinfo', 'bsd', 'md']
+    built_in += cc.find_library(name, static: true)
+  endforeach
+  # All of OpenMP, so that OpenBLAS shares it, and starts after runtime/program/threads.c has chosen its defaults.
+  openmp = cc.get_id() == 'gcc' ? ['-Wl,--whole-archive,-l:libgomp.a,--no-whole-archive'] : []
+  executable('tide', found['program'], link_whole: [core, binding], dependencies: [system, lua_headers, built_in],
+             link_args: openmp, export_dynamic: true, kwargs: paths, install: true)
+
+  # The docs and sources beside the examples are also the text that train_gpt.lua learns by default.
+  share = get_option('datadir') / 'tide'
+  install_data('README.md', install_dir: share)
+  foreach folder : ['docs', 'examples', 'kernels', 'lua', 'runtime', 'types']
+    install_subdir(folder, install_dir: share)
+  endforeach
+endif
 
 subdir('runtime/mpi')

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "runtime/gpu.h"
 #include "runtime/storage.h"
@@ -13,8 +14,18 @@ int64_t tide_gpu_uses;
 static int default_device = -1;
 static tide_fault cpu_fault;
 
+// A machine with no GPU needs no warning, but one whose GPU cannot be used does.
+static bool is_plain_absence(const char *reason) {
+  return strstr(reason, "no NVIDIA driver") || strstr(reason, "no CUDA-capable device") ||
+         strstr(reason, "built without");
+}
+
 tide_device tide_default_device(void) {
-  if (default_device < 0) default_device = tide_gpu_absence() ? TIDE_CPU : TIDE_CUDA;
+  if (default_device >= 0) return (tide_device)default_device;
+  const char *absence = tide_gpu_absence();
+  if (absence && !is_plain_absence(absence))
+    fprintf(stderr, "tide: using the CPU, because %s. `tide doctor` says more; TIDE_DEVICE=cpu hides this.\n", absence);
+  default_device = absence ? TIDE_CPU : TIDE_CUDA;
   return (tide_device)default_device;
 }
 

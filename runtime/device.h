@@ -14,6 +14,10 @@ extern int64_t tide_gpu_uses; // counts the GPU tensors given to ops
 void tide_check_readable(void);
 void tide_note_use(const tide_tensor *x, const char *argument, bool written);
 
+// For memory that other libraries share. Each starts the GPU.
+int tide_gpu_ordinal(void);
+void tide_gpu_wait_for_all(void); // for their streams too
+
 void *tide_open_library(const char *file, const char *remedy);
 void *tide_find_symbol(void *library, const char *name);
 

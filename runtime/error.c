@@ -2,6 +2,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "runtime/storage.h"
 
@@ -16,6 +17,7 @@ static scope *innermost;
 static char message[8192];
 
 const char *tide_protect(const char *name, void (*body)(void *), void *data) {
+  tide_settle_loans();
   scope current;
   current.name = name;
   current.owned = NULL;
@@ -43,11 +45,15 @@ const char *tide_scope_name(void) { return innermost->name; }
 
 void tide_blame(const char *name) { innermost->name = name; }
 
+void tide_fail_again(void) { _longjmp(innermost->escape, 1); }
+
 void tide_fail(const char *format, ...) {
-  int used = snprintf(message, sizeof message, "%.200s: ", innermost->name);
+  char draft[sizeof message]; // a value may be the last message
+  int used = snprintf(draft, sizeof draft, "%.200s: ", innermost->name);
   va_list values;
   va_start(values, format);
-  vsnprintf(message + used, sizeof message - (size_t)used, format, values);
+  vsnprintf(draft + used, sizeof draft - (size_t)used, format, values);
   va_end(values);
-  _longjmp(innermost->escape, 1);
+  memcpy(message, draft, strlen(draft) + 1);
+  tide_fail_again();
 }

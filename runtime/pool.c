@@ -135,6 +135,7 @@ static void release_retired_pools(void) {
 }
 
 void tide_release_cache(tide_device device) {
+  tide_settle_loans();
   if (device == TIDE_CUDA && open_pool) return; // freeing waits for the GPU, which would end the capture
   release_free_segments(&shared_pools[device]);
   if (device == TIDE_CUDA) release_retired_pools();
@@ -147,11 +148,20 @@ static void collect(tide_device device, bool last_resort) {
   tide_collector(last_resort);
 }
 
+static bool collection_is_due(const tide_pool *pool) {
+  size_t taken = taken_since_collection[pool->device];
+  return taken >= LEAST_BYTES_BETWEEN_COLLECTIONS && taken >= pool->reserved / 10;
+}
+
+void tide_count_borrowed(tide_device device, size_t bytes) {
+  if (collection_is_due(&shared_pools[device])) collect(device, false);
+  taken_since_collection[device] += bytes;
+}
+
 static tide_block *serve_miss(tide_pool *pool, size_t bytes) {
   tide_device device = pool->device;
   tide_block *block = NULL;
-  size_t taken = taken_since_collection[device];
-  if (taken >= LEAST_BYTES_BETWEEN_COLLECTIONS && taken >= pool->reserved / 10) {
+  if (collection_is_due(pool)) {
     collect(device, false);
     if ((block = best_fit(pool, bytes))) return block;
   }
@@ -221,7 +231,7 @@ void tide_block_give_back(tide_block *block) {
   enter_bin(block);
 }
 
-const tide_pool *tide_block_pool(const tide_block *block) { return block->pool; }
+const tide_pool *tide_block_pool(const tide_block *block) { return block ? block->pool : NULL; }
 
 tide_pool *tide_pool_open(void) {
   // The shared cache is of no use to the new pool, and cannot be released while that is open.

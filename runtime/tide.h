@@ -1,7 +1,8 @@
 // The public C interface of tide: tensors, and the ops that work on them.
 //
 // Errors   A function that fails does not return: control goes back to the innermost tide_protect, which gives the
-//          message. Call everything below from inside one, and from one thread.
+//          message. Call everything below from inside one, and from one thread. The functions that return a message
+//          protect themselves.
 // Memory   A tensor is a plain value that points into reference-counted storage. New storage lives until the innermost
 //          tide_protect ends; tide_retain keeps it for longer.
 #ifndef TIDE_H
@@ -10,6 +11,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
 
 enum { TIDE_MAX_RANK = 8, TIDE_MAX_RESULTS = 6 };
 
@@ -32,7 +37,7 @@ typedef struct {
 
 // Runs body(data). Returns NULL, or the message of a failure, which starts with `name` and lasts until the next one.
 const char *tide_protect(const char *name, void (*body)(void *), void *data);
-_Noreturn void tide_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void tide_fail(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
 
 // A rank and a shape from sizes: tide_empty(TIDE_CPU, TIDE_F32, TIDE_SHAPE(2, 3)).
 #define TIDE_SHAPE(...) (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), ((const int64_t[]){__VA_ARGS__})
@@ -109,4 +114,33 @@ const tide_op *tide_first_op(void);
 // Protects itself. The results, whose storage must start NULL, come back retained. Returns NULL or a failure's message.
 const char *tide_call(const tide_op *op, const void *args, tide_tensor results[TIDE_MAX_RESULTS]);
 
+// An argument by name, with the one field that suits its parameter: {"x", &x}, {"dim", .number = 2}.
+typedef struct {
+  const char *name; // NULL ends a list
+  const tide_tensor *tensor;
+  double number;          // also for an integer or a flag
+  const char *text;       // for a choice or a string
+  tide_integers integers; // such as {2, {3, 4}}
+  tide_tensors tensors;
+} tide_argument;
+
+const tide_op *tide_find_op(const char *name); // NULL if there is none
+// As tide_call, with defaults for the arguments that are left out.
+const char *tide_call_named(const char *op, const tide_argument *arguments, tide_tensor results[TIDE_MAX_RESULTS]);
+// Gives an op's first result, which lives as new storage does, and fails if the op does.
+tide_tensor tide_apply(const char *op, const tide_argument *arguments);
+#define TIDE_APPLY(op, ...) tide_apply(op, (const tide_argument[]){__VA_ARGS__, {NULL}})
+
+// DLPack shares memory with other libraries. Each returns NULL or a failure's message, and for a GPU tensor first
+// waits until the GPU is idle.
+struct DLManagedTensor;
+// The receiver calls the deleter once, from any thread.
+const char *tide_to_dlpack(const tide_tensor *x, struct DLManagedTensor **managed);
+// x comes back retained. Once its storage is released, the next tide_protect calls the deleter. A refused tensor stays
+// the caller's.
+const char *tide_from_dlpack(struct DLManagedTensor *managed, tide_tensor *x);
+
+#ifdef __cplusplus
+}
+#endif
 #endif

@@ -73,7 +73,7 @@ static int changed(lua_State *lua) {
 static int owns_storage(lua_State *lua) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "owns_storage");
   bool whole = tide_is_contiguous(x) && (size_t)(tide_count(x) * tide_dtype_size(x->dtype)) == x->storage->bytes;
-  return lua_pushboolean(lua, whole && x->storage->references == 1), 1;
+  return lua_pushboolean(lua, whole && x->storage->block && x->storage->references == 1), 1;
 }
 
 static int shares_storage(lua_State *lua) {

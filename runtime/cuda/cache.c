@@ -1,11 +1,14 @@
 // The disk cache of compiled kernels. An entry is a cubin followed by its checksum, and is published by a rename, so
 // processes can share the folder.
+#include "runtime/cuda/cache.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -21,13 +24,19 @@ static const char *setting(const char *name) {
   return value && value[0] ? value : NULL;
 }
 
-static path entry_path(XXH128_hash_t key) {
+const char *tide_cache_folder(void) {
+  static char folder[PATH_MAX - 64]; // leaves room for an entry's name
   const char *root = setting("TIDE_CACHE"), *below = "";
   if (!root) root = setting("XDG_CACHE_HOME"), below = "/tide";
   if (!root) root = setting("HOME"), below = "/.cache/tide";
+  snprintf(folder, sizeof folder, "%s%s", root ? root : ".", below);
+  return folder;
+}
+
+static path entry_path(XXH128_hash_t key) {
   path entry;
-  snprintf(entry.chars, sizeof entry.chars, "%s%s/%016" PRIx64 "%016" PRIx64 ".cubin", root ? root : ".", below,
-           key.high64, key.low64);
+  snprintf(entry.chars, sizeof entry.chars, "%s/%016" PRIx64 "%016" PRIx64 ".cubin", tide_cache_folder(), key.high64,
+           key.low64);
   return entry;
 }
 
@@ -49,31 +58,53 @@ tide_cubin tide_cache_read(XXH128_hash_t key) {
   return whole && stored == checksum(key, cubin) ? cubin : (tide_cubin){0};
 }
 
-static void make_folders(path entry) {
+static bool make_folders(path entry) {
   for (char *slash = strchr(entry.chars + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
     *slash = '\0';
-    mkdir(entry.chars, 0777);
+    if (access(entry.chars, F_OK) != 0 && mkdir(entry.chars, 0777) != 0 && errno != EEXIST) return false;
     *slash = '/';
   }
+  return true;
 }
 
 static bool publish(const path *entry, const char *draft, tide_cubin cubin, XXH64_hash_t sum) {
+  struct rlimit limit; // writing past it would end the process
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && cubin.bytes + sizeof sum > limit.rlim_cur) return errno = EFBIG, false;
   FILE *file = fopen(draft, "wb");
   if (!file) return false;
   bool written = fwrite(cubin.data, cubin.bytes, 1, file) == 1 && fwrite(&sum, sizeof sum, 1, file) == 1;
   return fclose(file) == 0 && written && rename(draft, entry->chars) == 0;
 }
 
-void tide_cache_write(XXH128_hash_t key, tide_cubin cubin) {
-  static bool warned;
+// Gives NULL, or what is wrong and how to fix it.
+static const char *store(XXH128_hash_t key, tide_cubin cubin) {
+  static char problem[PATH_MAX + 256];
   path entry = entry_path(key);
-  make_folders(entry);
   char draft[PATH_MAX + 32];
   snprintf(draft, sizeof draft, "%s.%ld", entry.chars, (long)getpid());
-  if (publish(&entry, draft, cubin, checksum(key, cubin))) return;
-  if (!warned)
-    fprintf(stderr, "tide: cannot write %s (%s), so kernels are compiled on every run; set TIDE_CACHE to a folder\n",
-            entry.chars, strerror(errno));
-  warned = true;
+  if (make_folders(entry) && publish(&entry, draft, cubin, checksum(key, cubin))) return NULL;
+  int cause = errno;
+  bool full = cause == ENOSPC || cause == EDQUOT || cause == EFBIG;
+  snprintf(problem, sizeof problem,
+           "cannot write to the kernel cache %s (%s), so kernels are compiled on every run; %s, or set TIDE_CACHE to "
+           "another folder",
+           tide_cache_folder(), strerror(cause), full ? "it is full: make room" : "make it a writable folder");
   unlink(draft);
+  return problem;
+}
+
+void tide_cache_write(XXH128_hash_t key, tide_cubin cubin) {
+  static bool warned;
+  const char *problem = store(key, cubin);
+  if (problem && !warned) fprintf(stderr, "tide: %s\n", problem);
+  warned |= problem != NULL;
+}
+
+const char *tide_cache_problem(void) {
+  static char trial[256 << 10]; // as large as a large kernel
+  XXH128_hash_t key = {0};
+  const char *problem = store(key, (tide_cubin){trial, sizeof trial});
+  path entry = entry_path(key);
+  unlink(entry.chars);
+  return problem;
 }

@@ -47,6 +47,13 @@ describe("the kernel cache", function()
     assert(io.open(folder .. "/new", "w")):close() -- a file in the way stops root too
     local count, output, status = compile(cache)
     assert.same({1, 0}, {count, status})
-    assert.matches("cannot write .*set TIDE_CACHE", output)
+    assert.matches("cannot write .*Not a directory.*writable.*set TIDE_CACHE", output)
+  end)
+
+  it("warns once and goes on when it is full, and leaves nothing behind", function()
+    local command = "ulimit -f 1; TIDE_CACHE='%s' $TIDE --compile-for sm_80 --device cuda -e 'tide.ones(8):exp()'"
+    local output, status = support.shell(command:format(cache))
+    assert.same({1, 0}, {select(2, output:gsub("cannot write [^\n]*it is full[^\n]*set TIDE_CACHE", "")), status})
+    assert.same({"", 0}, {support.shell(("ls '%s'"):format(cache))})
   end)
 end)

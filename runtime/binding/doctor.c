@@ -1,0 +1,40 @@
+// What `tide doctor` needs to know about this build and this machine.
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for dlinfo
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <stdlib.h>
+
+#include "runtime/binding/binding.h"
+#include "runtime/cuda/cache.h"
+
+// Loads a library as the runtime would. Gives its real path, or nil and the loader's reason.
+static int find_library(lua_State *lua) {
+  void *library = dlopen(luaL_checkstring(lua, 1), RTLD_LAZY | RTLD_LOCAL);
+  struct link_map *loaded = NULL;
+  if (!library || dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0)
+    return lua_pushnil(lua), lua_pushstring(lua, dlerror()), 2;
+  char path[PATH_MAX];
+  return lua_pushstring(lua, realpath(loaded->l_name, path) ? path : loaded->l_name), 1;
+}
+
+static void set_text(lua_State *lua, const char *name, const char *text) {
+  lua_pushstring(lua, text);
+  lua_setfield(lua, -2, name);
+}
+
+static int installation(lua_State *lua) {
+  lua_newtable(lua);
+  set_text(lua, "compiler", __VERSION__);
+#ifdef TIDE_CUDA_MAJOR
+  set_text(lua, "cuda", TIDE_CUDA_MAJOR);
+  set_text(lua, "toolkit", TIDE_TOOLKIT);
+  set_text(lua, "cache", tide_cache_folder());
+  set_text(lua, "cache_problem", tide_cache_problem());
+#endif
+  return 1;
+}
+
+TIDE_BINDING(doctor) {
+  luaL_register(lua, NULL, (const luaL_Reg[]){{"find_library", find_library}, {"installation", installation}, {0}});
+}

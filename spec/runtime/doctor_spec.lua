@@ -1,0 +1,101 @@
+local support = require "spec.support"
+local tide = require "tide"
+
+local function contains(output, ...)
+  for _, text in ipairs {...} do
+    assert.matches(text, output, 1, true)
+  end
+end
+
+describe("the program", function()
+  it("shows its version and its help", function()
+    assert.same({"tide " .. tide.version .. "\n", 0}, {support.shell "$TIDE --version"})
+    local output, status = support.shell "$TIDE --help"
+    contains(output, "Usage: tide", "doctor", "--device", "--version")
+    assert.equal(0, status)
+  end)
+
+  it("lets idle threads sleep, unless told otherwise", function()
+    local show = "unset GOMP_SPINCOUNT OMP_WAIT_POLICY; OMP_DISPLAY_ENV=verbose %s $TIDE --version"
+    contains(support.shell(show:format ""), "GOMP_SPINCOUNT = '0'")
+    contains(support.shell(show:format "OMP_WAIT_POLICY=active"), "OMP_WAIT_POLICY = 'ACTIVE'")
+  end)
+end)
+
+describe("tide doctor", function()
+  it("finds this machine ready", function()
+    local output, status = support.shell "$TIDE doctor"
+    contains(output, tide.version, "driver", "OpenBLAS", "MPI plug-in", "tide is ready")
+    assert.matches("ok +" .. (support.has_gpu and "cuda" or "cpu") .. " trial", output)
+    assert.equal(0, status)
+  end)
+end)
+
+describe("with a mock driver,", function()
+  local _, refusal = support.shell "command -v cc && $TIDE --compile-for sm_90a -e ''"
+  if refusal ~= 0 then
+    return pending("needs a C compiler and a build with CUDA")
+  end
+  local folder
+
+  setup(function()
+    folder = support.shell "mktemp -d":match "[^\n]+"
+    local mock, aliases = support.read_file "spec/runtime/mock_driver.c", {}
+    for name in support.shell "grep -aoE '\\bcu[A-Z][A-Za-z0-9_]+' $TIDE | sort -u":gmatch "%S+" do
+      local outcome = (name:find "^cuDevice" or name:find "^cuCtx" or name:find "^cuStream") and "success" or "failure"
+      aliases[#aliases + 1] = not mock:find(name .. "(", 1, true) and ("-Wl,--defsym,%s=mock_%s"):format(name, outcome)
+        or nil
+    end
+    local build = "cc -shared -fPIC spec/runtime/mock_driver.c -o %s/libcuda.so.1 %s"
+    assert.same({"", 0}, {support.shell(build:format(folder, table.concat(aliases, " ")))})
+  end)
+
+  teardown(function()
+    support.shell(("rm -r '%s'"):format(folder))
+  end)
+
+  local function run(settings, arguments)
+    local usual = "LD_LIBRARY_PATH=%s:$LD_LIBRARY_PATH TIDE_CACHE=%s/cache TIDE_DEVICE= MOCK_VERSION=99000 MOCK_MAJOR=9"
+    return support.shell(("%s %s $TIDE %s"):format(usual:format(folder, folder), settings, arguments))
+  end
+  local TWO_TENSORS = "-e 'print(tide.ones {1}:device(), tide.ones {1}:device())'"
+
+  for _, case in ipairs {
+    {"an old driver", "MOCK_VERSION=12040", "driver supports CUDA 12", "install an NVIDIA driver"},
+    {"an old card", "MOCK_MAJOR=7", "Mock card is sm_70, and tide needs sm_80", "choose a newer card"},
+    {"a broken driver", "MOCK_INIT=803", "cuInit failed: mock failure", "nvidia-smi"},
+  } do
+    local name, settings, cause, fix = unpack(case)
+    it(name .. " gets one warning, and the doctor's advice", function()
+      local output, status = run(settings, TWO_TENSORS)
+      assert.matches("^tide: using the CPU, because [^\n]+\ncpu\tcpu\n$", output)
+      contains(output, cause)
+      assert.equal(0, status)
+      assert.same({"cpu\tcpu\n", 0}, {run(settings, "--device cpu " .. TWO_TENSORS)})
+      for arguments, advice in pairs {["--device cuda -e ''"] = "no GPU to use", doctor = fix} do
+        output, status = run(settings, arguments)
+        contains(output, cause, advice)
+        assert.equal(1, status)
+      end
+    end)
+  end
+
+  it("a machine with no card gets no warning", function()
+    assert.same({"cpu\tcpu\n", 0}, {run("MOCK_INIT=100", TWO_TENSORS)})
+    local output, status = run("MOCK_INIT=100", "doctor")
+    contains(output, "CUDA_VISIBLE_DEVICES", "tide is ready, on the CPU")
+    assert.equal(0, status)
+  end)
+
+  it("the doctor reports the card, a library that does not load, a bad cache and a failed trial", function()
+    local broken = ("%s/libcublasLt.so.%s"):format(folder, require "tide.native".installation().cuda)
+    assert(io.open(broken, "w")):close()
+    local output, status = run("TIDE_CACHE=" .. broken .. "/cache", "doctor")
+    os.remove(broken)
+    contains(output, "Mock card, sm_90, 1.0 GiB", "LD_LIBRARY_PATH its lib64", "Not a directory", "3 problems")
+    for _, subject in ipairs {"cuBLASLt", "kernel cache", "cuda trial"} do
+      assert.matches("PROBLEM +" .. subject .. "[^\n]+\n +fix: ", output)
+    end
+    assert.equal(1, status)
+  end)
+end)
