@@ -26,7 +26,6 @@
 ---@field raise_unknown fun(name: string, what: string, key: string, known: string[]) suggests the nearest
 ---@field describe fun(value: any): string
 ---Handles.
----@field is_tensor fun(value: any): boolean
 ---@field release fun(x: any) gives up a tensor's memory now, and ignores other values
 ---@field alias fun(x: tide.Tensor): tide.Tensor another handle on the same elements, with no autograd record
 ---@field rebind fun(x: tide.Tensor, other: tide.Tensor) points x at the other's elements
@@ -68,32 +67,44 @@
 ---@field compile_only fun(target: string) from now on, kernels are compiled for this target and not run
 local native = {}
 
+---Whether a value is a tensor.
+---@param value any
+---@return boolean
+function native.is_tensor(value) end
+
 ---Waits for the GPU, and raises any error that a kernel has reported.
 function native.synchronize() end
 
+---Does not wait for the GPU.
 ---@return number # seconds on a monotonic clock
 function native.clock() end
 
+---Pauses the script. The GPU goes on with its work.
 ---@param seconds number
 function native.sleep(seconds) end
 
+---Reads or sets deterministic mode, which fixes the order of GPU sums and turns off timed matmul tuning.
 ---@param on? boolean nil leaves it as it is
 ---@return boolean # whether every op is bit-reproducible
 function native.deterministic(on) end
 
+---Reads or sets the default device.
 ---@param device? tide.Device nil leaves it as it is
 ---@return tide.Device # where new tensors go
 function native.default_device(device) end
 
+---The card in use: `{name, architecture, multiprocessors, memory}`, with 90 for sm_90, and bytes.
 ---@return tide.GpuInfo? card
 ---@return string? reason why there is none
 function native.gpu() end
 
+---A device's memory in bytes, in a table that prints itself: `live`, `cached`, `peak` and `peak_reserved`, the peak of
+---the first two together. `collections` counts how often the allocator has run Lua's collector.
 ---@param device? tide.Device
 ---@return tide.MemoryUse
 function native.memory(device) end
 
----Gives cached memory back to the system, and resets the peaks.
+---Collects garbage, gives cached memory back to the system, and resets the peaks.
 ---@param device? tide.Device
 function native.trim_memory(device) end
 

@@ -154,7 +154,19 @@ end
 
 ---Wraps a function so that, for each signature, the first call runs it, the second records it, and later ones replay
 ---the record. Tensor arguments are copied in, and results are fresh and carry no gradient. Work that is all on the CPU
----is simply called.
+---is simply called. A replay does not see changes to Lua state; docs/api.md lists what it does see.
+---
+---Example:
+---    local model = tide.nn.Linear(4, 3)
+---    local optimizer = tide.optim.SGD(model:parameters(), {lr = 0.1})
+---    local step = tide.capture(function(x, targets)
+---      optimizer:zero_grad()
+---      local loss = tide.cross_entropy(model(x), targets)
+---      loss:backward()
+---      optimizer:step()
+---      return loss
+---    end)
+---    for _ = 1, 3 do print(step(tide.randn {8, 4}, tide.randint(0, 3, {8})):item()) end
 ---@generic F: function
 ---@param fn F
 ---@return F

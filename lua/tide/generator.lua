@@ -88,6 +88,7 @@ check.methods(Generator, "a generator")
 
 local generator = {}
 
+---A separate stream of random numbers, for the option `generator`.
 ---@param seed? integer by default 0
 ---@return tide.Generator
 function generator.new(seed)

@@ -80,6 +80,7 @@ end
 ---@class tide.Functions
 local functions = {}
 
+---Holds the keys and values of the tokens so far, for decoding.
 ---@param config tide.KVCacheConfig
 ---@return tide.KVCache # empty
 function functions.KVCache(config)

@@ -185,7 +185,7 @@ local function read_file(file, device, refuse)
   return tensors, metadata
 end
 
----Reads a safetensors file into new tensors.
+---Reads a safetensors file into new tensors, on the default device unless told.
 ---@param path string
 ---@param options? {device: tide.Device?, return_metadata: boolean?}
 ---@return table<string, tide.Tensor> tensors

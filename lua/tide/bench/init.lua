@@ -8,10 +8,15 @@ local timer = require "tide.bench.timer"
 local LEAST_SAMPLES, MOST_SAMPLES, MOST_POINTS = 5, 1000, 100000
 
 ---@class tide.BenchOptions: tide.TimingOptions
----@field name? string
----@field flops? number
----@field bytes? number
+---@field name? string labels the result, and matches it with a saved one
+---@field flops? number the work of one call, which gives the result `tflops` and `matmul_share`
+---@field bytes? number what one call reads and writes, which gives it `gbps` and `copy_share`
 
+---Times a function, and gives the median and spread for one call, in a result that prints itself.
+---
+---Example:
+---    local x = tide.randn {256, 256}
+---    print(tide.bench(function() return x:matmul(x) end, {flops = 2 * 256 ^ 3}))
 ---@class tide.bench
 ---@overload fun(fn: function, options?: tide.BenchOptions): tide.BenchResult
 local bench = {collect = results.collect, load = results.load}
@@ -89,19 +94,7 @@ end
 
 local check_options = with_timing_options {name = "string", flops = "number", bytes = "number"}
 
----Times a function, and gives the median and spread for one call, in a result that prints itself.
----`tide.bench(fn)` calls this.
----
----Options: `mode`, which is "events" (the GPU's time alone; the default if fn uses the GPU), "graph" (the same, with fn
----replayed as a graph) or "clock" (the host's time too); `flush` (default false) clears the cache before each call;
----`flops` and `bytes`, the work of one call, give rates; `name`; `warmup`, the untimed calls (default 33 on the GPU, or
----as many as fit 2 s, and 3 on the CPU); `seconds` to spend sampling (default 0.2, with at least 5 samples), or else
----`samples`; `batch`, the seconds of calls in a sample (default 0.002); `calls`, the least in a sample (default 1);
----`pause`, the seconds of rest before each sample (default 0).
----
----Example:
----    local x = tide.randn {256, 256}
----    print(tide.bench(function() return x:matmul(x) end, {flops = 2 * 256 ^ 3}))
+---The same as calling `tide.bench`.
 ---@param fn function
 ---@param options? tide.BenchOptions
 ---@return tide.BenchResult
@@ -221,18 +214,15 @@ local function sweep_point(config, point, names, list)
 end
 
 ---@class tide.SweepConfig: tide.TimingOptions
----@field grid? table<string, (number|string|boolean)[]>
----@field contenders table<string, fun(point: table): function>
----@field flops? number|fun(point: table): number
----@field bytes? number|fun(point: table): number
+---@field grid? table<string, (number|string|boolean)[]> the values of each parameter; at most 100,000 points
+---@field contenders table<string, fun(point: table): function> by name
+---@field flops? number|fun(point: table): number the work of one call
+---@field bytes? number|fun(point: table): number what one call reads and writes
 
 local check_config = with_timing_options {grid = "table", contenders = "table", flops = "any", bytes = "any"}
 
 ---Times several contenders at every point of a grid. A contender takes the point, makes its inputs, and returns the
 ---function to time. Their samples alternate, so that drift is shared. One that fails at a point is recorded as failed.
----
----Options: `grid`, a list of values for each parameter; `contenders`, by name; `flops` and `bytes`, as numbers or
----functions of the point; and the timing options of `tide.bench`.
 ---
 ---Example:
 ---    print(tide.bench.sweep {grid = {n = {64, 128}}, contenders = {

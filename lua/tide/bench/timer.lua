@@ -16,14 +16,16 @@ local MOST_IN_GRAPH, MOST_CALLS = 32, 1e8
 local MOST_DELAY = 0.02
 
 ---@class tide.TimingOptions
----@field mode? "events"|"graph"|"clock"
----@field flush? boolean
----@field warmup? integer
----@field seconds? number
----@field samples? integer
----@field batch? number
----@field calls? integer
----@field pause? number
+---@field mode? "events"|"graph"|"clock" "events" is the GPU's time alone, and the default if fn uses the GPU; "graph"
+---  is the same with fn replayed as a graph; "clock" counts the host's time too
+---@field flush? boolean writes 256 MiB before each call, to clear the cache; each call is then timed without the flush
+---@field warmup? integer untimed calls, of which there is always one; by default 3 on the CPU, and on the GPU 33,
+---  which covers compilation and matmul tuning, or as few as 3 if they take 2 s
+---@field seconds? number how long to sample, with 5 to 1,000 samples; by default 0.2
+---@field samples? integer a fixed number of samples, instead of `seconds`
+---@field batch? number about how many seconds a sample lasts; by default 0.002
+---@field calls? integer the least number of calls in a sample; by default 1
+---@field pause? number seconds of rest before each sample, in which the card cools; by default 0
 
 ---@class tide.Timer
 ---@field mode string

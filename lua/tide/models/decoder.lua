@@ -85,6 +85,7 @@ function Decoder.joining(x, residual, dropout)
   return {residual = residual, residual_dtype = dtypes.accumulator[x:dtype()], dropout = dropout, return_sum = true}
 end
 
+---The options with which a block calls its nn.Attention.
 ---@param layout tide.Layout
 ---@param cache? tide.KVCache
 ---@return tide.AttentionLayerOptions
@@ -135,6 +136,7 @@ function Decoder:layout(ids, options)
   return {cache = cache, lengths = lengths, last_only = options.last_only}
 end
 
+---What the first block takes. A model may override it.
 ---@param ids tide.Tensor
 ---@return tide.Tensor # [...,width]
 function Decoder:embed(ids)
@@ -165,7 +167,7 @@ local function features(self, ids, layout)
     end
   end
   x = self.norm(x, Decoder.joining(x, residual, self.config.dropout))
-    return layout.last_only and last_tokens(x, layout.lengths) or x
+  return layout.last_only and last_tokens(x, layout.lengths) or x
 end
 
 ---@param self tide.Module

@@ -79,6 +79,7 @@ function GPT:init(config)
   self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil
 end
 
+---Adds the learned positions to the tokens' embeddings.
 ---@param ids tide.Tensor
 ---@param layout tide.Layout
 ---@return tide.Tensor

@@ -161,6 +161,7 @@ end
 ---@field taken tide.Tensor with a cache, [B]: how many tokens of each row enter the states
 ---@field real tide.Tensor with a cache, bool [B,L,1]: which those are
 
+---Adds which tokens enter a cache's states.
 ---@param ids tide.Tensor
 ---@param options? tide.DecoderOptions
 ---@return tide.HybridLayout

@@ -59,6 +59,7 @@ function Attention:new_cache(options)
   return tide.KVCache(config)
 end
 
+---The projections of x, with q and k turned if the layer is rotary.
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param positions? tide.Tensor
 ---@param start? tide.Tensor

@@ -35,7 +35,7 @@ nn.Linear = nn.Module("Linear")
 ---Values start uniform within 1 / sqrt(inputs). With `std`, the weights start normal and the bias at zero.
 ---@param inputs integer
 ---@param outputs integer
----@param options? {bias: boolean?, std: number?}
+---@param options? {bias: boolean?, std: number?} it has a bias by default
 function nn.Linear:init(inputs, outputs, options)
   options = linear_options("Linear", options)
   local shape = {check.integer("Linear", "outputs", outputs, 1), check.integer("Linear", "inputs", inputs, 1)}
@@ -78,7 +78,7 @@ nn.LayerNorm = nn.Module("LayerNorm")
 nn.LayerNorm.kind = "layer"
 
 ---@param width integer
----@param options? {eps: number?, bias: boolean?} LayerNorm has a bias by default, and RMSNorm has none
+---@param options? {eps: number?, bias: boolean?} by default, eps is 1e-5 and only LayerNorm has a bias
 function nn.LayerNorm:init(width, options)
   options = norm_options(self.class_name, options)
   self.eps = check.number(self.class_name, "eps", options.eps or 1e-5, 0)
@@ -97,6 +97,7 @@ function nn.LayerNorm:forward(x, options)
   return tide.add_norm(x, self.weight, options)
 end
 
+---Divides the last dimension by its root mean square. It is made and called as LayerNorm is.
 nn.RMSNorm = nn.Module("RMSNorm", nn.LayerNorm)
 nn.RMSNorm.kind = "rms"
 

@@ -92,6 +92,7 @@ function Module:named_modules()
   return each(self, is_module)
 end
 
+---The weights to learn, sorted by name, with tied ones once.
 ---@return tide.Tensor[]
 function Module:parameters()
   local list = {}
@@ -112,6 +113,7 @@ function Module:state()
 end
 
 ---Copies values in, converting them. If anything is wrong, nothing changes.
+---It first checks every name and shape, and that tied names agree. The values may be the module's own tensors.
 ---@param tensors table<string, tide.Tensor>
 ---@param options? {strict: boolean?} with `strict = false`, names may be missing or left over
 ---@return tide.Module self
@@ -160,6 +162,7 @@ function Module:to(...)
   return self
 end
 
+---Sets the field `training` here and in every module below.
 ---@param training? boolean by default true
 ---@return tide.Module self
 function Module:train(training)
@@ -171,6 +174,7 @@ function Module:train(training)
   return self
 end
 
+---`train(false)`, which turns dropout off.
 ---@return tide.Module self
 function Module:eval()
   return self:train(false)

@@ -14,19 +14,21 @@ local ops = {}
 ---@field kind? "layer"|"rms" by default "layer"
 ---@field eps? number by default 1e-5
 ---@field dropout? number a probability, applied to each input but the residual
----@field residual? tide.Tensor of the sum's shape
+---@field residual? tide.Tensor of the sum's shape, and any floating-point dtype
 ---@field residual_dtype? tide.Dtype of the sum; by default the residual's, or else x's
----@field return_sum? boolean
----@field return_mask? boolean true where dropout kept an input
----@field generator? tide.Generator
+---@field return_sum? boolean also return the sum
+---@field return_mask? boolean also return, in each input's shape, true where dropout kept it
+---@field generator? tide.Generator for dropout
 
 ---@class tide.AddNormOptions: tide.NormOptions
----@field bias? tide.Tensor [width]
----@field row_scale? tide.Tensor|number broadcast to x's shape without its width; it gets no gradient
----@field column_scale? tide.Tensor [width]
----@field input_rows? tide.Tensor for each row of the sum, its row in x from 0, or -1 for none
----@field output_rows? tide.Tensor for each row of the sum, its row in y from 0, or -1 for none
----@field output_count? integer the rows of y, which output_rows needs
+---@field bias? tide.Tensor [width], of any floating-point dtype
+---@field row_scale? tide.Tensor|number broadcast to x's shape without its width, such as [B,1] for stochastic
+---  depth; it gets no gradient
+---@field column_scale? tide.Tensor [width], as in LayerScale; backward then keeps x
+---@field input_rows? tide.Tensor integers: for each row of the sum, its row in x, or -1 to add nothing. The sum
+---  takes this tensor's shape, followed by the width
+---@field output_rows? tide.Tensor integers: for each row of the sum, its row in y, or -1 for none
+---@field output_count? integer makes y [output_count,width]; `output_rows` needs it
 
 ---@class tide.ParallelAddNormOptions: tide.NormOptions
 ---@field bias1? tide.Tensor [width]
@@ -87,10 +89,17 @@ local function add_norm_backward(node, grad, grad_sum)
 end
 
 ---sum = dropout(x * row_scale * column_scale) + residual, and y = norm(sum) * weight + bias, over the last dimension.
+---The gradients of the weight, bias and column scale repeat bit for bit.
+---
+---The two maps of rows have the sum's shape without its width, and count from 0 through all the leading dimensions of
+---x or y. A row of y that no entry names is 0, as is the gradient of such a row of x, so `output_count` can be an upper
+---bound and nothing is read back from the GPU. An entry that is out of range or repeats another is a bad index.
 ---
 ---Example:
 ---    local x, residual = tide.randn {2, 8}, tide.randn {2, 8}
 ---    local y, sum = tide.add_norm(x, tide.ones {8}, {kind = "rms", residual = residual, return_sum = true})
+---    -- A branch that ran on rows 0 and 3 of 4:
+---    y = tide.add_norm(x, nil, {residual = tide.randn {4, 8}, input_rows = tide.tensor {0, -1, -1, 1}:to "i32"})
 ---@param x tide.Tensor [...,width]
 ---@param weight? tide.Tensor [width], of any floating-point dtype
 ---@param options? tide.AddNormOptions
@@ -157,8 +166,9 @@ local function parallel_backward(node, grad, grad2, grad_sum)
 end
 
 ---sum = dropout(x1) + dropout(x2) + residual, y1 = norm(sum) * weight1 + bias1, and y2 = norm(sum) * weight2 + bias2.
+---For blocks whose attention and MLP run side by side. The two dropout masks are independent.
 ---@param x1 tide.Tensor [...,width]
----@param x2? tide.Tensor of x1's shape and dtype
+---@param x2? tide.Tensor of x1's shape and dtype; a first block leaves it out
 ---@param weight1? tide.Tensor [width]
 ---@param weight2? tide.Tensor [width]; without it, y2 is y1 itself
 ---@param options? tide.ParallelAddNormOptions

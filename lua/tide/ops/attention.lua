@@ -11,28 +11,30 @@ local kernels = native.kernels
 local ops = {}
 
 ---@class tide.AttentionOptions
----@field scale? number by default 1 / sqrt(D)
----@field causal? boolean
----@field align? "bottom_right"|"top_left" which query lines up with which key; by default the last with the last
----@field window? integer[] {left, right}: the keys seen on each side, or -1 for all
+---@field scale? number multiplies the scores; by default 1 / sqrt(D)
+---@field causal? boolean hides the keys after a query's own
+---@field align? "bottom_right"|"top_left" a query's own key when the lengths differ: "bottom_right", the default,
+---  pairs the last query with the last key, and "top_left" the first with the first
+---@field window? integer[] {left, right}: how many keys a query sees before and after its own, or -1 for all
 ---@field bias? tide.Tensor added to the scores; broadcasts to [B,H,Lq,Lk]
----@field mask? tide.Tensor true is visible; broadcasts likewise
+---@field mask? tide.Tensor bool, false to hide a key; broadcasts to [B,H,Lq,Lk]
 ---@field score? function (score, batch, head, query, key) gives a new score; traced, with positions from 0
 ---@field visible? function (batch, head, query, key) gives whether the query sees the key; likewise
----@field alibi? tide.Tensor slopes, [H] or [B,H]
----@field softcap? number bounds the scaled scores by tanh
----@field dropout? number
----@field offsets? tide.Tensor i32 [sequences+1], for packed input
----@field q_offsets? tide.Tensor
----@field k_offsets? tide.Tensor
----@field q_lengths? tide.Tensor i32 [B], the rows that are used
----@field k_lengths? tide.Tensor
----@field splits? integer parts that the keys are split into, to fill the GPU
----@field deterministic? boolean
----@field family? "best"|"mma" "mma" forces the kernels that every card can run
+---@field alibi? tide.Tensor ALiBi slopes, [H] or [B,H]
+---@field softcap? number c, to turn each scaled score s into c tanh(s / c)
+---@field dropout? number the probability of dropping each attention weight
+---@field offsets? tide.Tensor i32 [sequences+1]: where each sequence starts, then where the last ends. Sequences
+---  then lie end to end, and every shape loses its B
+---@field q_offsets? tide.Tensor with `k_offsets`, instead of `offsets`: those of q
+---@field k_offsets? tide.Tensor those of k and v
+---@field q_lengths? tide.Tensor i32 [B]: how many rows of q count in each sequence
+---@field k_lengths? tide.Tensor i32 [B]: the same for k and v
+---@field splits? integer on the GPU, the parts that the keys are split into; by default enough to fill the card
+---@field deterministic? boolean on the GPU, gives gradients that repeat bit for bit
+---@field family? "best"|"mma" on the GPU, "mma" forces the kernels that every card can run; by default "best"
 ---@field return_lse? boolean also return the log-sum-exp, [B,H,Lq]
 ---@field return_mask? boolean also return what dropout kept, bool [B,H,Lq,Lk]
----@field generator? tide.Generator
+---@field generator? tide.Generator for dropout
 
 local NO_OPTIONS = {}
 local MAX_HEAD_SIZE = 256
@@ -84,7 +86,8 @@ end
 ---
 ---Example:
 ---    local x, prefix = tide.randn {2, 16, 4, 8}, tide.tensor({3, 5}, {dtype = "i32"})
----    local out = tide.attention(x, x, x, {
+---    local causal = tide.attention(x, x, x, {causal = true})
+---    local prefix_lm = tide.attention(x, x, x, {
 ---      score = function(score, batch, head, query, key) return score + 0.1 * (key - query) end,
 ---      visible = function(batch, head, query, key) return key:lt(prefix[batch]):logical_or(key:le(query)) end,
 ---    })

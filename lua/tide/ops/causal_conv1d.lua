@@ -11,15 +11,18 @@ local kernels = native.kernels
 local ops = {}
 
 ---@class tide.CausalConv1dUpdateOptions
----@field bias? tide.Tensor [C]
----@field activation? "silu"
+---@field bias? tide.Tensor [C], of any floating-point dtype
+---@field activation? "silu" by default none
 
 ---@class tide.CausalConv1dOptions: tide.CausalConv1dUpdateOptions
----@field offsets? tide.Tensor i32 [sequences+1], for packed x
----@field sequence_ids? tide.Tensor [B,L]; a run of equal ids is a sequence, and a negative id is padding
----@field positions? tide.Tensor [B,L]; 0 starts a sequence, and a negative position is padding
----@field state? tide.Tensor [sequences,width-1,C] of x's dtype, the inputs before each sequence; by default zeros
----@field return_state? boolean
+---@field offsets? tide.Tensor i32 [sequences+1], for packed x; rows past the last offset give 0
+---@field sequence_ids? tide.Tensor integers [B,L]; a run of equal ids is a sequence, and a negative id is padding,
+---  which gives 0
+---@field positions? tide.Tensor integers [B,L]; a sequence starts at each 0 and at the start of a row, and a
+---  negative position is padding
+---@field state? tide.Tensor [sequences,width-1,C] of x's dtype: the inputs before each sequence, oldest first; by
+---  default zeros
+---@field return_state? boolean also return the state after each sequence
 
 local NO_OPTIONS = {}
 
@@ -45,12 +48,12 @@ local function causal_conv1d_backward(node, grad, final_grad)
   return x_grad, weight_grad, bias_grad, state_grad
 end
 
----y[t] = activation(bias + the sum over k of weight[k] * x[t - width + k]), for each channel alone.
+---A short causal filter: y[t] = activation(bias + the sum over k of weight[k] * x[t - width + k]), per channel.
 ---
 ---Example:
 ---    local y = tide.causal_conv1d(tide.randn {2, 16, 8}, tide.randn {8, 4}, {activation = "silu"})
 ---@param x tide.Tensor [B,L,C], or packed [total,C]; channel-first memory is a transposed view
----@param weight tide.Tensor [C,width], of any floating-point dtype
+---@param weight tide.Tensor [C,width], of any floating-point dtype, with its last tap on the current token
 ---@param options? tide.CausalConv1dOptions
 ---@return tide.Tensor y of x's shape, dtype and layout
 ---@return tide.Tensor ... the final state, if it is asked for

@@ -34,7 +34,7 @@ end
 ---Example:
 ---    local x = tide.tensor({{1, 2}, {3, 4}}, {requires_grad = true})
 ---    local ids = tide.tensor({0, 2}, {dtype = "i64"})
----@param values number|boolean|table nested lists; booleans give bool, and numbers f32
+---@param values number|boolean|table nested lists with no gaps or named keys; booleans give bool, and numbers f32
 ---@param options? tide.CreateOptions
 ---@return tide.Tensor
 function functions.tensor(values, options)

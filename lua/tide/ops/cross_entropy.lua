@@ -10,7 +10,8 @@ local ops = {}
 ---@class tide.CrossEntropyOptions
 ---@field ignore? integer a target whose rows do not count; by default -100
 ---@field reduction? "mean"|"sum"|"none" by default the mean over the rows that count, or 0 if none does
----@field overwrite? boolean lets backward write the gradient over the logits
+---@field overwrite? boolean lets backward write the gradient over contiguous logits, which saves memory and
+---  destroys them
 
 ---@param node tide.Node
 ---@param grad tide.Tensor
@@ -63,6 +64,10 @@ end
 
 ---`cross_entropy(linear(x, weight), targets)`, in less time and memory: the logits exist only a chunk of rows at a
 ---time, and their gradient is made while they are in the cache.
+---
+---Example:
+---    local weight = tide.randn({10, 8}, {requires_grad = true})
+---    tide.linear_cross_entropy(tide.randn {4, 8}, weight, tide.arange(4)):backward()
 ---@param x tide.Tensor [...,width]
 ---@param weight tide.Tensor [classes,width]
 ---@param targets tide.Tensor [...], class ids from 0

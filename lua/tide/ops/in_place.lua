@@ -34,6 +34,7 @@ local function replace_backward(node, grad)
   return autograd.sum_to(grad, node.shape)
 end
 
+---Writes the source's values into x.
 ---@param x tide.Tensor
 ---@param source tide.Tensor|number broadcast to x's shape, and converted to its dtype and device
 ---@return tide.Tensor x
@@ -54,6 +55,7 @@ function ops.copy_(x, source)
   return x
 end
 
+---Sets every element of x to the value.
 ---@param x tide.Tensor
 ---@param value number|boolean|tide.Tensor
 ---@return tide.Tensor x
@@ -65,6 +67,7 @@ function ops.fill_(x, value)
   return (ops.copy_(x, value))
 end
 
+---Sets every element of x to 0.
 ---@param x tide.Tensor
 ---@return tide.Tensor x
 function ops.zero_(x)
@@ -89,6 +92,7 @@ end
 
 ops.add_, ops.sub_, ops.mul_, ops.div_ = in_place "add", in_place "sub", in_place "mul", in_place "div"
 
+---`clamp`, in place.
 ---@param x tide.Tensor
 ---@param low? number
 ---@param high? number
@@ -98,6 +102,7 @@ function ops.clamp_(x, low, high)
   return (ops.copy_(x, x:clamp(low, high)))
 end
 
+---Sets x to the value where the mask is true.
 ---@param x tide.Tensor
 ---@param mask tide.Tensor bool
 ---@param value tide.Operand

@@ -11,14 +11,15 @@ local kernels = native.kernels
 local ops = {}
 
 ---@class tide.LinearAttentionStepOptions
----@field scale? number by default 1
----@field decay? tide.Tensor [B,L,H], the logarithm of the state's factor at each token; at most 0
----@field normalize? boolean divide by scale * q . (k summed as the state is) + eps
----@field eps? number by default 1e-6
+---@field scale? number multiplies the output; by default 1
+---@field decay? tide.Tensor [B,L,H] of any floating-point dtype: the logarithm of the state's factor at each token;
+---  it is at most 0, and -math.huge clears the state
+---@field normalize? boolean divides by scale * q[t] . z[t] + eps, where z sums k as S does
+---@field eps? number for `normalize`; by default 1e-6
 
 ---@class tide.LinearAttentionOptions: tide.LinearAttentionStepOptions
----@field offsets? tide.Tensor i32 [sequences+1], for packed input
----@field state? tide.Tensor f32 [sequences,H,D,Dv] to start from, with one more column if normalised
+---@field offsets? tide.Tensor i32 [sequences+1], for packed input with no B; rows past the last offset give 0
+---@field state? tide.Tensor f32 (f64 for f64) [sequences,H,D,Dv] to start from; `normalize` adds z as a last column
 ---@field return_state? boolean also return the final state
 
 local NO_OPTIONS = {}
@@ -48,7 +49,7 @@ local function finished(sums, dtype, options)
   return (sums:narrow(-1, 1, width) / (divisor + divisor:eq(0))):to(dtype) -- padding gives 0 even with no eps
 end
 
----out[t] = scale * q[t] S[t], where S[t] = exp(decay[t]) S[t-1] + k[t]^T v[t].
+---Causal linear attention: out[t] = scale * q[t] S[t], where S[t] = exp(decay[t]) S[t-1] + k[t]^T v[t].
 ---
 ---Example:
 ---    local q, k, v = tide.randn {1, 8, 2, 16}, tide.randn {1, 8, 2, 16}, tide.randn {1, 8, 2, 16}

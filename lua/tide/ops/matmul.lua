@@ -51,7 +51,7 @@ local function matmul_backward(node, grad)
   return a_grad, needs(node, 2) and autograd.sum_to(kernels.matmul(transpose(a), grad), node.b_shape) or nil
 end
 
----By NumPy's rules: leading dimensions broadcast, and a vector is a row on the left or a column on the right.
+---The matrix product. Leading dimensions broadcast, and a vector is a row on the left or a column on the right.
 ---@param a tide.Tensor [...,m,k] or [k]
 ---@param b tide.Tensor [...,k,n] or [k]
 ---@return tide.Tensor

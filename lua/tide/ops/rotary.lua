@@ -28,6 +28,9 @@ local function rotary_backward(node, grad)
 end
 
 ---Turns each pair among a head's first R columns by its token's position times the pair's frequency.
+---
+---Example:
+---    local q = tide.randn {2, 16, 4, 8}:rotary {start = 100}
 ---@param x tide.Tensor [B,L,H,D], or packed [total,H,D]
 ---@param options? tide.RotaryOptions
 ---@return tide.Tensor # same shape and dtype as x

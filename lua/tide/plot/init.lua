@@ -10,16 +10,18 @@ local terminal = require "tide.plot.terminal"
 local MOST_CHARACTERS, MOST_ELEMENTS = 1000, 2 ^ 24
 
 ---@class tide.PlotOptions
----@field title? string
----@field x_label? string
----@field y_label? string
----@field width? integer
----@field height? integer
----@field color? boolean
----@field log_x? boolean
----@field log_y? boolean
----@field x? string
----@field y? string|string[]
+---@field title? string above the figure
+---@field x_label? string names the x axis
+---@field y_label? string names the y axis
+---@field width? integer in characters, from 2 to 1,000; by default 64
+---@field height? integer likewise; by default 16, or 32 for a heat map
+---@field color? boolean by default on for a terminal, unless NO_COLOR is set
+---@field log_x? boolean for curves, a logarithmic x axis
+---@field log_y? boolean likewise for y
+---@field x? string for a file, a key, by default "step"; for a sweep, a parameter, by default the first numeric one
+---  that varies
+---@field y? string|string[] for a file, keys, by default all with "loss" in them; for a sweep, "seconds", the
+---  default, "tflops" or "gbps"
 
 ---@class tide.Figure
 ---@field kind "curves"|"heatmap"
@@ -76,24 +78,20 @@ local function with_common_options(types)
   end
 end
 
+---Draws curves. The figure prints itself, and `figure:save "name.svg"` writes it.
+---
+---The data is a list of numbers, a tensor, a series `{x = xs, y = ys, name = "..."}`, a list of those or a table of
+---them by name, the name of a metrics file with a JSON object on each line, or a run from `tide.bench.sweep`.
+---
+---Example:
+---    print(tide.plot({train = {4, 2.5, 1.9, 1.6}, held_out = {4, 2.7, 2.2, 2.1}}, {title = "loss"}))
 ---@class tide.plot
 ---@overload fun(data: any, options?: tide.PlotOptions): tide.Figure
 local plot = {}
 
 local check_curves = with_common_options {log_x = "boolean", log_y = "boolean", x = "string", y = "any"}
 
----Draws curves. The figure prints itself, and `figure:save "name.svg"` writes it. `tide.plot(data)` calls this.
----
----The data is a list of numbers, a tensor, a series `{x = xs, y = ys, name = "..."}`, a list of those or a table of
----them by name, the name of a metrics file with a JSON object on each line, or a run from `tide.bench.sweep`.
----
----Options: `title`, `x_label`, `y_label`; `log_x`, `log_y`; `width` and `height` in characters (default 64 and 16);
----`color` (default on a terminal, unless NO_COLOR is set). For a file, `x` is a key (default "step") and `y` a key or a
----list of keys (default all with "loss" in them). For a sweep, `x` is a parameter (default the first numeric one that
----varies) and `y` is "seconds" (default), "tflops" or "gbps".
----
----Example:
----    print(tide.plot({train = {4, 2.5, 1.9, 1.6}, held_out = {4, 2.7, 2.2, 2.1}}, {title = "loss"}))
+---The same as calling `tide.plot`.
 ---@param data number[]|tide.Tensor|tide.Series|table|string|tide.BenchRun
 ---@param options? tide.PlotOptions
 ---@return tide.Figure
@@ -107,8 +105,6 @@ end
 local check_heatmap = with_common_options {}
 
 ---Draws a matrix as shades, with its first row on top. A large one is averaged down to fit.
----
----Options: `title`, `x_label`, `y_label`; the most `width` and `height` in characters (default 64 and 32); `color`.
 ---
 ---Example:
 ---    print(tide.plot.heatmap(tide.randn({8, 16}):softmax()))
