@@ -98,6 +98,7 @@ local function dropout_backward(node, grad)
 end
 
 ---Zeros each element with the given probability, and scales the others by 1 / (1 - probability).
+---It always drops; nn.Dropout follows the training mode.
 ---@param x tide.Tensor
 ---@param probability number
 ---@param options? {generator: tide.Generator?}

@@ -129,12 +129,12 @@ end
 ops.sum = reduction("sum", function(grad)
   return grad
 end)
----The mean over dim: one dimension, a list, or by default all.
+---The mean over dim: one dimension, a list, or by default all. Integers and booleans give f32.
 ---@type tide.Sum
 ops.mean = reduction("mean", function(grad, node)
   return kernels.div(grad, node.count)
 end)
----The product over dim: one dimension, a list, or by default all.
+---The product over dim: one dimension, a list, or by default all. Integers and booleans give i64.
 ---@type tide.Sum
 ops.prod = reduction("prod", spread_over_factors, true)
 ---The largest value over dim: one dimension, a list, or by default all. NaN beats every number.

@@ -73,7 +73,7 @@ local function read_neighbours(self, folder)
 end
 
 ---Reads a byte-level BPE tokenizer, such as GPT-2's, SmolLM2's or Llama 3's. An unsupported setting is an error.
----Example:
+---Example: no-run
 ---    local tokenizer = tide.tokenizer.load "gpt2"
 ---    print(tokenizer:decode(tokenizer:encode "Hello, world"))
 ---@param path string a tokenizer.json, or the folder that holds one
