@@ -80,10 +80,11 @@ shared_module('tide_native', found['module'], name_prefix: '', link_whole: [core
               link_args: ['-Wl,-z,nodelete', '-Wl,-Bsymbolic'])
 
 if not lua_module_only
-  shared_library('tide', link_whole: core, dependencies: system, link_args: '-Wl,-z,nodelete', kwargs: paths,
-                 version: meson.project_version(), install: true)
+  libtide = shared_library('tide', link_whole: core, dependencies: system, link_args: '-Wl,-z,nodelete', kwargs: paths,
+                           version: meson.project_version(), install: true)
   install_headers('runtime/tide.h')
-  import('pkgconfig').generate(name: 'tide', description: 'Tensors and GPU kernels', libraries: ['-L${libdir}', '-ltide'])
+  import('pkgconfig').generate(name: 'tide', description: 'Tensors and GPU kernels', libraries: '-L${libdir} -ltide')
+  executable('embed', 'examples/embed.c', include_directories: 'runtime', link_with: libtide)
 
   # The program needs only the C library, so it can be copied to a machine with no Lua.
   built_in = []

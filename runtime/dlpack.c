@@ -57,7 +57,8 @@ typedef struct {
 } exchange;
 
 static void hand_over(tide_device device) {
-  if (tide_inside_capture) tide_fail("cannot share memory inside a captured function; do it before, or with its result");
+  if (tide_inside_capture)
+    tide_fail("cannot share memory inside a captured function; do it before, or with its result");
   if (device == TIDE_CPU) return;
   tide_gpu_wait_for_all();
   tide_raise_fault(TIDE_CUDA);
@@ -95,9 +96,13 @@ static tide_dtype dtype_of(DLDataType type) {
 }
 
 static tide_device device_of(DLDevice device) {
-  static const char *const names[] = {
-      [kDLCUDAHost] = "CUDA pinned", [kDLOpenCL] = "OpenCL",        [kDLVulkan] = "Vulkan",           [kDLMetal] = "Metal",
-      [kDLROCM] = "ROCm",            [kDLROCMHost] = "ROCm pinned", [kDLCUDAManaged] = "CUDA managed"};
+  static const char *const names[] = {[kDLCUDAHost] = "CUDA pinned",
+                                      [kDLOpenCL] = "OpenCL",
+                                      [kDLVulkan] = "Vulkan",
+                                      [kDLMetal] = "Metal",
+                                      [kDLROCM] = "ROCm",
+                                      [kDLROCMHost] = "ROCm pinned",
+                                      [kDLCUDAManaged] = "CUDA managed"};
   unsigned type = device.device_type;
   if (type == kDLCPU) return TIDE_CPU;
   if (type != kDLCUDA)

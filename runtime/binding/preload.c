@@ -41,10 +41,9 @@ void tide_preload(lua_State *lua, const char *prefix, lua_CFunction open_termina
     lua_pushcclosure(lua, run_embedded, 1);
     lua_rawset(lua, -3);
   }
-  luaL_register(lua, NULL,
-                (const luaL_Reg[]){{"tide.native", luaopen_tide_native},
-                                   {"tide.terminal", open_terminal},
-                                   {"tide.sources", open_sources},
-                                   {0}});
+  luaL_register(
+      lua, NULL,
+      (const luaL_Reg[]){
+          {"tide.native", luaopen_tide_native}, {"tide.terminal", open_terminal}, {"tide.sources", open_sources}, {0}});
   lua_pop(lua, 2);
 }
