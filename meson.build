@@ -47,7 +47,7 @@ if has_cuda
   cuda_flags += ['-isystem', toolkit / 'extras/CUPTI/include', '-DTIDE_CUDA_MAJOR="@0@"'.format(cuda_major),
                  '-DTIDE_TOOLKIT="@0@"'.format(toolkit)]
   gpu = declare_dependency(compile_args: cuda_flags)
-  has_cupti = cc.has_header('cupti.h', args: cuda_flags)
+  has_cupti = fs.exists(toolkit / 'include/cupti.h') or fs.exists(toolkit / 'extras/CUPTI/include/cupti.h')
   gpu_sources = [embedded['tide_kernel_sources']]
   foreach path : found['cuda']
     gpu_sources += path == 'runtime/cuda/trace.c' and not has_cupti ? 'runtime/no_cupti/trace.c' : path

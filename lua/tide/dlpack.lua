@@ -31,7 +31,8 @@ end
 function functions.from_dlpack(pointer)
   local is_cdata = type(pointer) == "cdata"
   if is_cdata and not (ffi.istype("void *", pointer) or ffi.istype("struct DLManagedTensor *", pointer)) then
-    check.fail("from_dlpack: pointer must be a struct DLManagedTensor * or a void *, got %s", ffi.typeof(pointer))
+    local given = ffi.typeof(pointer --[[@as ffi.cdata*]])
+    check.fail("from_dlpack: pointer must be a struct DLManagedTensor * or a void *, got %s", given)
   end
   return native.from_dlpack(pointer)
 end
