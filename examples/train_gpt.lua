@@ -1,5 +1,8 @@
 -- Trains a character-level GPT on a text file: tide examples/train_gpt.lua [TEXT] [--steps N ...]
+-- Under mpirun, the ranks share each batch.
 local tide = require "tide"
+
+local dist, ranks = tide.dist, tide.dist.size()
 
 -- On a GPU, nanoGPT's recipe for Shakespeare. On a CPU, a model small enough to show learning within a minute.
 local on_gpu = tide.default_device() == "cuda"
@@ -27,9 +30,12 @@ number_flag("dropout", defaults.dropout, "from 0 to 1", function(p) return p <= 
 number_flag("lr", defaults.lr, "above 0", function(lr) return lr > 0 end)
 number_flag("seed", 1, "an integer of at least 0", function(n) return n % 1 == 0 end)
 parser:option("--out", "Where the best weights go.", "gpt.safetensors")
+parser:flag("--shard", "Under mpirun, saves memory by dealing the optimiser's state out among the ranks.")
 local args = parser:parse()
 if args.width % args.heads ~= 0 then
   parser:error(("--width must be a multiple of --heads, got %d and %d"):format(args.width, args.heads))
+elseif args.batch % ranks ~= 0 then
+  parser:error(("--batch must be a multiple of the %d ranks, got %d"):format(ranks, args.batch))
 end
 
 local function project_files()
@@ -66,19 +72,22 @@ for _, parameter in ipairs(model:parameters()) do
 end
 local groups = {{parameters = matrices, weight_decay = 0.1}, {parameters = vectors, weight_decay = 0}}
 local optimizer = tide.optim.AdamW(groups, {lr = args.lr, betas = {0.9, 0.99}, clip = 1})
+optimizer:distribute {shard = args.shard}
 local schedule = tide.optim.schedule {lr = args.lr, final_lr = args.lr / 10, steps = args.steps, warmup = WARMUP_STEPS}
 
+-- This rank's share of a batch's mean loss.
 local function loss_on(part, generator)
-  local ids, targets = text:batch(part, args.batch, args.context, {generator = generator})
-  return tide.cross_entropy(model(ids), targets, {overwrite = true})
+  local ids, targets = text:batch(part, args.batch, args.context, {generator = generator, split = true})
+  local loss = tide.cross_entropy(model(ids), targets, {overwrite = true})
+  return ranks > 1 and loss / ranks or loss
 end
 
 local train_step = tide.capture(function()
   optimizer:zero_grad()
   local loss = loss_on("train")
-  loss:backward()
+  optimizer:backward(loss)
   optimizer:step()
-  return loss
+  return dist.all_reduce(loss:detach())
 end)
 
 local validation_windows = tide.Generator()
@@ -92,7 +101,7 @@ local function validation_loss()
   for _ = 2, VALIDATION_BATCHES do
     total = total + validation_step()
   end
-  return (total / VALIDATION_BATCHES):item()
+  return (dist.all_reduce(total) / VALIDATION_BATCHES):item()
 end
 
 local function sample()
@@ -118,7 +127,9 @@ local function save(step, dry_run)
   for name, value in pairs(config) do
     metadata[name] = tostring(value)
   end
-  tide.save(args.out, model:state(), {metadata = metadata, dry_run = dry_run})
+  if dist.rank() == 0 then
+    tide.save(args.out, model:state(), {metadata = metadata, dry_run = dry_run})
+  end
 end
 
 local writable, problem = pcall(save, 0, true)
@@ -126,8 +137,8 @@ if not writable then
   parser:error("--out: " .. tostring(problem):gsub("^.-save: ", ""))
 end
 
-local device = on_gpu and tide.gpu().name or "the CPU"
-print(("Training %.2fM parameters on %d characters, on %s"):format(count / 1e6, #text.train, device))
+local device = (on_gpu and tide.gpu().name or "the CPU") .. (ranks > 1 and (", as %d ranks"):format(ranks) or "")
+dist.print(("Training %.2fM parameters on %d characters, on %s"):format(count / 1e6, #text.train, device))
 local progress, started, best = tide.Progress(args.steps), tide.clock(), math.huge
 local function every(times, step)
   return step % math.ceil(args.steps / times) == 0 or step == args.steps
@@ -149,8 +160,9 @@ for step = 1, args.steps do
     end
     progress:print(("step %d: validation loss %.4f%s"):format(step, held_out, held_out == best and ", saved" or ""))
   end
-  if every(SAMPLES, step) then
+  if every(SAMPLES, step) and dist.rank() == 0 then
     progress:print(("--- sample at step %d\n%s\n---"):format(step, evaluating(sample)))
   end
 end
-print(("Best validation loss %.4f, in %.0f s. Those weights are in %s"):format(best, tide.clock() - started, args.out))
+local seconds = tide.clock() - started
+dist.print(("Best validation loss %.4f, in %.0f s. Those weights are in %s"):format(best, seconds, args.out))

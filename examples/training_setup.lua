@@ -31,11 +31,12 @@ function setup.parser(name, description)
   parser:option("--optimizer", "muon leaves embeddings and vectors to AdamW.", "adamw"):choices {"adamw", "muon"}
   parser:option("--dtype", "Of the weights.", on_gpu and "bf16" or "f32"):choices {"bf16", "f32"}
   parser:flag("--recompute", "Saves memory by running each block again in backward.")
+  parser:flag("--shard", "Under mpirun, saves memory by dealing the optimiser's state out among the ranks.")
   parser:flag("--deterministic", "Makes a GPU run repeat bit for bit.")
   for _, flag in ipairs {
     {"separator", "whole", nil, "The id that ends a document. With it, documents do not see each other."},
     {"context", "count", on_gpu and 1024 or 64, "Tokens in a window."},
-    {"batch", "count", 8, "Windows in a batch."},
+    {"batch", "count", 8, "Windows in a batch, over all ranks."},
     {"accumulate", "count", 1, "Batches in a step."},
     {"steps", "count", 1000, "The step to end at."},
     {"lr", "positive", 6e-4, "The peak learning rate, which falls to a tenth."},
@@ -54,6 +55,9 @@ end
 
 function setup.parse(parser)
   local args = parser:parse()
+  if args.batch % tide.dist.size() ~= 0 then
+    parser:error(("--batch must be a multiple of the %d ranks, got %d"):format(tide.dist.size(), args.batch))
+  end
   tide.seed(args.seed)
   tide.deterministic(args.deterministic or false)
   return args
@@ -88,17 +92,19 @@ function setup.train(parser, args, model)
     parser:error(("--separator must be below the vocabulary's %d, got %d"):format(model.config.vocab, args.separator))
   end
   local function loader(paths)
-    local options = {batch = args.batch, length = args.context, separator = args.separator, seed = args.seed}
-    return tide.data.loader(tide.data.tokens(paths), options)
+    return tide.data.loader(tide.data.tokens(paths), {
+      batch = args.batch / tide.dist.size(), length = args.context, separator = args.separator, seed = args.seed,
+    })
   end
   local training, validation = loader(args.tokens), args.validation[1] and loader(args.validation)
   local optimizer, count = new_optimizer(model, args)
   local device = tide.default_device() == "cuda" and tide.gpu().name or "the CPU"
-  print(("Training %.2fM parameters of a %s, on %s"):format(count / 1e6, model.class_name, device))
+  local ranks = tide.dist.size() > 1 and (", as %d ranks"):format(tide.dist.size()) or ""
+  tide.dist.print(("Training %.2fM parameters of a %s, on %s"):format(count / 1e6, model.class_name, device .. ranks))
   model:train().config.recompute = args.recompute
   tide.train.run {
     model = model, optimizer = optimizer, loader = training, validation = validation, out = args.out,
-    steps = args.steps, accumulate = args.accumulate, skip_frozen = true,
+    steps = args.steps, accumulate = args.accumulate, skip_frozen = true, shard = args.shard,
     schedule = tide.optim.schedule {
       lr = args.lr, final_lr = args.lr / 10, steps = args.steps, warmup = args.warmup or math.floor(args.steps / 20),
     },
@@ -109,6 +115,9 @@ function setup.train(parser, args, model)
 end
 
 function setup.save(args, model, tokenizer)
+  if tide.dist.rank() > 0 then
+    return
+  end
   local folder = args.out .. "/model"
   tide.models.save(model, folder)
   if tokenizer then

@@ -43,6 +43,7 @@ end
 ---@param script_arguments string[]
 ---@return boolean ok
 local function run(options, script_arguments)
+  native.join_ranks() -- at once, so that the others learn of a rank that ends before it uses tide.dist
   if options.compile_for then
     native.compile_only(options.compile_for)
   end
@@ -108,6 +109,7 @@ return function(words)
     return result and 0 or 1
   end
   io.stdout:flush()
-  io.stderr:write("tide: ", tostring(result), "\n")
+  local rank, ranks = native.launched_as()
+  io.stderr:write("tide: " .. (ranks > 1 and ("rank %d: "):format(rank) or "") .. tostring(result) .. "\n")
   return tostring(result):find("^interrupted") and 130 or 1
 end

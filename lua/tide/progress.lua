@@ -1,10 +1,12 @@
--- A progress bar on standard error: redrawn in place on a terminal, and a line now and then in a log.
+-- A progress bar on standard error: redrawn in place on a terminal, and a line now and then in a log. Of many ranks,
+-- only rank 0 shows it.
 local check = require "tide.check"
 local native = require "tide.native"
 
 ---@class tide.Progress
 ---@field package total integer
 ---@field package live boolean whether it is on a terminal
+---@field package hidden boolean
 ---@field package first_step integer
 ---@field package shown_at number
 ---@field package shown_step integer
@@ -22,12 +24,16 @@ local read_options = check.options {done = "number"} -- the steps that an earlie
 ---@return boolean # whether it is time to call `show`
 function Progress:due(step)
   local interval = self.live and SECONDS_ON_TERMINAL or SECONDS_IN_LOG
-  return step == self.first_step or step == self.total or native.clock() - self.shown_at >= interval
+  local due = step == self.first_step or step == self.total or native.clock() - self.shown_at >= interval
+  return due and not self.hidden
 end
 
 ---@param step integer the steps that are done
 ---@param describe fun(steps_per_second: number): string the text after the bar
 function Progress:show(step, describe)
+  if self.hidden then
+    return
+  end
   native.synchronize()
   local now = native.clock()
   local rate = (step - self.shown_step) / (now - self.shown_at)
@@ -45,6 +51,9 @@ end
 ---Prints a line to standard output, above the bar.
 ---@param text string
 function Progress:print(text)
+  if self.hidden then
+    return
+  end
   io.stderr:write(self.live and CLEAR_LINE or "")
   io.stdout:write(text, "\n")
   io.stdout:flush()
@@ -58,7 +67,7 @@ return setmetatable(Progress --[[@as table]], {
     local done = check.integer("Progress", "done", read_options("Progress", options).done or 0, 0)
     local progress = {
       total = total, live = native.is_terminal(io.stderr), first_step = done + 1, shown_step = done,
-      shown_at = native.clock(),
+      shown_at = native.clock(), hidden = native.launched_as() > 0,
     }
     return setmetatable(progress, Progress --[[@as table]])
   end,

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "runtime/ranks.h"
+
 enum { LEAST_ARCHITECTURE = 80 };
 
 tide_driver_symbols tide_driver;
@@ -38,7 +40,9 @@ static void find_card(void *unused) {
   TIDE_DRIVER_SYMBOLS(TIDE_LOAD_SYMBOL)
   tide_driver = loaded;
   TIDE_DRIVER(cuInit, 0);
-  TIDE_DRIVER(cuDeviceGet, &card, 0);
+  int cards = 0;
+  TIDE_DRIVER(cuDeviceGetCount, &cards);
+  TIDE_DRIVER(cuDeviceGet, &card, cards > 0 ? tide_launched_as()->local_rank % cards : 0);
   TIDE_DRIVER(cuDeviceGetName, info.name, sizeof info.name, card);
   TIDE_DRIVER(cuDeviceTotalMem, &info.memory_bytes, card);
   info.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +

@@ -19,7 +19,8 @@
   X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async)            \
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(cuEventCreate)                \
   X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuStreamBeginCapture) X(cuStreamEndCapture)           \
-  X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuTensorMapEncodeTiled)
+  X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuTensorMapEncodeTiled)  \
+  X(cuDeviceGetCount) X(cuStreamWaitEvent)
 // clang-format on
 
 typedef struct {
@@ -29,6 +30,10 @@ typedef struct {
 extern tide_driver_symbols tide_driver;
 extern CUstream tide_stream;
 extern bool tide_compile_only;
+
+// Makes the ranks agree before each replay of the graph that is being recorded.
+void tide_graph_note_transfers(uint64_t digest);
+void tide_graphs_destroy(void); // all of them, as the process ends
 
 void tide_check_driver(CUresult result, const char *call);
 // Calls the driver and fails if it does. Does nothing when only compiling.

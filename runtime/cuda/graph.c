@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "runtime/cuda/driver.h"
+#include "runtime/ranks.h"
 #include "runtime/storage.h"
 
 typedef struct {
@@ -16,21 +17,38 @@ struct tide_graph {
   tide_pool *pool;
   hold *holds;
   int64_t hold_count, hold_capacity;
-  tide_graph *next_dropped;
+  uint64_t transfers; // a digest of those between ranks, or 0 for none
+  bool dropped;
+  tide_graph *next;
 };
 
-static tide_graph *recording, *dropped;
+static tide_graph *recording, *graphs;
 
 bool tide_graph_recording(void) { return recording != NULL; }
 
+static void destroy(tide_graph *graph) {
+  if (graph->executable) tide_driver.cuGraphExecDestroy(graph->executable);
+  graph->executable = NULL;
+}
+
 static void destroy_dropped(void) {
-  while (dropped) {
-    tide_graph *graph = dropped;
-    dropped = graph->next_dropped;
-    if (graph->executable) tide_driver.cuGraphExecDestroy(graph->executable);
-    free(graph);
+  for (tide_graph **link = &graphs; *link;) {
+    tide_graph *graph = *link;
+    if (graph->dropped) {
+      *link = graph->next;
+      destroy(graph);
+      free(graph);
+    } else {
+      link = &graph->next;
+    }
   }
 }
+
+void tide_graphs_destroy(void) {
+  for (tide_graph *graph = graphs; graph; graph = graph->next) destroy(graph);
+}
+
+void tide_graph_note_transfers(uint64_t digest) { recording->transfers = (recording->transfers * 31 + digest) | 1; }
 
 tide_graph *tide_graph_begin(void) {
   static int64_t serial;
@@ -40,7 +58,8 @@ tide_graph *tide_graph_begin(void) {
   // Relaxed, so that memory can be reserved and kernels loaded meanwhile.
   tide_pool *pool = tide_pool_open();
   recording = tide_checked(malloc(sizeof *recording));
-  *recording = (tide_graph){.serial = ++serial, .pool = pool};
+  *recording = (tide_graph){.serial = ++serial, .pool = pool, .next = graphs};
+  graphs = recording;
   TIDE_DRIVER(cuStreamBeginCapture, tide_stream, CU_STREAM_CAPTURE_MODE_RELAXED);
   return recording;
 }
@@ -89,6 +108,7 @@ void tide_graph_abandon(tide_graph *graph) {
 
 void tide_graph_replay(tide_graph *graph) {
   tide_raise_fault(TIDE_CUDA);
+  if (graph->transfers) tide_agree("the replay of a captured function", graph->transfers);
   tide_gpu_uses++;
   TIDE_DRIVER(cuGraphLaunch, graph->executable, tide_stream);
   for (int64_t i = 0; i < graph->hold_count; i++) graph->holds[i].storage->version += graph->holds[i].written;
@@ -98,6 +118,5 @@ void tide_graph_drop(tide_graph *graph) {
   for (int64_t i = 0; i < graph->hold_count; i++) tide_release(graph->holds[i].storage);
   free(graph->holds);
   tide_pool_retire(graph->pool);
-  graph->next_dropped = dropped;
-  dropped = graph;
+  graph->dropped = true;
 }

@@ -7,6 +7,7 @@
 #include "runtime/binding/binding.h"
 #include "runtime/embedded.h"
 #include "runtime/program/terminal.h"
+#include "runtime/ranks.h"
 
 static int run_embedded(lua_State *lua) {
   const tide_embedded *file = lua_touserdata(lua, lua_upvalueindex(1));
@@ -82,5 +83,6 @@ int main(int count, char **arguments) {
   if (!lua) return fputs("tide: out of memory\n", stderr), EXIT_FAILURE;
   if (lua_cpcall(lua, run, &call) != 0) fprintf(stderr, "tide: %s\n", lua_tostring(lua, -1));
   lua_close(lua);
+  tide_leave_ranks(call.status);
   return call.status;
 }

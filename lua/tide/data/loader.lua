@@ -22,8 +22,8 @@ local loader_options = check.options {
 ---@field max_documents? integer in a packed batch; by default 16 a window, or one for each 64 tokens if that is more
 ---@field seed? integer by default 0
 ---@field shuffle? boolean by default true
----@field rank? integer from 0; by default 0
----@field ranks? integer by default 1
+---@field rank? integer from 0; by default 0, or `tide.dist.rank()` if `ranks` is left out too
+---@field ranks? integer by default `tide.dist.size()`
 ---@field device? tide.Device
 
 ---@class tide.Batch
@@ -49,15 +49,15 @@ Loader.__index = Loader
 ---    print(loader:next().targets)
 ---@param source tide.Tokens
 ---@param options tide.LoaderOptions `batch` and `length`; `separator`, `max_documents`, `seed` (0), `shuffle` (true),
----`rank` (0), `ranks` (1), `device`
+---`rank` and `ranks` (those of `tide.dist`), `device`
 ---@return tide.Loader
 local function new_loader(source, options)
   check.that(getmetatable(source) == tokens.Tokens, "loader", "tokens", "a result of tide.data.tokens", source)
   options = loader_options("loader", options)
   local batch = check.integer("loader", "batch", options.batch, 1)
   local length = check.integer("loader", "length", options.length, 1)
-  local ranks = check.integer("loader", "ranks", options.ranks or 1, 1)
-  local rank = check.integer("loader", "rank", options.rank or 0, 0)
+  local ranks = check.integer("loader", "ranks", options.ranks or tide.dist.size(), 1)
+  local rank = check.integer("loader", "rank", options.rank or options.ranks and 0 or tide.dist.rank(), 0)
   local device, most = options.device or tide.default_device(), options.max_documents
   check.that(rank < ranks, "loader", "rank", ("below ranks, which is %d"):format(ranks), rank)
   check.choice("loader", "device", device, {cpu = true, cuda = true})

@@ -16,7 +16,7 @@ local CHARACTER = "[^\128-\191][\128-\191]*"
 local IDS_PER_TABLE = 2 ^ 20
 
 local text_options = check.options {validation = "number", device = "string"}
-local batch_options = check.options {generator = "table"}
+local batch_options = check.options {generator = "table", split = "boolean"}
 
 ---@param path string
 ---@return string # with no byte order mark, and \n for each line end
@@ -111,7 +111,8 @@ end
 ---@param part "train"|"validation"
 ---@param size integer windows
 ---@param length integer
----@param options? {generator: tide.Generator?}
+---@param options? {generator: tide.Generator?, split: boolean?} with `split`, all ranks call it, and each gets an equal
+---share of the windows: those that rank 0 draws, or those of `generator`, which must be the same on every rank
 ---@return tide.Tensor ids [size,length]
 ---@return tide.Tensor targets the id that follows each
 function Text:batch(part, size, length, options)
@@ -120,8 +121,14 @@ function Text:batch(part, size, length, options)
     check.fail("batch: %s is too short: its %s part has %d characters, and a context of %d needs %d",
       self.name, part, ids:size(1), length, length + 1)
   end
-  local where = {device = ids:device(), generator = batch_options("batch", options).generator}
+  options = batch_options("batch", options)
+  local where, ranks = {device = ids:device(), generator = options.generator}, options.split and tide.dist.size() or 1
   local starts = tide.randint(0, ids:size(1) - length, {check.integer("batch", "size", size, 1), 1}, where)
+  if ranks > 1 then
+    check.that(size % ranks == 0, "batch", "size", ("a multiple of the %d ranks"):format(ranks), size)
+    starts = options.generator and starts or tide.dist.broadcast(starts)
+    starts = starts:narrow(1, tide.dist.rank() * size / ranks + 1, size / ranks)
+  end
   local windows = ids[starts + tide.arange(length + 1, {device = ids:device()})]
   return windows:narrow(2, 1, length), windows:narrow(2, 2, length)
 end

@@ -77,6 +77,7 @@ return {
       scaling = check.choice("Muon", "scaling", given.scaling or "aspect", scalings),
     }
   end,
+  inexact = true, -- each GPU picks its matmuls by timing them
   slot_names = function()
     return {"velocity"}
   end,

@@ -6,6 +6,7 @@ local dtypes = require "tide.dtypes"
 local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
 local rules = require "tide.optim.rules"
+local Team = require "tide.optim.team"
 local watch = require "tide.watch"
 
 local kernels = native.kernels
@@ -27,6 +28,7 @@ local kernels = native.kernels
 ---@field package slots table<tide.Tensor, table<string, tide.Tensor>> each parameter's state
 ---@field package max_norm number|false
 ---@field package verdict tide.Tensor|false the norm, the clipping scale, whether to skip, and the steps skipped
+---@field package team tide.Team|false the other ranks, after `distribute`
 local Optimizer = {}
 
 ---@param key any
@@ -45,6 +47,28 @@ function Optimizer:__newindex(key, value)
 end
 
 local NORM, SKIPPED_STEPS = 1, 4
+local distribute_options = check.options {shard = "boolean", bucket_bytes = "number"}
+local state_options = check.options {whole = "boolean", outline = "boolean"}
+
+---@param parameter tide.Tensor
+---@param group tide.ParameterGroup
+---@return table<string, tide.Tensor> # zeros like each tensor of its state, which take no memory
+local function blank_slots(parameter, group)
+  local dtype, device = dtypes.accumulator[parameter:dtype()], parameter:device()
+  local zeros = kernels.expand(native.from_table(0, dtype, device), parameter:shape())
+  local slots = {master = dtype ~= parameter:dtype() and zeros or nil}
+  for _, name in ipairs(group.rule.slot_names(group.settings)) do
+    slots[name] = name == "step" and native.from_table(0, "f64", device) or zeros
+  end
+  return slots
+end
+
+---@param self tide.Optimizer
+---@param parameter tide.Tensor
+---@return boolean # whether this rank updates it, and has its state
+local function keeps(self, parameter)
+  return not self.team or self.team:keeps(parameter)
+end
 
 ---@param self tide.Optimizer
 ---@param parameter tide.Tensor
@@ -52,17 +76,13 @@ local NORM, SKIPPED_STEPS = 1, 4
 ---@return table<string, tide.Tensor> # made on first use, and converted if the parameter has been
 local function slots_of(self, parameter, group)
   local slots = watch.read(self.slots, parameter)
-  local dtype, device = dtypes.accumulator[parameter:dtype()], parameter:device()
-  local is_half = dtype ~= parameter:dtype()
+  local device = parameter:device()
   if slots and slots.made_for == parameter:dtype() .. device then
     return slots
   end
   local old, fresh = slots or {}, {made_for = parameter:dtype() .. device}
-  fresh.master = is_half and kernels.clone(old.master or parameter, dtype, device) or nil
-  for _, name in ipairs(group.rule.slot_names(group.settings)) do
-    local like = name == "step" and native.from_table(0, "f64", device)
-      or kernels.expand(native.from_table(0, dtype, device), parameter:shape())
-    fresh[name] = kernels.clone(old[name] or like, like:dtype(), device)
+  for name, zeros in pairs(blank_slots(parameter, group)) do
+    fresh[name] = kernels.clone(old[name] or name == "master" and parameter or zeros, zeros:dtype(), device)
   end
   return watch.write(self.slots, parameter, fresh)
 end
@@ -97,17 +117,55 @@ end
 ---Zeros the gradients in place, so that captured steps keep finding them.
 function Optimizer:zero_grad()
   kernels.zero_grad(gradients(self))
+  if self.team then
+    watch.write(self.team, "summed", false)
+  end
+end
+
+---Makes all ranks train one model. They take rank 0's parameters, and each gets random numbers of its own. From then
+---on, give the last loss of each step to `backward`. With one rank it does nothing.
+---@param options? {shard: boolean?, bucket_bytes: integer?} `shard` keeps each parameter's state on one rank, for good,
+---as Muon always does; gradients are sent once `bucket_bytes` of them are ready, by default 16 MiB
+function Optimizer:distribute(options)
+  options = distribute_options("distribute", options)
+  check.integer("distribute", "bucket_bytes", options.bucket_bytes or 0, 0)
+  local parameters, shard = {}, options.shard
+  for _, group in ipairs(self.groups) do
+    table.move(group.parameters, 1, #group.parameters, #parameters + 1, parameters)
+    shard = shard or group.rule.inexact
+  end
+  self.team = self.team or select(2, native.join_ranks()) > 1 and Team.new(parameters)
+  local team = self.team
+  if team then
+    team.sharded, team.bucket_bytes = team.sharded or shard or false, options.bucket_bytes or team.bucket_bytes
+    for _, parameter in ipairs(parameters) do
+      self.slots[parameter] = team:keeps(parameter) and self.slots[parameter] or nil
+    end
+    watch.change_world()
+  end
+end
+
+---Runs `loss:backward()`, and after `distribute` also sums the gradients over the ranks, in buckets as they become
+---ready. So divide a mean loss by `tide.dist.size()`. With sharded state, only a parameter's owner gets its sum.
+---@param loss tide.Tensor
+function Optimizer:backward(loss)
+  check.tensor("backward", "loss", loss)
+  if self.team then
+    self.team:backward(loss)
+  else
+    loss:backward()
+  end
 end
 
 ---Updates each parameter that has a gradient. The whole step is skipped if the gradients' norm is not finite, or if a
 ---kernel has reported an error that is yet to be raised.
 function Optimizer:step()
-  local verdict = place_on_device(self)
-  kernels.judge_gradients(gradients(self), verdict, {clip = self.max_norm or nil})
+  local verdict, team = place_on_device(self), self.team
+  kernels.judge_gradients(team and team:norm_of_all() or gradients(self), verdict, {clip = self.max_norm or nil})
   for _, group in ipairs(self.groups) do
     local lists = {parameters = {}, grads = {}, master = {}, step = {}, first = {}, second = {}, velocity = {}}
     for _, parameter in ipairs(group.parameters) do
-      if parameter.grad then
+      if parameter.grad and keeps(self, parameter) then
         local slots, at = slots_of(self, parameter, group), #lists.parameters + 1
         lists.parameters[at], lists.grads[at], lists.master[at] = parameter, parameter.grad, slots.master or parameter
         for _, name in ipairs(group.rule.slot_names(group.settings)) do
@@ -116,6 +174,9 @@ function Optimizer:step()
       end
     end
     group.rule.update(lists, verdict, group.lr, group.settings)
+  end
+  if team then
+    team:share_updates()
   end
 end
 
@@ -141,13 +202,23 @@ function Optimizer:skipped_steps()
 end
 
 ---All that the optimiser has learnt, sharing its memory. A frozen parameter has no state, and the rate is left out.
+---Of sharded state it gives this rank's part.
+---@param options? {whole: boolean?, outline: boolean?} with `whole`, all ranks call it, and rank 0 gets every part;
+---with `outline`, zeros stand for the other ranks' parts
 ---@return table<string, tide.Tensor> # named "<parameter>.<slot>", and "skipped_steps"
-function Optimizer:state()
+function Optimizer:state(options)
+  options = state_options("state", options)
   local state = {skipped_steps = place_on_device(self)[SKIPPED_STEPS]}
   for _, group in ipairs(self.groups) do
     for _, parameter in ipairs(group.parameters) do
-      for slot, tensor in pairs(parameter.requires_grad and slots_of(self, parameter, group) or {}) do
-        state[self.names[parameter] .. "." .. slot] = slot ~= "made_for" and tensor or nil
+      local slots = parameter.requires_grad and (keeps(self, parameter) and slots_of(self, parameter, group)
+        or (options.whole or options.outline) and blank_slots(parameter, group)) or {}
+      for _, slot in ipairs(check.sorted_keys(slots)) do
+        local tensor = slot ~= "made_for" and slots[slot] or nil
+        if tensor and options.whole and self.team then
+          tensor = self.team:fetch(parameter, tensor)
+        end
+        state[self.names[parameter] .. "." .. slot] = tensor
       end
     end
   end
@@ -155,14 +226,14 @@ function Optimizer:state()
 end
 
 ---Copies in what `state` gave. If anything is wrong, nothing changes. `skipped_steps` may be missing, and the state of
----a parameter that is now frozen is passed over.
+---a parameter that is now frozen, or that another rank keeps, is passed over.
 ---@param tensors table<string, tide.Tensor>
 function Optimizer:load_state(tensors)
   check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
-  local state, copies, frozen = self:state(), {}, {}
+  local state, copies, passed_over = self:state(), {}, {}
   state.skipped_steps = tensors.skipped_steps and state.skipped_steps
   for parameter, name in pairs(self.names) do
-    frozen[name] = not parameter.requires_grad
+    passed_over[name] = not (parameter.requires_grad and keeps(self, parameter))
   end
   for _, name in ipairs(check.sorted_keys(state)) do
     local fits = native.is_tensor(tensors[name]) and native.same_shape(tensors[name], state[name])
@@ -170,7 +241,7 @@ function Optimizer:load_state(tensors)
     copies[#copies + 1] = {name = name, target = state[name], source = tensors[name]}
   end
   for _, name in ipairs(check.sorted_keys(tensors)) do
-    if not state[name] and not frozen[name:match("^(.*)%.")] then
+    if not state[name] and not passed_over[name:match("^(.*)%.")] then
       check.fail("load_state: this %s has no state named %s", self.name, name)
     end
   end
@@ -245,7 +316,7 @@ return function(name, parameters, options)
     name = name,
     rate = check.number(name, "lr", options.lr or 1e-3, 0),
     max_norm = options.clip and check.number(name, "clip", options.clip, 0) or false,
-    groups = {}, names = {}, slots = {}, verdict = false, first_parameter = false,
+    groups = {}, names = {}, slots = {}, verdict = false, first_parameter = false, team = false,
   }, Optimizer)
   check.that(type(parameters) == "table", name, "parameters", "a list of tensors", parameters)
   local grouped, taken = type(parameters[1]) == "table", {}

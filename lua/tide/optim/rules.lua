@@ -9,6 +9,7 @@ local kernels = native.kernels
 ---@field options table<string, string> the type of each, besides lr
 ---@field settings fun(given: table, parameters: tide.Tensor[]): table checks the options and fills in their defaults
 ---@field slot_names fun(settings: table): string[] the state that a parameter needs
+---@field inexact? boolean its update may round differently from one rank to another
 ---@field update fun(lists: table<string, tide.Tensor[]>, verdict: tide.Tensor, lr: tide.Tensor, settings: table)
 
 ---@type table<string, tide.Rule>

@@ -3,6 +3,7 @@ local check = require "tide.check"
 local files = require "tide.files"
 local json = require "tide.json"
 local native = require "tide.native"
+local Team = require "tide.optim.team"
 local tide = require "tide"
 
 ---@class tide.train
@@ -44,12 +45,13 @@ local function config_of(model)
 end
 
 ---@param parts tide.CheckpointParts
+---@param optimizer_state table<string, tide.Tensor>
 ---@param skip_frozen? boolean
 ---@return table<string, tide.Tensor> # by their names in the file
-local function tensors_of(parts, skip_frozen)
+local function tensors_of(parts, optimizer_state, skip_frozen)
   local tensors = {}
-  for _, part in ipairs {"model", "optimizer"} do
-    for name, tensor in pairs(parts[part]:state()) do
+  for part, state in pairs {model = parts.model:state(), optimizer = optimizer_state} do
+    for name, tensor in pairs(state) do
       tensors[part .. "." .. name] = tensor
     end
   end
@@ -64,7 +66,7 @@ local function tensors_of(parts, skip_frozen)
 end
 
 ---Writes the weights, the optimiser's state, the default generator's and the loader's. The file that was there is
----replaced only once the new one is whole on disk.
+---replaced only once the new one is whole on disk. Of many ranks, all call it and rank 0 writes.
 ---Example:
 ---    local model = tide.nn.Linear(4, 2)
 ---    local parts = {model = model, optimizer = tide.optim.AdamW(model:parameters())}
@@ -84,7 +86,12 @@ function train.save(path, parts, options)
     loader = parts.loader and json.encode("save", parts.loader:state()),
     notes = json.encode("save", options.notes or {}),
   }
-  tide.save(path, tensors_of(parts, options.skip_frozen), {metadata = metadata})
+  local tensors = tensors_of(parts, parts.optimizer:state {whole = true}, options.skip_frozen)
+  tide.dist.barrier() -- a rank whose GPU has an error to report ends the job here
+  if tide.dist.rank() == 0 then
+    tide.save(path, tensors, {metadata = metadata})
+  end
+  tide.dist.barrier()
 end
 
 ---@param metadata table<string, string>
@@ -137,7 +144,7 @@ local function check_tensors(saved, parts, refuse)
       by_part[part][rest] = tensor
     end
   end
-  local own = tensors_of(parts, next(by_part.frozen) ~= nil)
+  local own = tensors_of(parts, parts.optimizer:state {outline = true}, next(by_part.frozen) ~= nil)
   for _, tensors in ipairs {own, saved} do
     for _, name in ipairs(check.sorted_keys(tensors)) do
       if outline(saved[name]) ~= outline(own[name]) then
@@ -151,6 +158,7 @@ local function check_tensors(saved, parts, refuse)
 end
 
 ---Restores what `save` wrote. It refuses a newer version, and another model, optimiser or data; nothing changes then.
+---Of many ranks, all call it, and there may be more or fewer than saved it.
 ---@param path string
 ---@param parts tide.CheckpointParts without a loader, the position in the data is passed over
 ---@return integer step
@@ -179,6 +187,7 @@ function train.load(path, parts)
   parts.model:load_state(by_part.model, {strict = false})
   parts.optimizer:load_state(by_part.optimizer)
   tide.default_generator():load_state(random_state)
+  Team.part_generators()
   for _, tensor in pairs(saved) do
     native.release(tensor)
   end

@@ -10,7 +10,7 @@ local train = {}
 local VERSION = 1
 
 ---Opens a file of JSON lines for a run that has done `done` steps. Lines of later steps are dropped, since those steps
----will be run again, and so is a last line that was cut short.
+---will be run again, and so is a last line that was cut short. Of many ranks, only rank 0 writes.
 ---Example:
 ---    local log = tide.train.metrics("metrics.jsonl", 0)
 ---    log {step = 1, loss = 4.2}
@@ -20,6 +20,9 @@ local VERSION = 1
 function train.metrics(path, done)
   files.check_path("metrics", path)
   check.integer("metrics", "done", done, 0)
+  if native.join_ranks() > 0 then
+    return function() end
+  end
   local kept = {}
   for line, ending in (files.exists(path) and files.read_text("metrics", path) or ""):gmatch("([^\r\n]+)([\r\n]?)") do
     local record = native.json_decode(line)

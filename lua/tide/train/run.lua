@@ -21,6 +21,7 @@ local train = {}
 ---@field validate_every? integer steps; by default 250
 ---@field save_every? integer steps; by default 1000
 ---@field skip_frozen? boolean leaves frozen parameters out of the checkpoint
+---@field shard? boolean deals the optimiser's state out among the ranks
 ---@field quiet? boolean prints nothing
 
 local COUNTS = {accumulate = 1, validation_batches = 20, log_every = 10, validate_every = 250, save_every = 1000}
@@ -28,6 +29,7 @@ local read_options = check.options {
   model = "table", optimizer = "table", loader = "table", steps = "number", out = "string", loss = "function",
   schedule = "function", validation = "table", skip_frozen = "boolean", quiet = "boolean", accumulate = "number",
   validation_batches = "number", log_every = "number", validate_every = "number", save_every = "number",
+  shard = "boolean",
 }
 
 ---@param options any
@@ -90,11 +92,11 @@ local function loop(run, done, totals, signalled)
       run.optimizer:set_lr(run.schedule(step))
     end
     local batches, targets = tide.train.take(run.loader, run.accumulate)
-    local loss = step_on(batches, targets)
-    losses[#losses + 1], totals.tokens = loss, totals.tokens + targets
+    local loss, all_targets = step_on(batches, targets), tide.dist.all_reduce(targets)
+    losses[#losses + 1], totals.tokens = loss, totals.tokens + all_targets
     if progress and progress:due(step) then
       progress:show(step, function(rate)
-        return ("loss %.3f  %.1fk tokens/s"):format(loss:item(), rate * targets / 1e3)
+        return ("loss %.3f  %.1fk tokens/s"):format(loss:item(), rate * all_targets / 1e3)
       end)
     end
 
@@ -126,6 +128,7 @@ local function loop(run, done, totals, signalled)
         if progress then
           progress:print(("Saved step %d in %s"):format(step, run.checkpoint))
         end
+        tide.dist.barrier() -- the first rank to raise ends the others
         error(("interrupted after step %d; run it again to go on"):format(step), 0)
       end
       losses, since, tokens_before = {}, tide.clock(), totals.tokens
@@ -135,7 +138,7 @@ end
 
 ---Trains up to step `steps`, going on from the checkpoint in `out` if there is one. It logs, validates and saves at
 ---the intervals given, and after the last step. Ctrl-C ends the step, saves, and raises "interrupted". A loss that is
----not finite raises an error, and leaves the last checkpoint as it was.
+---not finite raises an error, and leaves the last checkpoint as it was. Under mpirun the ranks train one model.
 ---Example:
 ---    tide.data.write_tokens("ids.bin", tide.arange(1000) % 16)
 ---    local model = tide.models.GPT {vocab = 16, context = 8, layers = 1, heads = 1, width = 16}
@@ -147,10 +150,17 @@ end
 function train.run(options)
   local run, done, totals = with_defaults(options), 0, {}
   files.make_folder("run", run.out)
-  if files.exists(run.checkpoint) then
+  if tide.dist.size() > 1 then
+    local state = run.model:state()
+    for _, name in ipairs(check.sorted_keys(state)) do -- with the buffers, which the optimiser does not have
+      tide.dist.broadcast(state[name])
+    end
+    run.optimizer:distribute {shard = run.shard}
+  end
+  if tide.dist.all_reduce(files.exists(run.checkpoint) and 1 or 0) > 0 then -- a rank that cannot see it will say so
     done, totals = tide.train.load(run.checkpoint, run.parts)
     if not run.quiet then
-      print(("Resuming after step %d of %d, from %s"):format(done, run.steps, run.checkpoint))
+      tide.dist.print(("Resuming after step %d of %d, from %s"):format(done, run.steps, run.checkpoint))
     end
   end
   totals.tokens, totals.seconds = tonumber(totals.tokens) or 0, tonumber(totals.seconds) or 0

@@ -46,7 +46,8 @@ function train.take(loader, count)
 end
 
 ---Makes `step(batches, targets)`, which follows the gradient of the mean loss over all the batches' targets, however
----they are shared out, and returns that mean. It replays as CUDA graphs, and does not wait for the GPU.
+---they are shared out, and returns that mean. It replays as CUDA graphs, and does not wait for the GPU. Of many
+---ranks, each gives its own batches and their count of targets, and the mean is over those of all.
 ---Example:
 ---    local layer = tide.nn.Linear(4, 1)
 ---    local step = tide.train.stepper(tide.optim.SGD(layer:parameters()), function(batch)
@@ -59,32 +60,50 @@ end
 function train.stepper(optimizer, loss)
   check.that(type(optimizer) == "table" and optimizer.step, "stepper", "optimizer", "an optimiser", optimizer)
   check.callable("stepper", "loss", loss)
-  local add_gradients = tide.capture(function(batch, weight)
+  local many = tide.dist.size() > 1
+  if many then
+    optimizer:distribute()
+  end
+  local add_gradients = tide.capture(function(batch, weight, sums_over_ranks)
     local sum = loss(batch)
     check.that(tide.is_tensor(sum) and sum:rank() == 0, "step", "the loss", "a tensor with no dimensions", sum)
     local share = sum * weight
-    share:backward()
-    return share
+    if sums_over_ranks then
+      optimizer:backward(share)
+    else
+      share:backward()
+    end
+    return share:detach()
   end)
   local update = tide.capture(function()
     optimizer:step()
   end)
-  return function(batches, targets)
-    check_batches("step", batches, targets)
-    -- A tensor, as each new number would need a graph of its own. The norm is f64, and on the parameters' device.
-    local weight, mean = tide.full_like(optimizer:grad_norm(), 1 / math.max(targets, 1)), nil
+  ---@param batches table[]
+  ---@param weight tide.Tensor
+  ---@return tide.Tensor
+  local function step(batches, weight)
+    local mean
     optimizer:zero_grad()
-    for _, batch in ipairs(batches) do
-      local share = add_gradients(batch, weight)
+    for i, batch in ipairs(batches) do
+      local share = add_gradients(batch, weight, many and i == #batches)
       mean = mean and mean + share or share
     end
     update()
-    return mean
+    return many and tide.dist.all_reduce(mean) or mean
+  end
+  -- With other ranks the last batch differs from the rest, and a graph of its own would hold the activations twice.
+  local whole_step = many and tide.capture(step) or step
+  return function(batches, targets)
+    check_batches("step", batches, targets)
+    targets = many and tide.dist.all_reduce(targets) or targets
+    -- A tensor, as each new number would need a graph of its own. The norm is f64, and on the parameters' device.
+    return (whole_step(batches, tide.full_like(optimizer:grad_norm(), 1 / math.max(targets, 1))))
   end
 end
 
 ---The mean loss per target, in eval mode and with no gradients. The modules' modes and the default generator are left
----as they were, so training goes the same way however often it is measured.
+---as they were, so training goes the same way however often it is measured. Of many ranks, all call it, and the mean
+---is over the batches of all.
 ---@param model tide.Module
 ---@param loss tide.Loss
 ---@param batches table[]
@@ -104,7 +123,7 @@ function train.evaluate(model, loss, batches, targets)
     for _, batch in ipairs(batches) do
       total = total + loss(batch):item()
     end
-    return total / math.max(targets, 1)
+    return tide.dist.all_reduce(total) / math.max(tide.dist.all_reduce(targets), 1)
   end)
   for module, training in pairs(modes) do
     module.training = training

@@ -6,6 +6,11 @@ local tide = require "tide"
 ---@class tide.train
 local train = {}
 
+---@return boolean # whether any rank has been
+local function signalled()
+  return tide.dist.all_reduce(native.was_signalled() and 1 or 0) > 0
+end
+
 ---@param ok boolean
 ---@param ... any
 ---@return any ...
@@ -18,13 +23,13 @@ local function release_signals(ok, ...)
 end
 
 ---Calls `fn(signalled)`. Until it ends, Ctrl-C and SIGTERM only make `signalled()` true. Another Ctrl-C, a second or
----more later, ends the process.
+---more later, ends the process. Of many ranks, all call `signalled` together, and learn of a signal to any one.
 ---@param fn fun(signalled: fun(): boolean): ...: any
 ---@return any ... fn's results
 function train.holding_signals(fn)
   check.callable("holding_signals", "fn", fn)
   native.hold_signals()
-  return release_signals(pcall(fn, native.was_signalled))
+  return release_signals(pcall(fn, tide.dist.size() > 1 and signalled or native.was_signalled))
 end
 
 ---Raises an error that names the first step whose loss is NaN or infinite. It waits for the GPU once, so a loop keeps

@@ -1,0 +1,101 @@
+// Transfers between GPUs. NCCL has a stream of its own, forked from the main one and joined to it by events, which is
+// also how it enters and leaves a graph that is being recorded.
+#include "runtime/cuda/driver.h"
+#include "runtime/dtype.h"
+#include "runtime/ranks.h"
+
+// nccl.h is not part of the Toolkit. These have not changed since NCCL 2.0.
+typedef struct {
+  char bytes[128];
+} nccl_id;
+static const int NCCL_TYPES[] = {[TIDE_U8] = 1, [TIDE_I32] = 2, [TIDE_I64] = 4, [TIDE_F32] = 7, [TIDE_F64] = 8};
+static const int NCCL_OPS[] = {[TIDE_RANKS_SUM] = 0, [TIDE_RANKS_MAX] = 2, [TIDE_RANKS_MIN] = 3};
+
+static struct {
+  const char *(*GetErrorString)(int result);
+  int (*GetUniqueId)(nccl_id *id);
+  int (*CommInitRank)(void **communicator, int size, nccl_id id, int rank);
+  int (*CommDestroy)(void *communicator);
+  int (*GroupStart)(void);
+  int (*GroupEnd)(void);
+  int (*Broadcast)(const void *from, void *to, size_t count, int type, int root, void *communicator, CUstream);
+  int (*Reduce)(const void *from, void *to, size_t count, int type, int op, int root, void *communicator, CUstream);
+  int (*AllReduce)(const void *from, void *to, size_t count, int type, int op, void *communicator, CUstream);
+  int (*AllGather)(const void *from, void *to, size_t count, int type, void *communicator, CUstream);
+  int (*ReduceScatter)(const void *from, void *to, size_t count, int type, int op, void *communicator, CUstream);
+} nccl;
+
+static void *communicator;
+static CUstream stream;
+static CUevent forked, joined;
+static bool running; // there are transfers that the main stream has not waited for
+
+static void check(int result, const char *call) {
+  if (result != 0)
+    tide_fail("NCCL failed to %s: %s. Each rank needs a GPU of its own; NCCL_DEBUG=WARN says more", call,
+              nccl.GetErrorString(result));
+}
+
+// NCCL waits for every graph that uses a communicator to be destroyed.
+static void disconnect(void) {
+  tide_nccl_await();
+  tide_gpu_wait();
+  tide_graphs_destroy();
+  check(nccl.CommDestroy(communicator), "disconnect");
+}
+
+static void connect_ranks(void) {
+  // A function runs once before it is recorded, which also has NCCL make the connections that its transfers need.
+  if (tide_graph_recording()) tide_fail("a captured function must make the same transfers on every call");
+  void *library = tide_open_library("libnccl.so.2", "NCCL, which carries GPU tensors between ranks, is not installed");
+#define LOAD(name) nccl.name = (__typeof__(nccl.name))tide_find_symbol(library, "nccl" #name)
+  LOAD(GetErrorString), LOAD(GetUniqueId), LOAD(CommInitRank), LOAD(CommDestroy), LOAD(GroupStart), LOAD(GroupEnd);
+  LOAD(Broadcast), LOAD(Reduce), LOAD(AllReduce), LOAD(AllGather), LOAD(ReduceScatter);
+  const tide_place *place = tide_join_ranks();
+  nccl_id id = {0};
+  if (place->rank == 0) check(nccl.GetUniqueId(&id), "start");
+  tide_agree("the start of NCCL", 0);
+  tide_mpi_transfer(&(tide_transfer){TIDE_BROADCAST, TIDE_U8, id.bytes, sizeof id});
+  TIDE_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  TIDE_DRIVER(cuEventCreate, &forked, CU_EVENT_DISABLE_TIMING);
+  TIDE_DRIVER(cuEventCreate, &joined, CU_EVENT_DISABLE_TIMING);
+  void *made = NULL;
+  check(nccl.CommInitRank(&made, place->size, id, place->rank), "connect the ranks");
+  communicator = made;
+  tide_before_leaving(disconnect);
+}
+
+static int enqueue(const tide_transfer *t) {
+  size_t count = (size_t)t->count;
+  int type = NCCL_TYPES[t->dtype], op = NCCL_OPS[t->combiner];
+  if (t->kind == TIDE_BROADCAST) return nccl.Broadcast(t->data, t->data, count, type, t->root, communicator, stream);
+  if (t->kind == TIDE_REDUCE) return nccl.Reduce(t->data, t->data, count, type, op, t->root, communicator, stream);
+  if (t->kind == TIDE_ALL_REDUCE) return nccl.AllReduce(t->data, t->data, count, type, op, communicator, stream);
+  char *own = t->data + tide_launched_as()->rank * t->count * tide_dtype_size(t->dtype);
+  if (t->kind == TIDE_ALL_GATHER) return nccl.AllGather(own, t->data, count, type, communicator, stream);
+  return nccl.ReduceScatter(t->data, own, count, type, op, communicator, stream);
+}
+
+void tide_nccl_start(const tide_transfer *transfers, int64_t count, uint64_t digest) {
+  if (tide_graph_recording()) tide_graph_note_transfers(digest);
+  if (tide_compile_only) return;
+  if (!communicator) connect_ranks();
+  TIDE_DRIVER(cuEventRecord, forked, tide_stream);
+  TIDE_DRIVER(cuStreamWaitEvent, stream, forked, 0);
+  running = true;
+  check(nccl.GroupStart(), "start a transfer");
+  int result = 0;
+  for (int64_t i = 0; i < count && result == 0; i++)
+    if (transfers[i].count > 0) result = enqueue(&transfers[i]);
+  int ended = nccl.GroupEnd();
+  check(result ? result : ended, "make a transfer");
+  // A captured function's first call is when matmuls are timed, and nothing should run beside them.
+  if (tide_inside_capture && !tide_graph_recording()) tide_nccl_await();
+}
+
+void tide_nccl_await(void) {
+  if (!running) return;
+  running = false;
+  TIDE_DRIVER(cuEventRecord, joined, stream);
+  TIDE_DRIVER(cuStreamWaitEvent, tide_stream, joined, 0);
+}
