@@ -13,20 +13,34 @@ local INTRODUCTION = [[
 # Reference
 
 `scripts/reference.lua` makes this page from the doc comments in `lua/` and `types/`; `?name` shows the same text at the
-[prompt](repl.md). An argument in brackets is optional. [The API page](api.md) has the rules that all functions share.]]
+[prompt](repl.md). [Rules and concepts](api.md) has what all functions share.
+
+An argument in brackets is optional, and one with no stated type is a tensor unless the text says otherwise. An option
+with no stated default is off. `tide.f(x, ...)` is also `x:f(...)` when it is an op on a tensor x.]]
+
+-- An option that several functions share is explained once, by preference beside its declaration.
+local topics, homes = library(), {}
+for _, topic in ipairs(topics) do
+  for _, entry in ipairs(topic.entries) do
+    for _, option in ipairs(entry.options) do
+      local home = homes[option]
+      homes[option] = (not home or home.path ~= option.path and entry.path == option.path) and entry or home
+    end
+  end
+end
 
 local contents, sections, problems = {}, {}, {}
-for _, topic in ipairs(library()) do
-  contents[#contents + 1] = ("- [%s](#%s)"):format(topic.title, topic.title:lower():gsub("[^%w_ ]", ""):gsub(" ", "-"))
+for _, topic in ipairs(topics) do
+  contents[#contents + 1] = ("[%s](#%s)"):format(topic.title, topic.title:lower():gsub("[^%w_ ]", ""):gsub(" ", "-"))
   sections[#sections + 1] = "## " .. topic.title
   for _, entry in ipairs(topic.entries) do
-    sections[#sections + 1] = render.markdown(entry)
+    sections[#sections + 1] = render.markdown(entry, homes)
     if entry.text == "" and (entry.returns[1] or {note = ""}).note == "" then
       problems[#problems + 1] = ("%s has no description (%s)\n"):format(entry.name, entry.path or "native")
     end
   end
 end
-local page = table.concat({INTRODUCTION, table.concat(contents, "\n"), table.concat(sections, "\n\n")}, "\n\n") .. "\n"
+local page = table.concat({INTRODUCTION, table.concat(contents, ",\n"), unpack(sections)}, "\n\n") .. "\n"
 
 if not options.check then
   files.replace("reference", options.file, page)

@@ -17,13 +17,13 @@ local KVCache = {}
 KVCache.__index = KVCache
 
 ---@class tide.KVCacheConfig
----@field batch integer
+---@field batch integer the number of sequences
 ---@field capacity integer the most tokens in a batch entry
 ---@field heads integer of keys and values
 ---@field size integer of a key head
 ---@field value_size? integer by default `size`
 ---@field dtype? tide.Dtype by default f32
----@field device? tide.Device
+---@field device? tide.Device by default the default device
 
 local check_config = check.options {
   batch = "number", capacity = "number", heads = "number", size = "number", value_size = "number", dtype = "string",

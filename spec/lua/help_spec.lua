@@ -46,16 +46,33 @@ return scale]]):gsub("\n", "\r\n"))))
     assert.equal("if x then\n  scale(x)\nend", entry.example)
     assert.matches("Scales x \\* y \\<b>.", render.markdown(entry), 1, true)
     assert.matches("boolean, integer` | runs a \\| b |", render.markdown(entry), 1, true)
+    local elsewhere = render.markdown(entry, {[entry.options[2]] = {name = "shift"}})
+    assert.matches("| `hook` | ", elsewhere, 1, true)
+    assert.matches("\n\nOptions: `eps` as for `shift`.\n", elsewhere, 1, true)
   end)
 
   support.on_cpu("describes functions that are native, made by others, or wrapped", function()
     assert.matches("^tide.exp%(x%)\n  e to the power x", help "tide.exp")
     assert.matches("^tide.zeros%(shape, %[options%]%).*requires_grad.*Example:", help "tide.zeros")
     assert.matches("^Tensor:size%(dim%)\n  The size of one", help "'size'")
+    assert.matches("^Optimizer:step%(%)\n  Updates", help "'Optimizer:step'")
+    assert.matches("^Decoder:loss%(ids, targets", help "'loss'")
     assert.matches("^tide.nn.Module%(name, %[parent%]%)", help "tide.nn.Module")
     assert.matches("^Module:load_state%(tensors", help "tide.nn.Linear(1, 1).load_state")
     assert.matches("^tide.nn.Linear%(inputs, outputs.*Linear:forward%(x%)", help "'nn.Linear'")
     assert.matches("Names:\n.* attention .* optim ", (help(""):gsub("\n ", "\n  "):gsub("(%w)\n", "%1 ")))
+  end)
+
+  support.on_cpu("explains every option of attention, in lines that fit a terminal", function()
+    local entry = describe_value(tide.attention)
+    assert.is_true(#entry.options > 20)
+    for _, option in ipairs(entry.options) do
+      assert.are_not.equal("", option.note, option.name)
+    end
+    for line in render.plain(entry):gmatch("[^\n]+") do
+      assert.is_true(#line <= 120, line)
+    end
+    assert.matches("^tide.bench%(fn, %[options%]%)\n  Times a function.*flush.*Example:", help "tide.bench")
   end)
 
   support.on_cpu("refuses what it cannot describe", function()
@@ -74,6 +91,8 @@ describe("the reference", function()
     for _, name in ipairs {"tide.exp", "Tensor:item", "tide.nn.Linear", "Module:eval", "Optimizer:step", "tide.help"} do
       assert.equal(1, select(2, page:gsub("### `" .. name .. "%(", "")), name)
     end
+    assert.matches("### `tide.attention%([^#]*| `causal` |", page)
+    assert.matches("### `KVCache:attend%([^#]*`generator` as for `tide.attention`", page)
   end)
 
   support.on_cpu("fails its check for a function with no description", function()

@@ -5,6 +5,7 @@
 ---@field type string
 ---@field note string
 ---@field optional? boolean
+---@field path? string for a field, the file that declares it
 
 ---@class tide.Comment
 ---@field path string
@@ -98,6 +99,7 @@ local function read_tag(comment, tag, rest)
     table.insert(comment.returns, annotation)
   elseif tag == "field" and comment.class and not (rest:find("^package ") or rest:find("^private ")) then
     annotation = named(rest)
+    annotation.path = comment.path
     table.insert(annotations.classes[comment.class].fields, annotation)
   elseif tag == "class" then
     local name, parents = rest:match("^([%w_.]*):?(.*)")

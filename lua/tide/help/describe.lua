@@ -17,6 +17,7 @@ local tide = require "tide"
 local describe = {}
 
 local TOP_LEVEL = {"^ops%.", "^functions%.", "^function native%.", "^function Tensor:"}
+local OPTIONS_NAMES = {options = true, config = true, definition = true, ["..."] = true}
 local PUBLIC_CLASSES = {"tide", "tide.Ops", "tide.Functions"}
 
 ---@param value any
@@ -71,7 +72,11 @@ local function add_options(type, list)
     end
   end
   for _, field in ipairs(fields) do
-    list[#list + 1] = field.name:find("^[%a_]") and field or nil
+    local is_new = field.name:find("^[%a_]")
+    for _, known in ipairs(list) do
+      is_new = is_new and known.name ~= field.name
+    end
+    list[#list + 1] = is_new and field or nil
   end
 end
 
@@ -139,7 +144,7 @@ function describe.merged(name, path, ...)
     local comment = select(i, ...)
     if comment and not seen[comment] then
       seen[comment], entry.path = true, entry.path or comment.path
-      texts[#texts + 1] = (comment.text or {})[1] and table.concat(comment.text, "\n")
+      texts[#texts + 1] = (comment.text or {})[1] and table.concat(comment.text, "\n"):gsub("%s+$", "")
       entry.example = entry.example ~= "" and entry.example or table.concat(comment.example or {}, "\n")
       local typed = comment.params and (comment.params[1] or comment.returns[1]) and comment or signature(comment.type)
       if typed and not entry.params then
@@ -148,8 +153,9 @@ function describe.merged(name, path, ...)
     end
   end
   entry.text, entry.params, entry.returns = table.concat(texts, "\n"), entry.params or {}, entry.returns or {}
-  for _, param in ipairs(entry.params) do
-    add_options(param.type, entry.options)
+  local last = entry.params[#entry.params]
+  if last and OPTIONS_NAMES[last.name] then
+    add_options(last.type, entry.options)
   end
   return entry
 end

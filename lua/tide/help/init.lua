@@ -1,6 +1,7 @@
 -- Help, from the doc comments that the reference is made of.
 local check = require "tide.check"
 local describe = require "tide.help.describe"
+local library = require "tide.help.library"
 local members = require "tide.help.members"
 local native = require "tide.native"
 local render = require "tide.help.render"
@@ -8,18 +9,31 @@ local tide = require "tide"
 
 local WIDTH = 100
 
----@param name string such as "tide.nn.Linear", "nn.Linear", "Linear" or "Tensor:shape"
----@return any
+---@param name string such as "tide.nn.Linear", "nn.Linear", "Linear" or "Optimizer:step"
+---@return any value
+---@return tide.Entry? entry instead, for a method that only the reference names
 local function find(name)
-  local value, keys = tide, name:gsub("^tide%f[.%z]", "")
+  local value, keys, known = tide, name:gsub("^tide%f[.%z]", ""), {}
   for key in keys:gmatch("[^.:]+") do
     value = members.get(value, key)
   end
-  local known = {}
-  return value or describe.walk(function(public, found)
+  ---@param public string
+  ---@return boolean
+  local function matches(public)
     known[#known + 1] = name:find("[.:]") and public or public:match("[%w_]+$")
-    return known[#known] == name and found
-  end) or native.raise_unknown("help", "name", name, known)
+    return known[#known] == name
+  end
+  value = value or describe.walk(function(public, found)
+    return matches(public) and found
+  end)
+  for _, topic in ipairs(value and {} or library()) do
+    for _, entry in ipairs(topic.entries) do
+      if matches(entry.name) then
+        return nil, entry
+      end
+    end
+  end
+  return value or native.raise_unknown("help", "name", name, known)
 end
 
 ---@param value any
@@ -41,8 +55,12 @@ end
 ---    tide.help "nn.Linear"
 ---@param subject? any the thing itself, or its name in the library; by default the library
 local function help(subject)
-  local value = type(subject) == "string" and find(subject) or subject == nil and tide or subject
-  local parts = {members.is_callable(value) and render.plain(describe.value(value)) or nil}
+  local value, entry = subject == nil and tide or subject, nil
+  if type(subject) == "string" then
+    value, entry = find(subject)
+  end
+  entry = members.is_callable(value) and describe.value(value) or entry
+  local parts = {entry and render.plain(entry)}
   if members.module_kind(value) == "class" then
     parts[2] = render.plain(describe.value(value.forward, value.class_name .. ":forward"))
   elseif next(members.names(value)) then

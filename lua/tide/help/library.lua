@@ -4,14 +4,19 @@ local check = require "tide.check"
 local describe = require "tide.help.describe"
 local members = require "tide.help.members"
 
+local TITLES = { -- of the files whose names are not titles
+  create = "Making tensors", dlpack = "DLPack", generator = "Random", index = "Indexing", kv_cache = "Attention",
+  native = "Runtime", recompute = "Autograd", reduce = "Reductions", rotary = "Attention", view = "Shapes",
+}
+
 ---@param entry tide.Entry
 ---@param value any
 ---@return string # its namespace, or else the name of its file
 local function topic_of(entry, value)
   local namespace = entry.name:match("^(tide%.[%w_]+)%.") or type(value) == "table" and entry.name
   local file = (entry.path or "native.lua"):gsub("/init%.lua$", ".lua"):gsub("/api%.lua$", ".lua")
-  local title = file:match("([%w_]+)%.lua$"):gsub("_", " "):gsub("^native$", "runtime"):gsub("^%l", string.upper)
-  return namespace or title
+  local stem = file:match("([%w_]+)%.lua$")
+  return namespace or TITLES[stem] or (stem:gsub("_", " "):gsub("^%l", string.upper))
 end
 
 ---@return {title: string, entries: tide.Entry[]}[]
@@ -40,7 +45,8 @@ return function()
     local is_class = type(value) == "table" and not describe.is_namespace(value)
     for _, key in ipairs(is_class and not listed[name] and check.sorted_keys(value) or {}) do
       if type(value[key]) == "function" and key ~= "init" and members.names(value)[key] then
-        local method = describe.value(value[key], name:match("[%w_]+$") .. ":" .. key)
+        local separator = debug.getlocal(value[key], 1) == "self" and ":" or "."
+        local method = describe.value(value[key], name:match("[%w_]+$") .. separator .. key)
         method.text = method.text == "" and key == "forward" and "What calling the module does." or method.text
         add(title, method)
       end

@@ -1,6 +1,9 @@
 -- An entry as text, for the terminal or for the reference.
 local render = {}
 
+local WIDTH = 120
+local UNDERSTOOD = {Tensor = true, Operand = true, any = true} -- types that the reference leaves out
+
 ---@param entry tide.Entry
 ---@return string # such as `tide.sum(x, [dim])`
 function render.signature(entry)
@@ -11,30 +14,49 @@ function render.signature(entry)
   return ("%s(%s)"):format(entry.name, table.concat(names, ", "))
 end
 
+---@param item tide.Annotation
+---@return string
+local function type_of(item)
+  return (item.type:gsub("tide%.", ""):gsub("^%b{}$", "table"):gsub("^F$", "function"):gsub("^%((.*)%)$", "%1"))
+end
+
 ---@param entry tide.Entry
 ---@return string[][] # a heading, a name, a type and a note for each parameter, option and result
 local function rows(entry)
   local list = {}
   for _, part in ipairs {{"Arguments", entry.params}, {"Options", entry.options}, {"Returns", entry.returns}} do
     for _, item in ipairs(part[2]) do
-      list[#list + 1] = {part[1], item.name, item.type:gsub("tide%.", ""):gsub("^%b{}$", "table"), item.note}
+      list[#list + 1] = {part[1], item.name, type_of(item), item.note}
     end
   end
   return list
+end
+
+---@param start string
+---@param text string follows it
+---@param indent integer of further lines
+---@return string
+local function wrapped(start, text, indent)
+  local lines = {start}
+  for word in text:gmatch("%S+") do
+    lines[#lines + 1] = #lines[#lines] + #word >= WIDTH and (" "):rep(indent) or nil
+    lines[#lines] = lines[#lines] .. " " .. word
+  end
+  return table.concat(lines, "\n"):match("^.*%S")
 end
 
 ---@param entry tide.Entry
 ---@return string
 function render.plain(entry)
   local lines, list, name_width, type_width = {render.signature(entry)}, rows(entry), 0, 0
-  lines[2] = entry.text ~= "" and "  " .. entry.text:gsub("\n", "\n  ") or nil
+  lines[2] = entry.text ~= "" and "  " .. entry.text:gsub("\n([^\n])", "\n  %1") or nil
   for _, row in ipairs(list) do
     name_width, type_width = math.max(name_width, #row[2]), math.max(type_width, #row[3] <= 20 and #row[3] or 0)
   end
   for i, row in ipairs(list) do
     lines[#lines + 1] = (i == 1 or list[i - 1][1] ~= row[1]) and "\n" .. row[1] .. ":" or nil
     local name, type = row[2] .. (" "):rep(name_width - #row[2]), row[3] .. (" "):rep(type_width - #row[3])
-    lines[#lines + 1] = ("  %s  %s  %s"):format(name, type, row[4]):match("^.*%S")
+    lines[#lines + 1] = wrapped(("  %s  %s "):format(name, type), row[4], name_width + type_width + 5)
   end
   lines[#lines + 1] = entry.example ~= "" and "\nExample:\n  " .. entry.example:gsub("\n", "\n  ") or nil
   return table.concat(lines, "\n")
@@ -48,18 +70,53 @@ local function escaped(text)
   end):gsub("``$", ""))
 end
 
+---@param label string
+---@param item tide.Annotation
+---@return string # such as "`dim` (`integer`): by default 1"
+local function phrase(label, item)
+  local type = type_of(item)
+  local note = item.note ~= "" and ": " .. escaped(item.note) or ""
+  return label .. (UNDERSTOOD[type] and "" or " (`" .. type .. "`)") .. note
+end
+
 ---@param entry tide.Entry
----@return string
-function render.markdown(entry)
-  local parts, lines = {"### `" .. render.signature(entry) .. "`"}, {"| | Name | Type | |", "| --- | --- | --- | --- |"}
-  parts[2] = entry.text ~= "" and escaped(entry.text) or nil
-  local list = rows(entry)
-  for i, row in ipairs(list) do
-    local heading = (i == 1 or list[i - 1][1] ~= row[1]) and row[1] or ""
-    local cells = {heading, row[2] ~= "" and "`" .. row[2] .. "`" or "", "`" .. row[3] .. "`", escaped(row[4])}
-    lines[#lines + 1] = "| " .. table.concat(cells, "\n"):gsub("|", "\\|"):gsub("\n", " | ") .. " |"
+---@param homes table<tide.Annotation, tide.Entry>
+---@return string[] # a table of the options that this entry explains, and a sentence on the others
+local function option_parts(entry, homes)
+  local lines, others = {"| Option | Type | Meaning |", "| --- | --- | --- |"}, {}
+  for i, option in ipairs(entry.options) do
+    local home, name = homes[option] or entry, "`" .. option.name .. "`"
+    if home ~= entry then
+      others[#others + 1] = name .. (homes[entry.options[i + 1]] ~= home and " as for `" .. home.name .. "`" or "")
+    elseif option.path then
+      local cells = table.concat({name, "`" .. type_of(option) .. "`", escaped(option.note)}, "\n")
+      lines[#lines + 1] = "| " .. cells:gsub("|", "\\|"):gsub("\n", " | ") .. " |"
+    else
+      others[#others + 1] = phrase(name, option)
+    end
   end
-  parts[#parts + 1] = list[1] and table.concat(lines, "\n")
+  local parts, note = {lines[3] and table.concat(lines, "\n")}, escaped(entry.params[#entry.params].note)
+  local sentence = {others[1] and table.concat(others, ", ")}
+  sentence[#sentence + 1] = note ~= "" and note or nil
+  parts[#parts + 1] = sentence[1] and "Options: " .. table.concat(sentence, "; ") .. "."
+  return parts
+end
+
+---@param entry tide.Entry
+---@param homes? table<tide.Annotation, tide.Entry> where a page explains each option; by default here
+---@return string
+function render.markdown(entry, homes)
+  local lines = {"### `" .. render.signature(entry) .. "`", entry.text ~= "" and escaped(entry.text) or nil}
+  for i = 1, #entry.params - (entry.options[1] and 1 or 0) do
+    local param = entry.params[i]
+    local tells = param.note ~= "" or not UNDERSTOOD[type_of(param)]
+    lines[#lines + 1] = tells and "- " .. phrase("`" .. param.name .. "`", param) or nil
+  end
+  for _, result in ipairs(entry.returns) do
+    local label = result.name ~= "" and "Returns `" .. result.name .. "`" or "Returns"
+    lines[#lines + 1] = (result.note ~= "" or not UNDERSTOOD[type_of(result)]) and "- " .. phrase(label, result) or nil
+  end
+  local parts = {table.concat(lines, "\n"), unpack(entry.options[1] and option_parts(entry, homes or {}) or {})}
   parts[#parts + 1] = entry.example ~= "" and "```lua\n" .. entry.example .. "\n```" or nil
   return table.concat(parts, "\n\n")
 end

@@ -9,16 +9,18 @@ local new_cache = require "tide.models.cache"
 local tide = require "tide"
 
 ---@class tide.DecoderConfig
----@field vocab integer
----@field layers integer
+---@field vocab integer the number of ids
+---@field layers integer the number of blocks
 ---@field heads integer of attention
----@field width integer
----@field context? integer the longest sequence
----@field hidden? integer the width inside the MLP
+---@field width integer of the residual
+---@field context? integer the longest sequence, document or cache; by default no limit
+---@field hidden? integer the width inside the MLP; by default 4 * width in GPT, and elsewhere 8/3 * width rounded up
+---  to a multiple of 64
 ---@field eps? number of the norms; by default 1e-5
 ---@field tied? boolean whether the token embedding is also the output layer; by default it is
----@field recompute? boolean keep only each block's inputs for backward, and run the block again there
----@field start_token? integer for whoever generates text; the model does not use it
+---@field recompute? boolean keep only each block's inputs for backward, and run the block again there. It may be set on
+---  `model.config` later
+---@field start_token? integer for generation; saved and loaded with the model
 ---@field end_tokens? integer[] likewise
 
 ---@class tide.DecoderOptions

@@ -6,9 +6,9 @@ local tide = require "tide"
 local nn, joining = tide.nn, Decoder.joining
 
 ---@class tide.GPTConfig: tide.DecoderConfig
----@field context integer the longest sequence
+---@field context integer the longest sequence; required
 ---@field activation? string a name that nn.MLP knows; by default "gelu_tanh"
----@field dropout? number
+---@field dropout? number on each branch's output
 ---@field attention_dropout? number by default `dropout`
 ---@field embedding_dropout? number by default `dropout`
 ---@field bias? boolean whether linear layers and norms have one; by default they do

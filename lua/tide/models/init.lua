@@ -2,6 +2,7 @@
 local folder = require "tide.formats.folder"
 
 ---@class tide.models
+---@field Decoder tide.Module The parent class of the models, which runs their blocks. Its methods serve them all.
 local models = {
   Decoder = require "tide.models.decoder",
   GPT = require "tide.models.gpt",

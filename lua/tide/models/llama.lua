@@ -8,8 +8,9 @@ local nn, joining = tide.nn, Decoder.joining
 ---@field kv_heads? integer by default as many as heads
 ---@field head_size? integer by default width / heads
 ---@field rope_base? number by default 10000
----@field rope_scaling? tide.RopeScaling
----@field attention_dropout? number
+---@field rope_scaling? tide.RopeScaling `{kind = "linear", factor}`, or
+---  `{kind = "llama3", factor, original_context, low_turns, high_turns}`
+---@field attention_dropout? number on the attention weights
 
 local STD = 0.02
 local TYPES = {

@@ -9,14 +9,14 @@ local attention_options = check.options {
 }
 
 ---@class tide.AttentionConfig
----@field width integer
----@field heads integer
+---@field width integer of the input and the output
+---@field heads integer of q
 ---@field kv_heads? integer by default as many as heads
 ---@field head_size? integer by default width / heads
----@field causal? boolean
+---@field causal? boolean hides later tokens
 ---@field window? integer[] as for tide.attention
 ---@field rotary? {base: number?, scaling: tide.RopeScaling?} turns q and k by an nn.Rotary with these options
----@field dropout? number
+---@field dropout? number on the attention weights, in training only
 ---@field bias? boolean whether the projections have one; by default they do
 ---@field std? number as for nn.Linear
 ---@field out_std? number that of the output projection; by default `std`

@@ -24,8 +24,8 @@ function feature_maps.identity(x)
 end
 
 ---@class tide.LinearAttentionConfig
----@field width integer
----@field heads integer
+---@field width integer of the input and the output
+---@field heads integer of v
 ---@field key_heads? integer of q and k; by default as many as heads
 ---@field key_size? integer by default width / heads
 ---@field features? "elu"|"identity"|function applied to q and k; by default "elu", which is elu(x) + 1

@@ -17,10 +17,10 @@ function activations.gelu_tanh(x)
 end
 
 ---@class tide.MLPConfig
----@field width integer
+---@field width integer of the input and the output
 ---@field hidden? integer by default 4 times the width
 ---@field activation? "gelu"|"gelu_tanh"|"relu"|"silu"|"tanh"|function by default "gelu"
----@field dropout? number
+---@field dropout? number on the output, in training only
 ---@field bias? boolean whether the layers have one; by default they do
 
 ---Two linear layers with an activation between them.

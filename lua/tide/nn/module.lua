@@ -182,7 +182,7 @@ end
 
 check.methods(Module --[[@as table]], "a module", is_module)
 
----Makes the module. A class defines its own.
+-- Makes the module. A class defines its own.
 function Module.init() end
 
 ---@param self tide.Module

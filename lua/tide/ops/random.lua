@@ -13,7 +13,7 @@ local ops = {}
 local functions = {}
 
 ---@class tide.RandomOptions: tide.CreateOptions
----@field generator? tide.Generator
+---@field generator? tide.Generator by default the one that `tide.seed` seeds
 
 local create_options = check.options {
   dtype = "string", device = "string", requires_grad = "boolean", generator = "table",
@@ -150,7 +150,7 @@ end
 ---@field temperature? number divides the logits; by default 1. At 0, the likeliest class is taken
 ---@field top_k? integer keeps only this many of the likeliest classes; of equal ones, those with lower ids
 ---@field top_p? number from 0 to 1: of those, keeps a class if the ones ahead of it hold at most this probability
----@field generator? tide.Generator
+---@field generator? tide.Generator by default the one that `tide.seed` seeds
 
 ---Draws one class from the softmax of each row of logits. A logit of -inf is never drawn. Unless the temperature is 0,
 ---a row with a NaN or +inf, or with only -inf, is an error.

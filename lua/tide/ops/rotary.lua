@@ -12,7 +12,8 @@ local functions = {}
 
 ---@class tide.RotaryOptions
 ---@field interleaved? boolean pair neighbouring columns; by default column i pairs with column i + R/2
----@field positions? tide.Tensor integers, [L], [B,L] or packed [total]; by default 0 to L - 1
+---@field positions? tide.Tensor integers, [L], [B,L] or packed [total]; by default 0 to L - 1. Packed input counts as
+---  one batch entry, so give it positions that restart with each sequence
 ---@field start? integer|tide.Tensor added to the positions; a tensor is i32 [B]
 ---@field frequencies? tide.Tensor f32 or f64 [R/2], in radians per position; instead of `base` and `size`
 ---@field base? number pair i, from 0, has the frequency base ^ (-2i / R); by default 10000
