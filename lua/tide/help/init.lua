@@ -23,7 +23,7 @@ local function find(name)
     known[#known + 1] = name:find("[.:]") and public or public:match("[%w_]+$")
     return known[#known] == name
   end
-  value = value or describe.walk(function(public, found)
+  value = value or members.tensor_methods[name] or describe.walk(function(public, found)
     return matches(public) and found
   end)
   for _, topic in ipairs(value and {} or library()) do

@@ -17,7 +17,7 @@ end
 ---@param item tide.Annotation
 ---@return string
 local function type_of(item)
-  return (item.type:gsub("tide%.", ""):gsub("^%b{}$", "table"):gsub("^F$", "function"):gsub("^%((.*)%)$", "%1"))
+  return (item.type:gsub("tide%.", ""):gsub("^%b{}$", "table"):gsub("^F$", "function"):gsub("^T$", "any"):gsub("^%((.*)%)$", "%1"))
 end
 
 ---@param entry tide.Entry
