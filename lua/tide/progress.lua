@@ -3,6 +3,7 @@
 local check = require "tide.check"
 local native = require "tide.native"
 
+---A progress bar on standard error, for `total` steps of which `done` are behind. When `due`, call `show`.
 ---@class tide.Progress
 ---@field package total integer
 ---@field package live boolean whether it is on a terminal
@@ -28,6 +29,7 @@ function Progress:due(step)
   return due and not self.hidden
 end
 
+---Waits for the GPU, and draws the bar.
 ---@param step integer the steps that are done
 ---@param describe fun(steps_per_second: number): string the text after the bar
 function Progress:show(step, describe)

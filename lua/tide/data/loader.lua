@@ -24,7 +24,7 @@ local loader_options = check.options {
 ---@field shuffle? boolean by default true
 ---@field rank? integer from 0; by default 0, or `tide.dist.rank()` if `ranks` is left out too
 ---@field ranks? integer by default `tide.dist.size()`
----@field device? tide.Device
+---@field device? tide.Device where batches go; by default the default device
 
 ---@class tide.Batch
 ---@field ids tide.Tensor i32 [batch,length], or packed [batch*length]
@@ -48,8 +48,7 @@ Loader.__index = Loader
 ---    local loader = tide.data.loader(tide.data.tokens "ids.bin", {batch = 2, length = 8})
 ---    print(loader:next().targets)
 ---@param source tide.Tokens
----@param options tide.LoaderOptions `batch` and `length`; `separator`, `max_documents`, `seed` (0), `shuffle` (true),
----`rank` and `ranks` (those of `tide.dist`), `device`
+---@param options tide.LoaderOptions `batch` and `length` are required
 ---@return tide.Loader
 local function new_loader(source, options)
   check.that(getmetatable(source) == tokens.Tokens, "loader", "tokens", "a result of tide.data.tokens", source)

@@ -76,6 +76,7 @@ local function open_text(paths, options)
   return self
 end
 
+---The id of each character.
 ---@param text string
 ---@param device? tide.Device
 ---@return tide.Tensor # i32 [characters]
@@ -95,6 +96,7 @@ function Text:encode(text, device)
   return tide.cat(parts)
 end
 
+---The characters that the ids stand for.
 ---@param ids tide.Tensor|integer[]
 ---@return string
 function Text:decode(ids)

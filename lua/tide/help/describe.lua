@@ -72,7 +72,7 @@ local function add_options(type, list)
     end
   end
   for _, field in ipairs(fields) do
-    local is_new = field.name:find("^[%a_]")
+    local is_new = field.name:find("^[%a_]") ~= nil
     for _, known in ipairs(list) do
       is_new = is_new and known.name ~= field.name
     end

@@ -5,8 +5,8 @@ local check = require "tide.check"
 local optim = {}
 
 ---@class tide.ScheduleOptions
----@field lr number
----@field steps integer
+---@field lr number the peak; required
+---@field steps integer where the decay ends; required
 ---@field warmup? integer by default 0
 ---@field final_lr? number by default 0
 ---@field decay? "cosine"|"linear"|"constant" by default "cosine"
