@@ -2,6 +2,7 @@
 local render = {}
 
 local WIDTH = 120
+local GENERICS = {F = "function", T = "any"}
 local UNDERSTOOD = {Tensor = true, Operand = true, any = true} -- types that the reference leaves out
 
 ---@param entry tide.Entry
@@ -17,7 +18,8 @@ end
 ---@param item tide.Annotation
 ---@return string
 local function type_of(item)
-  return (item.type:gsub("tide%.", ""):gsub("^%b{}$", "table"):gsub("^F$", "function"):gsub("^T$", "any"):gsub("^%((.*)%)$", "%1"))
+  local type = item.type:gsub("tide%.", ""):gsub("^%b{}$", "table"):gsub("^%((.*)%)$", "%1")
+  return GENERICS[type] or type
 end
 
 ---@param entry tide.Entry
