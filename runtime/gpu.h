@@ -66,9 +66,9 @@ typedef struct {
 
 typedef struct {
   const void *a, *b, *bias;
-  void *c, *before_gelu;     // with `gelu`, c gets its tanh form, and this, if given, what c would have been
+  void *c;
   struct tide_gemm_problem { // all 64-bit, so that it has no padding and can be a key
-    int64_t m, n, k, batches, dtype, c_dtype, accumulate, gelu;
+    int64_t m, n, k, batches, dtype, c_dtype, accumulate;
     tide_matrix_layout a, b, c;
   } problem;
 } tide_gemm;
@@ -83,6 +83,6 @@ void tide_graph_abandon(tide_graph *graph); // ends a recording that went wrong
 void tide_graph_drop(tide_graph *graph);    // never calls CUDA
 bool tide_graph_recording(void);
 void tide_graph_hold(tide_storage *storage, bool written);
-bool tide_graph_only_reads(const tide_storage *storage); // the graph being recorded holds it, and has yet to write it
+
 
 #endif

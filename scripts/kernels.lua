@@ -95,7 +95,7 @@ for _, inputs in ipairs {512, 8192} do
   tide.linear(randn({inputs == 512 and 2 or 1, inputs}, "bf16"), randn({64, inputs}, "bf16"))
 end
 local rows = randn({4096, 64}, "bf16")
-both_ways(rows:linear(randn({64, 64}, "bf16"), nil, {activation = "gelu_tanh"}))
+both_ways(rows:gelu_mlp(randn({256, 64}, "bf16"), randn {256}, randn({64, 256}, "bf16")))
 for _, classes in ipairs {65, 50257} do
   both_ways(tide.linear_cross_entropy(rows, randn({classes, 64}, "bf16"), ids))
 end

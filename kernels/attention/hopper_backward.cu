@@ -11,8 +11,8 @@
 //   - A buffer of gradients is rewritten two steps later, in a turn that follows both of its readers'.
 //   - Rows that are not used arrive as zeros, and their weights are 0.
 #include "kernels/attention/gradients.cuh"
+#include "kernels/attention/hopper.cuh"
 #include "kernels/attention/hopper_terms.cuh"
-#include "kernels/attention/wgmma.cuh"
 
 constexpr int KEYS = HOPPER_BACKWARD_KEYS, WARPS = 8, STAGES = 2;
 constexpr int PART = DROPOUT || PRESCALED ? 64 : QUERIES; // those need registers of their own

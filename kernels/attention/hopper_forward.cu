@@ -9,7 +9,7 @@
 // Invariants
 //   - A buffer is read only after its `loaded` barrier, and refilled only after every warp has released it.
 //   - Rows that are not used arrive as zeros. A tile with no keys to see takes one step with all of them hidden.
-#include "kernels/attention/wgmma.cuh"
+#include "kernels/attention/hopper.cuh"
 
 constexpr bool TURNS = GROUPS > 2; // two warpgroups fall into step by themselves
 constexpr int ROWS = GROUPS * GROUP_ROWS, WORK_SLOTS = 4;

@@ -2,14 +2,11 @@
 #define TIDE_ATTENTION_HOPPER_PARAMS_H
 
 #include "kernels/attention/params.h"
+#include "kernels/common/tile_map.h"
 
 enum { HOPPER_BACKWARD_KEYS = 128, HOPPER_BACKWARD_TILE = 8192 }; // the tile: queries times head size
 
 enum { PASS_DV, PASS_DK, PASS_DQ };
-
-typedef struct {
-  char opaque[128];
-} __attribute__((aligned(64))) tile_map;
 
 typedef struct {
   tile_map q, k, v, grad;

@@ -6,7 +6,7 @@
 // Walked  Of a step's two tiles, the one that goes into the sum is needed to its end and has two buffers. The other is
 //         released after the first product, so for wide heads one buffer does.
 #include "kernels/attention/gradients.cuh"
-#include "kernels/attention/wgmma.cuh"
+#include "kernels/attention/hopper.cuh"
 
 constexpr bool BY_KEY = PASS != PASS_DQ;
 constexpr int OWNED = HOPPER_BACKWARD_KEYS, WALKED = GROUP_ROWS, WARPS = 8;

@@ -27,18 +27,18 @@ constexpr unsigned ALL_LANES = ~0U;
 constexpr float LOG2E = 1.4426950408889634F, LN2 = 0.6931471805599453F;
 
 // From sm_90 on, a graph starts each kernel while the one before it still runs, which hides the launch. So a kernel
-// must call this before it touches what they may use. KERNEL does so; a BARE_KERNEL chooses when.
+// must call this before it touches what they may use. KERNEL does so.
 TIDE_SHARED void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-#define BARE_KERNEL(name, params_type, ...)                                                                            \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p)
-#define KERNEL(name, params_type, ...)                                                                                 \
-  TIDE_SHARED void name##_body(const params_type &p);                                                                  \
-  BARE_KERNEL(name, params_type, __VA_ARGS__) { await_earlier_kernels(), name##_body(p); }                             \
+#define KERNEL(name, params_type, ...) \
+  TIDE_SHARED void name##_body(const params_type &p); \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p) { \
+    await_earlier_kernels(), name##_body(p); \
+  } \
   TIDE_SHARED void name##_body(const params_type &p)
 #define UNROLL _Pragma("unroll")
 

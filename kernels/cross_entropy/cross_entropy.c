@@ -165,7 +165,7 @@ static int64_t rows_per_chunk(const cross_entropy_args *a, int64_t rows) {
 // The loss of the logits x weight^T, which exist only a chunk of rows at a time, so the gradients that are wanted are
 // made at once. Gives the loss; the factor from the summed loss to it; and the summed loss's gradients, unrounded.
 static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tensor *results) {
-  tide_check_linear(a->x, a->weight);
+  tide_check_linear(a->x, a->weight, NULL);
   tide_check_ids(a->targets, "targets");
   tide_check_sizes(a->targets, "targets", a->x->rank - 1, a->x->shape);
   int64_t rows = tide_count(a->targets), classes = a->weight->shape[0], width = a->weight->shape[1];

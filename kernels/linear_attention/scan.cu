@@ -113,7 +113,8 @@ TIDE_SHARED void load_values(uint32_t (&to)[4], const Stage &stage, int token, i
     load_columns<true>(to, stage.v, token, 16 * warp);
   } else {
     UNROLL for (int next = 0; next < 2; next++) {
-      uint2 pair = *reinterpret_cast<const uint2 *>(&stage.v.at[token + lane_column() + next][16 * warp + own_column(0)]);
+      uint2 pair =
+          *reinterpret_cast<const uint2 *>(&stage.v.at[token + lane_column() + next][16 * warp + own_column(0)]);
       to[2 * next] = pair.x, to[2 * next + 1] = pair.y;
     }
   }
@@ -199,7 +200,8 @@ TIDE_SHARED void store_output(const linear_scan_params &p, const Output &out, i6
     UNROLL for (int i = 0; i < CHUNK / 4; i++) {
       int token = i / 2 * 8 + i % 2;
       if (token + lane_column() < rows && own_column(0) < columns)
-        *reinterpret_cast<float2 *>(first + token * p.out.row + own_column(0)) = {out[i / 2][i % 2], out[i / 2][i % 2 + 2]};
+        *reinterpret_cast<float2 *>(first + token * p.out.row + own_column(0)) = {out[i / 2][i % 2],
+                                                                                  out[i / 2][i % 2 + 2]};
     }
     return;
   }
@@ -218,7 +220,7 @@ TIDE_SHARED void move_state(State &state, const linear_scan_params &p, const lin
                             int column) {
   if (!states.data) return;
   const i64 *stride = states.stride;
-    constexpr int APART = is_half<T> ? 8 : 1;
+  constexpr int APART = is_half<T> ? 8 : 1;
   column += own_column(0);
   float *first = states.data + index * stride[0] + head * stride[1] + lane_column() * stride[2] + column * stride[3];
   UNROLL for (int block = 0; block < D / 8; block++, first += 8 * stride[2]) {
@@ -265,15 +267,17 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
     return static_cast<const T *>(x.data) + linear_row_offset(&x, &s, 0, head);
   };
   const T *q = head_of(p.q), *k = head_of(p.k), *v = head_of(p.v) + left;
-  // Starts to copy a chunk, and gives this lane's decays.
   auto fetch_chunk = [&](int step) {
     Stage &stage = shared->stages[step % 2];
-    int row = row_of(step), rows = s.length - row, token = threadIdx.x % WARP * 2;
+    int row = row_of(step), rows = s.length - row;
     if (!STATES_ONLY) stage.q.fetch(q + row * p.q.row, p.q.row, rows, p.size);
     stage.k.fetch(k + row * p.k.row, p.k.row, rows, p.size);
     stage.v.fetch(v + row * p.v.row, p.v.row, rows, p.value_size - left);
+  };
+  auto own_decays = [&](int step) {
+    int row = row_of(step), rows = s.length - row, token = threadIdx.x % WARP * 2;
     float2 decays = {};
-    if (sums_decays && p.decay.data && token < CHUNK) {
+    if (p.decay.data && token < CHUNK && step < chunks) {
       i64 offset = linear_row_offset(&p.decay, &s, row + token, head);
       if (token < rows) decays.x = load_one<f32, float>(p.decay.data, offset);
       if (token + 1 < rows) decays.y = load_one<f32, float>(p.decay.data, offset + p.decay.row);
@@ -281,15 +285,18 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
     return decays;
   };
 
-  float2 decays = chunks > 0 ? fetch_chunk(0) : float2{};
+  // The last warp has the fewest scores to make, so it sums the decays, a step ahead of their use.
+  float2 decays = {};
+  if (chunks > 0) fetch_chunk(0);
+  if (sums_decays) sum_decays(shared->stages[0], own_decays(0)), decays = own_decays(1);
   State state = {};
   if (!STATES_ONLY) move_state<false>(state, p, p.initial, sequence, head, column), fold_earlier_parts(state, p, part);
   float kept = 1;
   for (int step = 0; step < chunks; step++) {
     Stage &stage = shared->stages[step % 2];
-    if (sums_decays) sum_decays(stage, decays);
     await_copies(); // past this barrier, no warp still uses the other stage or the scores
-    if (step + 1 < chunks) decays = fetch_chunk(step + 1);
+    if (step + 1 < chunks) fetch_chunk(step + 1);
+    if (sums_decays) sum_decays(shared->stages[(step + 1) % 2], decays), decays = own_decays(step + 2);
     int row = row_of(step);
     auto checkpoint = [&] {
       if (WEIGHTED && !STATES_ONLY && row % LINEAR_PIECE == 0)

@@ -21,17 +21,15 @@ bool tide_multiply_few_rows(const tide_tensor *a, const tide_tensor *b, const ti
                        c->stride[1],
                        added.stride[0],
                        (int)inputs,
-                       (int)outputs,
-                       tide_graph_only_reads(weight.storage)};
+                       (int)outputs};
   int64_t team = tide_power_of_two_above(inputs / width / FEW_ROWS_LOADS);
   team = tide_min(FEW_ROWS_THREADS, tide_max(TIDE_WARP, team));
-  tide_kernel kernel = {
-      "kernels/matmul/few_rows.cu",
-      "few_rows",
-      {TIDE_TYPE("T", c->dtype), TIDE_INT("ROWS", rows), TIDE_INT("TEAM", team), TIDE_INT("RESIDENT", 4)},
-      .blocks = tide_ceil_div(outputs, FEW_ROWS_THREADS / team),
-      .threads = FEW_ROWS_THREADS,
-      .tuned = true};
+  tide_kernel kernel = {"kernels/matmul/few_rows.cu",
+                        "few_rows",
+                        {TIDE_TYPE("T", c->dtype), TIDE_INT("ROWS", rows), TIDE_INT("TEAM", team)},
+                        .blocks = tide_ceil_div(outputs, FEW_ROWS_THREADS / team),
+                        .threads = FEW_ROWS_THREADS,
+                        .tuned = true};
   tide_launch(&kernel, &p);
   return true;
 }

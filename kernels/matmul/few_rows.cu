@@ -1,7 +1,5 @@
-// y = x weight^T + bias for ROWS rows of x, at the speed of reading the weights once.
-//
-// A TEAM of threads owns one row of the weights. If those are settled, their first loads start while earlier
-// kernels still run.
+// y = x weight^T + bias for ROWS rows of x, at the speed of reading the weights once. A TEAM of threads owns one row of
+// the weights.
 #include "kernels/common/device.cuh"
 #include "kernels/matmul/params.h"
 
@@ -16,32 +14,26 @@ TIDE_SHARED Vector<T, WIDTH> fetch_once(const T *from) {
   return v;
 }
 
-BARE_KERNEL(few_rows, few_rows_params, FEW_ROWS_THREADS, RESIDENT) {
+KERNEL(few_rows, few_rows_params, FEW_ROWS_THREADS, 2) {
   int output = blockIdx.x * (FEW_ROWS_THREADS / TEAM) + threadIdx.x / TEAM, member = threadIdx.x % TEAM;
-  const T *weights = static_cast<const T *>(p.weight) + min(output, p.outputs - 1) * p.weight_stride;
-  // Loads past the end repeat the last: with a branch, the compiler would wait for each load before the next.
-  auto place = [&](int start, int i) { return min(start + i * TEAM * WIDTH, p.inputs - WIDTH); };
-  Vector<T, WIDTH> loaded[FEW_ROWS_LOADS];
-  auto load_weights = [&](int start) {
-    UNROLL for (int i = 0; i < FEW_ROWS_LOADS; i++) loaded[i] = fetch_once(weights + place(start, i));
-  };
-  if (!p.weight_settled) await_earlier_kernels();
-  load_weights(member * WIDTH);
-  await_earlier_kernels();
-
+  const T *own = static_cast<const T *>(p.weight) + min(output, p.outputs - 1) * p.weight_stride;
   float sums[ROWS] = {};
 #pragma unroll 1
-  for (int start = member * WIDTH;;) {
+  for (int start = member * WIDTH; start < p.inputs; start += FEW_ROWS_LOADS * TEAM * WIDTH) {
+    Vector<T, WIDTH> weights[FEW_ROWS_LOADS], xs[FEW_ROWS_LOADS][ROWS];
+    UNROLL for (int i = 0; i < FEW_ROWS_LOADS; i++) { // no branch, or the compiler waits for each load before the next
+      int at = min(start + i * TEAM * WIDTH, p.inputs - WIDTH);
+      weights[i] = fetch_once(own + at);
+      UNROLL for (int row = 0; row < ROWS; row++) xs[i][row] = fetch<T, WIDTH>(p.x, row * p.x_stride + at);
+    }
     UNROLL for (int i = 0; i < FEW_ROWS_LOADS; i++) {
       UNROLL for (int row = 0; row < ROWS; row++) {
         float x[WIDTH], weight[WIDTH], sum = 0;
-        load<T>(x, p.x, row * p.x_stride + place(start, i)), widen(weight, loaded[i]);
+        widen(x, xs[i][row]), widen(weight, weights[i]);
         UNROLL for (int k = 0; k < WIDTH; k++) sum += x[k] * weight[k];
         sums[row] += start + i * TEAM * WIDTH < p.inputs ? sum : 0;
       }
     }
-    if ((start += FEW_ROWS_LOADS * TEAM * WIDTH) >= p.inputs) break;
-    load_weights(start);
   }
   team_sums<TEAM>(sums);
   if (member > 0 || output >= p.outputs) return;

@@ -4,7 +4,7 @@
 
 #include "kernels/common/host.h"
 
-void tide_check_linear(const tide_tensor *x, const tide_tensor *weight);
+void tide_check_linear(const tide_tensor *x, const tide_tensor *weight, const tide_tensor *bias);
 
 // c = a b + bias, or c += a b.
 void tide_multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c, bool accumulate);
@@ -12,7 +12,6 @@ void tide_multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, const 
 int64_t tide_padded_side(const tide_tensor *like, int64_t side);
 tide_tensor tide_zero_padded(const tide_tensor *x, int64_t rows, int64_t columns);
 
-tide_gemm tide_gemm_of(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c);
 void tide_cpu_gemm(const tide_gemm *gemm);
 // The GPU's c = a b + bias, if a has so few rows that reading b is all the work. False if it does not apply.
 bool tide_multiply_few_rows(const tide_tensor *a, const tide_tensor *b, const tide_tensor *bias, const tide_tensor *c);

@@ -18,7 +18,7 @@ static tide_matrix_layout layout_of(tide_tensor *x) {
   return layout_of(x);
 }
 
-tide_gemm tide_gemm_of(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c) {
+static tide_gemm gemm_of(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c) {
   tide_matrix_layout a_layout = layout_of(&a), b_layout = layout_of(&b);
   tide_matrix_layout c_layout = {c->shape[1] == 1 ? c->shape[2] : c->stride[1], c->shape[0] == 1 ? 0 : c->stride[0]};
   tide_gemm gemm = {a.data, b.data, .c = c->data,
@@ -52,7 +52,8 @@ tide_tensor tide_zero_padded(const tide_tensor *x, int64_t rows, int64_t columns
   return padded;
 }
 
-// The tensor cores' fast kernels need every dense side in whole vectors. With an odd vocabulary, copies are far cheaper.
+// The tensor cores' fast kernels need every dense side in whole vectors. With an odd vocabulary, copies are far
+// cheaper.
 static bool multiply_padded(const tide_tensor *a, const tide_tensor *b, const tide_tensor *bias, const tide_tensor *c,
                             bool accumulate) {
   int64_t m = c->shape[1], n = c->shape[2], k = a->shape[2];
@@ -101,7 +102,7 @@ void tide_multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, const 
   for (int64_t first = 0; first < c->shape[0]; first += MAX_BATCHES_PER_CALL) {
     int64_t count = tide_min(MAX_BATCHES_PER_CALL, c->shape[0] - first);
     tide_tensor part = tide_narrow(c, 0, first, count);
-    tide_gemm gemm = tide_gemm_of(tide_narrow(&a, 0, first, count), tide_narrow(&b, 0, first, count), bias, &part);
+    tide_gemm gemm = gemm_of(tide_narrow(&a, 0, first, count), tide_narrow(&b, 0, first, count), bias, &part);
     gemm.problem.accumulate = accumulate;
     (on_gpu ? tide_gpu_gemm : tide_cpu_gemm)(&gemm);
   }

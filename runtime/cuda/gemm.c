@@ -25,7 +25,7 @@ static const double LEAST_FLOPS_TO_TUNE = 1e8, FLOPS_PER_TIMING = 5e10;
 
 typedef struct {
   struct tide_gemm_problem problem;
-  int64_t epilogue, deterministic, alignment[3];
+  int64_t has_bias, deterministic, alignment[3];
 } plan_key;
 
 typedef struct {
@@ -81,7 +81,7 @@ static void describe(plan *p, const plan_key *key) {
                                              f64 ? CUDA_R_64F : CUDA_R_32F));
   cublasOperation_t first = problem->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   cublasOperation_t second = problem->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-  cublasLtEpilogue_t epilogue = (cublasLtEpilogue_t)key->epilogue;
+  cublasLtEpilogue_t epilogue = key->has_bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
   SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_TRANSA, first);
   SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_TRANSB, second);
   SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
@@ -158,29 +158,19 @@ static int64_t alignment_of(const void *data, tide_matrix_layout layout, int64_t
   return (int64_t)(bits & -bits);
 }
 
-static cublasLtEpilogue_t epilogue_of(const tide_gemm *gemm) {
-  if (gemm->before_gelu) return gemm->bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
-  if (gemm->problem.gelu) return gemm->bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
-  return gemm->bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
-}
-
 void tide_gpu_gemm(const tide_gemm *gemm) {
   static tide_table plans;
   if (tide_compile_only) return;
   start();
   const struct tide_gemm_problem *problem = &gemm->problem;
   plan_key key = {*problem,
-                  epilogue_of(gemm),
+                  gemm->bias != NULL,
                   tide_deterministic,
                   {alignment_of(gemm->a, problem->a, problem->dtype), alignment_of(gemm->b, problem->b, problem->dtype),
                    alignment_of(gemm->c, problem->c, problem->c_dtype)}};
   plan *p = tide_table_record(&plans, &key, sizeof key, sizeof *p);
   if (p->uses == 0) describe(p, &key);
   if (gemm->bias) SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm->bias);
-  if (gemm->before_gelu) {
-    SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, gemm->before_gelu);
-    SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem->c.leading);
-  }
   if (p->uses == 0) {
     cublasLtMatmulHeuristicResult_t first;
     find_candidates(p, &key, 1, &first);

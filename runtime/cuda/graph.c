@@ -81,10 +81,6 @@ void tide_graph_hold(tide_storage *storage, bool written) {
   graph->holds[storage->held_at].written |= written;
 }
 
-bool tide_graph_only_reads(const tide_storage *storage) {
-  return recording && storage->holder == recording->serial && !recording->holds[storage->held_at].written;
-}
-
 static CUresult stop_recording(CUgraph *recorded) {
   recording = NULL;
   tide_pool_close();

@@ -36,25 +36,38 @@ describe("matmul", function()
     support.fails(function() return tide.linear(m, m:to("bf16")) end, "linear: x is f32, but weight is bf16")
   end)
 
-      support.on_both("linear with an activation is the activation of linear", function()
-    for case, sizes in ipairs {{3, 5, 7}, {130, 64, 8}, {300, 72, 136}, {1111, 40, 264}} do
-      local rows, inputs, outputs = unpack(sizes)
+      support.on_both("gelu_mlp is its three ops, whichever inputs are frozen", function(device)
+    local cases = {{3, 5, 7, 2}, {1024, 8, 8, 8}, {1050, 72, 136, 40}, {1111, 328, 392, 264}, {9000, 64, 584, 520}}
+    for case = 1, device == "cpu" and 3 or #cases do
+      local rows, inputs, hidden, outputs = unpack(cases[case])
       local like = {dtype = case % 2 == 0 and "f16" or "bf16"}
-      local tensors = {tide.randn({2, rows, inputs}, like), tide.randn({outputs, inputs}, like) / 4}
-      tensors[3] = case > 2 and tide.randn({outputs}, like) * 8 or nil
-      local function fused(x, weight, bias)
-        return tide.linear(x, weight, bias, {activation = "gelu_tanh"})
+      local tensors = {tide.randn({2, rows, inputs}, like), tide.randn({hidden, inputs}, like) / math.sqrt(inputs),
+        tide.randn({outputs, hidden}, like) / 8}
+      if case > 2 then
+        tensors[4], tensors[5] = tide.randn({hidden}, like) * 4, tide.randn({outputs}, like)
       end
-      local expected = support.results(function(...)
-        return tide.linear(...):gelu {approximate = "tanh"}
+      local function fused(x, up, down, up_bias, down_bias)
+        return tide.gelu_mlp(x, up, up_bias, down, down_bias)
+      end
+      local expected = support.results(function(x, up, down, up_bias, down_bias)
+        return x:linear(up, up_bias):gelu {approximate = "tanh"}:linear(down, down_bias)
       end, tensors, support.exact_on_cpu)
+      local tolerance = support.TOLERANCE[like.dtype] / 2
       for i, actual in ipairs(support.results(fused, tensors, tide.clone)) do
-        support.near(actual, expected[i], support.TOLERANCE[like.dtype] / 2, "result " .. i)
+        support.near(actual, expected[i], tolerance, ("case %d, result %d"):format(case, i))
       end
-      support.near(fused(unpack(tensors)), expected[1], support.TOLERANCE[like.dtype] / 2, "with no gradient")
+      support.near(fused(unpack(tensors)), expected[1], tolerance, "with no gradient")
+      for alone = 1, #tensors do
+        local grad = support.results(function(one)
+          local all = {unpack(tensors)}
+          all[alone] = one
+          return fused(unpack(all))
+        end, {tensors[alone]}, tide.clone)[2]
+        support.near(grad, expected[alone + 1], tolerance, ("case %d, input %d alone"):format(case, alone))
+      end
     end
     local x = tide.ones {2, 2}
-    support.fails(function() return x:linear(x, nil, {activation = "relu"}) end, "activation must be one of gelu_tanh")
+    support.fails(function() return x:gelu_mlp(x, nil, tide.ones {2, 3}) end, "gelu_mlp: down must be [out,2]")
   end)
 
   support.on_gpu("a few rows match the CPU, and read nothing beside their inputs", function()
@@ -72,7 +85,7 @@ describe("matmul", function()
     end
   end)
 
-    support.on_gpu("a few rows see weights that their own graph has just written", function()
+    support.on_gpu("kernels that overlap in a graph see what the one before wrote", function()
     local x, weight = tide.ones({1, 256}, {dtype = "bf16"}), tide.zeros({8192, 256}, {dtype = "bf16"})
     local step = tide.capture(function()
       local before = x:linear(weight)

@@ -43,10 +43,11 @@ end
 ---@param x tide.Tensor [...,width]
 ---@return tide.Tensor # of x's shape
 function MLP:forward(x)
-    local up = self.up
-  local fuses = self.activation == activations.gelu_tanh and up.forward == tide.nn.Linear.forward
-  x = fuses and tide.linear(x, up.weight, up.bias, {activation = "gelu_tanh"}) or self.activation(up(x))
-  return self.dropout(self.down(x))
+    local up, down, plain = self.up, self.down, tide.nn.Linear.forward -- a layer may have been replaced, as by LoRA
+  if self.activation == activations.gelu_tanh and up.forward == plain and down.forward == plain then
+    return self.dropout(tide.gelu_mlp(x, up.weight, up.bias, down.weight, down.bias))
+  end
+  return self.dropout(down(self.activation(up(x))))
 end
 
 return MLP

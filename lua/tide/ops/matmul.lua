@@ -72,51 +72,85 @@ function ops.matmul(a, b)
   return c
 end
 
+---Adds the sum of all grad's rows to an input's gradient.
+---@param node tide.Node
+---@param input integer
+---@param grad tide.Tensor
+---@return tide.Tensor?
+local function row_sums(node, input, grad)
+  local dtype = dtypes.accumulator[grad:dtype()]
+  local sums, result = engine.accumulator(node, input, {grad:size(-1)}, dtype, grad:device())
+  if sums then
+    local rows = as_matrix(grad)
+    kernels.sum_into(sums, rows, 1)
+    native.release(rows)
+  end
+  return result
+end
+
 ---@param node tide.Node
 ---@param grad tide.Tensor
 ---@return tide.Tensor? x
 ---@return tide.Tensor? weight
 ---@return tide.Tensor? bias
 local function linear_backward(node, grad)
-  local x, weight, before_gelu = unpack(node.saved, 1, 3)
-  local sums, bias_grad = engine.accumulator(node, 3, {grad:size(-1)}, dtypes.accumulator[grad:dtype()], grad:device())
-  if before_gelu then
-    grad = kernels.linear_gelu_backward(grad, before_gelu, sums)
-  elseif sums then
-    local rows = as_matrix(grad)
-    kernels.sum_into(sums, rows, 1)
-    native.release(rows)
-  end
+  local x, weight, bias_grad = node.saved[1], node.saved[2], row_sums(node, 3, grad)
   local weight_grad = needs(node, 2) and outer_products(node, 2, grad, x) or nil
-  local x_grad = needs(node, 1) and kernels.linear_forward(grad, transpose(weight)) or nil
-  native.release(before_gelu and grad)
-  return x_grad, weight_grad, bias_grad
+  return needs(node, 1) and kernels.linear_forward(grad, transpose(weight)) or nil, weight_grad, bias_grad
 end
-
-local linear_options = check.options {activation = "string"}
-local ACTIVATIONS = {gelu_tanh = true}
 
 ---x weight^T + bias
 ---@param x tide.Tensor [...,in]
 ---@param weight tide.Tensor [out,in]
 ---@param bias? tide.Tensor [out]
----@param options? {activation: "gelu_tanh"?} applied to the result, inside the product's kernel where that is faster
 ---@return tide.Tensor # [...,out]
-function ops.linear(x, weight, bias, options)
-  local tracked, activation = autograd.tracks(x, weight, bias), linear_options("linear", options).activation
-  local y, before_gelu
-  if activation and check.choice("linear", "activation", activation, ACTIVATIONS) then
-    y, before_gelu = kernels.linear_gelu_forward(x, weight, bias, tracked)
-    if not y then
-      return ops.linear(x, weight, bias):gelu {approximate = "tanh"}
-    end
-  end
-  y = y or kernels.linear_forward(x, weight, bias)
-  if tracked then
-    local saved = {autograd.tracks(weight) and x, autograd.tracks(x) and weight, before_gelu}
+function ops.linear(x, weight, bias)
+  local y = kernels.linear_forward(x, weight, bias)
+  if autograd.tracks(x, weight, bias) then
+    local saved = {autograd.tracks(weight) and x, autograd.tracks(x) and weight}
     autograd.record(y, {name = "linear", backward = linear_backward, saved = saved}, x, weight, bias)
-    native.release(before_gelu)
   end
+  return y
+end
+
+---@param node tide.Node
+---@param grad tide.Tensor
+---@return tide.Tensor[] # of x, up, up_bias, down and down_bias
+local function gelu_mlp_backward(node, grad)
+  local x, up, hidden, slope, down = unpack(node.saved, 1, 5)
+  local grads = {[5] = row_sums(node, 5, grad), [4] = needs(node, 4) and outer_products(node, 4, grad, hidden) or nil}
+  if needs(node, 1) or needs(node, 2) or needs(node, 3) then
+    local sums, bias_grad = engine.accumulator(node, 3, {slope:size(-1)}, "f32", grad:device())
+    local inner = kernels.gelu_mlp_backward(grad, down, slope, sums)
+    grads[3], grads[2] = bias_grad, needs(node, 2) and outer_products(node, 2, inner, x) or nil
+    grads[1] = needs(node, 1) and kernels.linear_forward(inner, transpose(up)) or nil
+    native.release(inner)
+  end
+  return grads
+end
+
+---`linear(gelu(linear(x, up, up_bias)), down, down_bias)`, with GELU in its tanh form. On Hopper, for many rows of half
+---precision, the GELU and its gradient are part of the products' kernels.
+---@param x tide.Tensor [...,in]
+---@param up tide.Tensor [hidden,in]
+---@param up_bias? tide.Tensor [hidden]
+---@param down tide.Tensor [out,hidden]
+---@param down_bias? tide.Tensor [out]
+---@return tide.Tensor # [...,out]
+function ops.gelu_mlp(x, up, up_bias, down, down_bias)
+  local inner_tracked = autograd.tracks(x, up, up_bias)
+  local hidden, slope = kernels.gelu_mlp_forward(x, up, up_bias, down, down_bias, inner_tracked)
+  if not hidden then
+    return (ops.linear(ops.linear(x, up, up_bias):gelu {approximate = "tanh"}, down, down_bias))
+  end
+  local y = kernels.linear_forward(hidden, down, down_bias)
+  if inner_tracked or autograd.tracks(down, down_bias) then
+    local saved = {autograd.tracks(up) and x, up, autograd.tracks(down) and hidden, slope or false, down}
+    local node = {name = "gelu_mlp", backward = gelu_mlp_backward, returns_list = true, saved = saved}
+    autograd.record(y, node, x, up, up_bias, down, down_bias)
+  end
+  native.release(hidden)
+  native.release(slope)
   return y
 end
 

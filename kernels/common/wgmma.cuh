@@ -1,6 +1,6 @@
-// Hopper's asynchronous matrix products, 64 rows at a time for a warpgroup. Sums have the layout of scores.cuh.
+// Hopper's asynchronous matrix products, 64 rows at a time for a warpgroup. Sums have the layout of strips.cuh.
 #pragma once
-#include "kernels/attention/hopper.cuh"
+#include "kernels/common/hopper.cuh"
 
 TIDE_SHARED void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TIDE_SHARED void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -31,11 +31,14 @@ template <int ROWS> TIDE_SHARED uint32_t moved_to(uint32_t descriptor, int row, 
 #define SUMS_64 BLOCK(0), BLOCK(1), BLOCK(2), BLOCK(3), BLOCK(4), BLOCK(5), BLOCK(6), BLOCK(7)
 #define SUMS_80 SUMS_64, BLOCK(8), BLOCK(9)
 #define SUMS_128 SUMS_80, BLOCK(10), BLOCK(11), BLOCK(12), BLOCK(13), BLOCK(14), BLOCK(15)
+#define SUMS_192 SUMS_128, BLOCK(16), BLOCK(17), BLOCK(18), BLOCK(19), BLOCK(20), BLOCK(21), BLOCK(22), BLOCK(23)
 #define NAMES_64 "%6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
                  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
 #define NAMES_80 NAMES_64 ", %38, %39, %40, %41, %42, %43, %44, %45"
 #define NAMES_128 NAMES_80 ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, " \
                   "%58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
+#define NAMES_192 NAMES_128 ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, " \
+                  "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101"
 // The other operands come first, as outputs, so that their numbers do not depend on N. 0x40000040 says: 128-byte
 // swizzle, and 1024 bytes from one group of eight rows to the next.
 #define WGMMA(N, operands)                                                                                             \
@@ -47,18 +50,21 @@ template <int ROWS> TIDE_SHARED uint32_t moved_to(uint32_t descriptor, int row, 
 #define WGMMA_ANY_WIDTH(operands)                                                                                      \
   if constexpr (N == 64) WGMMA(64, operands);                                                                          \
   if constexpr (N == 80) WGMMA(80, operands);                                                                          \
-  if constexpr (N == 128) WGMMA(128, operands)
+  if constexpr (N == 128) WGMMA(128, operands);                                                                        \
+  if constexpr (N == 192) WGMMA(192, operands)
 // clang-format on
 
-enum class Operands { ROWS_BY_ROWS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS };
+enum class Operands { ROWS_BY_ROWS, ROWS_BY_COLUMNS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS };
 
 // One step of depth 16. a0 is a descriptor, or with a1 to a3 a fragment.
 template <int N, Operands FORM>
 TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
                        uint32_t a3 = 0) {
-  static_assert(N == 64 || N == 80 || N == 128);
+  static_assert(N == 64 || N == 80 || N == 128 || N == 192);
   if constexpr (FORM == Operands::ROWS_BY_ROWS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 0");
+  } else if constexpr (FORM == Operands::ROWS_BY_COLUMNS) {
+    WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 1");
   } else if constexpr (FORM == Operands::COLUMNS_BY_COLUMNS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 1, 1");
   } else {
