@@ -87,7 +87,7 @@ bool tide_repeats_elements(const tide_tensor *x) {
 }
 
 bool tide_may_overlap(const tide_tensor *a, const tide_tensor *b) {
-  return a->storage == b->storage && a->data < tide_element(b, tide_span(b)) && b->data < tide_element(a, tide_span(a));
+  return a->device == b->device && a->data < tide_element(b, tide_span(b)) && b->data < tide_element(a, tide_span(a));
 }
 
 bool tide_rows_aligned(const tide_tensor *x, int64_t bytes) {

@@ -27,7 +27,7 @@ local tide = {
 local MODULES = {
   "autograd.api", "kv_cache", "ops.add_norm", "ops.attention", "ops.causal_conv1d", "ops.create", "ops.cross_entropy",
   "ops.elementwise", "ops.in_place", "ops.index", "ops.linear_attention", "ops.matmul", "ops.random", "ops.reduce",
-  "ops.rotary", "ops.softmax", "ops.sort", "ops.view", "safetensors",
+  "ops.rotary", "ops.softmax", "ops.sort", "ops.view", "safetensors", "dlpack",
 }
 local LOADED_ON_USE = {
   anomaly = "tide.anomaly", bench = "tide.bench", data = "tide.data", dist = "tide.dist", fuse = "tide.fuse",

@@ -1,5 +1,6 @@
 #include "runtime/cuda/compiler.h"
 
+#include <dlfcn.h>
 #include <inttypes.h>
 #include <nvrtc.h>
 #include <stdio.h>
@@ -32,6 +33,12 @@ static void load_nvrtc(void) {
   struct nvrtc_symbols loaded;
   NVRTC_SYMBOLS(TIDE_LOAD_SYMBOL)
   nvrtc = loaded;
+  // NVRTC opens this by name and has no search path of its own, so load it first through ours.
+  int major = 0, minor = 0;
+  nvrtc.nvrtcVersion(&major, &minor);
+  char builtins[64];
+  snprintf(builtins, sizeof builtins, "libnvrtc-builtins.so.%d.%d", major, minor);
+  dlopen(builtins, RTLD_LAZY | RTLD_LOCAL);
 }
 
 static void add_file(job *j, const char *path, size_t length) {

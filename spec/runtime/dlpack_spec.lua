@@ -89,6 +89,12 @@ describe("DLPack", function()
     end
   end)
 
+  support.on_both("sees that two imports overlap", function()
+    local x = tide.arange(9):reshape {3, 3}
+    dlpack.from_dlpack(disguised(x)):copy_(dlpack.from_dlpack(disguised(x:transpose(1, 2))))
+    assert.same({{0, 3, 6}, {1, 4, 7}, {2, 5, 8}}, x:totable())
+  end)
+
   support.on_cpu("borrows memory with any strides and offset", function()
     local managed, values = foreign()
     local x = dlpack.from_dlpack(managed)
