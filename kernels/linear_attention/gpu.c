@@ -24,7 +24,7 @@ static linear_states states_from(const tide_tensor *x, int64_t row) {
 static int64_t shared_bytes(int64_t chunk, int64_t size, int64_t warps, int64_t element, bool states_only) {
   int64_t key_row = size * element + ROW_PADDING_BYTES, value_row = warps * STRIP * element + ROW_PADDING_BYTES;
   int64_t stage = (states_only ? 1 : chunk) * key_row + chunk * (key_row + value_row + 4 * (int64_t)sizeof(float));
-  return 2 * stage + chunk * (chunk * element + ROW_PADDING_BYTES);
+  return 2 * (stage + TIDE_VECTOR_BYTES) + chunk * (chunk * element + ROW_PADDING_BYTES);
 }
 
 // Splitting reads k and v twice, so it pays only when much of the GPU would be idle.

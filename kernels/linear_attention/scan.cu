@@ -32,8 +32,9 @@ struct Stage {
   SharedTile<STATES_ONLY ? 1 : CHUNK, D> q;
   SharedTile<CHUNK, D> k;
   SharedTile<CHUNK, SLICE> v;
-  float2 sums[CHUNK];                         // c in base 2, and its rounding error
-  float since_start[CHUNK], until_end[CHUNK]; // exp(c) and exp(C - c)
+  float2 sums[CHUNK];                               // c in base 2, and its rounding error
+  alignas(16) float reading[CHUNK], writing[CHUNK]; // exp(c) and exp(C - c), times the scales
+  alignas(16) float kept;                           // exp(C)
 };
 
 struct Shared {
@@ -42,7 +43,7 @@ struct Shared {
 };
 
 // One warp calls it, each lane with the decays of two neighbouring tokens.
-TIDE_SHARED void sum_decays(Stage &stage, float2 decays) {
+TIDE_SHARED void sum_decays(Stage &stage, float2 decays, const linear_scan_params &p) {
   using Real = Choose<is_half<T>, float, double>;
   auto in_base_2 = [](float decay) { return Real(decay < LEAST_DECAY ? LEAST_DECAY : decay) * LOG2E; };
   int lane = threadIdx.x % WARP;
@@ -56,8 +57,10 @@ TIDE_SHARED void sum_decays(Stage &stage, float2 decays) {
   UNROLL for (int i = 0; i < 2; i++) {
     Real own = i ? sum : sum - second;
     stage.sums[2 * lane + i] = {float(own), float(own - float(own))};
-    stage.since_start[2 * lane + i] = fast_exp2(float(own));
-    stage.until_end[2 * lane + i] = fast_exp2(float(total - own));
+    float since_start = fast_exp2(float(own)), until_end = fast_exp2(float(total - own));
+    stage.reading[2 * lane + i] = p.read_scale * (REVERSE ? until_end : since_start);
+    stage.writing[2 * lane + i] = p.write_scale * (REVERSE ? since_start : until_end);
+    if (2 * lane + i == CHUNK - 1) stage.kept = since_start;
   }
 }
 
@@ -135,9 +138,9 @@ TIDE_SHARED void read_state(Output &out, const State &state, const Stage &stage,
     }
   }
   add_small(out, small);
-  const float *weights = (REVERSE ? stage.until_end : stage.since_start) + lane_column();
+  const float *weights = stage.reading + lane_column();
   UNROLL for (int block = 0; block < CHUNK / 8; block++) {
-    UNROLL for (int i = 0; i < 4; i++) out[block][i] *= WEIGHTED ? scale * weights[8 * block + i % 2] : scale;
+    UNROLL for (int i = 0; i < 4; i++) out[block][i] *= WEIGHTED ? weights[8 * block + i % 2] : scale;
   }
 }
 
@@ -155,20 +158,20 @@ TIDE_SHARED void add_own_chunk(Output &out, const SharedTile<CHUNK, CHUNK> &scor
   add_small(out, own);
 }
 
-TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp, float scale) {
-  float kept = WEIGHTED ? stage.since_start[CHUNK - 1] : 1;
+TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp) {
+  float kept = WEIGHTED ? stage.kept : 1;
   UNROLL for (int i = 0; i < D / 2; i++) state[i / 4][i % 4] *= kept;
   State added = {};
   UNROLL for (int depth = 0; depth < CHUNK; depth += DEPTH) {
     uint32_t x[4], y[4];
     load_values(x, stage, depth, warp);
-    const float *weights = (REVERSE ? stage.since_start : stage.until_end) + depth + lane_column();
+    const float *weights = stage.writing + depth + lane_column();
     UNROLL for (int i = 0; i < 4 && WEIGHTED; i++) {
       if constexpr (is_half<T>) {
         float2 pair = unpack<Choose<is_half<T>, T, bf16>>(x[i]);
-        x[i] = pack<T>(pair.x * (scale * weights[i / 2 * 8]), pair.y * (scale * weights[i / 2 * 8 + 1]));
+        x[i] = pack<T>(pair.x * weights[i / 2 * 8], pair.y * weights[i / 2 * 8 + 1]);
       } else {
-        x[i] = __float_as_uint(__uint_as_float(x[i]) * (scale * weights[i / 2]));
+        x[i] = __float_as_uint(__uint_as_float(x[i]) * weights[i / 2]);
       }
     }
     UNROLL for (int block = 0; block < D / 8; block += 2) {
@@ -267,17 +270,15 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
     return static_cast<const T *>(x.data) + linear_row_offset(&x, &s, 0, head);
   };
   const T *q = head_of(p.q), *k = head_of(p.k), *v = head_of(p.v) + left;
+  // Starts to copy a chunk, and gives this lane's decays.
   auto fetch_chunk = [&](int step) {
     Stage &stage = shared->stages[step % 2];
-    int row = row_of(step), rows = s.length - row;
+    int row = row_of(step), rows = s.length - row, token = threadIdx.x % WARP * 2;
     if (!STATES_ONLY) stage.q.fetch(q + row * p.q.row, p.q.row, rows, p.size);
     stage.k.fetch(k + row * p.k.row, p.k.row, rows, p.size);
     stage.v.fetch(v + row * p.v.row, p.v.row, rows, p.value_size - left);
-  };
-  auto own_decays = [&](int step) {
-    int row = row_of(step), rows = s.length - row, token = threadIdx.x % WARP * 2;
     float2 decays = {};
-    if (p.decay.data && token < CHUNK && step < chunks) {
+    if (sums_decays && p.decay.data && token < CHUNK) {
       i64 offset = linear_row_offset(&p.decay, &s, row + token, head);
       if (token < rows) decays.x = load_one<f32, float>(p.decay.data, offset);
       if (token + 1 < rows) decays.y = load_one<f32, float>(p.decay.data, offset + p.decay.row);
@@ -285,18 +286,15 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
     return decays;
   };
 
-  // The last warp has the fewest scores to make, so it sums the decays, a step ahead of their use.
-  float2 decays = {};
-  if (chunks > 0) fetch_chunk(0);
-  if (sums_decays) sum_decays(shared->stages[0], own_decays(0)), decays = own_decays(1);
+  float2 decays = chunks > 0 ? fetch_chunk(0) : float2{};
   State state = {};
   if (!STATES_ONLY) move_state<false>(state, p, p.initial, sequence, head, column), fold_earlier_parts(state, p, part);
   float kept = 1;
   for (int step = 0; step < chunks; step++) {
     Stage &stage = shared->stages[step % 2];
+    if (sums_decays) sum_decays(stage, decays, p);
     await_copies(); // past this barrier, no warp still uses the other stage or the scores
-    if (step + 1 < chunks) fetch_chunk(step + 1);
-    if (sums_decays) sum_decays(shared->stages[(step + 1) % 2], decays), decays = own_decays(step + 2);
+    if (step + 1 < chunks) decays = fetch_chunk(step + 1);
     int row = row_of(step);
     auto checkpoint = [&] {
       if (WEIGHTED && !STATES_ONLY && row % LINEAR_PIECE == 0)
@@ -311,8 +309,8 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
       add_own_chunk(out, shared->scores, stage, warp);
       store_output(p, out, linear_row_offset(&p.out, &s, row, head) + column, s.length - row, p.value_size - column);
     }
-    advance_state(state, stage, warp, p.write_scale);
-    if (WEIGHTED) kept *= stage.since_start[CHUNK - 1];
+    advance_state(state, stage, warp);
+    if (WEIGHTED) kept *= stage.kept;
     if (REVERSE) checkpoint();
   }
 
