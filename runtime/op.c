@@ -56,6 +56,7 @@ static void admit_tensors(const call *c) {
 
 static void run(void *data) {
   const call *c = data;
+  tide_fault_site_for(TIDE_CPU, NULL).record->raised = 0; // an earlier op may have failed before raising its own
   admit_tensors(c);
   c->op->run(c->args, c->results);
   for (const tide_parameter *parameter = c->op->parameters; parameter->name; parameter++) {

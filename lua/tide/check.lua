@@ -84,7 +84,7 @@ end
 ---@param is_instance? fun(value: any): boolean by default, whether the class is its metatable
 function check.methods(class, noun, is_instance)
   for name, method in pairs(class) do
-    if type(method) == "function" and not name:find("^__") then
+    if type(method) == "function" and not name:find("^__") and debug.getlocal(method, 1) == "self" then
       class[name] = function(self, ...)
         if not (getmetatable(self) == class or is_instance and is_instance(self)) then
           check.fail("%s: self must be %s, got %s (methods take a colon, as in :%s())", name, noun,

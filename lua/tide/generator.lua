@@ -81,6 +81,7 @@ end
 ---@param device tide.Device
 ---@return tide.Tensor # the next key, for the raw kernels
 function Generator:key(device)
+  check.that(device == "cpu" or device == "cuda", "key", "device", "cpu or cuda", device)
   return autograd.run and autograd.run:key(draw, self, device) or draw(self, device)
 end
 

@@ -33,6 +33,8 @@ end
 ---@param step integer the steps that are done
 ---@param describe fun(steps_per_second: number): string the text after the bar
 function Progress:show(step, describe)
+  check.number("show", "step", step, 0, 2 ^ 53)
+  check.callable("show", "describe", describe)
   if self.hidden then
     return
   end
@@ -42,7 +44,7 @@ function Progress:show(step, describe)
   self.rate = self.shown_step > self.first_step and (self.rate + rate) / 2 or rate -- the first step also compiles
   self.shown_at, self.shown_step = now, step
   local filled, left = math.floor(BAR_WIDTH * step / self.total), math.ceil((self.total - step) / self.rate)
-  local bar = ("#"):rep(filled) .. (" "):rep(BAR_WIDTH - filled)
+  local bar = ("#"):rep(math.min(filled, BAR_WIDTH)) .. (" "):rep(math.max(BAR_WIDTH - filled, 0))
   local line = ("[%s] %d/%d  %s"):format(bar, step, self.total, describe(self.rate))
   if step > self.first_step then
     line = line .. ("  %d:%02d left"):format(left / 60, left % 60)
@@ -53,6 +55,7 @@ end
 ---Prints a line to standard output, above the bar.
 ---@param text string
 function Progress:print(text)
+  check.that(type(text) == "string" or type(text) == "number", "print", "text", "a string", text)
   if self.hidden then
     return
   end

@@ -58,8 +58,8 @@ function Result:__tostring()
   local title, speeds = label(self), rates(self)
   local text = self.error and "failed: " .. self.error
     or ("%s, spread %.1f%%%s (median of %d x %d calls on %s, by %s%s)"):format(report.duration(self.seconds),
-      100 * self.spread, speeds == "" and "" or ", " .. speeds, self.samples, self.calls,
-      self.device, self.mode, self.flush and ", cache flushed" or "")
+      100 * self.spread, speeds == "" and "" or ", " .. speeds, self.samples or 0,
+      self.calls or 0, self.device, self.mode, self.flush and ", cache flushed" or "")
   return report.plain(title == "" and text or title .. ": " .. text)
 end
 
@@ -111,7 +111,8 @@ function results.load(path)
   end
   for i, result in ipairs(saved.results) do
     local types = {name = "string", contender = "string", error = "string", point = "table", tflops = "number",
-      gbps = "number", matmul_share = "number", copy_share = "number"}
+      gbps = "number", matmul_share = "number", copy_share = "number", seconds = "number",
+      samples = "number", calls = "number"}
     local ok = json.is_object(result) and (result.error or type(result.seconds) == "number" and result.seconds >= 0
       and type(result.spread) == "number")
     for key, kind in pairs(types) do

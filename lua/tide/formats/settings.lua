@@ -11,6 +11,13 @@ local MAX_SIZE = 2 ^ 31 - 1
 local Settings = {}
 Settings.__index = Settings
 
+---@param value any
+---@return string
+local function text_of(value)
+  local ok, text = pcall(json.encode, "models.load", value)
+  return ok and text or "nested too deeply"
+end
+
 ---@param key string
 ---@return any
 function Settings:get(key)
@@ -30,7 +37,7 @@ function Settings:checked(key, default, expected, accepts)
   if value == nil then
     return default
   elseif not accepts(value) then
-    self.refuse("%s is %s, but tide supports only %s", key, json.encode("models.load", value):sub(1, 80), expected)
+    self.refuse("%s is %s, but tide supports only %s", key, text_of(value):sub(1, 80), expected)
   end
   return value
 end
@@ -78,7 +85,7 @@ end
 function Settings:fixed(fixed)
   for _, key in ipairs(check.sorted_keys(fixed)) do
     self:checked(key, nil, fixed[key], function(value)
-      return json.encode("models.load", value) == fixed[key]
+      return text_of(value) == fixed[key]
     end)
   end
 end
@@ -87,10 +94,10 @@ end
 ---@return integer[]? # from one token id or a list of them
 function Settings:tokens(key)
   local ids = self:get(key)
-  ids = ids ~= nil and (json.is_array(ids) and {unpack(ids)} or {ids}) or nil
+  ids = ids ~= nil and (json.is_array(ids) and table.move(ids, 1, #ids, 1, {}) or {ids}) or nil
   for _, id in ipairs(ids or {}) do
     self:checked(key, nil, "token ids", function()
-      return type(id) == "number" and id % 1 == 0 and id >= 0
+      return type(id) == "number" and id % 1 == 0 and id >= 0 and id <= MAX_SIZE
     end)
   end
   return ids

@@ -33,6 +33,7 @@ local tide = require "tide"
 ---@class tide.Layout: tide.DecoderOptions
 ---@field positions? tide.Tensor [total]: each packed token's place in its document
 
+local MAX_LAYERS = 10000
 local SHARED_TYPES = {
   vocab = "number", layers = "number", heads = "number", width = "number", context = "number", hidden = "number",
   eps = "number", tied = "boolean", recompute = "boolean", start_token = "number", end_tokens = "table",
@@ -64,6 +65,7 @@ function Decoder:configure(config, types, defaults)
   for _, key in ipairs {"vocab", "layers", "heads", "width"} do
     check.integer(name, key, copy[key], 1)
   end
+  check.number(name, "layers", copy.layers, 1, MAX_LAYERS)
   for _, key in ipairs(check.sorted_keys(copy)) do
     if types[key] == "size" or key == "context" or key == "hidden" then
       check.integer(name, key, copy[key], 1)

@@ -12,4 +12,6 @@ local models = {
   save = folder.save,
 }
 
+require("tide.nn.module").guard_methods(models)
+
 return models

@@ -172,4 +172,6 @@ function nn.Sequential:forward(x)
   return x
 end
 
+module.guard_methods(nn)
+
 return nn

@@ -180,7 +180,17 @@ function Module:eval()
   return self:train(false)
 end
 
-check.methods(Module --[[@as table]], "a module", is_module)
+---Makes the methods of each class in a table refuse a `self` that is no module.
+---@param holder table
+local function guard_methods(holder)
+  for _, class in pairs(holder) do
+    if class == Module or classes[class] then
+      check.methods(class, "a module", is_module)
+    end
+  end
+end
+
+guard_methods {Module}
 
 -- Makes the module. A class defines its own.
 function Module.init() end
@@ -278,5 +288,5 @@ end
 
 return {
   new_class = new_class, parameter = parameter, new_parameter = new_parameter, without_values = without_values,
-  set_values = autograd.move_leaf, dtype_in = dtype_in,
+  set_values = autograd.move_leaf, dtype_in = dtype_in, guard_methods = guard_methods,
 }

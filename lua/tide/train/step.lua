@@ -21,7 +21,8 @@ end
 ---@return tide.Loss
 function train.language_loss(model)
   check.callable("language_loss", "model", model)
-    return function(batch)
+  return function(batch)
+    check.that(type(batch) == "table", "language_loss", "a batch", "a table of ids and targets", batch)
     if type(model) == "table" and model.loss == tide.models.Decoder.loss then
       return model:loss(batch.ids, batch.targets, {offsets = batch.offsets, reduction = "sum"})
     end

@@ -39,6 +39,10 @@ end
 function train.check_losses(losses, last_step)
   check.that(type(losses) == "table", "check_losses", "losses", "a list of tensors", losses)
   check.integer("check_losses", "last_step", last_step, #losses)
+  for _, loss in ipairs(losses) do
+    local fits = tide.is_tensor(loss) and loss:rank() == 0 and loss:dtype() ~= "bool"
+    check.that(fits, "check_losses", "each loss", "a tensor of one number, with no dimensions", loss)
+  end
   for i, loss in ipairs(losses[1] and tide.stack(losses):totable() or {}) do
     if loss * 0 ~= 0 then
       check.fail("train: the loss is %s at step %d, so nothing more is saved; try a lower learning rate",
