@@ -256,16 +256,13 @@ local function matches(name)
 end
 
 local function cases_in(path)
-  local file, cases = io.open(path), {}
-  if not file then
-    return parser:error(("--cases: cannot read %s"):format(path))
-  end
-  for line in file:read("*a"):gsub("^\239\187\191", ""):gmatch("[^\r\n]+") do
+  local cases = {}
+  for line in require("tide.files").read_text("--cases", path):gmatch("[^\r\n]+") do
     if line:find("^%s*[^#%s]") then -- neither blank nor a comment
       cases[#cases + 1] = line:gsub("%s+", " "):match("^ ?(.-) ?$")
     end
   end
-  return cases
+  return cases[1] and cases or parser:error(("--cases: %s has no cases"):format(path))
 end
 
 local chosen = {}

@@ -46,6 +46,8 @@ describe("examples/bench/ops.lua", function()
     local path = support.temporary_file(table.concat({"# add_norm", LOSS, "", NORM}, "\r\n"))
     assert.same({NORM .. " fwd"}, (bench("'conv|add_norm' --cases " .. path)))
     assert.matches("no case contains 'conv'", (select(2, bench("conv --cases " .. path))))
+    assert.matches("has no cases", (select(2, bench("--cases " .. support.temporary_file "# none"))))
+    assert.matches("cannot read spec: Is a directory", (select(2, bench "--cases spec")))
     assert.matches("cannot read spec/missing.txt", (select(2, bench "--cases spec/missing.txt")))
   end)
 

@@ -19,6 +19,7 @@ local SKIPPED = {
   ["train.take"] = "takes as many batches as it is told to",
   default_device = "changes where the other trials run",
   from_dlpack = "takes a raw pointer",
+  to_dlpack = "gives a raw pointer, which leaks unless something takes it",
   ["kernels.fuse"] = "takes generated code",
 }
 -- Steps that a model's own code calls, which trust their arguments. They must not crash, but may fail in Lua's words.

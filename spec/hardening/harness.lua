@@ -45,6 +45,7 @@ end
 
 function harness.finish()
   print(("%d trials, %d faults"):format(trials, faults))
+  io.stdout:flush() -- a sanitizer that finds a leak ends the process first
   os.exit(faults == 0, true)
 end
 

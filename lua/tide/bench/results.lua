@@ -105,7 +105,7 @@ end
 function results.load(path)
   local saved, refuse = json.read("bench", path), files.refuser("bench", path)
   if saved.format == FORMAT and saved.version ~= VERSION then
-    refuse("it has version %s of the format, and this tide reads version %d", tostring(saved.version), VERSION)
+    refuse("it has version %s of the format, and this tide reads version %d", native.describe(saved.version), VERSION)
   elseif saved.format ~= FORMAT or not json.is_array(saved.results) or not json.is_object(saved.machine) then
     refuse("it is not a run that tide.bench saved")
   end
