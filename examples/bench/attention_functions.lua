@@ -45,24 +45,8 @@ end
 
 -- Replays `work` as a graph, and gives the median of seven batches of about 20 ms, with pauses between.
 local function milliseconds(work)
-  local replay, times = tide.capture(work), {}
-  local function mean_of(count)
-    tide.synchronize()
-    tide.sleep(0.02)
-    local start = tide.clock()
-    for _ = 1, count do
-      replay()
-    end
-    tide.synchronize()
-    return (tide.clock() - start) * 1e3 / count
-  end
-  mean_of(3)
-  local count = math.max(3, math.floor(20 / mean_of(2)))
-  for i = 1, 7 do
-    times[i] = mean_of(count)
-  end
-  table.sort(times)
-  return times[4]
+  local method = {mode = "clock", warmup = 3, samples = 7, batch = 0.02, calls = 3, pause = 0.02}
+  return tide.bench(tide.capture(work), method).seconds * 1e3
 end
 
 for _, name in ipairs(args.cases[1] and args.cases or NAMES) do

@@ -7,7 +7,6 @@ local SIZES = {
   {"tokens", 256}, {"copy-mib", 1024},
 }
 local WARMUP = 9 -- tokens, which cover the prefill and the capture, and end where ids are read back
-local COPIES = 20
 
 local parser = require("argparse")("tide examples/bench/decode.lua", "Times decoding against the bound set by memory.")
 for _, size in ipairs(SIZES) do
@@ -25,14 +24,7 @@ local args = parser:parse()
 -- In bytes a second, counting those read and those written.
 local function copy_bandwidth()
   local from, to = tide.ones {args.copy_mib * 2 ^ 18}, tide.ones {args.copy_mib * 2 ^ 18}
-  to:copy_(from)
-  tide.synchronize()
-  local start = tide.clock()
-  for _ = 1, COPIES do
-    to:copy_(from)
-  end
-  tide.synchronize()
-  return COPIES * 2 * args.copy_mib * 2 ^ 20 / (tide.clock() - start)
+  return 2 * args.copy_mib * 2 ^ 20 / tide.bench(function() to:copy_(from) end, {samples = 7, calls = 3}).seconds
 end
 
 local model = tide.models.Llama {

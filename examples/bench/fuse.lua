@@ -12,35 +12,9 @@ if rows < 1 or columns < 1 then
   parser:error("--rows and --columns must be positive numbers")
 end
 
-local REPEATS = 10 -- in one graph, so that launching it costs little
-
-local function seconds_of(run, count)
-  tide.synchronize()
-  local start = tide.clock()
-  for _ = 1, count do
-    run()
-  end
-  tide.synchronize()
-  return (tide.clock() - start) / count
-end
-
-local function median_seconds(run, count)
-  local times = {}
-  for i = 1, 7 do
-    times[i] = seconds_of(run, count)
-  end
-  table.sort(times)
-  return times[4]
-end
-
 local function graph_seconds(run)
-  local replay = tide.capture(function()
-    for _ = 1, REPEATS do
-      run()
-    end
-  end)
-  seconds_of(replay, 3)
-  return median_seconds(replay, 2) / REPEATS
+  local mode = tide.default_device() == "cuda" and "graph" or "clock"
+  return tide.bench(run, {mode = mode, warmup = 3, samples = 7, batch = 0.005}).seconds
 end
 
 local function randn(...)
@@ -69,7 +43,11 @@ print(("%-16s %-9s %9s %8s %8s %11s"):format("function", "pass", "ms", "GB/s", "
 print(("%-26s %9.4f %8.0f"):format("copy", 2e3 * tensor_bytes / copy_rate, copy_rate / 1e9))
 
 local function report(name, pass, tensors_moved, run)
-  local first = seconds_of(run, 1)
+  tide.synchronize()
+  local start = tide.clock()
+  run()
+  tide.synchronize()
+  local first = tide.clock() - start
   local seconds = graph_seconds(run)
   local rate = tensors_moved * tensor_bytes / seconds
   print(("%-16s %-9s %9.4f %8.0f %7.1f%% %9.2f s"):format(name, pass, seconds * 1e3, rate / 1e9, 100 * rate / copy_rate,
@@ -91,5 +69,6 @@ local small_a, small_b = randn(8192), randn(8192)
 print(("\n%-26s %9s %12s"):format("8,192 elements", "us eager", "us in graph"))
 for _, case in ipairs {{"a + b", tide.add}, {"swiglu", swiglu}, {"eight ops", chain}} do
   local function run() case[2](small_a, small_b) end
-  print(("%-26s %9.2f %12.2f"):format(case[1], 1e6 * median_seconds(run, 1000), 1e6 * graph_seconds(run)))
+  local eager = tide.bench(run, {mode = "clock", samples = 7, calls = 1000}).seconds
+  print(("%-26s %9.2f %12.2f"):format(case[1], 1e6 * eager, 1e6 * graph_seconds(run)))
 end
