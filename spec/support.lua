@@ -11,7 +11,14 @@ support.FLOATS = {"f64", "f32", "bf16", "f16"}
 support.TOLERANCE = {f64 = 1e-9, f32 = 2e-5, f16 = 4e-3, bf16 = 3e-2}
 support.has_gpu = os.getenv("TIDE_DEVICE") ~= "cpu" and tide.gpu() ~= nil
 
-local temporary_files = {}
+local temporary_files, temporary_folders = {}, {}
+
+busted.subscribe({"file", "end"}, function()
+  while temporary_folders[1] do
+    os.execute(("rm -rf '%s'"):format(table.remove(temporary_folders)))
+  end
+  return nil, true -- lets the other subscribers run
+end)
 
 local function spec_on(device, name, body)
   if device == "cuda" and not support.has_gpu then
@@ -60,6 +67,19 @@ function support.shape(rank, most)
     shape[dim] = math.random(most or 4)
   end
   return shape
+end
+
+-- A random shape that broadcasts to this one.
+function support.broadcastable(shape)
+  local other = {unpack(shape, math.random(#shape + 1))}
+  for dim, size in ipairs(other) do
+    other[dim] = support.pick {1, size}
+  end
+  return other
+end
+
+function support.i32(values)
+  return tide.tensor(values, {dtype = "i32"})
 end
 
 function support.random(shape, low, high)
@@ -237,6 +257,12 @@ function support.temporary_file(contents)
   file:write(contents or "")
   file:close()
   return path
+end
+
+-- An empty folder, which lasts until the end of the spec file.
+function support.temporary_folder()
+  table.insert(temporary_folders, (support.shell("mktemp -d"):match("[^\n]+")))
+  return temporary_folders[#temporary_folders]
 end
 
 function support.read_file(path)

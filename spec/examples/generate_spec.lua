@@ -18,15 +18,13 @@ local function with_folder(successors, body)
       state["output.weight"][other + 1][column]:fill_(20 - 5 * rank)
     end
   end
-  local folder = support.temporary_file() .. ".model"
+  local folder = support.temporary_folder()
   tide.models.save(model, folder)
   fixture.write(folder)
-  local ok, problem = pcall(body, function(arguments)
+  body(function(arguments)
     local command = "$TIDE --device %s examples/generate.lua %s %s"
     return support.shell(command:format(tide.default_device(), folder, arguments))
   end)
-  support.shell("rm -r " .. folder)
-  assert(ok, problem)
 end
 
 local a, b, x, y = ("abxy"):byte(1, 4)

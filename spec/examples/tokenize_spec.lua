@@ -5,11 +5,8 @@ local tide = require "tide"
 describe("examples/tokenize.lua", function()
   local folder, tokenizer
   setup(function()
-    folder = support.shell("mktemp -d"):gsub("\n", "")
+    folder = support.temporary_folder()
     tokenizer = tide.tokenizer.load(fixture.write(folder))
-  end)
-  teardown(function()
-    support.shell(("rm -r '%s'"):format(folder))
   end)
 
   local function run(text, flags)

@@ -5,9 +5,7 @@ local tide = require "tide"
 
 local maybe, pick, fails, on_both, on_gpu = support.maybe, support.pick, support.fails, support.on_both, support.on_gpu
 
-local function i32(values)
-  return tide.tensor(values, {dtype = "i32"})
-end
+local i32 = support.i32
 
 -- What the functions read, as Lua lists and as tensors on each device.
 local function random_tables(sequences, heads, keys)

@@ -11,9 +11,7 @@ local function rarely(value)
   return math.random() < 0.25 and value or nil
 end
 
-local function i32(values)
-  return tide.tensor(values, {dtype = "i32"})
-end
+local i32 = support.i32
 
 -- Cuts may repeat, and may stop short of the last row.
 local function random_offsets(rows, sequences)

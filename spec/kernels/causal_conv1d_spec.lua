@@ -4,9 +4,7 @@ local tide = require "tide"
 
 local conv, maybe, pick, random = tide.causal_conv1d, support.maybe, support.pick, support.random
 
-local function i32(list)
-  return tide.tensor(list, {dtype = "i32"})
-end
+local i32 = support.i32
 
 local function channel_first(x)
   return x:transpose(-1, -2):contiguous():transpose(-1, -2)

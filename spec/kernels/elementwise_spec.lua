@@ -3,6 +3,7 @@ local support = require "spec.support"
 local tide = require "tide"
 
 local on_both, on_gpu, fails = support.on_both, support.on_gpu, support.fails
+local broadcastable = support.broadcastable
 
 local function erf(x)
   local term, sum = x, x
@@ -35,14 +36,6 @@ local BINARY = {
   atan2 = {"math.atan2(x, y)", 0.3, 2}, lt = {"x < y and 1 or 0"}, le = {"x <= y and 1 or 0"},
   gt = {"x > y and 1 or 0"}, ge = {"x >= y and 1 or 0"},
 }
-
-local function broadcastable(shape)
-  local other = {unpack(shape, math.random(#shape + 1))}
-  for dim, size in ipairs(other) do
-    other[dim] = support.pick {1, size}
-  end
-  return other
-end
 
 local function mapped(f)
   return function(...)

@@ -2,9 +2,7 @@ local array = require "spec.reference.array"
 local support = require "spec.support"
 local tide = require "tide"
 
-local function i32(values)
-  return tide.tensor(values, {dtype = "i32"})
-end
+local i32 = support.i32
 
 local function contents(cache)
   return {k = cache.k:totable(), v = cache.v:totable(), lengths = cache.lengths:totable()}

@@ -2,9 +2,7 @@ local reference = require "spec.reference.linear_attention"
 local support = require "spec.support"
 local tide = require "tide"
 
-local function i32(list)
-  return tide.tensor(list, {dtype = "i32"})
-end
+local i32 = support.i32
 
 local function state_dtype(dtype)
   return dtype == "f64" and "f64" or "f32"

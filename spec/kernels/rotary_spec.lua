@@ -37,9 +37,7 @@ local function random_frequencies(count, dtype)
   return frequencies
 end
 
-local function i32(values)
-  return tide.tensor(values, {dtype = "i32"})
-end
+local i32 = support.i32
 
 describe("rotary", function()
   support.on_both("turns halves or neighbours, and passes the rest through", function()

@@ -6,6 +6,7 @@ local support = require "spec.support"
 local tide = require "tide"
 
 local on_both, on_cpu, on_gpu, fails = support.on_both, support.on_cpu, support.on_gpu, support.fails
+local broadcastable = support.broadcastable
 
 local function swiglu(a, b)
   return a:silu() * b
@@ -24,14 +25,6 @@ local function mapped(...)
     end
     return unpack(results)
   end
-end
-
-local function broadcastable(shape)
-  local other = {unpack(shape, math.random(#shape + 1))}
-  for dim, size in ipairs(other) do
-    other[dim] = support.pick {1, size}
-  end
-  return other
 end
 
 describe("fuse", function()

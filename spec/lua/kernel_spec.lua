@@ -22,9 +22,8 @@ local function on_stand_in(name, body)
   local declare = select(2, support.shell("$TIDE --compile-for sm_80 -e ''")) == 0 and on_cpu or pending
   declare(name, function()
     body(function(script)
-      local path, cache = support.temporary_file(script), support.temporary_file() .. ".cache"
+      local path, cache = support.temporary_file(script), support.temporary_folder()
       local output, status = support.shell(("TIDE_CACHE=%s $TIDE --compile-for sm_80 %s"):format(cache, path))
-      support.shell("rm -rf " .. cache)
       return output, status, path
     end)
   end)

@@ -12,12 +12,8 @@ describe("a model's folder", function()
   local folder, weights_path
 
   before_each(function()
-    folder = support.shell("mktemp -d"):match("[^\n]+") .. "/model"
+    folder = support.temporary_folder() .. "/model"
     weights_path = folder .. "/model.safetensors"
-  end)
-
-  after_each(function()
-    support.shell(("rm -r '%s'"):format(folder:match("(.*)/")))
   end)
 
   local function saved(name, config)

@@ -30,9 +30,7 @@ local function new_model(name, changes)
   return model
 end
 
-local function i32(list)
-  return tide.tensor(list, {dtype = "i32"})
-end
+local i32 = support.i32
 
 local function all_near(actual, expected, tolerance)
   assert.equal(#expected, #actual)

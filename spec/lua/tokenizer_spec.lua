@@ -54,10 +54,7 @@ end
 describe("tokenizer", function()
   local folder
   before_each(function()
-    folder = support.shell("mktemp -d"):gsub("\n", "")
-  end)
-  after_each(function()
-    support.shell(("rm -r '%s'"):format(folder))
+    folder = support.temporary_folder()
   end)
 
   local function load(change, merges)

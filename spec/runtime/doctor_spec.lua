@@ -39,7 +39,7 @@ describe("with a mock driver,", function()
   local folder
 
   setup(function()
-    folder = support.shell "mktemp -d":match "[^\n]+"
+    folder = support.temporary_folder()
     local mock, aliases = support.read_file "spec/runtime/mock_driver.c", {}
     for name in support.shell "grep -aoE '\\bcu[A-Z][A-Za-z0-9_]+' $TIDE | sort -u":gmatch "%S+" do
       local outcome = (name:find "^cuDevice" or name:find "^cuCtx" or name:find "^cuStream") and "success" or "failure"
@@ -48,10 +48,6 @@ describe("with a mock driver,", function()
     end
     local build = "cc -shared -fPIC spec/runtime/mock_driver.c -o %s/libcuda.so.1 %s"
     assert.same({"", 0}, {support.shell(build:format(folder, table.concat(aliases, " ")))})
-  end)
-
-  teardown(function()
-    support.shell(("rm -r '%s'"):format(folder))
   end)
 
   local function run(settings, arguments)

@@ -15,12 +15,8 @@ describe("the kernel cache", function()
   local folder, cache
 
   before_each(function()
-    folder = support.shell "mktemp -d":match "[^\n]+"
+    folder = support.temporary_folder()
     cache = folder .. "/new/cache"
-  end)
-
-  after_each(function()
-    support.shell(("rm -r '%s'"):format(folder))
   end)
 
   it("is filled with no GPU, and reused for the same target and options", function()

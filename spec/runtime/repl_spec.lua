@@ -5,14 +5,13 @@ describe("the prompt on a terminal", function()
   local state, started
 
   before_each(function()
-    state, started = support.shell("mktemp -d"):match("[^\n]+"), {}
+    state, started = support.temporary_folder(), {}
   end)
 
   after_each(function()
     for _, terminal in ipairs(started) do
       terminal:kill()
     end
-    support.shell(("rm -r '%s'"):format(state))
   end)
 
   local function open(device, arguments, variables)
