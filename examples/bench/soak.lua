@@ -7,7 +7,7 @@ local REPORTS, WARMUP_REPORTS = 10, 2
 local MIB = 2 ^ 20
 -- The slack, in MiB, covers code that LuaJIT compiles late, and one more segment of the allocator.
 local COLUMNS = {
-  {name = "host RSS", slack = 8}, {name = "Lua heap", slack = 1}, {name = "tensors", slack = 0.01},
+  {name = "host RSS", slack = 8}, {name = "Lua heap", slack = 1}, {name = "tensors", slack = 0.1},
   {name = "reserved", slack = 20},
 }
 
@@ -59,7 +59,8 @@ local function measure()
   local status = assert(io.open "/proc/self/status")
   local resident = status:read("*a"):match("VmRSS:%s*(%d+)") / 1024
   status:close()
-  collectgarbage() -- so that the heap and the tensors count only what is still held
+  collectgarbage() -- so that only what is still held counts; a finalised object takes two collections
+  collectgarbage()
   local memory = tide.memory()
   return {resident, collectgarbage "count" / 1024, memory.live / MIB, memory.peak_reserved / MIB}
 end

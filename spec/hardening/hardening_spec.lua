@@ -49,6 +49,7 @@ describe("bad input", function()
     support.fails(function() tide.Progress(9):print() end, "print: text must be")
     support.fails(function() tide.train.check_losses({ids}, 1) end, "check_losses: each loss must be")
     support.fails(function() tide.train.language_loss(model)(true) end, "language_loss: a batch must be")
+    support.fails(function() tide.nn.Rotary(2 ^ 40) end, "Rotary: size must be")
     config.layers = 2 ^ 31
     support.fails(function() tide.models.Llama(config) end, "Llama: layers must be", "10000")
   end)

@@ -10,7 +10,7 @@ local tide = require "tide"
 
 ---@class tide.DecoderConfig
 ---@field vocab integer the number of ids
----@field layers integer the number of blocks
+---@field layers integer the number of blocks, at most 10000
 ---@field heads integer of attention
 ---@field width integer of the residual
 ---@field context? integer the longest sequence, document or cache; by default no limit

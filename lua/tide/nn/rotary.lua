@@ -47,11 +47,12 @@ end
 ---Rotary position embedding of whole heads. It has no parameters, and its frequencies stay f64 in any model.
 local Rotary = module.new_class("Rotary")
 
----@param size integer of a head; even
+---@param size integer of a head; even, and at most 65536
 ---@param options? {base: number?, scaling: tide.RopeScaling?} the base is 10000 by default
 function Rotary:init(size, options)
   options = rotary_options("Rotary", options)
   check.that(check.integer("Rotary", "size", size, 2) % 2 == 0, "Rotary", "the size of a head", "even", size)
+  check.number("Rotary", "size", size, 2, 2 ^ 16)
   local base, scaling = options.base or 10000, options.scaling
   check_positive("base", base)
   if scaling then
