@@ -84,5 +84,4 @@ void tide_graph_drop(tide_graph *graph);    // never calls CUDA
 bool tide_graph_recording(void);
 void tide_graph_hold(tide_storage *storage, bool written);
 
-
 #endif

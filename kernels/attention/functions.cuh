@@ -5,7 +5,10 @@
 
 struct Place {
   int batch, head, query, key;
-  int ahead = key - query;
+  int origin = key - query, offset = 0, ahead = origin + offset; // a lane's scores share the origin
+
+  // slope * ahead, which takes one instruction where the offset is a constant.
+  TIDE_SHARED float ramp(float slope) const { return fmaf(slope, offset, slope * origin); }
 };
 
 // An index that is known to be in range.

@@ -21,14 +21,13 @@ bool attention_suits_hopper(const attention_job *job) {
          tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS)) * p->heads < INT32_MAX;
 }
 
-// The dimensions are those of `Source` in hopper.cuh. The map starts one whole length before x, which is never read.
+// The dimensions are those of `source_of` in hopper.cuh. The map starts one whole length before x, which is never read.
 static void describe(tile_map *map, const tide_tensor *x, int64_t box_rows) {
   int64_t rows = x->shape[1], bytes[3];
   for (int axis = 0; axis < 3; axis++)
     bytes[axis] = x->shape[axis] > 1 ? x->stride[axis] * ELEMENT_BYTES : TIDE_VECTOR_BYTES;
-  tide_gpu_describe_tiles(map, x->data - rows * bytes[1],
-                          (int64_t[]){x->shape[3], rows, x->shape[2], rows + 1, x->shape[0]},
-                          (int64_t[]){bytes[1], bytes[2], bytes[1], bytes[0]}, (int)box_rows);
+  tide_map_tiles(map, x->data, rows * bytes[1], (int64_t[]){x->shape[3], rows, x->shape[2], rows + 1, x->shape[0]},
+                 (int64_t[]){bytes[1], bytes[2], bytes[1], bytes[0]}, (int)box_rows);
 }
 
 static void launch_resident(const attention_job *job, tide_kernel *kernel, hopper_params *h, bool by_key,

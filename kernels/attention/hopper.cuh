@@ -8,8 +8,8 @@
 TIDE_SHARED void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 TIDE_SHARED void pass_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
-// A map has its rows twice over: the second dimension ends with the last used row, and
-// the fourth says where that is. So rows past it lie outside the map, and arrive as zeros without being read.
+// A map has its rows twice over: the second dimension ends with the last used row, and the fourth says where that is.
+// So rows past it lie outside the map, and arrive as zeros without being read.
 TIDE_SHARED Source source_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
   const attention_span &span = keys ? s.k : s.q;
   return {(keys ? p.k_rows : p.q_rows) - span.used + first, head, span.start + span.used, s.batch};

@@ -116,8 +116,8 @@ TIDE_SHARED Place place_of(const attention_sequence &s, const Rows &rows, int fi
   int across = i / 2 * 8 + i % 2, diagonal = across - (row - rows.position[0]);
   int origin = column - rows.position[0] + (KEY_ROWS ? s.shift : -s.shift);
   asm("" : "+r"(origin)); // kept whole, it lets the compiler see that the two rows share most of their distances
-  if (KEY_ROWS) return {s.index, rows.head[r], column + s.shift + across, row, -origin - diagonal};
-  return {s.index, rows.head[r], row + s.shift, column + across, origin + diagonal};
+  if (KEY_ROWS) return {s.index, rows.head[r], column + s.shift + across, row, -origin, -diagonal};
+  return {s.index, rows.head[r], row + s.shift, column + across, origin, diagonal};
 }
 
 // An index that strays is a fault only for a score that is seen.

@@ -34,11 +34,11 @@ TIDE_SHARED void await_earlier_kernels() {
 #endif
 }
 
-#define KERNEL(name, params_type, ...) \
-  TIDE_SHARED void name##_body(const params_type &p); \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p) { \
-    await_earlier_kernels(), name##_body(p); \
-  } \
+#define KERNEL(name, params_type, ...)                                                                                 \
+  TIDE_SHARED void name##_body(const params_type &p);                                                                  \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p) {              \
+    await_earlier_kernels(), name##_body(p);                                                                           \
+  }                                                                                                                    \
   TIDE_SHARED void name##_body(const params_type &p)
 #define UNROLL _Pragma("unroll")
 

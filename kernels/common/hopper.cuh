@@ -61,6 +61,10 @@ struct Source {
   int row, head, end, batch;
 };
 
+TIDE_SHARED const void *map_for(const tile_map &map, int row, int column) {
+  return row < map.rows && column < map.columns ? map.shifted : map.unshifted;
+}
+
 // A warp's stores have read their shared memory or, with WHOLLY, reached their target.
 template <bool WHOLLY = false> TIDE_SHARED void await_stores() {
   if (WHOLLY)
@@ -81,20 +85,21 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   char bytes[COLUMNS / PANEL][ROWS][PANEL_ROW_BYTES];
 
   TIDE_SHARED void fetch(const tile_map &map, Source from, Barrier &loaded, int column = 0) {
-    UNROLL for (int panel = 0; panel < COLUMNS / PANEL;
-                panel++) asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                                      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(bytes[panel])),
-                                      "l"(&map), "r"(shared_address(&loaded)), "r"(column + panel * PANEL),
-                                      "r"(from.row), "r"(from.head), "r"(from.end), "r"(from.batch) : "memory");
+    UNROLL for (int panel = 0; panel < COLUMNS / PANEL; panel++) asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(bytes[panel])),
+        "l"(map_for(map, from.row, column + panel * PANEL)), "r"(shared_address(&loaded)), "r"(column + panel * PANEL),
+        "r"(from.row), "r"(from.head), "r"(from.end), "r"(from.batch) : "memory");
   }
 
-  // Both blocks of a cluster call this, and each brings half the rows to both. The map's boxes are that half.
+  // Both blocks of a cluster call this, and each brings half the rows to both. The map's boxes are that half,
+  // and it has no shift.
   TIDE_SHARED void fetch_in_pair(const tile_map &map, int row, int column, Barrier &loaded) {
     int first = blockIdx.x % 2 * (ROWS / 2);
     UNROLL for (int panel = 0; panel < COLUMNS / PANEL; panel++) asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%3, %4, %5, %5, %5}], [%2], %6;" ::"r"(shared_address(bytes[panel][first])),
-        "l"(&map), "r"(shared_address(&loaded)), "r"(column + panel * PANEL), "r"(row + first), "r"(0),
+        "l"(map.unshifted), "r"(shared_address(&loaded)), "r"(column + panel * PANEL), "r"(row + first), "r"(0),
         "h"(uint16_t(3)) : "memory");
   }
 
@@ -120,7 +125,8 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
     UNROLL for (int panel = 0; panel < 8 * BLOCKS / PANEL; panel++) asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
             shared_address(bytes[panel][strip])),
-        "l"(&map), "r"(panel * PANEL), "r"(to.row), "r"(to.head), "r"(to.end), "r"(to.batch) : "memory");
+        "l"(map_for(map, to.row, panel * PANEL)), "r"(panel * PANEL), "r"(to.row), "r"(to.head), "r"(to.end),
+        "r"(to.batch) : "memory");
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 };

@@ -1,9 +1,19 @@
 #ifndef TIDE_TILE_MAP_H
 #define TIDE_TILE_MAP_H
 
-// What tide_gpu_describe_tiles fills, and Hopper's copy engine reads.
+#include "kernels/common/shared.h"
+
+// A tensor as Hopper's copy engine reads it. For a box that lies wholly outside, the engine still touches the map's
+// first address. So a map that starts before its tensor has a twin that starts in it, for those boxes.
 typedef struct {
-  char opaque[128];
+  char shifted[128], unshifted[128];
+  int columns, rows;
 } __attribute__((aligned(64))) tile_map;
+
+#ifndef __CUDACC__
+// As tide_gpu_describe_tiles, with coordinates counted from `shift_bytes` before the data.
+void tide_map_tiles(tile_map *map, const char *data, int64_t shift_bytes, const int64_t sizes[5],
+                    const int64_t stride_bytes[4], int box_rows);
+#endif
 
 #endif

@@ -22,8 +22,8 @@ static void describe(tile_map *map, const tide_tensor *x, int box_rows) {
   tide_tensor matrix = tide_rows(x);
   if (!tide_is_contiguous(&matrix) || !tide_moves_in_vectors(&matrix, WIDTH)) matrix = tide_clone(&matrix, x->dtype);
   int64_t bytes = matrix.shape[1] * ELEMENT_BYTES;
-  tide_gpu_describe_tiles(map, matrix.data, (int64_t[]){matrix.shape[1], matrix.shape[0], 1, 1, 1},
-                          (int64_t[]){bytes, bytes, bytes, bytes}, box_rows);
+  tide_map_tiles(map, matrix.data, 0, (int64_t[]){matrix.shape[1], matrix.shape[0], 1, 1, 1},
+                 (int64_t[]){bytes, bytes, bytes, bytes}, box_rows);
 }
 
 static void launch(gelu_product_params *p, const tide_tensor *a, const tide_tensor *b, bool backward) {

@@ -97,8 +97,10 @@ TIDE_SHARED void apply_gelu(float &x, float &slope) {
 // With a branch for each store, the compiler would work on one row at a time, and wait on every result.
 TIDE_SHARED void store_if(bool wanted, void *base, i64 offset, const float (&values)[WIDTH]) {
   Vector<T, WIDTH> v = narrow<T>(values);
-  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(wanted)),
-               "l"(static_cast<T *>(base) + offset), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]));
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+                   int(wanted)),
+               "l"(static_cast<T *>(base) + offset), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]),
+               "r"(v.pairs[3]));
 }
 
 // A lane has one vector of columns, in every fourth row.

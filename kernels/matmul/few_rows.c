@@ -12,16 +12,8 @@ bool tide_multiply_few_rows(const tide_tensor *a, const tide_tensor *b, const ti
       !tide_moves_in_vectors(&weight, width))
     return false;
   tide_tensor added = bias ? tide_cast(bias, c->dtype) : (tide_tensor){0};
-  few_rows_params p = {a->data,
-                       weight.data,
-                       added.data,
-                       c->data,
-                       a->stride[1],
-                       weight.stride[1],
-                       c->stride[1],
-                       added.stride[0],
-                       (int)inputs,
-                       (int)outputs};
+  few_rows_params p = {a->data,          weight.data,  added.data,      c->data,     a->stride[1],
+                       weight.stride[1], c->stride[1], added.stride[0], (int)inputs, (int)outputs};
   int64_t team = tide_power_of_two_above(inputs / width / FEW_ROWS_LOADS);
   team = tide_min(FEW_ROWS_THREADS, tide_max(TIDE_WARP, team));
   tide_kernel kernel = {"kernels/matmul/few_rows.cu",

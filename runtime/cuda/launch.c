@@ -41,7 +41,10 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
                 kernel->shared_bytes);
     found->shared_bytes = kernel->shared_bytes;
   }
-  // In a graph, a kernel may start before the last one ends: see await_earlier_kernels.
+  // In a graph, a kernel may start before the last one ends: see await_earlier_kernels. Its blocks then crowd onto the
+  // multiprocessors that free up first, which slows the kernels with few, long blocks: those with tiles in shared
+  // memory.
+  bool overlaps = tide_graph_recording() && tide_gpu()->architecture >= 90 && kernel->shared_bytes == 0;
   CUlaunchAttribute overlap = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
   CUlaunchConfig config = {.gridDimX = (unsigned)kernel->blocks,
@@ -53,6 +56,6 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
                            .sharedMemBytes = (unsigned)kernel->shared_bytes,
                            .hStream = tide_stream,
                            .attrs = &overlap,
-                           .numAttrs = tide_graph_recording() && tide_gpu()->architecture >= 90};
+                           .numAttrs = overlaps};
   TIDE_DRIVER(cuLaunchKernelEx, &config, found->function, (void *[]){(void *)params}, NULL);
 }

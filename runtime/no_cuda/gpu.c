@@ -34,4 +34,3 @@ void tide_graph_replay(tide_graph *graph) { refuse(); }
 void tide_graph_abandon(tide_graph *graph) { refuse(); }
 void tide_graph_hold(tide_storage *storage, bool written) { refuse(); }
 const char *tide_intern(const char *text) { return text; } // nothing is ever launched
-

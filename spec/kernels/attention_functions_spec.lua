@@ -55,8 +55,8 @@ local VISIBLE = {
 
 local SCORE = {
   relative = {
-    function(t, s, _, h, i, j) return s + t.slopes[h] * (j - i) end,
-    function(t, s, _, h, i, j) return s + t.slopes[h + 1] * (j - i) end,
+    function(t, s, _, h, i, j) return s + t.slopes[h] * (j - i) - (i - j) * t.slopes[h] / 2 end,
+    function(t, s, _, h, i, j) return s + 1.5 * t.slopes[h + 1] * (j - i) end,
   },
   buckets = {
     function(t, s, _, h, i, j) return s + t.buckets[h][(i - j):clamp(-3, 3) + 3] end,

@@ -308,4 +308,24 @@ describe("attention", function()
     local out = tide.attention(x, x, x, {offsets = i32 {0, 2, 3}})
     support.near(tide.grad(out, x, {grads = far_apart, retain = true}), tide.grad(out, x, {grads = x:detach()}), 0)
   end)
+
+  support.on_gpu("touches nothing before its inputs for tiles that are wholly unused", function()
+    local rows = 300
+    tide.trim_memory()
+    local spread = tide.empty({1, rows, 2 ^ 20}, {dtype = "bf16"}) -- so that no memory is mapped a length before it
+    local function heads(first, size)
+      return spread:narrow(3, first, size):unsqueeze(3):copy_(tide.randn {1, rows, 1, size})
+    end
+    local inputs = {heads(1, 64), heads(65, 64), heads(129, 128)} -- q and k have no columns in the second panel
+    for _, used in ipairs {rows, 100, 0} do
+      local function attend(q, k, v)
+        local lengths = tide.tensor({used}, {dtype = "i32", device = q:device()})
+        return tide.attention(q, k, v, {q_lengths = lengths, k_lengths = lengths})
+      end
+      local expected = support.results(attend, inputs, support.exact_on_cpu)
+      for i, actual in ipairs(support.results(attend, inputs, tide.detach)) do
+        support.near(actual, expected[i], 1e-2, ("%d rows, result %d"):format(used, i))
+      end
+    end
+  end)
 end)

@@ -121,8 +121,9 @@ local QUICK = {at_least = "max($x, i32($y))", at_most = "min($x, i32($y))"}
 local QUICK_DIVISIONS = { -- by a positive constant
   floor_divide = "$x / i32($y) - ($x % i32($y) < 0)", mod = "$x % i32($y) + ($x % i32($y) < 0) * i32($y)",
 }
+local RAMPS = {["at.ahead"] = "at.ramp($%s)", ["-at.ahead"] = "at.ramp(-$%s)"} -- products with a distance
 
----Puts quicker text in place of some i32 operations, which the compiler would leave in 64 bits or fail to share.
+---Puts quicker text in place of some operations, which the compiler would leave in 64 bits or fail to share.
 ---@param roots tide.TraceNode[]
 local function quicken(roots)
   for _, node in ipairs(trace.sorted(roots)) do
@@ -130,9 +131,11 @@ local function quicken(roots)
     if node.common == "i32" and y and x.dtype == "i32" then
       local distance = node.op == "sub" and ({keyquery = "at.ahead", querykey = "-at.ahead"})[x.op .. y.op]
       node.text = distance or QUICK[node.op] or y.op == "constant" and y.number > 0 and QUICK_DIVISIONS[node.op]
-      if node.text then
-        node.op, node.was, node.common = "quick", node.op, nil
-      end
+          elseif node.op == "mul" and node.common == "f32" then
+      node.text = RAMPS[y.text] and RAMPS[y.text]:format("x") or RAMPS[x.text] and RAMPS[x.text]:format("y")
+    end
+    if node.text then
+      node.op, node.was, node.common = "quick", node.op, nil
     end
   end
 end
