@@ -57,6 +57,8 @@ static void scan_head(const linear_scan *scan, int64_t sequence, int head, doubl
 }
 
 void linear_scan_cpu(const linear_scan *scan) {
+  bool idle = tide_count(&scan->out) == 0 && (!scan->final.storage || tide_count(&scan->final) == 0);
+  if (idle && !scan->sequences.offsets) return; // a batch with no elements may have any number of sequences
   int64_t heads = scan->out.shape[2], size = scan->q.shape[3], width = scan->v.shape[3];
   int64_t count = 2 * (size + width) + size * width;
   double *buffers = tide_thread_buffers(count);
@@ -66,6 +68,7 @@ void linear_scan_cpu(const linear_scan *scan) {
 }
 
 void linear_decay_grad_cpu(const linear_decay_job *job) {
+  if (tide_count(&job->out) == 0) return;
   int64_t heads = job->out.shape[2], size = job->q.shape[3], state_size = job->states.shape[2] * size;
   const double *dq = (const double *)job->dq.data, *dk = (const double *)job->dk.data;
   double *buffers = tide_thread_buffers(2 * size);

@@ -38,6 +38,12 @@ describe("bad input", function()
     assert.equal(40, x:sum():item())
   end)
 
+  support.on_cpu("of very many empty sequences returns at once", function()
+    local x = tide.zeros({2 ^ 40, 0, 2, 8}, {requires_grad = true})
+    tide.linear_attention(x, x, x, {decay = x:sum(-1)}):sum():backward()
+    assert.same(x:shape(), x.grad:shape())
+  end)
+
   support.on_cpu("of the kinds that the trials have found is refused by name", function()
     local config = {vocab = 8, layers = 1, heads = 1, width = 8}
     local model, ids = tide.models.Llama(config), tide.arange(2):unsqueeze(1)
@@ -50,6 +56,7 @@ describe("bad input", function()
     support.fails(function() tide.train.check_losses({ids}, 1) end, "check_losses: each loss must be")
     support.fails(function() tide.train.language_loss(model)(true) end, "language_loss: a batch must be")
     support.fails(function() tide.nn.Rotary(2 ^ 40) end, "Rotary: size must be")
+    support.fails(function() tide.train.evaluate(model, type, {{}}, 1) end, "evaluate: the loss must be")
     config.layers = 2 ^ 31
     support.fails(function() tide.models.Llama(config) end, "Llama: layers must be", "10000")
   end)

@@ -175,7 +175,7 @@ function junk.mutate(valid, options)
     local value = spoiled(holder[key], places[1] and places or {{{}, 1}})
     local is_large = value == true or type(value) == "number" and value > 0.01
     holder[key] = (EFFORT[key] or key == "batch" and holder.samples) and is_large and 0.001 or value
-    holder[key] = (key == "flops" or key == "bytes") and is_large and -1 or holder[key] -- they measure the machine
+    holder[key] = (key == "flops" or key == "bytes") and tonumber(value) and -1 or holder[key] -- these time the machine
   end
   arguments.n = math.max(arguments.n, table.maxn(arguments))
   return arguments

@@ -122,7 +122,10 @@ function train.evaluate(model, loss, batches, targets)
   local ok, result = pcall(tide.no_grad, function()
     local total = 0
     for _, batch in ipairs(batches) do
-      total = total + loss(batch):item()
+      local sum = loss(batch)
+      local fits = tide.is_tensor(sum) and sum:dtype() ~= "bool"
+      check.that(fits, "evaluate", "the loss", "a tensor of one number", sum)
+      total = total + sum:item()
     end
     return tide.dist.all_reduce(total) / math.max(tide.dist.all_reduce(targets), 1)
   end)
