@@ -11,6 +11,10 @@ setup.number_flag(parser, "rank", "count", 16, "Of each layer's change.")
 setup.number_flag(parser, "alpha", "positive", 32, "The change is scaled by alpha / rank.")
 local args = setup.parse(parser)
 
+if args.from:gsub("/+$", "") == args.out:gsub("/+$", "") .. "/model" then
+  parser:error("the result would replace --from, without which the checkpoint is of no use; choose another --out")
+end
+
 local LoRA = nn.Module("LoRA")
 
 function LoRA:init(base)
@@ -18,7 +22,7 @@ function LoRA:init(base)
   self.base = base
   self.down = nn.Linear(inputs, args.rank, {bias = false}):to(args.dtype)
   self.up = nn.Linear(args.rank, outputs, {bias = false, std = 0}):to(args.dtype) -- so it starts as the base
-  self.scale = tide.tensor(args.alpha / args.rank) -- a buffer, so that a checkpoint holds it
+  self.scale = args.alpha / args.rank
 end
 
 function LoRA:forward(x)
@@ -48,6 +52,8 @@ for _, parameter in ipairs(model:parameters()) do
   parameter.requires_grad = false
 end
 replace(model, "Linear", LoRA)
+model.config.lora_alpha = args.alpha -- so that a checkpoint of another is refused
 setup.train(parser, args, model)
+model.config.lora_alpha = nil
 tide.no_grad(replace, model, "LoRA", LoRA.merged)
 setup.save(args, model, tokenizer)

@@ -46,6 +46,7 @@ local function run(options, script_arguments)
   native.join_ranks() -- at once, so that the others learn of a rank that ends before it uses tide.dist
   if options.compile_for then
     native.compile_only(options.compile_for)
+    require("tide.files").discards = true
   end
   local device = options.device or os.getenv("TIDE_DEVICE") or ""
   if device == "cpu" or device == "cuda" then

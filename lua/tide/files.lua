@@ -2,6 +2,8 @@
 local check = require "tide.check"
 local native = require "tide.native"
 
+---@class tide.files
+---@field discards? boolean nothing written is kept, as under --compile-for, where values from the GPU are all 0
 local files = {}
 
 local NO_SUCH_FILE = 2 -- ENOENT
@@ -101,6 +103,7 @@ end
 ---@param content string|fun(file: file*, must: fun(result: any, reason: string?): any) `must` checks each write
 ---@param dry_run? boolean discards the new file
 function files.replace(name, path, content, dry_run)
+  dry_run = dry_run or files.discards
   local must = writer(name, path)
   local target = must(native.regular_file(path))
   local folder, file_name = target:match("^(.-)([^/]*)$")
@@ -133,7 +136,7 @@ end
 ---@param text string
 function files.append(name, path, text)
   local must = writer(name, path)
-  local file = must(io.open(path, "ab"))
+  local file = must(io.open(files.discards and "/dev/null" or path, "ab"))
   local written, reason = file:write(text)
   must(file:close())
   must(written, reason)

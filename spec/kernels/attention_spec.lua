@@ -318,12 +318,12 @@ describe("attention", function()
     end
     local inputs = {heads(1, 64), heads(65, 64), heads(129, 128)} -- q and k have no columns in the second panel
     for _, used in ipairs {rows, 100, 0} do
-      local function attend(q, k, v)
+      local function shortened(q, k, v)
         local lengths = tide.tensor({used}, {dtype = "i32", device = q:device()})
         return tide.attention(q, k, v, {q_lengths = lengths, k_lengths = lengths})
       end
-      local expected = support.results(attend, inputs, support.exact_on_cpu)
-      for i, actual in ipairs(support.results(attend, inputs, tide.detach)) do
+      local expected = support.results(shortened, inputs, support.exact_on_cpu)
+      for i, actual in ipairs(support.results(shortened, inputs, tide.detach)) do
         support.near(actual, expected[i], 1e-2, ("%d rows, result %d"):format(used, i))
       end
     end

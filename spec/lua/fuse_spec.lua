@@ -171,7 +171,9 @@ describe("fuse", function()
     for text, message in pairs {
       ["return x == 0"] = ":eq", ["return x ~= y"] = ":eq", ["return x < 0"] = ":lt", ["return 0 >= x"] = ":lt",
       ["return x <= y"] = ":lt", ["return x == tide.ones {1}"] = ":eq",
-      ["if x:gt(0) then return x end return y"] = "the result of gt is never used",
+      ["if x:gt(0) then return x end return y"] = "branches on the result of gt",
+      ["return x:gt(0) or y:lt(x)"] = "branches on the result of gt", ["return math.exp(x)"] = "write x:exp()",
+      ["local big = x:gt(0); y = -y; if big then return x end return y"] = "the result of gt is never used",
       ["return x:gt(0) and y:lt(x)"] = ":logical_and", ["return x * (not y)"] = "got the boolean false",
       ["return x:sum()"] = "has no 'sum'", ["return x:add_(1)"] = "has no 'add_'", ["return x[1]"] = "has no '1'",
       ["return 2"] = "result 1 must be computed from its arguments, got 2", ["local _ = x"] = "result 1",

@@ -59,6 +59,7 @@ describe("data.tokens", function()
 
   support.on_cpu("names a damaged file and its fault", function()
     for contents, fault in pairs {
+      [("To be, or not to be\r\n"):rep(20)] = "it is text",
       [""] = "it is empty", abc = "not a multiple of 2", ["\147NUMPY\1\0"] = ".npy",
       [header(20240520, 1, 0)] = "it is empty", [header(20240520, 1, 2):sub(1, 100)] = "truncated",
       [header(20240520, 1, 2) .. "ab"] = "truncated", [header(20240520, 1, 1) .. "abcd"] = "count is wrong",

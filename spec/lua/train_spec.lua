@@ -94,7 +94,9 @@ describe("train.run", function()
   support.on_both("learns, logs, and does nothing more once it is done", in_folder(function(folder)
     local options = training.options(folder, "new/out")
     local _, targets = train.take(training.options(folder, "").loader, 24)
+    options.model:eval() -- as a loaded one is
     train.run(options)
+    assert.is_true(options.model.training)
     local records, finished = training.metrics(options.out), training.outcome(options.out)
     local last = records[6]
     assert.same({6, 12, 0, targets}, {#records, last.step, last.lr, last.tokens})

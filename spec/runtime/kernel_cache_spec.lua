@@ -25,6 +25,13 @@ describe("the kernel cache", function()
     assert.matches("^" .. ("%x+%.cubin\n"):rep(3) .. "$", (support.shell(("ls '%s'"):format(cache))))
   end)
 
+    it("is filled without the stand-in's zeros reaching any file", function()
+    local code = [[tide.save("%s/w", {w = tide.empty(2)}); tide.train.metrics("%s/m", 0) {step = 1}]]
+    support.shell(("echo old >%s/w"):format(folder))
+    local command = "$TIDE --compile-for sm_80 --device cuda -e '%s' && cd %s && ls && cat w"
+    assert.equal("w\nold\n", (support.shell(command:format(code:format(folder, folder), folder))))
+  end)
+
   it("rebuilds a damaged entry", function()
     compile(cache)
     local path = support.shell(("ls '%s'/*"):format(cache)):match "[^\n]+"

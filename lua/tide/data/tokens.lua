@@ -6,6 +6,7 @@ local native = require "tide.native"
 local tide = require "tide"
 
 local HEADER_BYTES = 1024 -- 256 int32: the magic number, the version, the count of tokens, then zeros
+local LEAST_TEXT_BYTES = 256 -- so many bytes of ids always have control characters among them
 local MAX_I32 = 2 ^ 31 - 1
 local FORMATS = {
   u16 = {magic = 20240520, version = 1, width = 2, largest = 65535, array = ffi.typeof "uint16_t[?]"},
@@ -29,7 +30,7 @@ local tokens = {Tokens = Tokens}
 ---@return integer count
 local function read_header(head)
   local fields = ffi.new("int32_t[3]") --[[@as integer[] ]]
-  ffi.copy(fields, head, #head)
+  ffi.copy(fields, head, math.min(#head, ffi.sizeof(fields)))
   local dtype = fields[0] == FORMATS.u16.magic and "u16" or fields[0] == FORMATS.u32.magic and "u32" or nil
   return dtype, fields[1], fields[2]
 end
@@ -45,11 +46,13 @@ local function map_file(path, dtype)
     files.refuser("tokens", path)("%s", problem)
   end
   return files.reading("tokens", path, function(file, refuse)
-    local head, size = file:read(12) or "", file:seek("end")
+    local head, size = file:read(HEADER_BYTES) or "", file:seek("end")
     local stored, version, count = read_header(head)
     local format, skipped = FORMATS[stored or dtype or "u16"], stored and HEADER_BYTES or 0
     if head:find("^\147NUMPY") then
       refuse("it is a .npy file; save the array with tofile instead")
+        elseif #head >= LEAST_TEXT_BYTES and not head:find("[%z\1-\8\14-\26\28-\31]") and head:find("%s") then
+      refuse("it is text, not ids; make a token file of it with examples/tokenize.lua")
     elseif size < skipped then
       refuse("it is truncated: it has %d bytes, and its header alone takes %d", size, skipped)
     elseif stored and version ~= format.version then

@@ -225,7 +225,7 @@ function folders.save(model, folder)
   for _, candidate in pairs(FORMATS) do
     format = getmetatable(model) == candidate.class and candidate or format
   end
-  check.that(format, "models.save", "model", "a GPT, Llama or Hybrid of tide.models", model)
+  check.that(format, "models.save", "model", "a GPT, Llama or Hybrid (tide.save takes any model's state)", model)
   ---@cast format -nil
   files.check_path("models.save", folder)
   for _, values in ipairs {model.config, format.stored_config} do

@@ -101,7 +101,7 @@ end
 function shards.write(folder, tensors)
   safetensors.functions.save(folder .. "/" .. SINGLE, tensors, {metadata = {format = "pt"}})
   local path = folder .. "/" .. INDEX
-  if not shards.exists(path) then
+  if files.discards or not shards.exists(path) then
     return
   end
   local ok, index = pcall(json.read, "models.save", path) -- a damaged index goes too

@@ -42,6 +42,8 @@ function Program:write_body()
     values[k] = root.op == "cast" and not root.sharp and root[1] or root -- the store rounds it anyway
     self.codes[k] = CODES[root.dtype]
   end
+  ---@param leaf tide.TraceNode
+  ---@return string
   local function leaf_text(leaf) return read[leaf] end
   local body, names = cuda.statements(values, {tensor = leaf_text, number = leaf_text}, all_half)
   for k, name in ipairs(names) do

@@ -69,7 +69,7 @@ local function new_graph(device, tensors)
     elseif trace.kind(last.dtype) ~= "integer" or code.depending_on({last}, "score")[last] then
       check.fail("attention: an index must be an integer that does not depend on the score, got %s", last.dtype)
     elseif count == x:rank() then
-      return trace.value(read(x, ...))
+      return trace.must_be_used(read(x, ...))
     end
     local function refuse()
       check.fail("attention: %s must be indexed in each dimension, not just %d", native.describe(x), count)
@@ -87,6 +87,8 @@ local function new_graph(device, tensors)
   end
 
   graph.hooks.subscript = part_of
+  ---@param x tide.Tensor
+  ---@return tide.TraceNode
   function graph.hooks.tensor(x)
     check.that(x:rank() == 0, "attention", "a tensor in score or visible", "indexed in each dimension", x)
     return read(x)

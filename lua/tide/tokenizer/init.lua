@@ -53,6 +53,18 @@ local function configured(self, configs, role)
   return ids
 end
 
+---GPT-2's files leave the end token to transformers' class for that model, so beside another model it must be named.
+---@param self tide.Tokenizer
+local function name_end_token(self)
+  local config = native.json_decode(self.files["tokenizer_config.json"] or "{}")
+  for text, id in pairs(self.added) do
+    if id == self.end_tokens[1] and config.eos_token == nil and not self.files["special_tokens_map.json"] then
+      config.eos_token = text
+      self.files["tokenizer_config.json"] = json.encode(LOAD, config)
+    end
+  end
+end
+
 ---@param self tide.Tokenizer
 ---@param folder string
 local function read_neighbours(self, folder)
@@ -65,6 +77,7 @@ local function read_neighbours(self, folder)
   end
   self.start_token = self.start[1] or configured(self, configs, "bos")[1]
   self.end_tokens = configured(self, configs, "eos")
+    name_end_token(self)
   -- Saving config.json is the model's job, so what it says of tokens is kept in a file of their own.
   if exists(folder .. "config.json") and not self.files["generation_config.json"] then
     local ids = {bos_token_id = self.start_token, eos_token_id = self.end_tokens[1] and self.end_tokens}

@@ -72,7 +72,9 @@ function Settings:check(place, object, schema, ...)
         self.refuse("%s%s must be of type %s, got %s", prefix, key, allowed, shown(value))
       end
     elseif not (allowed and allowed[1] == value) then
-      self.refuse("%s%s is %s, which is not supported", prefix, key, shown(value))
+      local left_over = key == "padding" or key == "truncation" -- transformers saves those of its latest call
+      self.refuse("%s%s is %s, which is not supported%s", prefix, key, shown(value),
+        left_over and "; set it to null" or "")
     end
   end
   for _, key in ipairs {...} do

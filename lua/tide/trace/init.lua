@@ -16,10 +16,13 @@ local check = require "tide.check"
 local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local ffi = require "ffi"
+local find_branch = require "tide.trace.branches"
 local native = require "tide.native"
 local promotion = require "tide.trace.promotion"
 
 local MAX_OPERATIONS = 256 -- each is inlined many times, so more would take minutes to compile
+local NO_BRANCHES = "Lua's if, and, or and not take any traced value for true; use tide.where, :logical_and, "
+  .. ":logical_or and :logical_not"
 
 local trace = {TENSOR = promotion.TENSOR, SCALAR = promotion.SCALAR, NUMBER = promotion.NUMBER}
 trace.kind, trace.sorted = promotion.kind, Graph.sorted
@@ -31,6 +34,7 @@ trace.methods = methods
 
 ---@type table<any, tide.TraceNode>
 local nodes = setmetatable({}, {__mode = "kv"})
+local branchless = setmetatable({}, {__mode = "k"}) -- functions
 local metatable = {}
 local Value
 
@@ -107,6 +111,14 @@ local function made(node)
   return trace.value(node)
 end
 
+---For a hook that reads an element: as with a comparison, leaving it unused shows that Lua has branched on it.
+---@param node tide.TraceNode
+---@return any value
+function trace.must_be_used(node)
+  table.insert(node.graph.run.tests, node)
+  return trace.value(node)
+end
+
 ---An elementwise function of operands, of which at least one is a traced value.
 ---@param name string
 ---@param x any
@@ -137,9 +149,15 @@ function trace.subscript(x, index)
 end
 
 ---@param graph tide.TraceGraph
----@param ... any what the function returned
+---@param ok boolean
+---@param ... any what the function returned, or its error
 ---@return tide.TraceNode[]
-local function results_of(graph, ...)
+local function results_of(graph, ok, ...)
+  if not ok and tostring((...)):find("number expected, got cdata", 1, true) then
+    check.fail("%s: a traced value was given for a Lua number; write x:exp(), not math.exp(x)", graph.name)
+  elseif not ok then
+    error((...), 0)
+  end
   local results, run = {...}, assert(graph.run)
   for i = 1, select("#", ...) do
     results[i] = trace.is_value(results[i]) and trace.node_of(results[i], graph) or results[i]
@@ -147,8 +165,7 @@ local function results_of(graph, ...)
   graph.run = nil
   for _, test in ipairs(run.tests) do
     if test.used_in ~= run then
-      check.fail("%s: the result of %s is never used. Lua's if, and, or and not take any traced value for true; use "
-        .. "tide.where, :logical_and, :logical_or and :logical_not", graph.name, test.op)
+      check.fail("%s: the result of %s is never used. %s", graph.name, test.op, NO_BRANCHES)
     end
   end
   for i = 1, math.max(select("#", ...), 1) do
@@ -166,8 +183,15 @@ end
 ---@param ... any its arguments, among them values from `trace.value`
 ---@return tide.TraceNode[] results
 function trace.run(graph, fn, ...)
+    if not branchless[fn] then
+    local tested, place = find_branch(fn)
+    if tested then
+      check.fail("%s: %s branches on the result of %s. %s", graph.name, place, tested, NO_BRANCHES)
+    end
+    branchless[fn] = true
+  end
   graph.run = {tests = {}, operations = 0, differentiable = autograd.enabled()}
-  return (results_of(graph, fn(...)))
+  return (results_of(graph, pcall(fn, ...)))
 end
 
 ---@param x any

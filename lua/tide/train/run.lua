@@ -149,7 +149,10 @@ end
 ---@param options tide.RunOptions
 function train.run(options)
   local run, done, totals = with_defaults(options), 0, {}
-  files.make_folder("run", run.out)
+    files.make_folder("run", run.out)
+  if not run.model.training then -- as a loaded one is; parts that are in eval mode by themselves stay so
+    run.model:train()
+  end
   if tide.dist.size() > 1 then
     local state = run.model:state()
     for _, name in ipairs(check.sorted_keys(state)) do -- with the buffers, which the optimiser does not have
