@@ -116,12 +116,14 @@ local function read_entries(header, data_bytes, refuse)
     if not bytes then
       refuse("%q has dtype %s, which tide does not have", name, tostring(entry.dtype))
     end
+    local span, shape = 1, check.shape_text(entry.shape)
     for _, size in ipairs(entry.shape) do
-      bytes = bytes * size
+      bytes, span = bytes * size, span * math.max(size, 1)
     end
     if finish - first ~= bytes then
-      local shape = check.shape_text(entry.shape)
       refuse("%q is %s %s, which takes %.0f bytes, but is given %d", name, dtype, shape, bytes, finish - first)
+    elseif #entry.shape > 8 or span > 2 ^ 53 then
+      refuse("%q is too large: a tensor has at most 8 dimensions and 2^53 elements, but it is %s", name, shape)
     end
     entries[#entries + 1] = {name = name, dtype = dtype, shape = entry.shape, first = first, finish = finish}
   end

@@ -57,11 +57,13 @@ describe("bad input", function()
     support.fails(function() tide.train.language_loss(model)(true) end, "language_loss: a batch must be")
     support.fails(function() tide.nn.Rotary(2 ^ 40) end, "Rotary: size must be")
     support.fails(function() tide.train.evaluate(model, type, {{}}, 1) end, "evaluate: the loss must be")
+    local optimizer = tide.optim.SGD(model:parameters())
+    support.fails(function() optimizer:load_state {skipped_steps = false} end, "load_state: skipped_steps must be")
     config.layers = 2 ^ 31
     support.fails(function() tide.models.Llama(config) end, "Llama: layers must be", "10000")
   end)
 
-  support.on_cpu("in a config or a saved run is refused with the file's name", function()
+  support.on_cpu("in a config, a header or a saved run is refused with the file's name", function()
     local function settings(text)
       local path = support.temporary_file(text)
       return require "tide.formats.settings"(path), path
@@ -73,6 +75,9 @@ describe("bad input", function()
     path = support.temporary_file
       '{"format":"tide.bench","version":1,"machine":{},"results":[{"seconds":1,"spread":0,"calls":{}}]}'
     support.fails(function() tide.bench.load(path) end, path, "result 1 is damaged")
+    local header = '{"x":{"dtype":"U8","shape":[0,4294967296,4294967296],"data_offsets":[0,0]}}'
+    path = support.temporary_file(string.char(#header, 0, 0, 0, 0, 0, 0, 0) .. header)
+    support.fails(function() tide.load(path) end, path, "is too large")
   end)
 end)
 

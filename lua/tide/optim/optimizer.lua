@@ -231,7 +231,7 @@ end
 function Optimizer:load_state(tensors)
   check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
   local state, copies, passed_over = self:state(), {}, {}
-  state.skipped_steps = tensors.skipped_steps and state.skipped_steps
+  state.skipped_steps = tensors.skipped_steps ~= nil and state.skipped_steps or nil
   for parameter, name in pairs(self.names) do
     passed_over[name] = not (parameter.requires_grad and keeps(self, parameter))
   end
