@@ -6,9 +6,10 @@
 // A tensor as Hopper's copy engine reads it. For a box that lies wholly outside, the engine still touches the map's
 // first address. So a map that starts before its tensor has a twin that starts in it, for those boxes.
 typedef struct {
-  char shifted[128], unshifted[128];
+  alignas(64) char shifted[128], unshifted[128];
   int columns, rows;
-} __attribute__((aligned(64))) tile_map;
+} tile_map;
+static_assert(sizeof(tile_map) == 320, "the host and the GPU must lay it out alike");
 
 #ifndef __CUDACC__
 // As tide_gpu_describe_tiles, with coordinates counted from `shift_bytes` before the data.
