@@ -1,28 +1,15 @@
 -- Continues text with a model from a Hugging Face folder: tide examples/generate.lua FOLDER PROMPT... [--tokens N ...]
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local parser = require("argparse")("tide examples/generate.lua", "Continues text with a GPT-2 or Llama-type model.")
 parser:argument("folder", "Holds config.json, the weights and tokenizer.json.")
 parser:argument("prompt", "Several run as one batch. The first is shown as it grows, and the others after it."):args "+"
-local function number_flag(name, description, default, expected, accepts)
-  parser:option("--" .. name, description, default, function(word)
-    local value = tonumber(word)
-    if value and value >= 0 and value <= 2 ^ 53 and accepts(value) then
-      return value
-    end
-    return nil, ("--%s must be %s, got '%s'"):format(name, expected, word)
-  end)
-end
-local function is_count(n)
-  return n >= 1 and n % 1 == 0
-end
-number_flag("tokens", "The most new tokens for each prompt.", "128", "an integer of at least 1", is_count)
-number_flag("temperature", "0 takes the likeliest token.", "0.8", "a number of at least 0", tonumber)
-number_flag("top-k", "Draw among this many of the likeliest tokens.", nil, "an integer of at least 1", is_count)
-number_flag("top-p", "Draw among the likeliest that reach this probability.", "0.95", "from 0 to 1", function(p)
-  return p <= 1
-end)
-number_flag("seed", nil, "0", "an integer of at least 0", function(n) return n % 1 == 0 end)
+flags.number(parser, "tokens", "count", 128, "The most new tokens for each prompt.")
+flags.number(parser, "temperature", "amount", 0.8, "0 takes the likeliest token.")
+flags.number(parser, "top-k", "count", nil, "Draw among this many of the likeliest tokens.")
+flags.number(parser, "top-p", "share", 0.95, "Draw among the likeliest that reach this probability.")
+flags.number(parser, "seed", "whole", 0)
 parser:option("--dtype", nil, tide.default_device() == "cuda" and "bf16" or "f32"):choices {"bf16", "f16", "f32"}
 local args = parser:parse()
 

@@ -1,14 +1,15 @@
 -- Fine-tunes a model with LoRA: its weights are frozen, and each linear layer learns a low-rank change to its own.
 --   tide examples/lora.lua train.bin --from FOLDER --out run
 local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local nn = tide.nn
 
 local parser = setup.parser("lora.lua", "Fine-tunes a model with LoRA, and saves it with the changes merged in.")
 parser:option("--from", "The Hugging Face folder of the model."):count(1)
-setup.number_flag(parser, "rank", "count", 16, "Of each layer's change.")
-setup.number_flag(parser, "alpha", "positive", 32, "The change is scaled by alpha / rank.")
+flags.number(parser, "rank", "count", 16, "Of each layer's change.")
+flags.number(parser, "alpha", "positive", 32, "The change is scaled by alpha / rank.")
 local args = setup.parse(parser)
 
 if args.from:gsub("/+$", "") == args.out:gsub("/+$", "") .. "/model" then

@@ -1,6 +1,7 @@
 -- Trains a language model on token files, from scratch or from a Hugging Face folder. Run it again to resume.
 --   tide examples/train.lua train.bin --validation val.bin --model llama --tokenizer FOLDER --out run
 local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local CLASSES = {gpt = "GPT", llama = "Llama", hybrid = "Hybrid"}
@@ -12,10 +13,10 @@ local parser = setup.parser("train.lua", "Trains a language model on token files
 parser:option("--from", "A Hugging Face folder to start from, in place of the flags below.")
 parser:option("--model", "By default, gpt."):choices {"gpt", "llama", "hybrid"}
 for _, name in ipairs {"layers", "heads", "width"} do
-  setup.number_flag(parser, name, "count", nil, ("By default, %d."):format(SIZES[name]))
+  flags.number(parser, name, "count", nil, ("By default, %d."):format(SIZES[name]))
 end
-setup.number_flag(parser, "dropout", "share", nil, "For gpt. By default, none.")
-setup.number_flag(parser, "vocab", "count", nil, "By default, the tokenizer's. Rounded up to a multiple of 64.")
+flags.number(parser, "dropout", "share", nil, "For gpt. By default, none.")
+flags.number(parser, "vocab", "count", nil, "By default, the tokenizer's. Rounded up to a multiple of 64.")
 parser:option("--tokenizer", "The folder of the tokenizer to save with the model. By default, that of --from.")
 local args = setup.parse(parser)
 

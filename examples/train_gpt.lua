@@ -1,5 +1,6 @@
 -- Trains a character-level GPT on a text file: tide examples/train_gpt.lua [TEXT] [--steps N ...]
 -- Under mpirun, the ranks share each batch.
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local dist, ranks = tide.dist, tide.dist.size()
@@ -14,21 +15,12 @@ local VALIDATION_BATCHES, SAMPLE_LENGTH = on_gpu and 200 or 20, 300
 
 local parser = require("argparse")("tide examples/train_gpt.lua", "Trains a character-level GPT.")
 parser:argument("text", "A UTF-8 file. By default, tide's own docs and sources."):args("?")
-local function number_flag(name, default, expected, accepts)
-  parser:option("--" .. name, nil, tostring(default), function(word)
-    local value = tonumber(word)
-    if value and value >= 0 and value <= 2 ^ 53 and accepts(value) then
-      return value
-    end
-    return nil, ("--%s must be %s, got '%s'"):format(name, expected, word)
-  end)
-end
 for _, name in ipairs {"layers", "heads", "width", "context", "batch", "steps"} do
-  number_flag(name, defaults[name], "an integer of at least 1", function(n) return n >= 1 and n % 1 == 0 end)
+  flags.number(parser, name, "count", defaults[name])
 end
-number_flag("dropout", defaults.dropout, "from 0 to 1", function(p) return p <= 1 end)
-number_flag("lr", defaults.lr, "above 0", function(lr) return lr > 0 end)
-number_flag("seed", 1, "an integer of at least 0", function(n) return n % 1 == 0 end)
+flags.number(parser, "dropout", "share", defaults.dropout)
+flags.number(parser, "lr", "positive", defaults.lr)
+flags.number(parser, "seed", "whole", 1)
 parser:option("--out", "Where the best weights go.", "gpt.safetensors")
 parser:flag("--shard", "Under mpirun, saves memory by dealing the optimiser's state out among the ranks.")
 local args = parser:parse()

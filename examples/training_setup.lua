@@ -1,27 +1,9 @@
 -- What train.lua and lora.lua share: their common flags, and the run that those describe.
 local files = require "tide.files"
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local setup = {}
-
-local KINDS = {
-  count = {"an integer of at least 1", function(n) return n >= 1 and n % 1 == 0 end},
-  whole = {"an integer of at least 0", function(n) return n % 1 == 0 end},
-  positive = {"a number above 0", function(n) return n > 0 end},
-  amount = {"a number of at least 0", function() return true end},
-  share = {"from 0 to 1", function(n) return n <= 1 end},
-}
-
-function setup.number_flag(parser, name, kind, default, description)
-  local expected, accepts = unpack(KINDS[kind])
-  parser:option("--" .. name, description, default and tostring(default), function(word)
-    local value = tonumber(word)
-    if value and value >= 0 and value <= 2 ^ 53 and accepts(value) then
-      return value
-    end
-    return nil, ("--%s must be %s, got '%s'"):format(name, expected, word)
-  end)
-end
 
 function setup.parser(name, description)
   local parser, on_gpu = require("argparse")("tide examples/" .. name, description), tide.default_device() == "cuda"
@@ -48,7 +30,7 @@ function setup.parser(name, description)
     {"validation-batches", "count", 20, "Batches in a validation."},
     {"save-every", "count", 250, "Steps between checkpoints."},
   } do
-    setup.number_flag(parser, unpack(flag, 1, 4))
+    flags.number(parser, flag[1], flag[2], flag[3], flag[4])
   end
   return parser
 end

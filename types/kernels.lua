@@ -40,3 +40,12 @@
 ---@field multinomial fun(cumulative: tide.Tensor, uniform: tide.Tensor): tide.Tensor
 ---@field zero_grad fun(grads: tide.Tensor[])
 ---@field judge_gradients fun(grads: tide.Tensor[], verdict: tide.Tensor, options?: {clip: number?})
+---@field delay fun(seconds: number) keeps the GPU busy
+---@field fuse fun(body: string, inputs: tide.Tensor[], numbers: string, dtypes: integer[]): ...: tide.Tensor
+---@field broadcast fun(tensors: tide.Tensor[], options?: table)
+---@field all_reduce fun(tensors: tide.Tensor[], options?: table)
+---@field await_transfers fun()
+---@field all_gather fun(x: tide.Tensor): tide.Tensor
+---@field reduce_scatter fun(x: tide.Tensor, options?: table): tide.Tensor
+---@field packed_positions fun(offsets: tide.Tensor, total: integer, options: table?): tide.Tensor
+---@field sample fun(logits: tide.Tensor, key: tide.Tensor, options: table?): tide.Tensor

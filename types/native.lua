@@ -14,6 +14,13 @@
 ---@field peak_reserved integer the most that was live and cached together
 ---@field collections integer how often the allocator has run Lua's collector
 
+---@class tide.Installation
+---@field compiler string its version
+---@field cuda? string the major version; this and the rest are nil in a build without the GPU back end
+---@field toolkit? string
+---@field cache? string the folder
+---@field cache_problem? string why a trial write failed, and what to do
+
 ---@class tide.native
 ---@field version string
 ---@field kernels tide.Kernels
@@ -65,6 +72,53 @@
 ---@field replay fun(graph: userdata)
 ---@field inside_capture fun(): boolean
 ---@field compile_only fun(target: string) from now on, kernels are compiled for this target and not run
+---Training.
+---@field sync_folder fun(path: string): boolean?, string?
+---@field remove_stale_drafts fun(folder: string, name: string)
+---@field hold_signals fun()
+---@field release_signals fun()
+---@field was_signalled fun(): boolean
+---Watching a function.
+---@field write_count fun(x: tide.Tensor): integer how often its storage has been written to
+---@field pcall_without_yield fun(fn: function, ...: any): boolean, ...: any
+---Measuring.
+---@field observe fun(observer?: fun(name: string, op: function, ...: any): ...) it is called in place of every op
+---@field gpu_uses fun(): integer grows whenever the GPU is given work
+---@field mark fun(mark: integer) notes when the GPU reaches this point of its queue; from 1 to 1024
+---@field between fun(from: integer, to: integer): number seconds between two marks; waits for the GPU
+---@field cuda_version fun(): string the newest that the driver supports
+---@field start_trace fun()
+---@field tag_launches fun(tag: integer) marks the launches that follow; 0 for none
+---@field stop_trace fun(): tide.ProfileEvent[], table<integer, integer> what the GPU ran, and each launch's tag
+---Fused and users' kernels.
+---@field elementwise table<string, {inputs: integer, rule: "promote"|"real"|"test"|"select"|"convert"}>
+---Kernels from source: name, text, entry, blocks, threads, shared bytes, a letter for each value, and the values.
+---@field launch_source fun(...: any)
+---@field time_source fun(...: any): number its best time in seconds, writing only to copies
+---@field may_tune fun(): boolean
+---@field is_aligned fun(x: tide.Tensor): boolean whether it starts on a multiple of 16 bytes
+---Token files. Positions count from 0.
+---@field map_tokens fun(file: file*, header: integer, width: integer, count: integer): userdata?, string?
+---@field copy_tokens fun(mapping: userdata, first: integer, count: integer, ids: tide.Tensor, at: integer): string?
+---@field hash_tokens fun(ids: tide.Tensor): integer
+---@field shuffled fun(index: integer, count: integer, seed: integer, epoch: integer): integer
+---@field mark_documents fun(x: tide.Tensor, rows: integer, size: integer, id: integer, most: integer): integer, integer
+---Tokenizers.
+---@field parse_tokenizer fun(text: string): userdata?, string the other settings as JSON, or a reason
+---@field build_tokenizer fun(tables: userdata, settings: tide.TokenizerSettings): integer?, boolean|string
+---@field encode_text fun(tables: userdata, text: string, special: boolean): tide.Tensor
+---@field token_bytes fun(tables: userdata, id: any): string?, boolean?
+---@field token_id fun(tables: userdata, spelled: string): integer?
+---@field repair_utf8 fun(bytes: string, more: boolean): string, string
+---Ranks.
+---@field launched_as fun(): integer, integer, integer the rank, the size and the local rank, without starting MPI
+---@field join_ranks fun(): integer, integer, integer the same, once MPI has started if there are other ranks
+---@field barrier fun()
+---DLPack, and tide doctor.
+---@field to_dlpack fun(x: tide.Tensor): lightuserdata
+---@field from_dlpack fun(pointer: lightuserdata|ffi.cdata*): tide.Tensor
+---@field find_library fun(file: string): string?, string? its real path, or nil and the loader's reason
+---@field installation fun(): tide.Installation
 local native = {}
 
 ---Whether a value is a tensor.

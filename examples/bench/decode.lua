@@ -1,5 +1,6 @@
 -- Times batch-1 decoding of a Llama with random weights, by default of Llama 3.2 1B's shape. Every token reads every
 -- weight once, so their bytes over the memory's bandwidth are a bound on its time.
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local SIZES = {
@@ -10,13 +11,7 @@ local WARMUP = 9 -- tokens, which cover the prefill and the capture, and end whe
 
 local parser = require("argparse")("tide examples/bench/decode.lua", "Times decoding against the bound set by memory.")
 for _, size in ipairs(SIZES) do
-  parser:option("--" .. size[1], nil, tostring(size[2]), function(word)
-    local value = tonumber(word)
-    if value and value >= 1 and value % 1 == 0 then
-      return value
-    end
-    return nil, ("--%s must be an integer of at least 1, got '%s'"):format(size[1], word)
-  end)
+  flags.number(parser, size[1], "count", size[2])
 end
 parser:option("--dtype", nil, "bf16"):choices {"bf16", "f16", "f32"}
 local args = parser:parse()

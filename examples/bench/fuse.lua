@@ -1,16 +1,14 @@
 -- Times fused functions in bf16 against a plain copy, and the cost of a tiny call:
 --   TIDE_CACHE=$(mktemp -d) tide examples/bench/fuse.lua [--rows N] [--columns N]
 -- With an empty cache, as here, the first call's time is a cold compile.
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local parser = require("argparse")("tide examples/bench/fuse.lua", "Times fused elementwise functions.")
-parser:option("--rows", "The rows of each input.", "16384")
-parser:option("--columns", "The columns of each input.", "8192")
+flags.number(parser, "rows", "count", 16384, "The rows of each input.")
+flags.number(parser, "columns", "count", 8192, "The columns of each input.")
 local args = parser:parse()
-local rows, columns = tonumber(args.rows) or 0, tonumber(args.columns) or 0
-if rows < 1 or columns < 1 then
-  parser:error("--rows and --columns must be positive numbers")
-end
+local rows, columns = args.rows, args.columns
 
 local function graph_seconds(run)
   local mode = tide.default_device() == "cuda" and "graph" or "clock"

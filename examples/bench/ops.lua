@@ -2,6 +2,7 @@
 --   tide examples/bench/ops.lua [PATTERN] [--cases FILE] [--case CASE] [--family mma]
 --     [--csv FILE] [--json FILE] [--compare FILE] [--tolerance SHARE]
 -- A case is a line such as `attention B=4 L=4096 H=16 D=128 causal=1`. docs/performance.md gives the method.
+local files = require "tide.files"
 local tide = require "tide"
 
 local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops and whole training steps.")
@@ -24,7 +25,7 @@ end
 local saved = args.compare and tide.bench.load(args.compare) --[[@as tide.BenchRun?]]
 for _, option in ipairs {"csv", "json"} do
   if args[option] then
-    require("tide.files").replace("--" .. option, args[option], "", true)
+    files.replace("--" .. option, args[option], "", true)
   end
 end
 
@@ -257,7 +258,7 @@ end
 
 local function cases_in(path)
   local cases = {}
-  for line in require("tide.files").read_text("--cases", path):gmatch("[^\r\n]+") do
+  for line in files.read_text("--cases", path):gmatch("[^\r\n]+") do
     if line:find("^%s*[^#%s]") then -- neither blank nor a comment
       cases[#cases + 1] = line:gsub("%s+", " "):match("^ ?(.-) ?$")
     end

@@ -1,4 +1,5 @@
 -- Trains a small Llama on packed documents for many steps, and fails if any kind of memory grows after the warm-up.
+local flags = require "tide.flags"
 local tide = require "tide"
 
 local SIZES = {{"steps", 10000}, {"layers", 2}, {"heads", 2}, {"width", 128}, {"batch", 8}, {"length", 128}}
@@ -13,13 +14,7 @@ local COLUMNS = {
 
 local parser = require("argparse")("tide examples/bench/soak.lua", "Shows that memory stays flat over a long run.")
 for _, size in ipairs(SIZES) do
-  parser:option("--" .. size[1], nil, tostring(size[2]), function(word)
-    local value = tonumber(word)
-    if value and value >= 1 and value % 1 == 0 then
-      return value
-    end
-    return nil, ("--%s must be an integer of at least 1, got '%s'"):format(size[1], word)
-  end)
+  flags.number(parser, size[1], "count", size[2])
 end
 parser:flag("--eager", "Run op by op, with batches of eight lengths, instead of replaying graphs.")
 local args = parser:parse()

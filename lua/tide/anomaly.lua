@@ -3,6 +3,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
 local observe = require "tide.observe"
+local util = require "tide.util"
 
 local kernels, release = native.kernels, native.release
 
@@ -82,16 +83,16 @@ end
 ---@param ... any
 ---@return any ... the op's results
 local function inspect(name, op, ...)
-  local arguments, inputs, clean = {n = select("#", ...), ...}, {}, true
+  local arguments, inputs, clean = util.pack(...), {}, true
   local lengths, versions = rows_read(name, arguments), {}
   for i = 1, arguments.n do
     gather(arguments[i], inputs, 1)
   end
   for i, x in ipairs(inputs) do
-    versions[i] = type(x) ~= "number" and native.writes(x)
+    versions[i] = type(x) ~= "number" and native.write_count(x)
     clean = clean and not (versions[i] and any(x, kernels.isnan, lengths[x]) or x ~= x)
   end
-  local results = observe.pack(op(...))
+  local results = util.pack(op(...))
   if name == "empty" then -- whatever was in that memory is nobody's NaN
     kernels.copy(0, results[1])
   elseif clean then
@@ -102,7 +103,7 @@ local function inspect(name, op, ...)
       end
     end
     for i, x in ipairs(inputs) do
-      outputs[-i] = versions[i] and native.writes(x) ~= versions[i] and x or nil
+      outputs[-i] = versions[i] and native.write_count(x) ~= versions[i] and x or nil
     end
     for _, output in pairs(outputs) do
       if any(output, kernels.isnan) then
@@ -124,11 +125,7 @@ end
 ---@return any ... its results
 local function anomaly(fn, ...)
   observe.check("anomaly", fn)
-  local outcome = observe.run(inspect, true, fn, ...)
-  if not outcome[1] then
-    error(outcome[2], 0)
-  end
-  return unpack(outcome, 2, outcome.n)
+  return observe.run(inspect, true, fn, ...)
 end
 
 return anomaly

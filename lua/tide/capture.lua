@@ -2,9 +2,10 @@
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
+local util = require "tide.util"
 local watch = require "tide.watch"
 
-local kernels = native.kernels
+local kernels, pack = native.kernels, util.pack
 
 local MAX_VARIANTS = 32 -- a graph keeps its memory, so the one that has been unused for longest is dropped
 local MAX_DEPTH = 16
@@ -17,12 +18,6 @@ local MAX_DEPTH = 16
 ---@field graph? userdata
 ---@field inputs? tide.Tensor[]
 ---@field results? table
-
----@param ... any
----@return table
-local function pack(...)
-  return {n = select("#", ...), ...}
-end
 
 ---Copies plain tables, in a fixed order, with each other value put through `change`.
 ---@param value any

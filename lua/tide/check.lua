@@ -1,5 +1,6 @@
 -- Checks of arguments for functions written in Lua. Those of the kernels are made by the binding, in the same words.
 local native = require "tide.native"
+local util = require "tide.util"
 
 local check = {}
 
@@ -78,6 +79,10 @@ function check.callable(name, argument, value)
   check.that(ok, name, argument, "a module or a function", value)
 end
 
+---The method behind each function that `methods` has made, for help.
+---@type table<function, function>
+check.unwrapped = {}
+
 ---Makes the methods that a class has so far refuse any other `self`, as they get when called with a dot.
 ---@param class table
 ---@param noun string what an instance is
@@ -92,6 +97,7 @@ function check.methods(class, noun, is_instance)
         end
         return method(self, ...)
       end
+      check.unwrapped[class[name]] = method
     end
   end
 end
@@ -144,6 +150,16 @@ function check.options(types)
     end
     return options
   end
+end
+
+---For a function that passes its options on, to be checked there.
+---@param name string the function
+---@param defaults table
+---@param options any
+---@return table # a copy of the options, with the defaults that they leave out
+function check.with_defaults(name, defaults, options)
+  check.that(options == nil or type(options) == "table", name, "the options", "a table", options)
+  return util.merged(defaults, options)
 end
 
 ---@param map table

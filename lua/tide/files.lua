@@ -1,26 +1,13 @@
 -- Reading and writing whole files, with errors that name the function, the file and the cause.
 local check = require "tide.check"
 local native = require "tide.native"
+local util = require "tide.util"
 
 ---@class tide.files
 ---@field discards? boolean nothing written is kept, as under --compile-for, where values from the GPU are all 0
 local files = {}
 
 local NO_SUCH_FILE = 2 -- ENOENT
-
----Calls `use`, then `finish` whatever happens.
----@param use function
----@param finish fun(ok: boolean)
----@return any first of use's results
----@return any second
-local function finally(use, finish)
-  local ok, first, second = pcall(use)
-  finish(ok)
-  if not ok then
-    error(first, 0)
-  end
-  return first, second
-end
 
 ---@param name string the function
 ---@param path any
@@ -51,11 +38,7 @@ function files.reading(name, path, use)
     refuse("%s", tostring(reason):sub(#path + 3))
   end
   ---@cast file -nil
-  return finally(function()
-    return use(file, refuse)
-  end, function()
-    file:close()
-  end)
+  return util.finally(function() file:close() end, pcall(use, file, refuse))
 end
 
 ---@param name string the function
@@ -81,6 +64,13 @@ function files.exists(path)
     file:close()
   end
   return code ~= NO_SUCH_FILE
+end
+
+---@param path string
+---@return boolean
+function files.can_open(path)
+  local file = io.open(path, "rb")
+  return file ~= nil and file:close() == true
 end
 
 ---@param name string the function
@@ -110,7 +100,14 @@ function files.replace(name, path, content, dry_run)
   native.remove_stale_drafts(folder .. ".", file_name)
   local draft = ("%s.%d.partial"):format(target, native.process_id())
   local file = must(io.open(draft, "wb"))
-  finally(function()
+  ---@param ok boolean
+  local function close(ok)
+    file:close()
+    if not ok or dry_run then
+      os.remove(draft)
+    end
+  end
+  util.finally(close, pcall(function()
     must(native.copy_mode(file, target))
     if type(content) == "string" then
       must(file:write(content))
@@ -122,12 +119,7 @@ function files.replace(name, path, content, dry_run)
       must(os.rename(draft, target))
       must(native.sync_folder(folder .. "."))
     end
-  end, function(ok)
-    file:close()
-    if not ok or dry_run then
-      os.remove(draft)
-    end
-  end)
+  end))
 end
 
 ---Adds text to the end of a file, which is made if need be.

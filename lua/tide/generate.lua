@@ -1,6 +1,7 @@
 -- tide.generate: continues prompts a token at a time. A step reads and writes only tensors that stay in place, so it
 -- replays as one graph with no arguments, and the host's part is to read the ids.
 local check = require "tide.check"
+local module = require "tide.nn.module"
 local tide = require "tide"
 
 ---@class tide.GenerateOptions: tide.SampleOptions
@@ -33,10 +34,16 @@ end
 
 ---@param prompts any
 ---@param config {vocab: integer, context: integer?}
-local function check_prompts(prompts, config)
+---@return integer[][]
+local function as_lists(prompts, config)
+  if tide.is_tensor(prompts) then
+    prompts = prompts:rank() == 2 and prompts:unbind() or {prompts}
+  end
   check.that(type(prompts) == "table", "generate", "prompts", "a list of lists of ids", prompts)
   check.list("generate", "prompts", prompts)
-  for row, prompt in ipairs(prompts) do
+  local lists = {}
+  for row, given in ipairs(prompts) do
+    local prompt = tide.is_tensor(given) and given:rank() == 1 and given:totable() or given
     check_ids(("prompts[%d]"):format(row), prompt, config.vocab)
     if #prompt == 0 then
       check.fail("generate: prompt %d is empty; give it a token to continue from, such as the start token", row)
@@ -44,7 +51,9 @@ local function check_prompts(prompts, config)
       check.fail("generate: prompt %d has %d tokens, which leaves no room in the model's context of %d", row, #prompt,
         config.context)
     end
+    lists[row] = prompt
   end
+  return lists
 end
 
 ---@param options tide.GenerateOptions
@@ -152,25 +161,6 @@ local function run(model, prompts, job)
   end
 end
 
----Calls a function in eval mode and with no gradients. Each module then gets its own mode back, even after an error.
----@param fn function
----@param model tide.Module
----@param ... any
-local function evaluating(fn, model, ...)
-  local modes = {[model] = model.training}
-  for _, module in model:named_modules() do
-    modes[module] = module.training
-  end
-  model:eval()
-  local ok, problem = pcall(tide.no_grad, fn, model, ...)
-  for module, training in pairs(modes) do
-    module.training = training
-  end
-  if not ok then
-    error(problem, 0)
-  end
-end
-
 ---Continues each prompt until it draws an end token, has `max_tokens` new ones, or fills the model's context. Prompts
 ---may differ in length, and run as one batch. The model is in eval mode meanwhile. `temperature`, `top_k`, `top_p` and
 ---`generator` are those of `sample`, so a temperature of 0 takes the likeliest token.
@@ -179,7 +169,7 @@ end
 ---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
 ---    local rows = tide.generate(model, {{1, 2, 3}, {4}}, {max_tokens = 8, top_p = 0.9, seed = 1})
 ---@param model tide.Module one of tide.models, or any with their `config`, `new_cache` and options
----@param prompts integer[][] each a list of at least one id
+---@param prompts (integer[]|tide.Tensor)[]|tide.Tensor each a list or a tensor of ids; or one tensor, [L] or [B,L]
 ---@param options? tide.GenerateOptions
 ---@return integer[][] # the new ids of each prompt
 local function generate(model, prompts, options)
@@ -187,7 +177,7 @@ local function generate(model, prompts, options)
   check.that(decodes, "generate", "model", "a model with new_cache and config.vocab", model)
   options = check_options("generate", options)
   local config, most = model.config, check.integer("generate", "max_tokens", options.max_tokens or 128, 0)
-  check_prompts(prompts, config)
+  prompts = as_lists(prompts, config)
   local job = {
     budgets = {}, ends = {}, results = {}, sampling = sampling_of(options), on_token = options.on_token,
     banned = options.banned or {},
@@ -202,7 +192,7 @@ local function generate(model, prompts, options)
     job.results[row], job.budgets[row] = {}, math.min(most, (config.context or math.huge) - #prompt)
   end
   if most > 0 and prompts[1] then
-    evaluating(run, model, prompts, job)
+    module.evaluating(model, run, model, prompts, job)
   end
   return job.results
 end

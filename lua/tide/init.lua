@@ -8,6 +8,13 @@ local native = require "tide.native"
 ---@field data tide.data
 ---@field models tide.models
 ---@field Progress tide.Progress
+---@field train tide.train
+---@field anomaly fun(fn: function, ...: any): ...
+---@field bench tide.bench
+---@field plot tide.plot
+---@field profile fun(fn: function, options?: table): tide.Profile
+---@field tokenizer tide.tokenizer
+---@field dist tide.dist
 local tide = {
   version = native.version,
   ---The raw forward and backward kernels, which record no gradients.
@@ -61,6 +68,7 @@ if device and device ~= "" and not package.loaded["tide.cli"] then -- the progra
 end
 
 return setmetatable(tide, {
+  __tensor_methods = methods, __loaded_on_use = LOADED_ON_USE, -- for help, which lists names without calling __index
   __index = function(_, key)
     if not LOADED_ON_USE[key] then
       local names = check.sorted_keys(tide)

@@ -30,21 +30,12 @@ local check_config = check.options {
   device = "string",
 }
 
----@param name string the method
----@param self any
-local function check_self(name, self)
-  if getmetatable(self) ~= KVCache then
-    check.fail("KVCache: %s is a method; call it as cache:%s(...)", name, name)
-  end
-end
-
 ---Writes a chunk after each entry's rows. If any entry has no room, that is an error and no entry changes.
 ---@param k tide.Tensor [B,L,Hkv,D]
 ---@param v tide.Tensor [B,L,Hkv,Dv]
 ---@param options? {lengths: tide.Tensor?} i32 [B], the leading rows of the chunk to take; by default all
 ---@return tide.KVCache self
 function KVCache:append(k, v, options)
-  check_self("append", self)
   if autograd.tracks(k, v) then
     check.fail("kv_cache_append: k or v requires a gradient, but none passes through a cache; "
       .. "append inside tide.no_grad, or use :detach()")
@@ -59,23 +50,20 @@ end
 ---@return tide.Tensor out [B,Lq,H,Dv]
 ---@return tide.Tensor ... as from `tide.attention`
 function KVCache:attend(q, options)
-  check_self("attend", self)
-  check.that(options == nil or type(options) == "table", "attend", "the options", "a table", options)
-  local merged = {causal = true, k_lengths = self.lengths}
-  for name, value in pairs(options or {}) do
-    check.that(name ~= "k_lengths", "attend", "k_lengths", "left out, as the cache has its own", value)
-    merged[name] = value
-  end
+  local merged = check.with_defaults("attend", {causal = true}, options)
+  check.that(merged.k_lengths == nil, "attend", "k_lengths", "left out, as the cache has its own", merged.k_lengths)
+  merged.k_lengths = self.lengths
   return attention(q, self.k, self.v, merged)
 end
 
 ---Empties every entry.
 ---@return tide.KVCache self
 function KVCache:reset()
-  check_self("reset", self)
   kernels.copy(0, self.lengths)
   return self
 end
+
+check.methods(KVCache, "a KVCache")
 
 ---@class tide.Functions
 local functions = {}

@@ -3,6 +3,7 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local engine = require "tide.autograd.engine"
 local native = require "tide.native"
+local util = require "tide.util"
 local watch = require "tide.watch"
 
 local observe = {}
@@ -23,7 +24,7 @@ end
 ---@return string place such as "train.lua:12"; in a backward pass, that of the forward op where it is known
 ---@return string? backward the op whose backward pass this is
 function observe.origin()
-  local place, node, settled
+  local place, node
   for level = 2, math.huge do
     local frame = debug.getinfo(level, "Slf")
     if not frame or frame.func == observe.run then -- a tail call has left no line
@@ -33,10 +34,8 @@ function observe.origin()
     elseif is_telling(frame) then
       place = frame.short_src .. ":" .. frame.currentline
       break
-    elseif frame.source == ENGINE and not settled then -- the engine's functions take the node that they visit first
-      local _, first = debug.getlocal(level, 1)
-      node = type(first) == "table" and rawget(first, "order") and first or node
-      settled = frame.func == engine.run
+    elseif frame.source == ENGINE then
+      node = engine.visiting()
     end
   end
   return places[node] or place, node and (node.name or node.leaf and "leaf" or "view")
@@ -63,38 +62,22 @@ function observe.check(name, fn)
   end
 end
 
----@param ... any
----@return table # the values, with their number in `n`
-function observe.pack(...)
-  return {n = select("#", ...), ...}
-end
-
 ---Calls `fn`, with `observer(name, op, ...)` in place of each op.
 ---@param observer function
 ---@param eager boolean whether captured functions run op by op
 ---@param fn function
 ---@param ... any its arguments
----@return table outcome as from pcall, with its length in `n`
+---@return any ... its results
 function observe.run(observer, eager, fn, ...)
   local record, record_many = autograd.record, autograd.record_many
   autograd.record, autograd.record_many = noting_place(record), noting_place(record_many)
   observed, watch.eager = fn, eager
-  local compiling = jit.status()
-  jit.off() -- compiled code does not keep the locals that `origin` reads
-  jit.flush()
   native.observe(observer)
-  -- string.gsub is a C call, which cannot yield: a coroutine left suspended here would leave every op observed.
-  local arguments, outcome = observe.pack(...), nil
-  local ok, problem = pcall(string.gsub, "", "", function()
-    outcome = observe.pack(true, fn(unpack(arguments, 1, arguments.n)))
-  end)
-  native.observe(nil)
-  if compiling then
-    jit.on()
-  end
-  observed, watch.eager = nil, false
-  autograd.record, autograd.record_many = record, record_many
-  return ok and outcome or observe.pack(false, problem)
+  return util.finally(function()
+    native.observe(nil)
+    observed, watch.eager = nil, false
+    autograd.record, autograd.record_many = record, record_many
+  end, native.pcall_without_yield(fn, ...)) -- a coroutine left suspended here would leave every op observed
 end
 
 return observe

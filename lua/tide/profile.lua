@@ -5,6 +5,7 @@ local json = require "tide.json"
 local native = require "tide.native"
 local observe = require "tide.observe"
 local report = require "tide.report"
+local util = require "tide.util"
 
 local PRINTED_ROWS, NAME_WIDTH, MAX_OPS = 40, 56, 1e6
 
@@ -98,12 +99,6 @@ function Profile:timeline()
   return tabulate(self, rows, "rrrr", 5)
 end
 
----@param text string
----@return string # fit for JSON, even if it is a file name that is not UTF-8
-local function as_utf8(text)
-  return native.json_quote(text) and text or (text:gsub("[\128-\255]", "?"))
-end
-
 ---Writes a Chrome trace, which Perfetto opens, with the host's ops and the GPU's kernels on a track each.
 ---@param path string
 function Profile:save(path)
@@ -112,9 +107,9 @@ function Profile:save(path)
     entries[#entries + 1] = {ph = "M", name = "thread_name", pid = 1, tid = track,
       args = {name = track == 1 and "host ops" or "GPU kernels"}}
     for _, event in ipairs(events) do
-      entries[#entries + 1] = {ph = "X", name = as_utf8(event.kernel), pid = 1, tid = track,
+      entries[#entries + 1] = {ph = "X", name = report.utf8(event.kernel), pid = 1, tid = track,
         ts = math.floor(event.start * 1e9) / 1e3, dur = math.floor(event.seconds * 1e9) / 1e3,
-        args = {op = as_utf8(select(2, names(event))), line = as_utf8(event.place), inputs = event.shapes,
+        args = {op = report.utf8(select(2, names(event))), line = report.utf8(event.place), inputs = event.shapes,
           blocks = event.blocks, threads = event.threads, registers = event.registers,
           shared_bytes = event.shared_bytes}}
     end
@@ -216,12 +211,10 @@ local function profile(fn, options)
   if on_gpu then
     native.start_trace()
   end
-  local ops = {}
-  local outcome = observe.run(recorder(ops), not options.graphs, fn)
-  local events = on_gpu and finish_trace(ops) or ops
-  if not outcome[1] then
-    error(outcome[2], 0)
-  end
+  local ops, events = {}, {}
+  util.finally(function()
+    events = on_gpu and finish_trace(ops) or ops
+  end, pcall(observe.run, recorder(ops), not options.graphs, fn))
   native.synchronize()
   local result = summarise(events, ops, device)
   if options.trace then

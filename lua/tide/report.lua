@@ -1,4 +1,6 @@
 -- The text of measurements: durations and aligned tables.
+local native = require "tide.native"
+
 local report = {}
 
 local UNITS = {{1, "s"}, {1e-3, "ms"}, {1e-6, "us"}, {1e-9, "ns"}}
@@ -48,6 +50,12 @@ function report.table(rows, alignment)
     lines[i] = table.concat(cells, "  "):gsub(" +$", "")
   end
   return table.concat(lines, "\n")
+end
+
+---@param text string
+---@return string # the text if it is UTF-8, or else with ? for each byte that is not ASCII
+function report.utf8(text)
+  return native.json_quote(text) and text or (text:gsub("[\128-\255]", "?"))
 end
 
 return report

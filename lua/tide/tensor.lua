@@ -42,6 +42,9 @@ return function(methods)
 
   ---@param key string
   local function refuse_field(key)
+    if key == "view" then -- PyTorch's name
+      check.fail("tensor: unknown field 'view'; did you mean 'reshape'?")
+    end
     local names = check.sorted_keys(methods)
     for field in pairs(FIELDS) do
       names[#names + 1] = field

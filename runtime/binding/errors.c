@@ -66,18 +66,22 @@ const char *tide_describe(lua_State *lua, int index) {
   return lua_tostring(lua, -1);
 }
 
+static size_t lesser(size_t a, size_t b) { return a < b ? a : b; }
+
+// How many letters must be added, dropped, changed, or swapped with a neighbour.
 static size_t edit_distance(const char *a, const char *b) {
-  size_t row[MAX_NAME + 1], length = strnlen(b, MAX_NAME);
-  for (size_t j = 0; j <= length; j++) row[j] = j;
-  for (size_t i = 0; i < MAX_NAME && a[i]; i++) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j <= length; j++) {
-      size_t changed = diagonal + (a[i] != b[j - 1]), moved = 1 + (row[j] < row[j - 1] ? row[j] : row[j - 1]);
-      diagonal = row[j];
-      row[j] = changed < moved ? changed : moved;
+  size_t edits[MAX_NAME + 1][MAX_NAME + 1], rows = strnlen(a, MAX_NAME), columns = strnlen(b, MAX_NAME);
+  for (size_t i = 0; i <= rows; i++) {
+    for (size_t j = 0; j <= columns; j++) {
+      size_t least = i + j;
+      if (i && j)
+        least = lesser(edits[i - 1][j - 1] + (a[i - 1] != b[j - 1]), 1 + lesser(edits[i - 1][j], edits[i][j - 1]));
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+        least = lesser(least, edits[i - 2][j - 2] + 1);
+      edits[i][j] = least;
     }
   }
-  return row[length];
+  return edits[rows][columns];
 }
 
 static const char *push_list(lua_State *lua, const char *const *names) {
@@ -94,7 +98,7 @@ static const char *push_list(lua_State *lua, const char *const *names) {
 void tide_raise_unknown(lua_State *lua, const char *function, const char *what, const char *key,
                         const char *const *names) {
   const char *nearest = NULL;
-  size_t least = strlen(key) / 2 + 2, count = 0;
+  size_t least = strlen(key) / 3 + 1, count = 0; // at most a third of the letters may be wrong
   for (; names[count]; count++) {
     size_t distance = edit_distance(key, names[count]);
     if (distance < least) least = distance, nearest = names[count];

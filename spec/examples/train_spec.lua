@@ -62,7 +62,7 @@ describe("fine-tuning", function()
       tide.models.save(base, folder .. "/base")
       succeeds(script, folder, device, "--from @/base --steps 10")
       succeeds(script, folder, device, "--from @/base --recompute")
-            if script == "lora" then
+      if script == "lora" then
         assert.matches("its lora_alpha is 32", (run(script, folder, device, "--from @/base --alpha 8")))
         assert.matches("would replace %-%-from", (run(script, folder, device, "--from @/out/model/")))
       end

@@ -8,9 +8,10 @@ local junk = require "spec.hardening.junk"
 local members = require "tide.help.members"
 local observe = require "tide.observe"
 local tide = require "tide"
+local util = require "tide.util"
 
 local seed, count, pattern, mixed = tonumber(arg[1]), tonumber(arg[2]), arg[3] or "", arg[4] == "mixed"
-local pack = observe.pack
+local pack = util.pack
 
 local SKIPPED = {
   sleep = "waits as long as it is told to",
@@ -75,19 +76,19 @@ end
 local function add_valid(name, fn, arguments, use)
   local target = {fn = fn, use = use}
   local observes = name == "profile" or name == "anomaly"
-  local run = observes and function(_, _, ...) return pack(pcall(...)) end or observe.run
-  local outcome = run(note_kernel, true, function(copy)
+  local run = observes and function(_, _, use_copy, copy) return use_copy(copy) end or observe.run
+  local ok, outcome = pcall(run, note_kernel, true, function(copy)
     local result = fn(unpack(copy, 1, copy.n))
     call(target, junk.copy(arguments))
     return result
   end, junk.copy(arguments))
-  if not outcome[1] then
-    return outcome[2]
+  if not ok then
+    return outcome
   end
   seeded[fn] = true
   add(name, fn, arguments, use)
-  if type(outcome[2]) == "table" and getmetatable(outcome[2]) then
-    add_methods(name, outcome[2])
+  if type(outcome) == "table" and getmetatable(outcome) then
+    add_methods(name, outcome)
   end
 end
 

@@ -164,7 +164,7 @@ describe("KVCache", function()
     end
     assert.same(before, contents(cache))
     support.fails(function() cache:attend(x, {k_lengths = cache.lengths}) end, "k_lengths must be left out")
-    support.fails(function() cache.append(x, x) end, "call it as cache:append")
+    support.fails(function() cache.append(x, x) end, "append: self must be a KVCache", "take a colon")
     cache.lengths:fill_(-1)
     support.fails(function() cache:append(x, x) end, "cache.lengths holds -1")
     support.fails(function() tide.KVCache {batch = 1, heads = 1, size = 8} end, "KVCache: capacity must be an integer")

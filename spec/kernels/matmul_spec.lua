@@ -36,7 +36,7 @@ describe("matmul", function()
     support.fails(function() return tide.linear(m, m:to("bf16")) end, "linear: x is f32, but weight is bf16")
   end)
 
-      support.on_both("gelu_mlp is its three ops, whichever inputs are frozen", function(device)
+  support.on_both("gelu_mlp is its three ops, whichever inputs are frozen", function(device)
     local cases = {{3, 5, 7, 2}, {1024, 8, 8, 8}, {1050, 72, 136, 40}, {1111, 328, 392, 264}, {9000, 64, 584, 520}}
     for case = 1, device == "cpu" and 3 or #cases do
       local rows, inputs, hidden, outputs = unpack(cases[case])

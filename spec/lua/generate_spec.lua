@@ -100,6 +100,16 @@ describe("generate", function()
     assert.same({true, false, true}, {model.training, model.blocks[1].mlp.training, model.blocks[2].mlp.training})
   end)
 
+  on_both("takes prompts as tensors", function()
+    local model, greedy, ids = new_model "Llama", {max_tokens = 4, temperature = 0}, support.i32 {{3, 1}, {5, 9}}
+    local expected = tide.generate(model, ids:totable(), greedy)
+    assert.same(expected, tide.generate(model, {ids[1], {5, 9}}, greedy))
+    assert.same(expected, tide.generate(model, ids, greedy))
+    assert.same({expected[1]}, tide.generate(model, ids[1], greedy))
+    fails(function() tide.generate(model, {ids}) end, "prompts[1] must be a list of ids, got a tensor of i32 [2,2]")
+    fails(function() tide.generate(model, ids * 10) end, "prompts[2][1] must be an id from 0 to 36")
+  end)
+
   on_both("names bad input, and NaN logits", function()
     local model = new_model "Llama"
     for message, case in pairs {

@@ -79,7 +79,7 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
         tide.grad((expected * weights):sum(), model:parameters()), 10 * TOLERANCE)
     end)
 
-        on_both("has a loss that is the cross-entropy of its logits", function()
+    on_both("has a loss that is the cross-entropy of its logits", function()
       local model, ids, targets = new_model(name), tide.randint(0, VOCAB, {9}), tide.randint(0, VOCAB, {9})
       local offsets, parameters = i32 {0, 4, 9}, model:parameters()
       targets[4] = -100

@@ -234,6 +234,7 @@ describe("optimisers", function()
 
   support.on_cpu("refuse bad arguments", function()
     local x = leaf {1}
+    support.fails(function() optim.AdamW(tide.nn.Linear(1, 1)) end, "AdamW: ", "pass model:parameters()")
     support.fails(function() optim.SGD {} end, "one or more tensors")
     support.fails(function() optim.SGD {x * 2} end, "parameter 1", "requires_grad")
     support.fails(function() optim.SGD {x, lr = 5} end, "must be a list", "'lr'")

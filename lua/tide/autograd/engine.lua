@@ -5,6 +5,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
 local strided = require "tide.autograd.strided"
+local util = require "tide.util"
 local watch = require "tide.watch"
 
 local kernels, alias, release, is_tensor = native.kernels, native.alias, native.release, native.is_tensor
@@ -18,9 +19,15 @@ local engine = {}
 ---@field on_ready? fun(leaf: tide.Tensor)
 ---@field wanted? table<tide.Node, tide.Tensor|true> for tide.grad, which leaves `.grad` alone
 ---@field useful? table<tide.Node, boolean> the nodes that lead to a wanted one
+---@field node? tide.Node the one being visited
 
 ---@type tide.Pass
 local running
+
+---@return tide.Node? # the node whose gradient is being worked on
+function engine.visiting()
+  return running and running.node
+end
 
 ---For a backward function: whether an input's gradient is of any use.
 ---@param node tide.Node
@@ -286,12 +293,15 @@ local function walk(roots, seeds)
     end
   end
   for i, root in ipairs(roots) do
+    running.node = root
     deliver(root, alias(seeds[i]))
   end
   local on_ready = running.on_ready
   nodes = on_ready and with_leaves_early(nodes) or nodes
   for i = #nodes, 1, -1 do
+    running.node = nodes[i]
     visit(nodes[i])
+    running.node = nil
     if on_ready and nodes[i].leaf then
       on_ready(nodes[i].leaf.tensor)
     end
@@ -337,11 +347,7 @@ function engine.run(name, outputs, grads, options, wanted)
     pending = {}, slices = {}, retain = options.retain, on_ready = options.on_ready, wanted = wanted,
     useful = wanted and {},
   }
-  local ok, problem = pcall(autograd.with_mode, false, walk, roots, seeds)
-  running = outer
-  if not ok then
-    error(problem, 0)
-  end
+  util.finally(function() running = outer end, pcall(autograd.with_mode, false, walk, roots, seeds))
 end
 
 return engine

@@ -171,19 +171,8 @@ function autograd.record_many(outputs, node, inputs, count)
   end
 end
 
----Saves an op's options beside its inputs. They are copied, as the caller may change the table before backward.
----@param inputs any[]
----@param options table
----@return table # for a node's `saved`
-function autograd.with_options(inputs, options)
-  for name, value in pairs(options) do
-    inputs[name] = value
-  end
-  return inputs
-end
-
 ---@param node tide.Node
----@return table # the options that `with_options` saved
+---@return table # the options that were saved beside its inputs
 function autograd.options_of(node)
   local options = {}
   for name, value in pairs(node.saved) do

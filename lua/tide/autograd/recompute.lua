@@ -3,6 +3,7 @@
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local is_tensor, write_count = native.is_tensor, native.write_count
 
@@ -193,7 +194,7 @@ local function recompute(fn, ...)
     return fn(...)
   end
   local run = setmetatable({outer = outer, steps = {}, keys = {}, fn = fn, guards = {}}, Run)
-  run.arguments = kept({n = select("#", ...), ...}, run.guards, {})
+  run.arguments = kept(util.pack(...), run.guards, {})
   return finish(run, run:call(fn, ...))
 end
 

@@ -1,9 +1,11 @@
 -- tide.bench: times Lua functions, alone or against each other over a grid.
 local check = require "tide.check"
 local native = require "tide.native"
+local report = require "tide.report"
 local results = require "tide.bench.results"
 local tide = require "tide"
 local timer = require "tide.bench.timer"
+local util = require "tide.util"
 
 local LEAST_SAMPLES, MOST_SAMPLES, MOST_POINTS = 5, 1000, 100000
 
@@ -37,8 +39,7 @@ local function failure_text(problem)
   if tostring(problem):find("^interrupted") then
     error(problem, 0)
   end
-  local text = tostring(problem):match("[^\n]*")
-  return native.json_quote(text) and text or (text:gsub("[\128-\255]", "?"))
+  return report.utf8(tostring(problem):match("[^\n]*"))
 end
 
 ---@param sorted number[]
@@ -159,12 +160,8 @@ local function points_of(grid)
       for _, value in ipairs(list) do
         local plain = type(value) == "string" or type(value) == "boolean" or type(value) == "number"
         check.that(plain, "sweep", "each value of grid." .. key, "a number, a string or a boolean", value)
-        local values = {[key] = value}
-        for other, same in pairs(point.values) do
-          values[other] = same
-        end
         local name = (point.name and point.name .. " " or "") .. key .. "=" .. tostring(value)
-        longer[#longer + 1] = {name = name, values = values}
+        longer[#longer + 1] = {name = name, values = util.merged(point.values, {[key] = value})}
       end
     end
     points = longer

@@ -1,5 +1,6 @@
 -- Text as characters, ready for batches.
 local check = require "tide.check"
+local files = require "tide.files"
 local native = require "tide.native"
 local tide = require "tide"
 
@@ -21,23 +22,10 @@ local batch_options = check.options {generator = "table", split = "boolean"}
 ---@param path string
 ---@return string # with no byte order mark, and \n for each line end
 local function read_text(path)
-  check.that(type(path) == "string", "text", "path", "a file's name", path)
-  local file, reason = io.open(path, "rb")
-  local text
-  if file then
-    text, reason = file:read("*a")
-    reason = reason and path .. ": " .. reason
-    file:close()
-  end
-  if not text then
-    check.fail("text: cannot read %s", reason)
-  elseif text:find("\0", 1, true) then
-    local has_mark = text:find("^\255\254") or text:find("^\254\255")
-    local kind = has_mark and "is UTF-16" or "has zero bytes, so it is binary or UTF-16"
-    check.fail("text: %s %s; save it as UTF-8 text", path, kind)
-  end
-  text = text:gsub("^\239\187\191", ""):gsub("\r\n?", "\n")
-  if not native.json_quote(text) then -- the JSON library knows UTF-8
+  local text = files.read_text("text", path):gsub("\r\n?", "\n")
+  if text:find("\0", 1, true) then
+    check.fail("text: %s has zero bytes, so it is binary or UTF-16; save it as UTF-8 text", path)
+  elseif not native.json_quote(text) then -- the JSON library knows UTF-8
     check.fail("text: %s is not UTF-8; save it in that encoding", path)
   end
   return text

@@ -51,7 +51,7 @@ local function map_file(path, dtype)
     local format, skipped = FORMATS[stored or dtype or "u16"], stored and HEADER_BYTES or 0
     if head:find("^\147NUMPY") then
       refuse("it is a .npy file; save the array with tofile instead")
-        elseif #head >= LEAST_TEXT_BYTES and not head:find("[%z\1-\8\14-\26\28-\31]") and head:find("%s") then
+    elseif #head >= LEAST_TEXT_BYTES and not head:find("[%z\1-\8\14-\26\28-\31]") and head:find("%s") then
       refuse("it is text, not ids; make a token file of it with examples/tokenize.lua")
     elseif size < skipped then
       refuse("it is truncated: it has %d bytes, and its header alone takes %d", size, skipped)

@@ -7,6 +7,7 @@ local module = require "tide.nn.module"
 local read_settings = require "tide.formats.settings"
 local shards = require "tide.formats.shards"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---A stored tensor that holds a parameter, or its next `rows` rows.
 ---@alias tide.StoredPart {name: string, rows: integer?, transposed: boolean?}
@@ -73,7 +74,7 @@ local function read_config(folder)
   end)
   settings:fixed(FIXED)
   local config, generation = format.read_config(settings), folder .. "/generation_config.json"
-  for _, source in ipairs {settings, shards.exists(generation) and read_settings(generation) or nil} do
+  for _, source in ipairs {settings, files.can_open(generation) and read_settings(generation) or nil} do
     config.start_token = (source:tokens("bos_token_id") or {})[1] or config.start_token
     config.end_tokens = source:tokens("eos_token_id") or config.end_tokens
   end
@@ -221,24 +222,20 @@ end
 ---@param model tide.Module a GPT, Llama or Hybrid
 ---@param folder string made if it does not exist
 function folders.save(model, folder)
-  local format, config = nil, {}
+  local format
   for _, candidate in pairs(FORMATS) do
     format = getmetatable(model) == candidate.class and candidate or format
   end
   check.that(format, "models.save", "model", "a GPT, Llama or Hybrid (tide.save takes any model's state)", model)
   ---@cast format -nil
   files.check_path("models.save", folder)
-  for _, values in ipairs {model.config, format.stored_config} do
-    for key, value in pairs(values) do
-      config[key] = value
-    end
-  end
+  local config = util.merged(model.config, format.stored_config)
   config.recompute, config.start_token, config.end_tokens = nil, nil, nil
   local tensors, settings = stored_tensors(model, format, config), format.write_config(config)
   settings.model_type, settings.architectures = format.model_type, {format.architectures[1]}
   settings.dtype = ({f64 = "float64", f32 = "float32", f16 = "float16", bf16 = "bfloat16"})[model.tokens.weight:dtype()]
   local generation = folder .. "/generation_config.json"
-  local earlier = shards.exists(generation) and json.read("models.save", generation)
+  local earlier = files.can_open(generation) and json.read("models.save", generation)
   files.make_folder("models.save", folder)
   shards.write(folder, tensors)
   write_settings(folder .. "/config.json", settings, model.config)

@@ -15,13 +15,6 @@ local CHUNK_BYTES = 2 ^ 24
 ---@field path string
 ---@field data_start integer where the file's header ends
 
----@param path string
----@return boolean
-function shards.exists(path)
-  local file = io.open(path, "rb")
-  return file ~= nil and file:close() == true
-end
-
 ---@param name any
 ---@return boolean
 local function is_shard_name(name)
@@ -32,7 +25,7 @@ end
 ---@return table<string, string> # for each tensor, its file
 local function read_index(folder)
   local path = folder .. "/" .. INDEX
-  if not shards.exists(path) then
+  if not files.can_open(path) then
     files.refuser("models.load", folder)("it has neither %s nor %s, and only safetensors are read", SINGLE, INDEX)
   end
   local places, refuse = json.read("models.load", path).weight_map, files.refuser("models.load", path)
@@ -51,7 +44,7 @@ end
 ---@param folder string
 ---@return table<string, tide.ShardEntry>
 function shards.list(folder)
-  local single = shards.exists(folder .. "/" .. SINGLE)
+  local single = files.can_open(folder .. "/" .. SINGLE)
   local places, names, entries = single and {} or read_index(folder), {[SINGLE] = single or nil}, {}
   for _, name in pairs(places) do
     names[name] = true
@@ -101,7 +94,7 @@ end
 function shards.write(folder, tensors)
   safetensors.functions.save(folder .. "/" .. SINGLE, tensors, {metadata = {format = "pt"}})
   local path = folder .. "/" .. INDEX
-  if files.discards or not shards.exists(path) then
+  if files.discards or not files.can_open(path) then
     return
   end
   local ok, index = pcall(json.read, "models.save", path) -- a damaged index goes too

@@ -85,12 +85,10 @@ end
 ---@return tide.Comment? promised for a closure, the signature that the function around it says it returns
 ---@return string? path
 local function definition(fn)
-  local info = type(fn) == "function" and debug.getinfo(fn, "S")
+  local info = type(fn) == "function" and debug.getinfo(check.unwrapped[fn] or fn, "S")
   local path = info and info.source:match("^@(.*)")
   if not (info and path) then
     return nil
-  elseif path:find("tide/check%.lua$") and members.upvalue(fn, "method") then
-    return definition(members.upvalue(fn, "method"))
   elseif not annotations.files[path] then
     local readable, source = pcall(files.read_text, "help", path)
     annotations.read(path, readable and source or "")

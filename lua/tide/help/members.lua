@@ -6,21 +6,8 @@ local members = {}
 
 local MAX_ANCESTORS = 32
 
----@param fn function
----@param name string
----@return any
-function members.upvalue(fn, name)
-  for i = 1, debug.getinfo(fn, "u").nups do
-    local found, value = debug.getupvalue(fn, i)
-    if found == name then
-      return value
-    end
-  end
-end
-
--- The two tables that the library's own `__index` functions consult.
-members.tensor_methods = members.upvalue(native.metatable.__index, "methods")
-local loaded_on_use = members.upvalue(getmetatable(tide).__index, "LOADED_ON_USE")
+members.tensor_methods = getmetatable(tide).__tensor_methods
+local loaded_on_use = getmetatable(tide).__loaded_on_use
 
 ---@param value any
 ---@param name string

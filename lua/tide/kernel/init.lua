@@ -1,6 +1,7 @@
 -- tide.kernel: a CUDA kernel from a Lua string, compiled on first use.
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local merged = require("tide.util").merged
 local native = require "tide.native"
 local signature = require "tide.kernel.signature"
 local source = require "tide.kernel.source"
@@ -29,18 +30,6 @@ local definition_options = check.options {
   source = "string", arguments = "string", blocks = "any", name = "string", prelude = "string", shared = "any",
   constants = "table", configurations = "table",
 }
-
----@param ... table
----@return table # all their entries, the later ones winning
-local function merged(...)
-  local all = {}
-  for _, entries in ipairs {...} do
-    for key, value in pairs(entries) do
-      all[key] = value
-    end
-  end
-  return all
-end
 
 ---@param name string the function
 ---@param argument string

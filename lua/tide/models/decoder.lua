@@ -7,6 +7,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local new_cache = require "tide.models.cache"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.DecoderConfig
 ---@field vocab integer the number of ids
@@ -51,17 +52,11 @@ local Decoder = tide.nn.Module("Decoder")
 ---@param defaults table
 ---@return table
 function Decoder:configure(config, types, defaults)
-  local name, known, copy = self.class_name, {}, {eps = 1e-5, tied = true}
-  for _, keys in ipairs {SHARED_TYPES, types} do
-    for key, kind in pairs(keys) do
-      known[key] = kind == "size" and "number" or kind
-    end
+  local name, known = self.class_name, util.merged(SHARED_TYPES)
+  for key, kind in pairs(types) do
+    known[key] = kind == "size" and "number" or kind
   end
-  for _, values in ipairs {defaults, check.options(known)(name, config)} do
-    for key, value in pairs(values) do
-      copy[key] = value
-    end
-  end
+  local copy = util.merged({eps = 1e-5, tied = true}, defaults, check.options(known)(name, config))
   for _, key in ipairs {"vocab", "layers", "heads", "width"} do
     check.integer(name, key, copy[key], 1)
   end

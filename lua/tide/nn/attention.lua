@@ -2,6 +2,7 @@
 local check = require "tide.check"
 local module = require "tide.nn.module"
 local tide = require "tide"
+local util = require "tide.util"
 
 local attention_options = check.options {
   width = "number", heads = "number", kv_heads = "number", head_size = "number", causal = "boolean", window = "table",
@@ -52,11 +53,7 @@ end
 ---@return tide.KVCache
 function Attention:new_cache(options)
   check.that(type(options) == "table", "new_cache", "the options", "a table", options)
-  local config = {heads = self.kv_heads, size = self.head_size}
-  for name, value in pairs(options) do
-    config[name] = value
-  end
-  return tide.KVCache(config)
+  return tide.KVCache(util.merged({heads = self.kv_heads, size = self.head_size}, options))
 end
 
 ---The projections of x, with q and k turned if the layer is rotary.
@@ -83,11 +80,8 @@ end
 ---@return tide.Tensor # of x's shape
 ---@return tide.Tensor ... the log-sum-exp and the mask, those that are asked for
 function Attention:forward(x, options)
-  check.that(options == nil or type(options) == "table", "forward", "the options", "a table", options)
-  local merged = {causal = self.causal, window = self.window, dropout = self.training and self.dropout or nil}
-  for name, value in pairs(options or {}) do
-    merged[name] = value
-  end
+  local own = {causal = self.causal, window = self.window, dropout = self.training and self.dropout or nil}
+  local merged = check.with_defaults("forward", own, options)
   local cache, positions = merged.cache, merged.positions
   merged.cache, merged.positions = nil, nil
   check.that(cache == nil or type(cache) == "table" and cache.attend, "Attention", "cache", "a KVCache", cache)

@@ -33,11 +33,7 @@ end
 ---@param options? tide.CausalConv1dOptions such as offsets or a state
 ---@return tide.Tensor ... as from tide.causal_conv1d
 function CausalConv1d:forward(x, options)
-  check.that(options == nil or type(options) == "table", "forward", "the options", "a table", options)
-  local merged = {bias = self.bias, activation = self.activation}
-  for name, value in pairs(options or {}) do
-    merged[name] = value
-  end
+  local merged = check.with_defaults("forward", {bias = self.bias, activation = self.activation}, options)
   return tide.causal_conv1d(x, self.weight, merged)
 end
 

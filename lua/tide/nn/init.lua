@@ -18,17 +18,6 @@ local function normal(std)
   end
 end
 
----@param defaults table
----@param overrides? table
----@return table # defaults, changed
-local function overridden(defaults, overrides)
-  check.that(overrides == nil or type(overrides) == "table", "forward", "the options", "a table", overrides)
-  for key, value in pairs(overrides or {}) do
-    defaults[key] = value
-  end
-  return defaults
-end
-
 ---y = x weight^T + bias
 nn.Linear = nn.Module("Linear")
 
@@ -92,7 +81,7 @@ end
 ---@param options? tide.AddNormOptions to fuse a residual and dropout, which applies only in training
 ---@return tide.Tensor ... as from tide.add_norm
 function nn.LayerNorm:forward(x, options)
-  options = overridden({kind = self.kind, eps = self.eps, bias = self.bias}, options)
+  options = check.with_defaults("forward", {kind = self.kind, eps = self.eps, bias = self.bias}, options)
   options.dropout = self.training and options.dropout or nil
   return tide.add_norm(x, self.weight, options)
 end
@@ -120,7 +109,7 @@ end
 function nn.ParallelNorm:forward(x1, x2, options)
   local first, second = self.first, self.second
   local own = {kind = first.kind, eps = first.eps, bias1 = first.bias, bias2 = second and second.bias}
-  options = overridden(own, options)
+  options = check.with_defaults("forward", own, options)
   options.dropout = self.training and options.dropout or nil
   return tide.parallel_add_norm(x1, x2, first.weight, second and second.weight, options)
 end

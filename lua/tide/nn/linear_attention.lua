@@ -67,11 +67,8 @@ end
 ---@return tide.Tensor # of x's shape
 ---@return tide.Tensor ... the final state, if it is asked for
 function LinearAttention:forward(x, options)
-  check.that(options == nil or type(options) == "table", "forward", "the options", "a table", options)
-  local merged, keys = {normalize = self.normalize}, self.key_heads * self.key_size
-  for name, value in pairs(options or {}) do
-    merged[name] = value
-  end
+  local merged = check.with_defaults("forward", {normalize = self.normalize}, options)
+  local keys = self.key_heads * self.key_size
   local q, k, v = unpack(self.qkv(x):split({keys, keys, x:size(-1)}, -1))
   q, k = self.features(by_head(q, self.key_heads)), self.features(by_head(k, self.key_heads))
   local results = {tide.linear_attention(q, k, by_head(v, self.heads), merged)}

@@ -43,7 +43,7 @@ end
 ---@param x tide.Tensor [...,width]
 ---@return tide.Tensor # of x's shape
 function MLP:forward(x)
-    local up, down, plain = self.up, self.down, tide.nn.Linear.forward -- a layer may have been replaced, as by LoRA
+  local up, down, plain = self.up, self.down, tide.nn.Linear.forward -- a layer may have been replaced, as by LoRA
   if self.activation == activations.gelu_tanh and up.forward == plain and down.forward == plain then
     return self.dropout(tide.gelu_mlp(x, up.weight, up.bias, down.weight, down.bias))
   end

@@ -6,6 +6,7 @@ local create = require "tide.ops.create"
 local dtypes = require "tide.dtypes"
 local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
+local util = require "tide.util"
 local watch = require "tide.watch"
 
 ---@class tide.Module
@@ -278,15 +279,28 @@ end
 ---@return tide.Module
 local function without_values(class, config)
   placeholder = native.from_table(0, "f32", "cpu")
-  local ok, result = pcall(class --[[@as function]], config)
-  placeholder = nil
-  if not ok then
-    error(result, 0)
+  return util.finally(function() placeholder = nil end, pcall(class --[[@as function]], config))
+end
+
+---Calls a function in eval mode and with no gradients. Each module then gets its own mode back, even after an error.
+---@param model tide.Module
+---@param fn function
+---@param ... any its arguments
+---@return any ...
+local function evaluating(model, fn, ...)
+  local modes = {[model] = model.training}
+  for _, module in model:named_modules() do
+    modes[module] = module.training
   end
-  return result
+  model:eval()
+  return util.finally(function()
+    for module, training in pairs(modes) do
+      module.training = training
+    end
+  end, pcall(autograd.with_mode, false, fn, ...))
 end
 
 return {
   new_class = new_class, parameter = parameter, new_parameter = new_parameter, without_values = without_values,
-  set_values = autograd.move_leaf, dtype_in = dtype_in, guard_methods = guard_methods,
+  set_values = autograd.move_leaf, dtype_in = dtype_in, evaluating = evaluating, guard_methods = guard_methods,
 }

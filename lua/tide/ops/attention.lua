@@ -4,6 +4,7 @@ local engine = require "tide.autograd.engine"
 local generator = require "tide.generator"
 local native = require "tide.native"
 local strided = require "tide.autograd.strided"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -107,7 +108,7 @@ function ops.attention(q, k, v, options)
   local out, statistics, lse = kernels.attention_forward(q, k, v, key, options)
   local results = {out, lse}
   if autograd.tracks(q, k, v, given.bias) then
-    local saved = autograd.with_options({q, k, v, out, statistics, key}, given)
+    local saved = util.merged({q, k, v, out, statistics, key}, given)
     saved.window = given.window and {given.window[1], given.window[2]}
     local read = given.traced_tensors or NO_OPTIONS
     for i, x in ipairs(read) do

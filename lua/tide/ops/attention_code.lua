@@ -131,7 +131,7 @@ local function quicken(roots)
     if node.common == "i32" and y and x.dtype == "i32" then
       local distance = node.op == "sub" and ({keyquery = "at.ahead", querykey = "-at.ahead"})[x.op .. y.op]
       node.text = distance or QUICK[node.op] or y.op == "constant" and y.number > 0 and QUICK_DIVISIONS[node.op]
-          elseif node.op == "mul" and node.common == "f32" then
+    elseif node.op == "mul" and node.common == "f32" then
       node.text = RAMPS[y.text] and RAMPS[y.text]:format("x") or RAMPS[x.text] and RAMPS[x.text]:format("y")
     end
     if node.text then

@@ -3,31 +3,10 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local code = require "tide.ops.attention_code"
 local native = require "tide.native"
-local subscript = require "tide.ops.subscript"
 local trace = require "tide.trace"
+local util = require "tide.util"
 
 local MAX_TENSORS, MAX_RANK, MAX_NODES = 8, 4, 256 -- as in kernels/attention
-
-local read_untraced = subscript.read
-
----With a traced index among them, `x[{i, j}]` is `x[i][j]`.
----@param x any
----@param key any
----@return any
-function subscript.read(x, key) ---@diagnostic disable-line: duplicate-set-field
-  for i = 1, type(key) == "table" and #key or 0 do
-    if trace.is_value(key[i]) then
-      if #key ~= x:rank() then
-        check.fail("attention: %s must be indexed in each dimension, but got %d indices", native.describe(x), #key)
-      end
-      for _, index in ipairs(key) do
-        x = x[index]
-      end
-      return x
-    end
-  end
-  return (read_untraced(x, key))
-end
 
 ---Makes the graph that both functions share. Its "read" nodes number the captured tensors from 0.
 ---@param device string
@@ -128,10 +107,7 @@ end
 ---@return table # the options as the kernels take them
 return function(q, options)
   check.tensor("attention", "q", q)
-  local traced, tensors = {}, {}
-  for name, value in pairs(options) do
-    traced[name] = value
-  end
+  local traced, tensors = util.merged(options), {}
   local graph = new_graph(q:device(), tensors)
   local score = options.score ~= nil and run(graph, "score", options.score)
   local visible = options.visible ~= nil and run(graph, "visible", options.visible)

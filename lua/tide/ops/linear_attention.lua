@@ -4,6 +4,7 @@ local check = require "tide.check"
 local engine = require "tide.autograd.engine"
 local native = require "tide.native"
 local strided = require "tide.autograd.strided"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -64,7 +65,7 @@ function ops.linear_attention(q, k, v, options)
   local out, state = kernels.linear_attention_forward(q, k, v, options)
   local given, results = options or NO_OPTIONS, {out, state}
   if autograd.tracks(q, k, v) or autograd.tracks(given.decay, given.state) then
-    local saved = autograd.with_options({q, k, v}, given)
+    local saved = util.merged({q, k, v}, given)
     local node = {name = "linear_attention", backward = linear_attention_backward, saved = saved, shape = out:shape()}
     autograd.record_many(results, node, {q, k, v, given.decay, given.state}, 5)
   end

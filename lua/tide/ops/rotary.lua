@@ -2,6 +2,7 @@
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -42,7 +43,7 @@ function ops.rotary(x, options)
     check.fail("rotary: frequencies requires a gradient, but only x gets one; pass frequencies:detach()")
   end
   if autograd.tracks(x) then
-    autograd.record(y, {name = "rotary", backward = rotary_backward, saved = autograd.with_options({}, given)}, x)
+    autograd.record(y, {name = "rotary", backward = rotary_backward, saved = util.merged(given)}, x)
   end
   return y
 end

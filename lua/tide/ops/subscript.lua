@@ -2,6 +2,7 @@
 -- leading dimension: a position, or a range {first, last, step} whose missing parts reach the ends.
 local check = require "tide.check"
 local native = require "tide.native"
+local trace = require "tide.trace"
 
 local subscript = {}
 
@@ -48,10 +49,30 @@ local function flat_index(x, key)
   return x:flatten(1, key:rank()), key:nonzero()
 end
 
+---With a traced index among them, `x[{i, j}]` is `x[i][j]`.
+---@param x any
+---@param key table
+---@param graph tide.TraceGraph
+---@return any
+local function traced_element(x, key, graph)
+  if #key ~= x:rank() then
+    check.fail("%s: %s must be indexed in each dimension, but got %d indices", graph.name, native.describe(x), #key)
+  end
+  for _, index in ipairs(key) do
+    x = x[index]
+  end
+  return x
+end
+
 ---@param x tide.Tensor
 ---@param key any
 ---@return tide.Tensor # a view, or for a tensor key a copy
 function subscript.read(x, key)
+  for i = 1, type(key) == "table" and #key or 0 do
+    if trace.is_value(key[i]) then
+      return traced_element(x, key, trace.node_of(key[i]).graph)
+    end
+  end
   if not native.is_tensor(key) then
     return (view_of(x, key))
   end

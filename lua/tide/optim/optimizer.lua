@@ -7,6 +7,7 @@ local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
 local rules = require "tide.optim.rules"
 local Team = require "tide.optim.team"
+local util = require "tide.util"
 local watch = require "tide.watch"
 
 local kernels = native.kernels
@@ -231,7 +232,9 @@ end
 function Optimizer:load_state(tensors)
   check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
   local state, copies, passed_over = self:state(), {}, {}
-  state.skipped_steps = tensors.skipped_steps ~= nil and state.skipped_steps or nil
+  if tensors.skipped_steps == nil then
+    state.skipped_steps = nil
+  end
   for parameter, name in pairs(self.names) do
     passed_over[name] = not (parameter.requires_grad and keeps(self, parameter))
   end
@@ -271,16 +274,6 @@ local function name_parameters(self, parameters, taken)
   end
 end
 
----@param rule tide.Rule
----@param others table<string, string>
----@return fun(name: string, options: table?): table # a checker of the rule's options and the others
-local function options_with(rule, others)
-  for key, kind in pairs(rule.options) do
-    others[key] = kind
-  end
-  return check.options(others)
-end
-
 ---@param self tide.Optimizer
 ---@param group any
 ---@param options table the optimiser's, which fill in what the group leaves out
@@ -288,21 +281,15 @@ end
 local function add_group(self, group, options, taken)
   local name = self.name
   check.that(type(group) == "table", name, "each group", "a table", group)
-  local rule, given = check.choice(name, "rule", group.rule or name, rules), {}
-  options_with(rule, {lr = "number", parameters = "table", rule = "string"})(name, group)
+  local rule = check.choice(name, "rule", group.rule or name, rules)
+  check.options(util.merged(rule.options, {lr = "number", parameters = "table", rule = "string"}))(name, group)
   name_parameters(self, group.parameters, taken)
   check.that(not group.lr or self.rate > 0, name, "lr", "above 0 when a group has its own", self.rate)
-  for key in pairs(rule.options) do
-    given[key] = group[key]
-    if given[key] == nil then
-      given[key] = options[key]
-    end
-  end
   self.first_parameter = self.first_parameter or group.parameters[1] or false
   table.insert(self.groups, {
     parameters = table.move(group.parameters, 1, #group.parameters, 1, {}),
     lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.rate or 1,
-    rule = rule, settings = rule.settings(given, group.parameters),
+    rule = rule, settings = rule.settings(util.merged(options, group), group.parameters),
   })
 end
 
@@ -311,7 +298,7 @@ end
 ---@param options? table
 ---@return tide.Optimizer
 return function(name, parameters, options)
-  options = options_with(rules[name], {lr = "number", clip = "number"})(name, options)
+  options = check.options(util.merged(rules[name].options, {lr = "number", clip = "number"}))(name, options)
   local self = setmetatable({
     name = name,
     rate = check.number(name, "lr", options.lr or 1e-3, 0),
@@ -319,6 +306,9 @@ return function(name, parameters, options)
     groups = {}, names = {}, slots = {}, verdict = false, first_parameter = false, team = false,
   }, Optimizer)
   check.that(type(parameters) == "table", name, "parameters", "a list of tensors", parameters)
+  if parameters.named_parameters then
+    check.fail("%s: parameters must be a list of tensors, got a module; pass model:parameters()", name)
+  end
   local grouped, taken = type(parameters[1]) == "table", {}
   if grouped then
     check.list(name, "groups", parameters)

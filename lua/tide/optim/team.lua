@@ -5,6 +5,7 @@ local dist = require "tide.dist"
 local dtypes = require "tide.dtypes"
 local generator = require "tide.generator"
 local native = require "tide.native"
+local util = require "tide.util"
 local watch = require "tide.watch"
 
 local kernels = native.kernels
@@ -106,17 +107,13 @@ function Team:backward(loss)
       end
     end
   end
-  local ok, problem = pcall(function()
+  util.finally(function() kernels.await_transfers() end, pcall(function()
     loss:backward(nil, {on_ready = take})
     for _, parameter in ipairs(self.parameters) do -- those that only earlier losses reached
       take(parameter)
     end
     self:send(bucket)
-  end)
-  kernels.await_transfers()
-  if not ok then
-    error(problem, 0)
-  end
+  end))
   watch.write(self, "summed", true)
 end
 

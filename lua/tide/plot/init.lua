@@ -6,6 +6,7 @@ local report = require "tide.report"
 local series_of = require "tide.plot.series"
 local svg = require "tide.plot.svg"
 local terminal = require "tide.plot.terminal"
+local util = require "tide.util"
 
 local MOST_CHARACTERS, MOST_ELEMENTS = 1000, 2 ^ 24
 
@@ -67,10 +68,7 @@ local function with_common_options(types)
   types.width, types.height, types.color = "number", "number", "boolean"
   local check_types = check.options(types)
   return function(name, options)
-    local copy = {}
-    for key, value in pairs(check_types(name, options)) do
-      copy[key] = value
-    end
+    local copy = util.merged(check_types(name, options))
     for _, key in ipairs {"width", "height"} do
       check.number(name, key, check.integer(name, key, copy[key] or 2), 2, MOST_CHARACTERS)
     end

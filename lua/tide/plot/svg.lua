@@ -1,6 +1,5 @@
 -- Draws figures as SVG.
 local layout = require "tide.plot.layout"
-local native = require "tide.native"
 local report = require "tide.report"
 
 local svg = {}
@@ -21,7 +20,7 @@ local function label(x, y, anchor, text, attributes)
     return ""
   end
   text = report.plain(text):gsub("\239\191[\190\191]", "?") -- XML allows neither those nor broken UTF-8
-  text = (native.json_quote(text) and text or text:gsub("[\128-\255]", "?")):gsub('[&<>"]', ENTITIES)
+  text = report.utf8(text):gsub('[&<>"]', ENTITIES)
   return ('<text x="%.1f" y="%.1f" text-anchor="%s"%s>%s</text>'):format(x, y, anchor, attributes or "", text)
 end
 

@@ -26,13 +26,6 @@ local tokenizer = {}
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
 
----@param path string
----@return boolean
-local function exists(path)
-  local file = io.open(path, "rb")
-  return file ~= nil and file:close() ~= nil
-end
-
 ---Takes tokens from the first config that names any that the tokenizer has.
 ---@param self tide.Tokenizer
 ---@param configs table[]
@@ -70,16 +63,16 @@ end
 local function read_neighbours(self, folder)
   local configs = {}
   for _, name in ipairs(CONFIGS) do
-    configs[#configs + 1] = exists(folder .. name) and json.read(LOAD, folder .. name) or nil
+    configs[#configs + 1] = files.can_open(folder .. name) and json.read(LOAD, folder .. name) or nil
   end
   for _, name in ipairs(COPIED) do
-    self.files[name] = exists(folder .. name) and files.read_text(LOAD, folder .. name) or nil
+    self.files[name] = files.can_open(folder .. name) and files.read_text(LOAD, folder .. name) or nil
   end
   self.start_token = self.start[1] or configured(self, configs, "bos")[1]
   self.end_tokens = configured(self, configs, "eos")
-    name_end_token(self)
+  name_end_token(self)
   -- Saving config.json is the model's job, so what it says of tokens is kept in a file of their own.
-  if exists(folder .. "config.json") and not self.files["generation_config.json"] then
+  if files.can_open(folder .. "config.json") and not self.files["generation_config.json"] then
     local ids = {bos_token_id = self.start_token, eos_token_id = self.end_tokens[1] and self.end_tokens}
     self.files["generation_config.json"] = json.encode(LOAD, ids)
   end
@@ -93,7 +86,7 @@ end
 ---@return tide.Tokenizer
 function tokenizer.load(path)
   files.check_path(LOAD, path)
-  path = exists(path .. "/.") and path:gsub("/*$", "/tokenizer.json", 1) or path
+  path = files.can_open(path .. "/.") and path:gsub("/*$", "/tokenizer.json", 1) or path
   local text, refuse = files.read_text(LOAD, path), files.refuser(LOAD, path)
   local tables, rest = native.parse_tokenizer(text)
   if not tables then

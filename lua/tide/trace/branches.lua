@@ -15,7 +15,7 @@ end
 return function(fn)
   local names = {} -- of the field that each register was last loaded from
   for at = 1, (type(fn) == "function" and util.funcinfo(fn).bytecodes or 0) - 2 do
-    local code, following = util.funcbc(fn, at), util.funcbc(fn, at + 1)
+    local code, following = assert(util.funcbc(fn, at)), assert((util.funcbc(fn, at + 1)))
     local op, register, next_op = band(code, 255), band(rshift(code, 8), 255), band(following, 255)
     local tested = next_op >= FIRST_TEST and next_op <= LAST_TEST and rshift(following, 16) == register
     if (op == CALL or op == CALLM) and tested and TESTS[names[register]] then

@@ -183,7 +183,7 @@ end
 ---@param ... any its arguments, among them values from `trace.value`
 ---@return tide.TraceNode[] results
 function trace.run(graph, fn, ...)
-    if not branchless[fn] then
+  if not branchless[fn] then
     local tested, place = find_branch(fn)
     if tested then
       check.fail("%s: %s branches on the result of %s. %s", graph.name, place, tested, NO_BRANCHES)

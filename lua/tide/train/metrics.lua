@@ -3,6 +3,7 @@ local check = require "tide.check"
 local files = require "tide.files"
 local json = require "tide.json"
 local native = require "tide.native"
+local util = require "tide.util"
 
 ---@class tide.train
 local train = {}
@@ -35,11 +36,7 @@ function train.metrics(path, done)
   return function(record)
     check.that(type(record) == "table", "metrics", "a record", "a table", record)
     check.integer("metrics", "a record's step", record.step, 0)
-    local line = {version = VERSION}
-    for key, value in pairs(record) do
-      line[key] = value
-    end
-    files.append("metrics", path, json.encode("metrics", line) .. "\n")
+    files.append("metrics", path, json.encode("metrics", util.merged({version = VERSION}, record)) .. "\n")
   end
 end
 

@@ -2,6 +2,7 @@
 local check = require "tide.check"
 local files = require "tide.files"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.train
 local train = {}
@@ -35,10 +36,7 @@ local read_options = check.options {
 ---@param options any
 ---@return table # a copy, with the defaults filled in
 local function with_defaults(options)
-  local run = {}
-  for key, value in pairs(read_options("run", options)) do
-    run[key] = value
-  end
+  local run = util.merged(read_options("run", options))
   for key, default in pairs(COUNTS) do
     run[key] = check.integer("run", key, run[key] or default, 1)
   end
@@ -149,7 +147,7 @@ end
 ---@param options tide.RunOptions
 function train.run(options)
   local run, done, totals = with_defaults(options), 0, {}
-    files.make_folder("run", run.out)
+  files.make_folder("run", run.out)
   if not run.model.training then -- as a loaded one is; parts that are in eval mode by themselves stay so
     run.model:train()
   end

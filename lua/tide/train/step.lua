@@ -1,6 +1,8 @@
 -- One step of training, and the same loss measured on held-out batches.
 local check = require "tide.check"
+local module = require "tide.nn.module"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.train
 local train = {}
@@ -114,12 +116,9 @@ function train.evaluate(model, loss, batches, targets)
   check.that(type(model) == "table" and model.named_modules, "evaluate", "model", "a module", model)
   check.callable("evaluate", "loss", loss)
   check_batches("evaluate", batches, targets)
-  local modes, random_state = {[model] = model.training}, tide.default_generator():state()
-  for _, module in model:named_modules() do
-    modes[module] = module.training
-  end
-  model:eval()
-  local ok, result = pcall(tide.no_grad, function()
+  local generator = tide.default_generator()
+  local state = generator:state()
+  return util.finally(function() generator:load_state(state) end, pcall(module.evaluating, model, function()
     local total = 0
     for _, batch in ipairs(batches) do
       local sum = loss(batch)
@@ -128,15 +127,7 @@ function train.evaluate(model, loss, batches, targets)
       total = total + sum:item()
     end
     return tide.dist.all_reduce(total) / math.max(tide.dist.all_reduce(targets), 1)
-  end)
-  for module, training in pairs(modes) do
-    module.training = training
-  end
-  tide.default_generator():load_state(random_state)
-  if not ok then
-    error(result, 0)
-  end
-  return result
+  end))
 end
 
 return train

@@ -2,6 +2,7 @@
 local check = require "tide.check"
 local native = require "tide.native"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.train
 local train = {}
@@ -11,17 +12,6 @@ local function signalled()
   return tide.dist.all_reduce(native.was_signalled() and 1 or 0) > 0
 end
 
----@param ok boolean
----@param ... any
----@return any ...
-local function release_signals(ok, ...)
-  native.release_signals()
-  if not ok then
-    error((...), 0)
-  end
-  return ...
-end
-
 ---Calls `fn(signalled)`. Until it ends, Ctrl-C and SIGTERM only make `signalled()` true. Another Ctrl-C, a second or
 ---more later, ends the process. Of many ranks, all call `signalled` together, and learn of a signal to any one.
 ---@param fn fun(signalled: fun(): boolean): ...: any
@@ -29,7 +19,7 @@ end
 function train.holding_signals(fn)
   check.callable("holding_signals", "fn", fn)
   native.hold_signals()
-  return release_signals(pcall(fn, tide.dist.size() > 1 and signalled or native.was_signalled))
+  return util.finally(native.release_signals, pcall(fn, tide.dist.size() > 1 and signalled or native.was_signalled))
 end
 
 ---Raises an error that names the first step whose loss is NaN or infinite. It waits for the GPU once, so a loop keeps

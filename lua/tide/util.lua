@@ -1,0 +1,35 @@
+-- What Lua 5.1 lacks.
+local util = {}
+
+---@param ... any
+---@return table # the values, with their number in `n`
+function util.pack(...)
+  return {n = select("#", ...), ...}
+end
+
+---@param ... table? nil counts as empty
+---@return table # a new table with all their entries, the later ones winning
+function util.merged(...)
+  local all = {}
+  for i = 1, select("#", ...) do
+    for key, value in pairs(select(i, ...) or all) do
+      all[key] = value
+    end
+  end
+  return all
+end
+
+---For `finally(finish, pcall(...))`: calls `finish`, and then gives the call's results or raises its error again.
+---@param finish fun(ok: boolean)
+---@param ok boolean
+---@param ... any
+---@return any ...
+function util.finally(finish, ok, ...)
+  finish(ok)
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+return util

@@ -1,4 +1,0 @@
----@meta
-
----@class tide.Kernels
----@field sample fun(logits: tide.Tensor, key: tide.Tensor, options: table?): tide.Tensor
