@@ -68,15 +68,6 @@ static void set_argument(const tide_parameter *parameter, const tide_argument *g
   }
 }
 
-static void set_default(const tide_parameter *parameter, void *field) {
-  if (!parameter->optional) tide_fail("%s is missing", parameter->name);
-  if (parameter->kind == TIDE_NUMBER) *(double *)field = parameter->fallback;
-  if (parameter->kind == TIDE_OPERAND) ((tide_operand *)field)->number = parameter->fallback;
-  if (parameter->kind == TIDE_INTEGER) *(int64_t *)field = (int64_t)parameter->fallback;
-  if (parameter->kind == TIDE_CHOICE) *(int *)field = (int)parameter->fallback;
-  if (parameter->kind == TIDE_INTEGERS) ((tide_integers *)field)->count = -1;
-}
-
 typedef struct {
   const tide_op *op;
   const tide_argument *arguments;
@@ -95,7 +86,8 @@ static void pack(void *data) {
   for (const tide_parameter *parameter = c->op->parameters; parameter->name; parameter++) {
     const tide_argument *given = c->arguments;
     while (given->name && strcmp(parameter->name, given->name) != 0) given++;
-    if (!given->name) set_default(parameter, c->args + parameter->offset);
+    if (!given->name && !parameter->optional) tide_fail("%s is missing", parameter->name);
+    if (!given->name) tide_set_fallback(parameter, c->args);
   }
 }
 

@@ -24,7 +24,6 @@ void *tide_gpu_reserve(size_t bytes); // NULL when full
 void tide_gpu_unreserve(void *data);
 void tide_gpu_upload(void *to, const void *from, size_t bytes);   // `from` is free for reuse on return
 void tide_gpu_download(void *to, const void *from, size_t bytes); // waits
-void tide_gpu_clear(void *data, size_t bytes);
 void tide_gpu_wait(void);
 
 // A compile-time constant: `text` if that is set, else `number`. Variants are told apart by the addresses of the

@@ -19,6 +19,15 @@ void tide_register(tide_op *op) {
 
 const tide_op *tide_first_op(void) { return first_op; }
 
+void tide_set_fallback(const tide_parameter *parameter, char *args) {
+  void *field = args + parameter->offset;
+  if (parameter->kind == TIDE_NUMBER) *(double *)field = parameter->fallback;
+  if (parameter->kind == TIDE_OPERAND) ((tide_operand *)field)->number = parameter->fallback;
+  if (parameter->kind == TIDE_INTEGER) *(int64_t *)field = (int64_t)parameter->fallback;
+  if (parameter->kind == TIDE_CHOICE) *(int *)field = (int)parameter->fallback;
+  if (parameter->kind == TIDE_INTEGERS) ((tide_integers *)field)->count = -1;
+}
+
 typedef struct {
   const tide_op *op;
   const char *args;

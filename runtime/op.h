@@ -40,5 +40,6 @@ enum { TIDE_MAX_ARGS_BYTES = 512 };
   }
 
 void tide_register(tide_op *op);
+void tide_set_fallback(const tide_parameter *parameter, char *args); // for one that is left out
 
 #endif

@@ -30,6 +30,16 @@ void tide_push_tensor(lua_State *lua, const tide_tensor *x); // takes over a ref
 // Pushes x, contiguous and on the host.
 const tide_tensor *tide_push_on_host(lua_State *lua, const tide_tensor *x, const char *function);
 
+// These two set a field of the table on top of the stack.
+void tide_set_number(lua_State *lua, const char *name, double value);
+void tide_set_text(lua_State *lua, const char *name, const char *text);
+void tide_set_metamethod(lua_State *lua, const char *metatable, const char *name, lua_CFunction method);
+
+// A Lua function stands between ops and their callers, for tide.profile and tide.anomaly.
+extern bool tide_observed;
+// Hands the running C function and its arguments to the observer, and returns as that function should.
+int tide_call_observer(lua_State *lua, const char *name);
+
 // Starts a function of `lua` that adds its file's functions to tide.native, which is the table on top of the stack.
 #define TIDE_BINDING(name)                                                                                             \
   static void open_##name(lua_State *lua);                                                                             \

@@ -18,19 +18,14 @@ static int find_library(lua_State *lua) {
   return lua_pushstring(lua, realpath(loaded->l_name, path) ? path : loaded->l_name), 1;
 }
 
-static void set_text(lua_State *lua, const char *name, const char *text) {
-  lua_pushstring(lua, text);
-  lua_setfield(lua, -2, name);
-}
-
 static int installation(lua_State *lua) {
   lua_newtable(lua);
-  set_text(lua, "compiler", __VERSION__);
+  tide_set_text(lua, "compiler", __VERSION__);
 #ifdef TIDE_CUDA_MAJOR
-  set_text(lua, "cuda", TIDE_CUDA_MAJOR);
-  set_text(lua, "toolkit", TIDE_TOOLKIT);
-  set_text(lua, "cache", tide_cache_folder());
-  set_text(lua, "cache_problem", tide_cache_problem());
+  tide_set_text(lua, "cuda", TIDE_CUDA_MAJOR);
+  tide_set_text(lua, "toolkit", TIDE_TOOLKIT);
+  tide_set_text(lua, "cache", tide_cache_folder());
+  tide_set_text(lua, "cache_problem", tide_cache_problem());
 #endif
   return 1;
 }

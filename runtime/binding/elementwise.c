@@ -9,8 +9,7 @@ TIDE_BINDING(elementwise) {
     lua_newtable(lua);
     lua_pushinteger(lua, (*function)->inputs);
     lua_setfield(lua, -2, "inputs");
-    lua_pushstring(lua, rules[(*function)->rule]);
-    lua_setfield(lua, -2, "rule");
+    tide_set_text(lua, "rule", rules[(*function)->rule]);
     lua_setfield(lua, -2, (*function)->name);
   }
   lua_setfield(lua, -2, "elementwise");

@@ -1,5 +1,5 @@
 // What tide.capture needs: running a function under a graph's rules, recording it, and replaying the record.
-#include "runtime/binding/measure.h"
+#include "runtime/binding/binding.h"
 #include "runtime/device.h"
 #include "runtime/gpu.h"
 
@@ -60,8 +60,5 @@ TIDE_BINDING(graphs) {
   static const luaL_Reg functions[] = {
       {"rehearse", rehearse}, {"record", record}, {"replay", replay_graph}, {"inside_capture", inside_capture}, {0}};
   luaL_register(lua, NULL, functions);
-  luaL_newmetatable(lua, METATABLE);
-  lua_pushcfunction(lua, drop);
-  lua_setfield(lua, -2, "__gc");
-  lua_pop(lua, 1);
+  tide_set_metamethod(lua, METATABLE, "__gc", drop);
 }

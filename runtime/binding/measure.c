@@ -1,8 +1,7 @@
 // What tide.bench, tide.profile and tide.anomaly need: an observer of ops, the GPU's clock, and its trace.
-#include "runtime/binding/measure.h"
-
-#include "runtime/device.h"
 #include "runtime/measure.h"
+#include "runtime/binding/binding.h"
+#include "runtime/device.h"
 #include "runtime/storage.h"
 
 static const char OBSERVER[] = "tide.observer";
@@ -29,10 +28,6 @@ int tide_call_observer(lua_State *lua, const char *name) {
 }
 
 static int gpu_uses(lua_State *lua) { return lua_pushnumber(lua, (double)tide_gpu_uses), 1; }
-
-static int writes(lua_State *lua) {
-  return lua_pushnumber(lua, (double)tide_check_tensor(lua, 1, "writes")->storage->version), 1;
-}
 
 typedef struct {
   int from, to;
@@ -72,24 +67,18 @@ static void stop(void *unused) { (void)unused, tide_trace_stop(); }
 static int start_trace(lua_State *lua) { return tide_run(lua, "profile", start, NULL), 0; }
 static int tag_launches(lua_State *lua) { return tide_trace_tag((uint64_t)luaL_checkinteger(lua, 1)), 0; }
 
-static void set_number(lua_State *lua, const char *name, double value) {
-  lua_pushnumber(lua, value);
-  lua_setfield(lua, -2, name);
-}
-
 // These two fill the tables at 1 and 2 of the stack.
 static void add_activity(void *lua, const tide_activity *activity) {
   lua_newtable(lua);
-  lua_pushstring(lua, activity->name);
-  lua_setfield(lua, -2, "kernel");
-  set_number(lua, "start", activity->start);
-  set_number(lua, "seconds", activity->seconds);
-  set_number(lua, "launch", activity->launch);
+  tide_set_text(lua, "kernel", activity->name);
+  tide_set_number(lua, "start", activity->start);
+  tide_set_number(lua, "seconds", activity->seconds);
+  tide_set_number(lua, "launch", activity->launch);
   if (activity->blocks) {
-    set_number(lua, "blocks", (double)activity->blocks);
-    set_number(lua, "threads", (double)activity->threads);
-    set_number(lua, "registers", (double)activity->registers);
-    set_number(lua, "shared_bytes", (double)activity->shared_bytes);
+    tide_set_number(lua, "blocks", (double)activity->blocks);
+    tide_set_number(lua, "threads", (double)activity->threads);
+    tide_set_number(lua, "registers", (double)activity->registers);
+    tide_set_number(lua, "shared_bytes", (double)activity->shared_bytes);
   }
   lua_rawseti(lua, 1, (int)lua_objlen(lua, 1) + 1);
 }
@@ -110,10 +99,9 @@ static int stop_trace(lua_State *lua) {
 }
 
 TIDE_BINDING(measure) {
-  static const luaL_Reg functions[] = {{"observe", observe},         {"gpu_uses", gpu_uses},
-                                       {"writes", writes},           {"mark", mark},
-                                       {"between", between},         {"cuda_version", cuda_version},
-                                       {"start_trace", start_trace}, {"tag_launches", tag_launches},
-                                       {"stop_trace", stop_trace},   {0}};
+  static const luaL_Reg functions[] = {
+      {"observe", observe},           {"gpu_uses", gpu_uses},         {"mark", mark},
+      {"between", between},           {"cuda_version", cuda_version}, {"start_trace", start_trace},
+      {"tag_launches", tag_launches}, {"stop_trace", stop_trace},     {0}};
   luaL_register(lua, NULL, functions);
 }

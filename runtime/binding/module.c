@@ -15,6 +15,23 @@ void tide_run(lua_State *lua, const char *function, void (*body)(void *), void *
   if (failure) tide_raise(lua, "%s", failure);
 }
 
+void tide_set_number(lua_State *lua, const char *name, double value) {
+  lua_pushnumber(lua, value);
+  lua_setfield(lua, -2, name);
+}
+
+void tide_set_text(lua_State *lua, const char *name, const char *text) {
+  lua_pushstring(lua, text);
+  lua_setfield(lua, -2, name);
+}
+
+void tide_set_metamethod(lua_State *lua, const char *metatable, const char *name, lua_CFunction method) {
+  luaL_newmetatable(lua, metatable);
+  lua_pushcfunction(lua, method);
+  lua_setfield(lua, -2, name);
+  lua_pop(lua, 1);
+}
+
 static int collect_all(lua_State *lua) {
   if (lua_touserdata(lua, 1)) {
     luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH); // traces pin the tensors that they saw
@@ -69,11 +86,6 @@ static int default_device(lua_State *lua) {
   return lua_pushstring(lua, tide_device_names[device]), 1;
 }
 
-static void set_number(lua_State *lua, const char *name, size_t value) {
-  lua_pushnumber(lua, (double)value);
-  lua_setfield(lua, -2, name);
-}
-
 static void start_gpu(void *info) { *(const tide_gpu_info **)info = tide_gpu(); }
 
 // Gives a table about the card, or nil and the reason that there is none.
@@ -82,11 +94,10 @@ static int gpu(lua_State *lua) {
   const tide_gpu_info *info = NULL;
   tide_run(lua, "gpu", start_gpu, &info);
   lua_newtable(lua);
-  lua_pushstring(lua, info->name);
-  lua_setfield(lua, -2, "name");
-  set_number(lua, "architecture", (size_t)info->architecture);
-  set_number(lua, "multiprocessors", (size_t)info->multiprocessors);
-  set_number(lua, "memory", info->memory_bytes);
+  tide_set_text(lua, "name", info->name);
+  tide_set_number(lua, "architecture", info->architecture);
+  tide_set_number(lua, "multiprocessors", info->multiprocessors);
+  tide_set_number(lua, "memory", (double)info->memory_bytes);
   return 1;
 }
 
@@ -118,11 +129,11 @@ static int memory_text(lua_State *lua) {
 static int memory(lua_State *lua) {
   tide_memory use = tide_memory_use(device_at(lua, 1, "memory"));
   lua_newtable(lua);
-  set_number(lua, "live", use.live);
-  set_number(lua, "cached", use.reserved - use.live);
-  set_number(lua, "peak", use.peak_live);
-  set_number(lua, "peak_reserved", use.peak_reserved);
-  set_number(lua, "collections", use.collections);
+  tide_set_number(lua, "live", (double)use.live);
+  tide_set_number(lua, "cached", (double)(use.reserved - use.live));
+  tide_set_number(lua, "peak", (double)use.peak_live);
+  tide_set_number(lua, "peak_reserved", (double)use.peak_reserved);
+  tide_set_number(lua, "collections", (double)use.collections);
   luaL_setmetatable(lua, MEMORY_USE);
   return 1;
 }
@@ -158,10 +169,7 @@ int luaopen_tide_native(lua_State *lua) {
   lua_pushliteral(lua, TIDE_VERSION);
   lua_setfield(lua, -2, "version");
   luaL_register(lua, NULL, functions);
-  luaL_newmetatable(lua, MEMORY_USE);
-  lua_pushcfunction(lua, memory_text);
-  lua_setfield(lua, -2, "__tostring");
-  lua_pop(lua, 1);
+  tide_set_metamethod(lua, MEMORY_USE, "__tostring", memory_text);
   for (const tide_binding *binding = tide_bindings; binding; binding = binding->next) binding->open(lua);
   tide_collector = collect;
   return 1;

@@ -1,7 +1,7 @@
 // Makes a Lua function of every op, by reading its parameters: positional ones first, then one table of options.
 #include <string.h>
 
-#include "runtime/binding/measure.h"
+#include "runtime/binding/binding.h"
 #include "runtime/op.h"
 
 enum { MAX_OPTIONS = 32 };
@@ -78,15 +78,6 @@ static void read_argument(lua_State *lua, int index, int base, const tide_op *op
   }
 }
 
-static void set_fallback(const tide_parameter *parameter, char *args) {
-  void *field = args + parameter->offset;
-  if (parameter->kind == TIDE_NUMBER) *(double *)field = parameter->fallback;
-  if (parameter->kind == TIDE_OPERAND) ((tide_operand *)field)->number = parameter->fallback;
-  if (parameter->kind == TIDE_INTEGER) *(int64_t *)field = (int64_t)parameter->fallback;
-  if (parameter->kind == TIDE_CHOICE) *(int *)field = (int)parameter->fallback;
-  if (parameter->kind == TIDE_INTEGERS) ((tide_integers *)field)->count = -1;
-}
-
 static void read_options(lua_State *lua, int index, int base, const tide_op *op, const tide_parameter *options,
                          char *args) {
   if (!lua_istable(lua, index)) refuse(lua, index, op, "the options", "a table");
@@ -108,14 +99,14 @@ static int call_op(lua_State *lua) {
   const tide_parameter *parameter = op->parameters;
   for (; parameter->name && !parameter->named; parameter++, index++) {
     if (parameter->optional && (index > given || lua_isnil(lua, index)))
-      set_fallback(parameter, args);
+      tide_set_fallback(parameter, args);
     else if (index > given)
       tide_raise(lua, "%s: %s is missing", op->title, parameter->name);
     else
       read_argument(lua, index, given, op, parameter, args);
   }
   if (parameter->name) {
-    for (const tide_parameter *option = parameter; option->name; option++) set_fallback(option, args);
+    for (const tide_parameter *option = parameter; option->name; option++) tide_set_fallback(option, args);
     if (index <= given && !lua_isnil(lua, index)) read_options(lua, index, given, op, parameter, args);
     index++;
   }

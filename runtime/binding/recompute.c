@@ -1,4 +1,4 @@
-// What tide.recompute needs to tell that a second run of a function repeats the first.
+// What tide.recompute and the observers of ops need to follow a function as it runs.
 #include "runtime/binding/binding.h"
 #include "runtime/storage.h"
 

@@ -138,8 +138,5 @@ TIDE_BINDING(token_files) {
                                        {"hash_tokens", hash_tokens}, {"mark_documents", mark_documents},
                                        {"shuffled", shuffled},       {0}};
   luaL_register(lua, NULL, functions);
-  luaL_newmetatable(lua, MAPPING);
-  lua_pushcfunction(lua, unmap);
-  lua_setfield(lua, -2, "__gc");
-  lua_pop(lua, 1);
+  tide_set_metamethod(lua, MAPPING, "__gc", unmap);
 }

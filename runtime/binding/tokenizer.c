@@ -177,8 +177,5 @@ TIDE_BINDING(tokenizer) {
                                        {"repair_utf8", repair_utf8},
                                        {0}};
   luaL_register(lua, NULL, functions);
-  luaL_newmetatable(lua, TABLES);
-  lua_pushcfunction(lua, free_tables);
-  lua_setfield(lua, -2, "__gc");
-  lua_pop(lua, 1);
+  tide_set_metamethod(lua, TABLES, "__gc", free_tables);
 }

@@ -1,6 +1,10 @@
 // The GPU of a build that found no CUDA headers: every use of it is refused.
 #include "runtime/gpu.h"
 
+#include "runtime/device.h"
+#include "runtime/measure.h"
+#include "runtime/ranks.h"
+
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 const char *tide_gpu_absence(void) {
@@ -19,7 +23,6 @@ void *tide_gpu_reserve(size_t bytes) { refuse(); }
 void tide_gpu_unreserve(void *data) { refuse(); }
 void tide_gpu_upload(void *to, const void *from, size_t bytes) { refuse(); }
 void tide_gpu_download(void *to, const void *from, size_t bytes) { refuse(); }
-void tide_gpu_clear(void *data, size_t bytes) { refuse(); }
 void tide_gpu_wait(void) { refuse(); }
 void tide_launch(const tide_kernel *kernel, const void *params) { refuse(); }
 double tide_timed_launch(const tide_kernel *kernel, const void *params) { refuse(); }
@@ -34,3 +37,15 @@ void tide_graph_replay(tide_graph *graph) { refuse(); }
 void tide_graph_abandon(tide_graph *graph) { refuse(); }
 void tide_graph_hold(tide_storage *storage, bool written) { refuse(); }
 const char *tide_intern(const char *text) { return text; } // nothing is ever launched
+
+int tide_gpu_ordinal(void) { refuse(); }
+void tide_gpu_wait_for_all(void) { refuse(); }
+void tide_nccl_start(const tide_transfer *transfers, int64_t count, uint64_t digest) { refuse(); }
+void tide_nccl_await(void) {}
+void tide_gpu_mark(int mark) { refuse(); }
+double tide_gpu_between(int from, int to) { refuse(); }
+int tide_gpu_cuda_version(void) { refuse(); }
+void tide_trace_start(void) { refuse(); }
+void tide_trace_tag(uint64_t tag) {}
+void tide_trace_stop(void) {}
+void tide_trace_read(const tide_trace_reader *reader) {}
