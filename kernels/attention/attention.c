@@ -115,7 +115,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   if (!(a->softcap >= 0 && isfinite((float)a->softcap)))
     tide_fail("softcap must be finite and at least 0, got %g", a->softcap);
   p->softcap = a->softcap;
-  p->scale_log2 = (float)(p->scale * M_LOG2E);
+  p->scale_f32 = (float)p->scale, p->scale_log2 = (float)(p->scale * M_LOG2E);
   p->dropout = tide_dropout_of(a->dropout, a->key);
 
   tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;

@@ -16,10 +16,23 @@ struct Inside {
   unsigned index;
 };
 
+// Values that `score` reads by batch and head alone. A kernel may note them once for a tile, and recall them after.
+struct Steady {
+  static constexpr int SLOTS = 2;
+  enum { UNUSED, NOTING, RECALLING } mode;
+  float values[SLOTS];
+
+  TIDE_SHARED float operator()(int slot, float read) {
+    if (slot < SLOTS && mode == NOTING) values[slot] = read;
+    return slot < SLOTS && mode == RECALLING ? values[slot] : read;
+  }
+};
+
 // Reads captured tensors. An index out of range reads the last element, and is noted: the kernels also call the
 // functions for padding and for hidden scores, so only the caller can tell whether that is a fault.
 struct Reader {
   const attention_functions &functions;
+  Steady steady = {};
   bool strayed = false;
   i64 index = 0, size = 0;
 

@@ -73,6 +73,9 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
   Softmax softmax, finished;
 
   bool sending = false;
+  // What `score` needs first stays in registers, as nothing else can run while a step waits for it.
+  int first_row = 0, shift = 0;
+  Steady steady = {};
 
   auto finish_sending = [&] {
     if (!sending) return;
@@ -85,6 +88,12 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     shared.q_ring.await_loaded(++tile);
     const Work &work = shared.work[tile % WORK_SLOTS];
     key = uniform(work.start), left = uniform(work.steps), finished = softmax, softmax = {};
+    if (SCORE && left > 0) {
+      first_row = uniform(work.first + strip), shift = uniform(work.s.shift);
+      Reader reader = {p.functions, {Steady::NOTING}};
+      change_score(reader, 0, {work.s.index, work.head});
+      steady = reader.steady;
+    }
     if (VISIBLE) return left > 0;
     inner = common_reach(p, work.s, false, work.first + strip, work.first + strip + 15);
     inner = {uniform(inner.first), uniform(inner.end)};
@@ -109,8 +118,10 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     finish_sending();
     const Work &work = shared.work[tile % WORK_SLOTS];
     auto [first, hides] = VISIBLE ? step_of(key) : Step{key, key < inner.first || key + KEYS > inner.end};
-    return weigh(scores, softmax, shrink, p, dropout_key, work.s, strip_rows(work.first + strip, work.head), first,
-                 hides);
+    attention_sequence own = work.s;
+    own.shift = shift, steady.mode = Steady::RECALLING;
+    return weigh(scores, softmax, shrink, p, dropout_key, SCORE ? own : work.s,
+                 strip_rows(SCORE ? first_row : work.first + strip, work.head), first, hides, steady);
   };
   auto store_output = [&] {
     const Work &work = shared.work[(tile - 1) % WORK_SLOTS];

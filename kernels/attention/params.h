@@ -59,7 +59,7 @@ typedef struct {
   int left, right, top_left; // causal is right = 0
   int splits;
   double scale, softcap;
-  float scale_log2; // scale * log2(e), ready for the hot loops
+  float scale_f32, scale_log2; // scale, and scale * log2(e), ready for the hot loops
   tide_dropout dropout;
   tide_fault_site bad_offsets, bad_lengths;
   attention_routes routes;

@@ -143,14 +143,15 @@ TIDE_SHARED void report_strays(const attention_params &p, const attention_sequen
 // Returns whether `score` had an index out of range.
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
-                               const attention_sequence &s, const Rows &rows, int first_column) {
+                               const attention_sequence &s, const Rows &rows, int first_column,
+                               const Steady &steady = {}) {
   if (!PRESCALED) return false;
-  float cap = p.softcap, scale = SOFTCAP ? p.scale / p.softcap : p.scale;
+  float cap = p.softcap, scale = SOFTCAP ? p.scale / p.softcap : p.scale_f32;
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
     float &score = scores[i / 4][i % 4], squashed = squash(score * scale);
     score = SOFTCAP ? cap * squashed : score * scale, slopes[i / 4][i % 4] = 1 - squashed * squashed;
   }
-  Reader reader = {p.functions};
+  Reader reader = {p.functions, steady};
   UNROLL for (int i = 0; i < 4 * BLOCKS && SCORE; i++) {
     float &score = scores[i / 4][i % 4], &slope = slopes[i / 4][i % 4];
     Changed changed =
@@ -303,9 +304,10 @@ struct Softmax {
 // The forward pass's whole step, from raw products to the weights that dropout keeps. Returns as Softmax::step does.
 template <int BLOCKS>
 TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shrink)[2], const attention_params &p,
-                       tide_key key, const attention_sequence &s, const Rows &rows, int first_key, bool at_edge) {
+                       tide_key key, const attention_sequence &s, const Rows &rows, int first_key, bool at_edge,
+                       const Steady &steady = {}) {
   float slopes[BLOCKS][4];
-  if (change_scores<false>(scores, slopes, p, s, rows, first_key)) report_strays<BLOCKS>(p, s, rows, first_key);
+  if (change_scores<false>(scores, slopes, p, s, rows, first_key, steady)) report_strays<BLOCKS>(p, s, rows, first_key);
   if (at_edge) hide_unreached<false>(scores, p, s, rows, first_key);
   bool moved = softmax.step(scores, score_to_log2(p), shrink);
   UNROLL for (int block = 0; block < BLOCKS && DROPOUT; block += 2)

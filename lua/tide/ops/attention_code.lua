@@ -110,7 +110,8 @@ local OWN = {
         arguments[axis + 1] = ("Inside{unsigned(%s)}"):format(arguments[axis + 1])
       end
     end
-    return ("reader.read<%s, %s>(%s)"):format(node.stored, node.dtype, table.concat(arguments, ", "))
+        local text = ("reader.read<%s, %s>(%s)"):format(node.stored, node.dtype, table.concat(arguments, ", "))
+    return node.slot and ("reader.steady(%d, %s)"):format(node.slot, text) or text
   end,
 }
 for _, input in ipairs {"batch", "head", "query", "key"} do
@@ -192,8 +193,13 @@ local function write_cuda(traced, score, visible, fast)
   if visible then
     traced.traced_bounds, traced.traced_by_head = bounds(visible[1]), depending_on(visible, "head")[visible[1]]
   end
-  for node in pairs(depending_on(all, "query", "key")) do
-    traced.traced_gathers = traced.traced_gathers or node.op == "read"
+    local varies, slots = depending_on(all, "query", "key"), 0
+  for _, node in ipairs(trace.sorted(all)) do
+    if node.op == "read" and varies[node] then
+      traced.traced_gathers = true
+    elseif node.op == "read" and is_real(node) then
+      node.slot, slots = slots, slots + 1
+    end
   end
   quicken(all)
   if score then
