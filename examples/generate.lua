@@ -1,6 +1,6 @@
 -- Continues text with a model from a Hugging Face folder: tide examples/generate.lua FOLDER PROMPT... [--tokens N ...]
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local parser = require("argparse")("tide examples/generate.lua", "Continues text with a GPT-2 or Llama-type model.")
 parser:argument("folder", "Holds config.json, the weights and tokenizer.json.")

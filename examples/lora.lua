@@ -1,8 +1,8 @@
 -- Fine-tunes a model with LoRA: its weights are frozen, and each linear layer learns a low-rank change to its own.
 --   tide examples/lora.lua train.bin --from FOLDER --out run
 local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local nn = tide.nn
 

@@ -1,7 +1,7 @@
 -- Turns text into token files: tide examples/tokenize.lua TOKENIZER TEXT... [--out FOLDER] [--documents line ...]
+local tide = require "tide"
 local files = require "tide.files"
 local native = require "tide.native"
-local tide = require "tide"
 
 local BLOCK_BYTES, BLOCK_TOKENS = 2 ^ 16, 2 ^ 16
 

@@ -1,8 +1,8 @@
 -- Trains a language model on token files, from scratch or from a Hugging Face folder. Run it again to resume.
 --   tide examples/train.lua train.bin --validation val.bin --model llama --tokenizer FOLDER --out run
 local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local CLASSES = {gpt = "GPT", llama = "Llama", hybrid = "Hybrid"}
 local SIZES = tide.default_device() == "cuda" and {layers = 12, heads = 12, width = 768}

@@ -1,7 +1,7 @@
 -- Trains a character-level GPT on a text file: tide examples/train_gpt.lua [TEXT] [--steps N ...]
 -- Under mpirun, the ranks share each batch.
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local dist, ranks = tide.dist, tide.dist.size()
 

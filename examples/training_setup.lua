@@ -1,7 +1,7 @@
 -- What train.lua and lora.lua share: their common flags, and the run that those describe.
+local tide = require "tide"
 local files = require "tide.files"
 local flags = require "tide.flags"
-local tide = require "tide"
 
 local setup = {}
 

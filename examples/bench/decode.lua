@@ -1,7 +1,7 @@
 -- Times batch-1 decoding of a Llama with random weights, by default of Llama 3.2 1B's shape. Every token reads every
 -- weight once, so their bytes over the memory's bandwidth are a bound on its time.
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local SIZES = {
   {"layers", 16}, {"width", 2048}, {"heads", 32}, {"kv-heads", 8}, {"hidden", 8192}, {"vocab", 128256}, {"prompt", 128},

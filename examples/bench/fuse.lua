@@ -1,8 +1,8 @@
 -- Times fused functions in bf16 against a plain copy, and the cost of a tiny call:
 --   TIDE_CACHE=$(mktemp -d) tide examples/bench/fuse.lua [--rows N] [--columns N]
 -- With an empty cache, as here, the first call's time is a cold compile.
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local parser = require("argparse")("tide examples/bench/fuse.lua", "Times fused elementwise functions.")
 flags.number(parser, "rows", "count", 16384, "The rows of each input.")

@@ -2,8 +2,8 @@
 --   tide examples/bench/ops.lua [PATTERN] [--cases FILE] [--case CASE] [--family mma]
 --     [--csv FILE] [--json FILE] [--compare FILE] [--tolerance SHARE]
 -- A case is a line such as `attention B=4 L=4096 H=16 D=128 causal=1`. docs/performance.md gives the method.
-local files = require "tide.files"
 local tide = require "tide"
+local files = require "tide.files"
 
 local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops and whole training steps.")
 parser:argument("pattern", "Plain text that a case must contain; separate alternatives with |.", "")

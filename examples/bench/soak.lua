@@ -1,6 +1,6 @@
 -- Trains a small Llama on packed documents for many steps, and fails if any kind of memory grows after the warm-up.
-local flags = require "tide.flags"
 local tide = require "tide"
+local flags = require "tide.flags"
 
 local SIZES = {{"steps", 10000}, {"layers", 2}, {"heads", 2}, {"width", 128}, {"batch", 8}, {"length", 128}}
 local VOCAB, TOKENS, SEPARATOR = 512, 100000, 0
