@@ -71,4 +71,4 @@ for _, case in ipairs(cases) do
   print(("%-32s %12.1f %12.1f %7.3f"):format(case.name, bench * 1e6, profile * 1e6, bench / profile))
   agrees = agrees and (math.max(bench, profile) < 50e-6 or math.abs(bench / profile - 1) <= 0.05)
 end
-os.exit(agrees and 0 or 1)
+os.exit(agrees, true)

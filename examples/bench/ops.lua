@@ -288,5 +288,5 @@ end
 if saved then
   local comparison = run:compare(saved, {tolerance = tolerance})
   print("# " .. tostring(comparison):gsub("\n", "\n# "))
-  os.exit(comparison.ok and 0 or 1)
+  os.exit(comparison.ok, true)
 end

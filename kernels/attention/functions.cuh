@@ -60,6 +60,7 @@ struct Changed {
   float score, slope;
 };
 
+#pragma nv_diag_suppress declared_but_not_referenced // query and key, where only their distance is used
 TIDE_SHARED Changed change_score(Reader &reader, float score, Place at) { SCORE_CODE; }
 
 TIDE_SHARED bool is_visible(Reader &reader, Place at) { VISIBLE_CODE; }

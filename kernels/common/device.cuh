@@ -26,10 +26,10 @@ constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = ~0U;
 constexpr float LOG2E = 1.4426950408889634F, LN2 = 0.6931471805599453F;
 
-// From sm_90 on, a graph starts each kernel while the one before it still runs, which hides the launch. So a kernel
-// must call this before it touches what they may use. KERNEL does so.
+// On Hopper, a graph may start a kernel while the one before it still runs, which hides the launch. So a kernel must
+// call this before it touches what they may use. KERNEL does so.
 TIDE_SHARED void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ == 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
 }

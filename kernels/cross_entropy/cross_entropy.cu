@@ -77,8 +77,11 @@ TIDE_SHARED void write_gradient(const cross_entropy_params &p, i64 row, i64 targ
   });
 }
 
-// Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. 0 sets no minimum.
-constexpr int LEAST_BLOCKS = TEAM > 256 ? 1024 / TEAM : __CUDA_ARCH__ < 900 && is_same<T, f32> &&TEAM == 32 ? 4 : 0;
+// Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. Two large teams fit up
+// to sm_90. 0 sets no minimum.
+constexpr int LEAST_BLOCKS = TEAM > 256                                            ? (__CUDA_ARCH__ > 900 ? 1 : 2)
+                             : __CUDA_ARCH__ < 900 && is_same<T, f32> &&TEAM == 32 ? 4
+                                                                                   : 0;
 
 // With both FORWARD and BACKWARD it writes the gradient of the summed loss, reading the row again from the cache.
 KERNEL(cross_entropy, cross_entropy_params, THREADS, LEAST_BLOCKS) {

@@ -44,7 +44,7 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
   // In a graph, a kernel may start before the last one ends: see await_earlier_kernels. Its blocks then crowd onto the
   // multiprocessors that free up first, which slows the kernels with few, long blocks: those with tiles in shared
   // memory.
-  bool overlaps = tide_graph_recording() && tide_gpu()->architecture >= 90 && kernel->shared_bytes == 0;
+  bool overlaps = tide_graph_recording() && tide_gpu()->architecture == 90 && kernel->shared_bytes == 0;
   CUlaunchAttribute overlap = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
   CUlaunchConfig config = {.gridDimX = (unsigned)kernel->blocks,

@@ -54,7 +54,18 @@ local function network(call)
   end, {w, gain}, own
 end
 
-describe("recompute", function()
+describe("tide.recompute", function()
+  support.on_gpu("gives a GPT large enough for the fused MLP the same gradients", function()
+    tide.deterministic(true)
+    local model = tide.models.GPT {vocab = 101, context = 256, layers = 2, heads = 2, width = 128}:to("bf16")
+    local ids, parameters = tide.randint(0, 101, {9, 256}), model:parameters()
+    local plain = tide.grad(model:loss(ids, ids), parameters)
+    model.config.recompute = true
+    for i, grad in ipairs(tide.grad(model:loss(ids, ids), parameters)) do
+      assert.is_true(grad:eq(plain[i]):all():item())
+    end
+  end)
+
   on_both("gives a plain call's gradients bit for bit, and leaves the generators as it does", function()
     local outcomes = {}
     for i, call in ipairs {plainly, tide.recompute} do
