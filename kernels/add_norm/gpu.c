@@ -2,7 +2,7 @@
 #include "kernels/add_norm/add_norm.h"
 #include "kernels/add_norm/params.h"
 
-enum { WIDTH = TIDE_DROPOUT_GROUP, MAX_TEAM = 512, MAX_FORWARD_TURNS = 4, MAX_BACKWARD_TURNS = 2, FEW_ROWS = 8 };
+enum { WIDTH = TIDE_DROPOUT_GROUP, MAX_TEAM = 512, MAX_FORWARD_TURNS = 4, MAX_BACKWARD_TURNS = 2 };
 enum { FORWARD_BLOCK = 128, BACKWARD_BLOCK = 384 }; // threads, unless one team has more
 
 // How a row is dealt out: each of `team` threads takes `turns` vectors, or with 0 turns loops and reads again.
@@ -24,7 +24,6 @@ static row_plan plan_rows(const add_norm_job *job, bool backward) {
   int64_t vectors = job->columns / plan.width, least_slots = INT64_MAX;
   int64_t most_turns = plan.width == 1 ? 8 : backward ? MAX_BACKWARD_TURNS : MAX_FORWARD_TURNS;
   if (job->statistics.dtype == TIDE_F64) most_turns /= 2;
-  if (!backward && job->rows <= FEW_ROWS && vectors <= MAX_TEAM) most_turns = 1; // only the latency counts
   // The fewest idle threads. On a tie, forward takes the smaller team, and backward, short of registers, the larger.
   for (int64_t turns = 1; turns <= most_turns; turns++) {
     int64_t team = team_for(tide_ceil_div(vectors, turns)), slots = team * turns;
