@@ -34,12 +34,16 @@ TIDE_SHARED void await_earlier_kernels() {
 #endif
 }
 
+#define KERNEL_ENTRY(name, params_type, ...)                                                                           \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p)
+#if __CUDA_ARCH__ == 900
 #define KERNEL(name, params_type, ...)                                                                                 \
   TIDE_SHARED void name##_body(const params_type &p);                                                                  \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p) {              \
-    await_earlier_kernels(), name##_body(p);                                                                           \
-  }                                                                                                                    \
+  KERNEL_ENTRY(name, params_type, __VA_ARGS__) { await_earlier_kernels(), name##_body(p); }                            \
   TIDE_SHARED void name##_body(const params_type &p)
+#else // a separate body costs later cards' compilers registers
+#define KERNEL KERNEL_ENTRY
+#endif
 #define UNROLL _Pragma("unroll")
 
 TIDE_SHARED i64 global_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
