@@ -226,6 +226,12 @@ function support.results(op, inputs, convert)
   return results
 end
 
+function support.attention_results(options, q, k, v)
+  return support.results(function(a, b, c)
+    return tide.attention(a, b, c, options)
+  end, {q, k, v}, tide.detach)
+end
+
 function support.exact_on_cpu(x)
   return x:to("cpu"):to(support.TOLERANCE[x:dtype()] and "f64" or x:dtype())
 end

@@ -62,10 +62,7 @@ static void gelu_mlp_forward(const mlp_args *a, tide_tensor *results) {
   *last = a->up->shape[0];
   for (int i = 0; i <= a->wants_slope; i++) results[i] = tide_empty_like(&sized, sized.dtype);
   gelu_product_params p = {.out = results[0].data, .slope = a->wants_slope ? results[1].data : NULL};
-  if (a->up_bias) {
-    bool usable = a->up_bias->dtype == sized.dtype && tide_moves_in_vectors(a->up_bias, WIDTH);
-    p.bias = usable ? a->up_bias->data : tide_clone(a->up_bias, sized.dtype).data;
-  }
+  p.bias = tide_aligned_bias(a->up_bias, sized.dtype);
   launch(&p, a->x, a->up, false);
 }
 TIDE_OP(gelu_mlp_forward, mlp_args, TIDE_ARG(x), TIDE_ARG(up), TIDE_OPTIONAL(up_bias), TIDE_ARG(down),

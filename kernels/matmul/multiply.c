@@ -18,14 +18,18 @@ static tide_matrix_layout layout_of(tide_tensor *x) {
   return layout_of(x);
 }
 
+const void *tide_aligned_bias(const tide_tensor *bias, tide_dtype dtype) {
+  if (!bias) return NULL;
+  return bias->dtype == dtype && tide_rows_aligned(bias, TIDE_VECTOR_BYTES) ? bias->data : tide_clone(bias, dtype).data;
+}
+
 static tide_gemm gemm_of(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c) {
   tide_matrix_layout a_layout = layout_of(&a), b_layout = layout_of(&b);
   tide_matrix_layout c_layout = {c->shape[1] == 1 ? c->shape[2] : c->stride[1], c->shape[0] == 1 ? 0 : c->stride[0]};
   tide_gemm gemm = {a.data, b.data, .c = c->data,
                     .problem = {c->shape[1], c->shape[2], a.shape[2], c->shape[0], a.dtype, c->dtype, .a = a_layout,
                                 .b = b_layout, .c = c_layout}};
-  bool usable = bias && bias->dtype == c->dtype && tide_rows_aligned(bias, TIDE_VECTOR_BYTES);
-  if (bias) gemm.bias = usable ? bias->data : tide_clone(bias, c->dtype).data;
+  gemm.bias = tide_aligned_bias(bias, c->dtype);
   return gemm;
 }
 

@@ -10,7 +10,6 @@ typedef struct {
   void *y;                       // [rows,outputs]
   int64_t x_stride, weight_stride, y_stride, bias_stride;
   int inputs, outputs;
-
 } few_rows_params;
 
 #endif

@@ -74,11 +74,7 @@ local function bound(pair, which, tables)
   end
 end
 
-local function with_gradients(options, q, k, v)
-  return support.results(function(a, b, c)
-    return tide.attention(a, b, c, options)
-  end, {q, k, v}, tide.detach)
-end
+local with_gradients = support.attention_results
 
 local function random_offsets(rows)
   local cuts = {0, math.random(0, rows), math.random(0, rows), pick {rows, math.random(0, rows)}}

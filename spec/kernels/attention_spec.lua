@@ -124,11 +124,7 @@ local function sweep(cases, sizes, dtypes, family, simplify)
   end
 end
 
-local function with_gradients(options, q, k, v)
-  return support.results(function(a, b, c)
-    return tide.attention(a, b, c, options)
-  end, {q, k, v}, tide.detach)
-end
+local with_gradients = support.attention_results
 
 describe("attention", function()
   on_both("follows its definition under random options", function(device)
