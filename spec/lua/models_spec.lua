@@ -87,6 +87,11 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
       local fused = model:loss(ids, targets, {offsets = offsets, reduction = "sum"})
       near(fused, plain, TOLERANCE)
       all_near(tide.grad(fused, parameters), tide.grad(plain, parameters), TOLERANCE)
+      function model:forward(...)
+        return tide.models.Decoder.forward(self, ...) * 3
+      end
+      plain = tide.cross_entropy(model(ids, {offsets = offsets}), targets, {reduction = "sum"})
+      near(tide.train.language_loss(model) {ids = ids, targets = targets, offsets = offsets}, plain, TOLERANCE)
     end)
 
     on_both("gives ragged chunks through a cache what it gives whole rows", function()

@@ -201,10 +201,12 @@ end
 ---@return tide.Tensor
 function Decoder:loss(ids, targets, options)
   options = loss_options("loss", options)
-  local x, head = features(self, ids, self:layout(ids, {offsets = options.offsets})), self.output
-  if head and (head.forward ~= tide.nn.Linear.forward or head.bias) then -- replaced, as by LoRA
-    return tide.cross_entropy(head(x), targets, {reduction = options.reduction, overwrite = true})
+  local head, packing = self.output, options.offsets and {offsets = options.offsets}
+  -- A subclass may make its logits another way, and LoRA may have replaced the output layer.
+  if self.forward ~= Decoder.forward or head and (head.forward ~= tide.nn.Linear.forward or head.bias) then
+    return tide.cross_entropy(self(ids, packing), targets, {reduction = options.reduction, overwrite = true})
   end
+  local x = features(self, ids, self:layout(ids, packing))
   return tide.linear_cross_entropy(x, (head or self.tokens).weight, targets, {reduction = options.reduction})
 end
 
