@@ -8,6 +8,9 @@ local util = require "tide.util"
 local files = {}
 
 local NO_SUCH_FILE = 2 -- ENOENT
+local UNFINISHED = "a save into its folder was cut short"
+
+---@alias tide.FileContent string|fun(file: file*, must: fun(result: any, reason: string?): any) `must` checks a write
 
 ---@param name string the function
 ---@param path any
@@ -24,6 +27,21 @@ function files.refuser(name, path)
   end
 end
 
+---@param file file*
+---@param refuse fun(message: string, ...: any)
+local function refuse_placeholder(file, refuse)
+  if not file:seek() then -- a pipe, whose start cannot be read twice
+    return
+  end
+  local start = file:read(256) or ""
+  file:seek("set")
+  if start:find("^version https://git%-lfs%.github%.com/spec/v1%s+oid ") then
+    refuse("it is a Git LFS pointer, not the file itself; run `git lfs install` and `git lfs pull` in its repository")
+  elseif start:find("^" .. UNFINISHED) then
+    refuse("%s", start:match("[^\n]*"))
+  end
+end
+
 ---Opens a file for `use`, and closes it whatever happens.
 ---@param name string the function
 ---@param path string
@@ -35,10 +53,14 @@ function files.reading(name, path, use)
   local refuse = files.refuser(name, path)
   local file, reason = io.open(path, "rb")
   if not file then
-    refuse("%s", tostring(reason):sub(#path + 3))
+    local target = native.read_link(path)
+    refuse("%s%s", tostring(reason):sub(#path + 3), target and (" (it is a link to %s)"):format(target) or "")
   end
   ---@cast file -nil
-  return util.finally(function() file:close() end, pcall(use, file, refuse))
+  return util.finally(function() file:close() end, pcall(function()
+    refuse_placeholder(file, refuse)
+    return use(file, refuse)
+  end))
 end
 
 ---@param name string the function
@@ -73,6 +95,12 @@ function files.can_open(path)
   return file ~= nil and file:close() == true
 end
 
+---@param folder string
+---@return table<string, true> # the names in it, broken links too; none if it cannot be listed
+function files.names_in(folder)
+  return native.list_folder(folder) or {}
+end
+
 ---@param name string the function
 ---@param path string
 ---@return fun(result: any, reason: string?): any # passes a result on, or raises that the file cannot be written
@@ -86,40 +114,152 @@ local function writer(name, path)
   end
 end
 
----Writes a file. An existing one is replaced only once the new one is whole, and keeps its mode. The drafts of
----writers that were killed are removed first.
----@param name string the function
+---A file's next content, or its removal. The content goes to a draft, PATH.PID.partial. Where the file system allows,
+---that has no name until it is whole, so that a kill leaves nothing behind.
+---@class tide.FileChange
+---@field path string
+---@field content tide.FileContent|false
+---@field draft? string
+---@field file? file*
+---@field unnamed? boolean
+
 ---@param path string
----@param content string|fun(file: file*, must: fun(result: any, reason: string?): any) `must` checks each write
----@param dry_run? boolean discards the new file
-function files.replace(name, path, content, dry_run)
-  dry_run = dry_run or files.discards
-  local must = writer(name, path)
-  local target = must(native.regular_file(path))
-  local folder, file_name = target:match("^(.-)([^/]*)$")
-  native.remove_stale_drafts(folder .. ".", file_name)
-  local draft = ("%s.%d.partial"):format(target, native.process_id())
-  local file = must(io.open(draft, "wb"))
-  ---@param ok boolean
-  local function close(ok)
-    file:close()
-    if not ok or dry_run then
-      os.remove(draft)
+---@return string
+local function draft_of(path)
+  return ("%s.%d.partial"):format(path, native.process_id())
+end
+
+---@param path string
+---@return string folder
+---@return string file_name
+local function split(path)
+  local folder, file_name = path:match("^(.-)([^/]*)$")
+  return folder .. ".", file_name
+end
+
+---Removes the drafts of this file, and their own drafts, whose writers have ended.
+---@param path string
+local function remove_stale_drafts(path)
+  local folder, file_name = split(path:match("^(.*)%.%d+%.partial$") or path)
+  for entry in pairs(files.names_in(folder)) do
+    local stem, process = entry:match("^(.-)%.(%d+)%.partial")
+    if stem == file_name and entry:find("%.partial$") and native.process_ended(process) then
+      os.remove(folder .. "/" .. entry)
+    end
+  end
+end
+
+---@param change tide.FileChange
+---@param must fun(result: any, reason: string?): any
+local function write_draft(change, must)
+  local path, content = change.path, change.content
+  must(native.regular_file(path))
+  remove_stale_drafts(path)
+  change.draft = change.draft or draft_of(path)
+  os.remove(change.draft) -- an earlier process may have had this id
+  change.file = must(io.open(change.draft, "wb"))
+  change.unnamed = native.reopen_unnamed(change.file, (split(path))) and must(os.remove(change.draft))
+  must(native.copy_mode(change.file, path))
+  if type(content) == "function" then
+    content(change.file, must)
+  else
+    must(change.file:write(content))
+  end
+  must(native.sync_file(change.file))
+end
+
+---Makes the changes in order, once every draft is whole on disk.
+---@param name string the function
+---@param changes tide.FileChange[]
+---@param dry_run? boolean
+local function apply(name, changes, dry_run)
+  local begun = false -- from then on the drafts are the only copy, and outlast a failure
+  local function close()
+    for _, change in ipairs(changes) do
+      if change.file then
+        change.file:close()
+        local _ = begun or os.remove(change.draft)
+      end
+    end
+  end
+  local function commit()
+    for _, change in ipairs(changes) do
+      if change.unnamed then
+        writer(name, change.path)(native.link_file(change.file, change.draft))
+      end
+    end
+    for _, change in ipairs(changes) do
+      local must = writer(name, change.path)
+      if change.content then
+        must(os.rename(change.draft, change.path))
+      else
+        must(os.remove(change.path))
+      end
+      begun = true
+      must(native.sync_folder((split(change.path))))
     end
   end
   util.finally(close, pcall(function()
-    must(native.copy_mode(file, target))
-    if type(content) == "string" then
-      must(file:write(content))
-    else
-      content(file, must)
+    for _, change in ipairs(changes) do
+      if change.content then
+        write_draft(change, writer(name, change.path))
+      end
     end
-    must(native.sync_file(file))
-    if not dry_run then
-      must(os.rename(draft, target))
-      must(native.sync_folder(folder .. "."))
+    if not (dry_run or files.discards) then
+      commit()
     end
   end))
+end
+
+---Writes a file that the user has named. An existing one is replaced only once the new one is whole, and keeps its
+---mode. A symbolic link is followed, unless it leads to a file that is named by its hash: a cache shares those.
+---@param name string the function
+---@param path string
+---@param content tide.FileContent
+---@param dry_run? boolean discards the new file
+function files.replace(name, path, content, dry_run)
+  local target = writer(name, path)(native.regular_file(path))
+  local shared = target:find("/" .. ("%x"):rep(40) .. "%x*$")
+  apply(name, {{path = shared and path or target, content = content}}, dry_run)
+end
+
+---@param path string
+---@param content tide.FileContent|false
+---@return boolean
+local function already_holds(path, content)
+  return type(content) == "string" and select(2, pcall(files.reading, "", path, function(file)
+    return file:read(#content + 1) == content
+  end)) == true
+end
+
+---Writes files that belong together. Whenever it is stopped, a reader finds the old ones, the new ones, or a note in
+---place of the file `key`. Links are replaced, not followed: the user has named only the folder.
+---@param name string the function
+---@param folder string made if need be
+---@param contents table<string, tide.FileContent|false> by name; false removes the file, if there is one
+---@param key? string the one that no reader does without; with none, each file is replaced on its own
+function files.replace_together(name, folder, contents, key)
+  local changes, last, differences = {}, nil, 0
+  for _, file_name in ipairs(check.sorted_keys(contents)) do
+    local change = {path = folder .. "/" .. file_name, content = contents[file_name]}
+    if change.content then
+      files.make_folder(name, (split(change.path)))
+    end
+    if change.content or files.exists(change.path) or native.read_link(change.path) then
+      differences = differences + (already_holds(change.path, change.content) and 0 or 1)
+      if file_name == key then
+        last = change
+      else
+        table.insert(changes, change.content and #changes + 1 or 1, change) -- removals come first
+      end
+    end
+  end
+  changes[#changes + 1] = last
+  if last and differences > 1 then -- one rename is atomic by itself
+    local note = ("%s; save again, or take %s off the names of the files there\n"):format(UNFINISHED, draft_of(""))
+    table.insert(changes, 1, {path = last.path, content = note, draft = draft_of(draft_of(last.path))})
+  end
+  apply(name, changes)
 end
 
 ---Adds text to the end of a file, which is made if need be.

@@ -1,4 +1,5 @@
-// Tensors' bytes to and from Lua's files. Failures return nil and a reason, as those of Lua's io library do.
+// What Lua's io library lacks. Failures return nil and a reason, as its own do.
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for O_TMPFILE
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -49,22 +50,35 @@ static int sync_folder(lua_State *lua) {
   return results;
 }
 
-// (folder, name): removes each NAME.PID.partial whose process has ended.
-static int remove_stale_drafts(lua_State *lua) {
-  size_t length;
-  const char *name = luaL_checklstring(lua, 2, &length);
+static int list_folder(lua_State *lua) {
   DIR *folder = opendir(luaL_checkstring(lua, 1));
-  if (!folder) return 0;
+  if (!folder) return luaL_fileresult(lua, false, NULL);
+  lua_newtable(lua);
   for (const struct dirent *entry; (entry = readdir(folder));) {
-    if (strncmp(entry->d_name, name, length) != 0 || entry->d_name[length] != '.') continue;
-    char *rest;
-    long writer = strtol(entry->d_name + length + 1, &rest, 10);
-    if (writer > 0 && writer <= INT_MAX && strcmp(rest, ".partial") == 0 && kill((pid_t)writer, 0) != 0 &&
-        errno == ESRCH)
-      unlinkat(dirfd(folder), entry->d_name, 0);
+    if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) continue;
+    lua_pushboolean(lua, true);
+    lua_setfield(lua, -2, entry->d_name);
   }
   closedir(folder);
-  return 0;
+  return 1;
+}
+
+static const char *path_in_proc(lua_State *lua, int descriptor) {
+  return lua_pushfstring(lua, "/proc/self/fd/%d", descriptor);
+}
+
+// (file, folder): points the file at a new one with no name, which goes when the process does. NFS has none.
+static int reopen_unnamed(lua_State *lua) {
+  int named = fileno(check_file(lua)), unnamed = open(luaL_checkstring(lua, 2), O_TMPFILE | O_WRONLY, 0666);
+  bool done = unnamed >= 0 && access(path_in_proc(lua, unnamed), F_OK) == 0 && dup3(unnamed, named, O_CLOEXEC) >= 0;
+  if (unnamed >= 0) close(unnamed);
+  return lua_pushboolean(lua, done), 1;
+}
+
+// (file, path): names such a file.
+static int link_file(lua_State *lua) {
+  const char *path = luaL_checkstring(lua, 2), *unnamed = path_in_proc(lua, fileno(check_file(lua)));
+  return luaL_fileresult(lua, linkat(AT_FDCWD, unnamed, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0, NULL);
 }
 
 // The file that a path leads to through any links, if it is a regular one or does not exist yet.
@@ -72,9 +86,15 @@ static int regular_file(lua_State *lua) {
   const char *path = luaL_checkstring(lua, 1);
   char resolved[PATH_MAX];
   struct stat status;
-  if (!realpath(path, resolved)) return lua_pushvalue(lua, 1), 1;
-  if (stat(resolved, &status) == 0 && S_ISREG(status.st_mode)) return lua_pushstring(lua, resolved), 1;
-  return lua_pushnil(lua), lua_pushliteral(lua, "it is not a regular file"), 2;
+  if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+    return lua_pushnil(lua), lua_pushliteral(lua, "it is not a regular file"), 2;
+  return lua_pushstring(lua, realpath(path, resolved) ? resolved : path), 1;
+}
+
+static int read_link(lua_State *lua) {
+  char target[PATH_MAX];
+  ssize_t length = readlink(luaL_checkstring(lua, 1), target, sizeof target);
+  return length < 0 ? luaL_fileresult(lua, false, NULL) : (lua_pushlstring(lua, target, (size_t)length), 1);
 }
 
 // (file, path): gives the file the permissions of the one at the path, if there is one.
@@ -93,17 +113,17 @@ static int is_terminal(lua_State *lua) { return lua_pushboolean(lua, isatty(file
 
 static int process_id(lua_State *lua) { return lua_pushinteger(lua, getpid()), 1; }
 
+static int process_ended(lua_State *lua) {
+  double id = luaL_checknumber(lua, 1);
+  return lua_pushboolean(lua, id >= 1 && id <= INT_MAX && kill((pid_t)id, 0) != 0 && errno == ESRCH), 1;
+}
+
 TIDE_BINDING(files) {
-  static const luaL_Reg functions[] = {{"read_tensor", read_tensor},
-                                       {"write_tensor", write_tensor},
-                                       {"sync_file", sync_file},
-                                       {"copy_mode", copy_mode},
-                                       {"is_terminal", is_terminal},
-                                       {"process_id", process_id},
-                                       {"regular_file", regular_file},
-                                       {"make_folder", make_folder},
-                                       {"sync_folder", sync_folder},
-                                       {"remove_stale_drafts", remove_stale_drafts},
-                                       {0}};
+  static const luaL_Reg functions[] = {
+      {"read_tensor", read_tensor}, {"write_tensor", write_tensor},   {"sync_file", sync_file},
+      {"sync_folder", sync_folder}, {"list_folder", list_folder},     {"reopen_unnamed", reopen_unnamed},
+      {"link_file", link_file},     {"regular_file", regular_file},   {"read_link", read_link},
+      {"copy_mode", copy_mode},     {"make_folder", make_folder},     {"is_terminal", is_terminal},
+      {"process_id", process_id},   {"process_ended", process_ended}, {0}};
   luaL_register(lua, NULL, functions);
 }
