@@ -1,4 +1,4 @@
-project('tide', 'c', version: '0.1.0', meson_version: '>=0.61',
+project('tide', 'c', 'cpp', version: '0.1.0', meson_version: '>=0.61',
         default_options: ['c_std=gnu11', 'optimization=3', 'warning_level=2'])
 
 cc = meson.get_compiler('c')
@@ -8,12 +8,14 @@ lua_module_only = get_option('lua_module_only')
 # Integer tensors wrap on overflow, and structs are often initialised in part.
 add_project_arguments('-fwrapv', '-fno-math-errno', '-fno-semantic-interposition', '-Wno-missing-field-initializers',
                       '-DXXH_INLINE_ALL', '-DTIDE_VERSION="@0@"'.format(meson.project_version()), language: 'c')
+# RapidJSON is C++, but needs none of its library, so everything is linked as C.
+add_project_arguments('-fwrapv', '-fno-exceptions', '-fno-rtti', '-DNDEBUG', language: 'cpp')
 
 # Files are found, not listed, so that a new op is one new folder. scripts/setup looks again on every run.
 patterns = {
   'core': 'runtime/*.c kernels/*/*.c',
   'cuda': 'runtime/cuda/*.c',
-  'binding': 'runtime/binding/*.c runtime/text/*.c',
+  'binding': 'runtime/binding/*.c runtime/binding/*.cpp runtime/text/*.c',
   'module': 'runtime/module/*.c',
   'program': 'runtime/program/*.c',
   'no_cuda': 'runtime/no_cuda/*.c',
@@ -70,31 +72,31 @@ endforeach
 
 core = static_library('tide_core', found['core'], gpu_sources, dependencies: [system, gpu, blas_headers], pic: true)
 binding = static_library('tide_binding', found['binding'], embedded['tide_lua_sources'],
-                         dependencies: [system, gpu, lua_headers], pic: true)
+                         dependencies: [system, gpu, lua_headers, dependency('RapidJSON')], pic: true)
 
 # Ops register themselves, so nothing refers to them and they must be linked whole. A shared object is never unloaded,
 # because OpenMP's threads and DLPack's deleters may outlast its user.
-paths = {'build_rpath': library_path, 'install_rpath': library_path}
-shared_module('tide_native', found['module'], name_prefix: '', link_whole: [core, binding], kwargs: paths,
-              dependencies: [system, lua_headers, dependency('jansson'), dependency('libpcre2-8')],
+linking = {'build_rpath': library_path, 'install_rpath': library_path, 'link_language': 'c'}
+shared_module('tide_native', found['module'], name_prefix: '', link_whole: [core, binding], kwargs: linking,
+              dependencies: [system, lua_headers, dependency('libpcre2-8'), dependency('zlib')],
               link_args: ['-Wl,-z,nodelete', '-Wl,-Bsymbolic'])
 
 if not lua_module_only
-  libtide = shared_library('tide', link_whole: core, dependencies: system, link_args: '-Wl,-z,nodelete', kwargs: paths,
-                           version: meson.project_version(), install: true)
+  libtide = shared_library('tide', link_whole: core, dependencies: system, link_args: '-Wl,-z,nodelete',
+                           kwargs: linking, version: meson.project_version(), install: true)
   install_headers('runtime/tide.h')
   import('pkgconfig').generate(name: 'tide', description: 'Tensors and GPU kernels', libraries: '-L${libdir} -ltide')
   executable('embed', 'examples/embed.c', include_directories: 'runtime', link_with: libtide)
 
   # The program needs only the C library, so it can be copied to a machine with no Lua.
   built_in = []
-  foreach name : ['luajit-5.1', 'jansson', 'pcre2-8', 'edit', 'tinfo', 'bsd', 'md']
+  foreach name : ['luajit-5.1', 'pcre2-8', 'z', 'edit', 'tinfo', 'bsd', 'md']
     built_in += cc.find_library(name, static: true)
   endforeach
   # All of OpenMP, so that OpenBLAS shares it, and starts after runtime/program/threads.c has chosen its defaults.
   openmp = cc.get_id() == 'gcc' ? ['-Wl,--whole-archive,-l:libgomp.a,--no-whole-archive'] : []
   executable('tide', found['program'], link_whole: [core, binding], dependencies: [system, lua_headers, built_in],
-             link_args: openmp, export_dynamic: true, kwargs: paths, install: true)
+             link_args: openmp, export_dynamic: true, kwargs: linking, install: true)
 
   # The docs and sources beside the examples are also the text that train_gpt.lua learns by default.
   share = get_option('datadir') / 'tide'

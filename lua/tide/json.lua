@@ -1,4 +1,7 @@
 -- JSON as Lua values. A decoded array is a list that `is_array` knows, and null is `json.null`.
+--
+-- It reads what Python's json does. NaN and Infinity are numbers, a long integer is the nearest double, the last of a
+-- repeated key wins, and half of a surrogate pair is U+FFFD.
 local check = require "tide.check"
 local files = require "tide.files"
 local native = require "tide.native"
@@ -16,7 +19,7 @@ end
 ---@param value any
 ---@return boolean
 function json.is_object(value)
-  return type(value) == "table" and not json.is_array(value)
+  return type(value) == "table" and not json.is_array(value) and getmetatable(value) ~= native.json_number
 end
 
 ---@param list table
@@ -50,6 +53,13 @@ local function number_text(number)
   return ("%.17g"):format(number)
 end
 
+---Marks a number that Python must read as a float. `encode` writes 8 as `8`, but `json.float(8)` as `8.0`.
+---@param number number
+---@return table # for `encode` and `amend` alone
+function json.float(number)
+  return setmetatable({text = (number_text(number):gsub("^%-?%d+$", "%0.0"))}, native.json_number)
+end
+
 ---@param name string the function
 ---@param value any
 ---@param depth integer
@@ -59,6 +69,8 @@ local function encode(name, value, depth)
     return number_text(value)
   elseif type(value) == "boolean" or value == json.null then
     return value == json.null and "null" or tostring(value)
+  elseif getmetatable(value) == native.json_number then
+    return value.text
   elseif type(value) ~= "table" then
     local literal = type(value) == "string" and native.json_quote(value)
     check.that(literal, name, "each value", "a number, a boolean, a UTF-8 string or a table", value)
@@ -86,6 +98,20 @@ end
 ---@return string # one line with sorted keys; NaN and infinities, which JSON lacks, become null
 function json.encode(name, value)
   return encode(name, value, 0)
+end
+
+---Sets members of an object. The others keep their numbers as written, so `2.0` stays a float and a long integer exact.
+---@param name string the function
+---@param text string a JSON object
+---@param changes table<string, any>
+---@return string # as from `encode`
+function json.amend(name, text, changes)
+  local object = native.json_decode(text, "verbatim")
+  check.that(json.is_object(object), name, "the text", "a JSON object", text)
+  for key, value in pairs(changes) do
+    object[key] = value
+  end
+  return json.encode(name, object)
 end
 
 return json

@@ -7,16 +7,10 @@
 
 static const char TABLES[] = "tide.tokenizer_tables";
 
-typedef struct {
-  tide_tokenizer t;
-  json_t *vocabulary, *merges; // from parsing until building
-  bool built;
-} tables;
-
 // The arguments and result of what runs under tide_protect.
 typedef struct {
-  tables *tables;
-  const char *text;
+  tide_tokenizer *t;
+  const char *text, *left, *right;
   size_t length;
   int64_t id;
   tide_token token;
@@ -24,107 +18,98 @@ typedef struct {
   tide_tensor ids;
 } request;
 
-static tables *check_built(lua_State *lua) {
-  tables *self = luaL_checkudata(lua, 1, TABLES);
-  luaL_argcheck(lua, self->built, 1, "is not built");
-  return self;
+static tide_tokenizer *check_tables(lua_State *lua) { return luaL_checkudata(lua, 1, TABLES); }
+
+static int free_tables(lua_State *lua) { return tide_free_tokenizer(lua_touserdata(lua, 1)), 0; }
+
+#define STEP(name, call)                                                                                               \
+  static void name(void *data) {                                                                                       \
+    const request *r = data;                                                                                           \
+    call;                                                                                                              \
+  }
+STEP(add_to_vocabulary, tide_add_to_vocabulary(r->t, r->id, r->text))
+STEP(finish_vocabulary, tide_finish_vocabulary(r->t))
+STEP(add_merge, tide_add_merge(r->t, r->left, r->right, r->text))
+STEP(add_split, tide_add_split(r->t, r->text))
+STEP(add_token, tide_add_token(r->t, r->id, r->token))
+
+// Raises a failure as the bare reason.
+static void run_step(lua_State *lua, void (*step)(void *), request *r) {
+  const char *failure = tide_protect("", step, r);
+  if (failure) lua_pushstring(lua, failure + strlen(": ")), lua_error(lua);
 }
 
-static int free_tables(lua_State *lua) {
-  tables *self = lua_touserdata(lua, 1);
-  json_decref(self->vocabulary), json_decref(self->merges), tide_free_tokenizer(&self->t);
-  return 0;
-}
-
-static json_t *take_member(json_t *object, const char *key) {
-  json_t *member = json_incref(json_object_get(object, key));
-  json_object_del(object, key);
-  return member;
-}
-
-// (text): tables to build, and the JSON less its vocabulary and merges; or nil and a reason.
-static int parse(lua_State *lua) {
+static const char *token_text(lua_State *lua, int index) {
   size_t length = 0;
-  const char *text = luaL_checklstring(lua, 1, &length);
-  tables *self = memset(lua_newuserdata(lua, sizeof *self), 0, sizeof *self);
-  luaL_setmetatable(lua, TABLES);
-  json_error_t error;
-  json_t *root = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error), *model = json_object_get(root, "model");
-  if (!root) return lua_pushnil(lua), lua_pushfstring(lua, "%s at byte %d", error.text, error.position), 2;
-  self->vocabulary = take_member(model, "vocab"), self->merges = take_member(model, "merges");
-  char *settings = json_dumps(root, JSON_COMPACT);
-  json_decref(root);
-  lua_pushstring(lua, settings);
-  free(settings);
-  return 2;
+  const char *text = luaL_checklstring(lua, index, &length);
+  if (strlen(text) < length) lua_pushfstring(lua, "the token that starts '%s' has a zero byte", text), lua_error(lua);
+  return text;
 }
 
-static void read_vocabulary(void *data) {
-  tables *self = ((request *)data)->tables;
-  tide_read_vocabulary(&self->t, self->vocabulary, self->merges);
-}
-static void add_split(void *data) { tide_add_split(&((request *)data)->tables->t, ((request *)data)->text); }
-static void add_token(void *data) {
-  const request *r = data;
-  tide_add_token(&r->tables->t, r->id, r->token);
+static int64_t to_id(lua_State *lua, int index) {
+  int64_t id = -1;
+  return tide_to_integer(lua, index, &id) ? id : -1;
 }
 
-// These leave the field on the stack.
-static const char *text_field(lua_State *lua, int index, const char *name) {
-  return lua_getfield(lua, index, name), luaL_checkstring(lua, -1);
-}
-static int64_t integer_field(lua_State *lua, int index, const char *name) {
-  int64_t value = -1;
-  return lua_getfield(lua, index, name), tide_to_integer(lua, -1, &value), value;
-}
-static bool flag_field(lua_State *lua, int index, const char *name) {
-  return lua_getfield(lua, index, name), lua_toboolean(lua, -1);
+static bool flag(lua_State *lua, int index, const char *name) {
+  lua_getfield(lua, index, name);
+  const bool value = lua_toboolean(lua, -1);
+  return lua_pop(lua, 1), value;
 }
 
-// (tables, settings): the number of ids, and whether every byte has one; or nil and a reason.
+// Runs the statement after it with each item of a list among the settings at ITEM.
+enum { SETTINGS = 1, RESULT, LIST, ITEM };
+#define FOR_EACH_ITEM(name)                                                                                            \
+  lua_settop(lua, RESULT), lua_getfield(lua, SETTINGS, name);                                                          \
+  for (int i = 1; lua_settop(lua, LIST), lua_rawgeti(lua, LIST, i), !lua_isnil(lua, ITEM); i++)
+
+// (settings): the tables, the number of ids, and whether every byte has one. It raises the reason for a refusal.
 static int build(lua_State *lua) {
-  enum { SETTINGS = 2, PATTERNS, ADDED, ITEM };
-  request r = {luaL_checkudata(lua, 1, TABLES)};
-  tide_tokenizer *t = &r.tables->t;
-  luaL_argcheck(lua, !t->vocabulary, 1, "is built already");
-  t->ignore_merges = flag_field(lua, SETTINGS, "ignore_merges");
-  t->prefix_space_at = (int)integer_field(lua, SETTINGS, "prefix_space_at");
-  lua_settop(lua, SETTINGS), lua_getfield(lua, SETTINGS, "patterns"), lua_getfield(lua, SETTINGS, "added");
-  luaL_checktype(lua, PATTERNS, LUA_TTABLE), luaL_checktype(lua, ADDED, LUA_TTABLE);
-  const char *failure = tide_protect("", read_vocabulary, &r);
-  for (int i = 1; !failure && i <= (int)lua_objlen(lua, PATTERNS); i++, lua_settop(lua, ADDED)) {
-    lua_rawgeti(lua, PATTERNS, i);
-    r.text = luaL_checkstring(lua, ITEM);
-    failure = tide_protect("", add_split, &r);
+  lua_settop(lua, SETTINGS);
+  tide_tokenizer *t = memset(lua_newuserdata(lua, sizeof *t), 0, sizeof *t);
+  luaL_setmetatable(lua, TABLES);
+  request r = {t};
+  lua_getfield(lua, SETTINGS, "vocabulary");
+  for (lua_pushnil(lua); lua_next(lua, LIST); lua_pop(lua, 1)) {
+    r.text = token_text(lua, -2), r.id = to_id(lua, -1);
+    run_step(lua, add_to_vocabulary, &r);
   }
-  for (int i = 1; !failure && i <= (int)lua_objlen(lua, ADDED); i++, lua_settop(lua, ADDED)) {
-    lua_rawgeti(lua, ADDED, i);
-    r.id = integer_field(lua, ITEM, "id");
-    r.token = (tide_token){.text = text_field(lua, ITEM, "content"),
-                           .special = flag_field(lua, ITEM, "special"),
-                           .normalized = flag_field(lua, ITEM, "normalized"),
-                           .single_word = flag_field(lua, ITEM, "single_word"),
-                           .lstrip = flag_field(lua, ITEM, "lstrip"),
-                           .rstrip = flag_field(lua, ITEM, "rstrip")};
-    failure = tide_protect("", add_token, &r);
+  run_step(lua, finish_vocabulary, &r);
+  FOR_EACH_ITEM("merges") {
+    lua_rawgeti(lua, ITEM, 1), lua_rawgeti(lua, ITEM, 2);
+    r.left = token_text(lua, -2), r.right = token_text(lua, -1);
+    lua_pushvalue(lua, -2), lua_pushvalue(lua, -2), lua_concat(lua, 2);
+    r.text = lua_tostring(lua, -1);
+    run_step(lua, add_merge, &r);
   }
-  json_decref(r.tables->merges), r.tables->merges = NULL;
-  if (failure) return lua_pushnil(lua), lua_pushstring(lua, failure + strlen(": ")), 2;
-  r.tables->built = true;
+  FOR_EACH_ITEM("patterns") r.text = token_text(lua, ITEM), run_step(lua, add_split, &r);
+  FOR_EACH_ITEM("added") {
+    lua_getfield(lua, ITEM, "id"), lua_getfield(lua, ITEM, "content");
+    r.id = to_id(lua, -2);
+    r.token = (tide_token){.text = token_text(lua, -1),
+                           .special = flag(lua, ITEM, "special"),
+                           .normalized = flag(lua, ITEM, "normalized"),
+                           .single_word = flag(lua, ITEM, "single_word"),
+                           .lstrip = flag(lua, ITEM, "lstrip"),
+                           .rstrip = flag(lua, ITEM, "rstrip")};
+    run_step(lua, add_token, &r);
+  }
+  t->ignore_merges = flag(lua, SETTINGS, "ignore_merges");
+  lua_getfield(lua, SETTINGS, "prefix_space_at"), t->prefix_space_at = (int)to_id(lua, -1);
   bool complete = true;
   for (int byte = 0; byte < 256; byte++) complete &= t->byte_ids[byte] >= 0;
-  return lua_pushinteger(lua, t->size), lua_pushboolean(lua, complete), 2;
+  return lua_settop(lua, RESULT), lua_pushinteger(lua, t->size), lua_pushboolean(lua, complete), 3;
 }
 
 static void encode_text(void *data) {
   request *r = data;
-  r->ids = tide_encode(&r->tables->t, r->text, r->length, r->special);
+  r->ids = tide_encode(r->t, r->text, r->length, r->special);
   tide_retain(r->ids.storage);
 }
 
 // (tables, text, special): a tensor of ids.
 static int encode(lua_State *lua) {
-  request r = {check_built(lua), .special = lua_toboolean(lua, 3)};
+  request r = {check_tables(lua), .special = lua_toboolean(lua, 3)};
   r.text = luaL_checklstring(lua, 2, &r.length);
   tide_run(lua, "encode", encode_text, &r);
   return tide_push_tensor(lua, &r.ids), 1;
@@ -132,9 +117,9 @@ static int encode(lua_State *lua) {
 
 // (tables, id): the token's bytes and whether it is special, or nothing if there is none.
 static int token_bytes(lua_State *lua) {
-  const tide_tokenizer *t = &check_built(lua)->t;
-  int64_t id = -1;
-  if (!tide_to_integer(lua, 2, &id) || id < 0 || id >= t->size || !t->tokens[id].text) return 0;
+  const tide_tokenizer *t = check_tables(lua);
+  const int64_t id = to_id(lua, 2);
+  if (id < 0 || id >= t->size || !t->tokens[id].text) return 0;
   char small[256];
   size_t length = strlen(t->tokens[id].text);
   char *bytes = length <= sizeof small ? small : lua_newuserdata(lua, length);
@@ -144,7 +129,7 @@ static int token_bytes(lua_State *lua) {
 
 // (tables, spelled): its id in the vocabulary, or nothing.
 static int token_id(lua_State *lua) {
-  int32_t id = tide_token_id(&check_built(lua)->t, luaL_checkstring(lua, 2));
+  int32_t id = tide_token_id(check_tables(lua), luaL_checkstring(lua, 2));
   return lua_pushinteger(lua, id), id >= 0;
 }
 
@@ -169,13 +154,9 @@ static int repair_utf8(lua_State *lua) {
 }
 
 TIDE_BINDING(tokenizer) {
-  static const luaL_Reg functions[] = {{"parse_tokenizer", parse},
-                                       {"build_tokenizer", build},
-                                       {"encode_text", encode},
-                                       {"token_bytes", token_bytes},
-                                       {"token_id", token_id},
-                                       {"repair_utf8", repair_utf8},
-                                       {0}};
+  static const luaL_Reg functions[] = {{"build_tokenizer", build},   {"encode_text", encode},
+                                       {"token_bytes", token_bytes}, {"token_id", token_id},
+                                       {"repair_utf8", repair_utf8}, {0}};
   luaL_register(lua, NULL, functions);
   tide_set_metamethod(lua, TABLES, "__gc", free_tables);
 }

@@ -5,7 +5,6 @@
 #define TIDE_TOKENIZER_H
 
 #define PCRE2_CODE_UNIT_WIDTH 8
-#include <jansson.h>
 #include <pcre2.h>
 
 #include "runtime/tide.h"
@@ -35,9 +34,8 @@ typedef struct {
 } tide_token;
 
 typedef struct {
-  json_t *vocabulary; // from spelled token to id
-  json_t *added;      // owns the added tokens' text
-  tide_token *tokens; // by id
+  tide_token *tokens;    // by id; they own their text
+  tide_pairs vocabulary; // a spelled token's hash, and how many before it had that hash, give its id
   int32_t size, capacity;
   int32_t byte_ids[256]; // -1 for a byte with no token
   tide_pairs merges;     // two ids give their rank from 1, and the merged id
@@ -53,8 +51,10 @@ typedef struct {
   pcre2_match_context *limits;
 } tide_tokenizer;
 
-// The tokenizer starts as zeros, and must be freed whether or not these fail.
-void tide_read_vocabulary(tide_tokenizer *t, json_t *vocabulary, const json_t *merges);
+// Call these in this order. The tokenizer starts as zeros, and must be freed whether or not they fail.
+void tide_add_to_vocabulary(tide_tokenizer *t, int64_t id, const char *spelled);
+void tide_finish_vocabulary(tide_tokenizer *t);
+void tide_add_merge(tide_tokenizer *t, const char *left, const char *right, const char *joined);
 void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token);
 void tide_add_split(tide_tokenizer *t, const char *pattern);
 void tide_free_tokenizer(tide_tokenizer *t);

@@ -51,6 +51,12 @@ tide_character tide_utf8_first(const char *text, size_t length) {
   return (tide_character){point, bytes};
 }
 
+size_t tide_utf8_valid_bytes(const char *text, size_t length) {
+  size_t at = 0;
+  for (tide_character c; at < length && (c = tide_utf8_first(text + at, length - at)).point >= 0;) at += c.bytes;
+  return at;
+}
+
 size_t tide_utf8_previous(const char *text, size_t at) {
   do at--;
   while ((text[at] & 0xC0) == 0x80);

@@ -15,6 +15,7 @@ typedef struct {
 
 tide_character tide_utf8_first(const char *text, size_t length); // length is above 0
 size_t tide_utf8_previous(const char *text, size_t at);          // where the character before `at` starts
+size_t tide_utf8_valid_bytes(const char *text, size_t length);   // how many come before the first bad character
 bool tide_is_space(int32_t point);
 
 // Hugging Face splits text with Oniguruma and Unicode 16. This overwrites each character that PCRE2 may class otherwise

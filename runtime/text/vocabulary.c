@@ -1,6 +1,7 @@
 // Builds a tokenizer's tables, trusting nothing in the file that they come from.
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "runtime/storage.h"
 #include "runtime/text/tokenizer.h"
@@ -35,16 +36,24 @@ size_t tide_token_bytes(const tide_token *token, char *bytes) {
   return at == length ? count : (memcpy(bytes, token->text, length), length);
 }
 
+// The vocabulary's entry for this token, or else the free one where it belongs.
+static tide_pair *find_spelled(const tide_tokenizer *t, const char *spelled, tide_pair *key) {
+  for (*key = (tide_pair){(int32_t)XXH3_64bits(spelled, strlen(spelled))};; key->right++) {
+    tide_pair *entry = tide_find_pair(&t->vocabulary, key->left, key->right);
+    if (!entry->value || strcmp(t->tokens[entry->id].text, spelled) == 0) return entry;
+  }
+}
+
 int32_t tide_token_id(const tide_tokenizer *t, const char *spelled) {
-  const json_t *id = json_object_get(t->vocabulary, spelled);
-  return id ? (int32_t)json_integer_value(id) : -1;
+  const tide_pair *entry = find_spelled(t, spelled, &(tide_pair){0});
+  return entry->value ? entry->id : -1;
 }
 
 // Keeps the table at most half full once `more` pairs are in it.
 static void reserve_pairs(tide_pairs *pairs, size_t more) {
+  if (pairs->at && 2 * (pairs->count + more) <= pairs->mask + 1) return;
   size_t size = 16;
   while (size < 2 * (pairs->count + more)) size *= 2;
-  if (size <= pairs->mask + 1) return;
   tide_pairs larger = {tide_checked(calloc(size, sizeof(tide_pair))), size - 1, pairs->count};
   for (size_t i = 0; pairs->at && i <= pairs->mask; i++)
     if (pairs->at[i].value) *tide_find_pair(&larger, pairs->at[i].left, pairs->at[i].right) = pairs->at[i];
@@ -65,51 +74,40 @@ static tide_token *claim_id(tide_tokenizer *t, int64_t id, const char *text) {
   tide_token *token = &t->tokens[id];
   if (token->text && strcmp(token->text, text) != 0)
     tide_fail("'%.60s' and '%.60s' both have the id %d", token->text, text, (int)id);
+  if (!token->text) token->text = tide_checked(strdup(text));
   return token;
 }
 
-static int32_t merge_part(const tide_tokenizer *t, size_t index, const char *spelled) {
-  int32_t id = tide_token_id(t, spelled);
-  if (id < 0) tide_fail("merge %zu needs '%.60s', which is not in model.vocab", index + 1, spelled);
-  return id;
+void tide_add_to_vocabulary(tide_tokenizer *t, int64_t id, const char *spelled) {
+  claim_id(t, id, spelled)->spelled = true;
+  reserve_pairs(&t->vocabulary, 1);
+  tide_pair key, *entry = find_spelled(t, spelled, &key);
+  *entry = (tide_pair){key.left, key.right, (int32_t)++t->vocabulary.count, (int32_t)id};
 }
 
-// A merge is ["left", "right"] or "left right". `joined` has room for the longest token.
-static void read_merge(tide_tokenizer *t, size_t index, const json_t *merge, char *joined, size_t room) {
-  const char *left = json_string_value(json_is_array(merge) ? json_array_get(merge, 0) : merge), *right = NULL;
-  if (json_array_size(merge) == 2) right = json_string_value(json_array_get(merge, 1));
-  if (json_is_string(merge) && strchr(left, ' ')) right = strchr(left, ' ') + 1;
-  if (!left || !right) tide_fail("merge %zu is not a pair of tokens", index + 1);
-  size_t left_length = json_is_string(merge) ? (size_t)(right - 1 - left) : strlen(left), right_length = strlen(right);
-  if (left_length + right_length >= room) tide_fail("merge %zu makes a token that is not in model.vocab", index + 1);
-  memcpy(joined, left, left_length), joined[left_length] = '\0';
-  tide_pair pair = {merge_part(t, index, joined), merge_part(t, index, right), (int32_t)index + 1};
-  memcpy(joined + left_length, right, right_length + 1);
-  pair.id = merge_part(t, index, joined);
-  *tide_find_pair(&t->merges, pair.left, pair.right) = pair;
-}
-
-void tide_read_vocabulary(tide_tokenizer *t, json_t *vocabulary, const json_t *merges) {
-  if (json_object_size(vocabulary) == 0) tide_fail("model.vocab must be an object with some tokens");
-  if (!json_is_array(merges)) tide_fail("model.merges must be a list");
-  t->vocabulary = json_incref(vocabulary), t->added = tide_checked(json_array());
+void tide_finish_vocabulary(tide_tokenizer *t) {
+  if (t->size == 0) tide_fail("model.vocab must be an object with some tokens");
+  reserve_pairs(&t->merges, t->vocabulary.count);
   t->match = tide_checked(pcre2_match_data_create(1, NULL));
   t->limits = tide_checked(pcre2_match_context_create(NULL));
-  const char *text = NULL;
-  const json_t *id = NULL;
-  size_t room = 0;
-  json_object_foreach(vocabulary, text, id) {
-    *claim_id(t, json_is_integer(id) ? json_integer_value(id) : -1, text) = (tide_token){text, .spelled = true};
-    if (strlen(text) >= room) room = strlen(text) + 1;
-  }
   for (int byte = 0; byte < 256; byte++) {
     char spelled[3];
     tide_spell(&(char){(char)byte}, 1, spelled);
     t->byte_ids[byte] = tide_token_id(t, spelled);
   }
-  reserve_pairs(&t->merges, json_array_size(merges));
-  char *joined = tide_scratch(room);
-  for (size_t i = 0; i < json_array_size(merges); i++) read_merge(t, i, json_array_get(merges, i), joined, room);
+}
+
+static int32_t merge_part(const tide_tokenizer *t, const char *spelled) {
+  int32_t id = tide_token_id(t, spelled);
+  if (id < 0) tide_fail("merge %zu needs '%.60s', which is not in model.vocab", t->merges.count + 1, spelled);
+  return id;
+}
+
+void tide_add_merge(tide_tokenizer *t, const char *left, const char *right, const char *joined) {
+  reserve_pairs(&t->merges, 1);
+  tide_pair pair = {merge_part(t, left), merge_part(t, right), .id = merge_part(t, joined)};
+  pair.value = (int32_t)++t->merges.count;
+  *tide_find_pair(&t->merges, pair.left, pair.right) = pair;
 }
 
 static pcre2_code *compile(const char *pattern) {
@@ -138,10 +136,9 @@ void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token) {
     tide_fail("the added token '%.60s' must have 1 to %d bytes", token.text, TIDE_MAX_ADDED_BYTES);
   int32_t known = tide_token_id(t, token.text);
   if (known >= 0 && known != id) tide_fail("the added token '%.60s' has another id in model.vocab", token.text);
-  json_t *copy = json_string(token.text);
-  tide_checked(json_array_append_new(t->added, copy) == 0 ? copy : NULL);
-  token.text = json_string_value(copy), token.spelled = known >= 0;
-  *claim_id(t, id, token.text) = token;
+  tide_token *place = claim_id(t, id, token.text);
+  token.text = place->text, token.spelled = known >= 0;
+  *place = token;
   if (token.single_word && !t->word_character)
     t->word_character = compile("^[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\x{200C}\\x{200D}]");
 
@@ -157,8 +154,8 @@ void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token) {
 }
 
 void tide_free_tokenizer(tide_tokenizer *t) {
-  json_decref(t->vocabulary), json_decref(t->added);
-  free(t->tokens), free(t->merges.at), free(t->trie.at);
+  for (int32_t id = 0; id < t->size; id++) free((char *)t->tokens[id].text);
+  free(t->tokens), free(t->vocabulary.at), free(t->merges.at), free(t->trie.at);
   for (int i = 0; i < t->split_count; i++) pcre2_code_free(t->splits[i]);
   pcre2_code_free(t->word_character), pcre2_match_data_free(t->match), pcre2_match_context_free(t->limits);
 }

@@ -88,15 +88,14 @@ function tokenizer.load(path)
   files.check_path(LOAD, path)
   path = files.can_open(path .. "/.") and path:gsub("/*$", "/tokenizer.json", 1) or path
   local text, refuse = files.read_text(LOAD, path), files.refuser(LOAD, path)
-  local tables, rest = native.parse_tokenizer(text)
-  if not tables then
-    refuse("it is not JSON (%s)", rest)
+  local file, problem = native.json_decode(text)
+  if problem then
+    refuse("it is not JSON (%s)", problem)
   end
-  ---@cast tables -nil
-  local settings = read_settings(native.json_decode(rest), refuse)
-  local size, has_every_byte = native.build_tokenizer(tables, settings)
-  if not size then
-    refuse("%s", has_every_byte)
+  local settings = read_settings(file, refuse)
+  local ok, tables, size, has_every_byte = pcall(native.build_tokenizer, settings)
+  if not ok then
+    refuse("%s", tables)
   elseif settings.unk_token and not has_every_byte then
     refuse("model.unk_token stands for bytes that have no token, which is not supported")
   end

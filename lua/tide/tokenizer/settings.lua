@@ -15,7 +15,7 @@ local FILE = {
 local MODELS = {
   BPE = {
     dropout = {0}, byte_fallback = {false}, continuing_subword_prefix = {""}, end_of_word_suffix = {""},
-    unk_token = "string", fuse_unk = "boolean", ignore_merges = "boolean",
+    unk_token = "string", fuse_unk = "boolean", ignore_merges = "boolean", vocab = "object", merges = "list",
   },
 }
 local PRE_TOKENIZERS = {
@@ -35,6 +35,8 @@ local ADDED_TOKEN = {
 ---@field refuse fun(message: string, ...: any)
 ---@field patterns string[] each splits the pieces that the one before made
 ---@field prefix_space_at? integer how many patterns come before the prefix space, if there is one
+---@field vocabulary table<string, integer>
+---@field merges string[][] pairs
 ---@field byte_level? boolean
 ---@field ignore_merges? boolean
 ---@field unk_token? string
@@ -165,7 +167,22 @@ function Settings:read_post_processor(step)
   end
 end
 
----@param file any a decoded tokenizer.json, less its vocabulary and merges
+---@param model table
+function Settings:read_model(model)
+  model.type = model.type or "BPE" -- GPT-2's file is older than this key
+  self:check("model", model, MODELS[self:check_typed("model", model, MODELS)], "vocab", "merges")
+  self.vocabulary, self.merges = model.vocab, model.merges
+  self.ignore_merges, self.unk_token = model.ignore_merges, model.unk_token
+  for i, merge in ipairs(self.merges) do
+    local pair = type(merge) == "string" and {merge:match("^(.-) (.*)$")} or merge
+    if not (type(pair) == "table" and #pair == 2 and type(pair[1]) == "string" and type(pair[2]) == "string") then
+      self.refuse("merge %d is not a pair of tokens", i)
+    end
+    self.merges[i] = pair
+  end
+end
+
+---@param file any a decoded tokenizer.json
 ---@param refuse fun(message: string, ...: any)
 ---@return tide.TokenizerSettings
 return function(file, refuse)
@@ -173,8 +190,7 @@ return function(file, refuse)
   if not (json.is_object(file) and json.is_object(file.model)) then
     refuse("it has no model, so it is not a tokenizer.json")
   end
-  file.model.type = file.model.type or "BPE" -- GPT-2's file is older than this key
-  self:check_typed("model", file.model, MODELS)
+  self:read_model(file.model)
   self:check("", file, FILE, "pre_tokenizer", "decoder")
   self:read_pre_tokenizer(file.pre_tokenizer)
   if not self.byte_level then
@@ -184,7 +200,6 @@ return function(file, refuse)
   if file.post_processor then
     self:read_post_processor(file.post_processor)
   end
-  self.ignore_merges, self.unk_token = file.model.ignore_merges, file.model.unk_token
   self.added = file.added_tokens or {}
   for i, token in ipairs(self.added) do
     self:check(("added_tokens[%d]"):format(i), token, ADDED_TOKEN, "id", "content")
