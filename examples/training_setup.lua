@@ -7,8 +7,10 @@ local setup = {}
 
 function setup.parser(name, description)
   local parser, on_gpu = require("argparse")("tide examples/" .. name, description), tide.default_device() == "cuda"
-  parser:argument("tokens", "Token files to train on, as examples/tokenize.lua writes them."):args("+")
+  parser:argument("tokens", "Token files to train on, from examples/tokenize.lua or NumPy."):args("+")
   parser:option("--validation", "A token file to measure the loss on. May be repeated."):count("*")
+  parser:option("--token-dtype", "Of the ids in token files with no header. By default, u16.")
+    :choices {"u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64"}
   parser:option("--out", "The folder for the checkpoint, the metrics and the model. A run there is resumed.", "run")
   parser:option("--optimizer", "muon leaves embeddings and vectors to AdamW.", "adamw"):choices {"adamw", "muon"}
   parser:option("--dtype", "Of the weights.", on_gpu and "bf16" or "f32"):choices {"bf16", "f32"}
@@ -27,7 +29,7 @@ function setup.parser(name, description)
     {"seed", "whole", 1, "Of the weights, dropout and the order of the data."},
     {"log-every", "count", 10, "Steps between lines of metrics."},
     {"validate-every", "count", 250, "Steps between validations."},
-    {"validation-batches", "count", 20, "Batches in a validation."},
+    {"validation-batches", "count", 20, "The most batches in a validation. No window counts twice."},
     {"save-every", "count", 250, "Steps between checkpoints."},
   } do
     flags.number(parser, flag[1], flag[2], flag[3], flag[4])
@@ -74,7 +76,7 @@ function setup.train(parser, args, model)
     parser:error(("--separator must be below the vocabulary's %d, got %d"):format(model.config.vocab, args.separator))
   end
   local function loader(paths)
-    return tide.data.loader(tide.data.tokens(paths), {
+    return tide.data.loader(tide.data.tokens(paths, {dtype = args.token_dtype}), {
       batch = args.batch / tide.dist.size(), length = args.context, separator = args.separator, seed = args.seed,
     })
   end

@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <xxhash.h>
 
@@ -16,6 +17,8 @@ static const char MAPPING[] = "tide.token_mapping";
 typedef struct {
   char *base;
   int64_t header, width, count;
+  int64_t fortran_rows; // of a matrix that is stored column by column, or else 0
+  bool is_signed, big_endian;
 } mapping;
 
 // Touching a page that a file no longer has raises SIGBUS. During a copy that ends the copy; any other is passed on.
@@ -41,10 +44,13 @@ static int unmap(lua_State *lua) {
   return munmap(m->base, mapped_bytes(m)), 0;
 }
 
-// (file, header bytes, bytes per token, tokens): a mapping that outlives the file, or nil and a reason.
+// (file, header bytes, bytes per token, tokens, signed, big-endian, Fortran rows): a mapping that outlives the file, or
+// nil and a reason.
 static int map_tokens(lua_State *lua) {
   FILE *file = *(FILE **)luaL_checkudata(lua, 1, LUA_FILEHANDLE);
   mapping wanted = {NULL, luaL_checkinteger(lua, 2), luaL_checkinteger(lua, 3), luaL_checkinteger(lua, 4)};
+  wanted.is_signed = lua_toboolean(lua, 5), wanted.big_endian = lua_toboolean(lua, 6);
+  wanted.fortran_rows = lua_tointeger(lua, 7);
   mapping *m = lua_newuserdata(lua, sizeof *m);
   *m = wanted;
   m->base = mmap(NULL, mapped_bytes(m), PROT_READ, MAP_SHARED, fileno(file), 0);
@@ -60,15 +66,28 @@ static int32_t *check_ids(lua_State *lua, int index, int64_t least) {
   return (int32_t *)x->data;
 }
 
-// Gives every bit that is set in some token.
-__attribute__((noinline)) static uint32_t widen(const mapping *m, int64_t first, int64_t count, int32_t *ids) {
-  const void *from = m->base + m->header + first * m->width;
-  uint32_t bits = 0;
-  if (m->width == 2)
-    for (int64_t i = 0; i < count; i++) ids[i] = ((const uint16_t *)from)[i];
-  else
-    for (int64_t i = 0; i < count; i++) bits |= (uint32_t)(ids[i] = ((const int32_t *)from)[i]);
+// Gives every bit that is set in some token. Inlined, so that each width gets a loop of plain loads.
+__attribute__((always_inline)) static inline uint64_t convert(mapping m, int width, int64_t first, int64_t count,
+                                                              int32_t *ids) {
+  const int64_t columns = m.fortran_rows ? m.count / m.fortran_rows : 0;
+  uint64_t bits = 0;
+  for (int64_t i = first; i < first + count; i++) {
+    uint64_t id = 0;
+    memcpy(&id, m.base + m.header + width * (columns ? i % columns * m.fortran_rows + i / columns : i), width);
+    if (m.big_endian) id = __builtin_bswap64(id) >> (64 - 8 * width);
+    bits |= id, ids[i - first] = (int32_t)id;
+  }
   return bits;
+}
+
+// Copies tokens, and gives NULL or what is wrong with them.
+__attribute__((noinline)) static const char *read_ids(const mapping *m, int64_t first, int64_t count, int32_t *ids) {
+  const uint64_t bits = m->width == 1   ? convert(*m, 1, first, count, ids)
+                        : m->width == 2 ? convert(*m, 2, first, count, ids)
+                        : m->width == 4 ? convert(*m, 4, first, count, ids)
+                                        : convert(*m, 8, first, count, ids);
+  if (m->is_signed && bits >> (8 * m->width - 1)) return "it has a negative token";
+  return bits > INT32_MAX ? "it has a token above 2147483647" : NULL;
 }
 
 // (mapping, first, count, ids, at), all from 0: copies tokens into a tensor. Gives nothing, or the reason why not.
@@ -80,7 +99,7 @@ static int copy_tokens(lua_State *lua) {
   const char *volatile problem = "it has shrunk since it was opened, or its disk has failed";
   jmp_buf escape;
   copying = &escape;
-  if (_setjmp(escape) == 0) problem = widen(m, first, count, ids) >> 31 ? "it has a token above 2147483647" : NULL;
+  if (_setjmp(escape) == 0) problem = read_ids(m, first, count, ids);
   copying = NULL;
   return lua_pushstring(lua, problem), 1;
 }

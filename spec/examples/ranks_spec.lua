@@ -104,6 +104,15 @@ describe("examples/train.lua under mpirun", function()
     end
   end))
 
+  support.on_cpu("counts each validation window once, though some ranks get none", in_folder(function(folder)
+    tide.data.write_tokens(folder .. "/three.bin", tide.arange(25) * tide.arange(25) % 11)
+    succeeds(4, "cpu", TRAIN:gsub("validation @/ids", "validation @/three") .. "--steps 1 --out @/out", folder)
+    local model, tokens = tide.models.load(folder .. "/out/model"), tide.data.tokens(folder .. "/three.bin")
+    local whole = tide.data.loader(tokens, {batch = 3, length = 8, separator = 0}):next()
+    local expected = tide.cross_entropy(model(whole.ids, {offsets = whole.offsets}), whole.targets):item()
+    assert.near(expected, training.metrics(folder .. "/out")[1].validation_loss, 1e-5)
+  end))
+
   support.on_cpu("refuses a batch that the ranks cannot share", in_folder(function(folder)
     local output, status = mpirun(3, "cpu", (TRAIN:gsub("@", folder)))
     assert.same({1, "multiple of the 3 ranks"}, {status, output:match "multiple of the 3 ranks"})

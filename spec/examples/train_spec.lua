@@ -42,6 +42,19 @@ describe("examples/train.lua", function()
     end))
   end
 
+  support.on_cpu("reads bare ids of the dtype that it is told, and of no other", in_folder(function(folder)
+    local flags, ids = SIZES .. "--vocab 32 --steps 2 ", tide.data.tokens(folder .. "/ids.bin"):read(1, 2000)
+    succeeds("train", folder, "cpu", flags .. "--out @/narrow")
+    local file = assert(io.open(folder .. "/ids.bin", "wb"))
+    for _, id in ipairs(ids:totable()) do
+      file:write(string.char(id, 0, 0, 0, 0, 0, 0, 0))
+    end
+    file:close()
+    assert.matches("ids.bin: its ids are wider than u16.*%-%-token%-dtype i64", (run("train", folder, "cpu", flags)))
+    succeeds("train", folder, "cpu", flags .. "--token-dtype i64")
+    assert.same(training.outcome(folder .. "/narrow"), training.outcome(folder .. "/out"))
+  end))
+
   support.on_cpu("names a flag that is wrong", in_folder(function(folder)
     for flags, message in pairs {
       [""] = "give --tokenizer, --vocab or --from", ["--accumulate 0"] = "--accumulate must be",

@@ -17,6 +17,24 @@ local function header(magic, version, count)
   return little_endian(4, {magic, version, count}) .. ("\0"):rep(1012)
 end
 
+local function npy(descr, shape, data, order, version)
+  local dict = ("{'descr': %s, 'fortran_order': %s, 'shape': %s, }  \n"):format(descr, order or "False", shape)
+  return "\147NUMPY" .. string.char(version or 1, 0) .. little_endian(version and 4 or 2, {#dict}) .. dict .. data
+end
+
+local function read_all(contents, dtype)
+  local tokens = tide.data.tokens(support.temporary_file(contents), {dtype = dtype})
+  return tokens:read(1, tokens:count()):totable()
+end
+
+local function ids_by(count, rule)
+  local ids = {}
+  for i = 1, count do
+    ids[i] = rule(i)
+  end
+  return ids
+end
+
 local function tokens_of(ids)
   return tide.data.tokens(support.temporary_file(little_endian(2, ids)))
 end
@@ -75,6 +93,112 @@ describe("data.tokens", function()
     support.fails(function() tide.data.tokens {} end, "a file's name")
   end)
 
+  support.on_cpu("reads .npy files of every version, integer dtype and byte order", function()
+    for _, width in ipairs {1, 2, 4, 8} do
+      for kind, bits in pairs {u = 8 * width, i = 8 * width - 1} do
+        local ids = {34, 0, 2 ^ math.min(bits, 31) - 1}
+        local data = little_endian(width, ids)
+        for order, bytes in pairs {["<"] = data, [">"] = data:gsub(("."):rep(width), string.reverse)} do
+          for version = 1, 3 do
+            local descr = ("'%s%s%d'"):format(width == 1 and "|" or order, kind, width)
+            assert.same(ids, read_all(npy(descr, "(3,)", bytes, "False", version > 1 and version or nil)))
+          end
+        end
+        assert.same(ids, read_all(data, kind .. 8 * width))
+      end
+      local negative = npy(("'<i%d'"):format(width), "(2,)", little_endian(width, {1, -100}))
+      support.fails(function() read_all(negative) end, "a negative token")
+    end
+    support.fails(function() read_all(npy("'<i8'", "(1,)", little_endian(8, {2 ^ 32 + 5}))) end, "above 2147483647")
+  end)
+
+  support.on_cpu("reads a .npy array of any shape row by row", function()
+    local data = little_endian(2, {1, 2, 3, 4, 5, 6})
+    for _, shape in ipairs {"(2, 3)", "(1, 3, 2)", "(2L, 3L)", "( 6 , )"} do
+      assert.same({1, 2, 3, 4, 5, 6}, read_all(npy('"<u2"', shape, data)))
+    end
+    assert.same({1, 3, 5, 2, 4, 6}, read_all(npy("'<u2'", "(2, 1, 3)", data, "True")))
+    assert.same({1, 2, 3, 4, 5, 6}, read_all(npy("'<u2'", "(6, 1)", data, "True")))
+    assert.same({7}, read_all(npy("'|u1'", "()", "\7")))
+    local columns = tide.data.tokens(support.temporary_file(npy("'<u2'", "(3, 2)", data, "True")))
+    assert.same({4, 2, 5}, columns:read(2, 3):totable())
+  end)
+
+  support.on_cpu("names what is wrong with a .npy file", function()
+    local good = npy("'<u2'", "(2,)", "abcd")
+    for contents, fault in pairs {
+      [npy("'<f4'", "(1,)", "abcd")] = "dtype is '<f4', and ids are integers", [npy("'|O'", "(1,)", "a")] = "'|O'",
+      [npy("'|b1'", "(1,)", "a")] = "'|b1'", [npy("[('a', '<u2')]", "(1,)", "ab")] = "dtype is records",
+      [good .. good] = "count is wrong", [npy("'<u2'", "(0, 3)", "")] = "it is empty",
+      [npy("'<u2'", "(-2,)", "abcd")] = "header is damaged", [npy("'<u2'", "(2,)", "abcd", "0")] = "header is damaged",
+      [npy("'<u2'", "(99999999999, 99999999999)", "")] = "too large", [npy("'<u2'", "()", "", nil, 4)] = "is 4.0",
+      [npy("'|u1'", "(2, 2, 2)", "abcdefgh", "True")] = "Fortran order", ["PK\3\4ab"] = ".npz",
+      ["\147NUMPY\2\0\255\255\255\255"] = "would take 4294967295 bytes",
+    } do
+      support.fails(function() read_all(contents) end, "tokens: cannot read", fault)
+    end
+    for length = 6, #good - 1 do
+      support.fails(function() read_all(good:sub(1, length)) end, "truncated")
+    end
+    support.fails(function() read_all(good, "i64") end, "header says u16, but dtype is i64")
+  end)
+
+  support.on_cpu("refuses bare ids that are wider than their dtype", function()
+    for _, vocab in ipairs {2, 65, 50257, 128256, 262144} do
+      for _, count in ipairs {41, 3001} do
+        local ids = ids_by(count, function() return math.random(0, vocab - 1) end)
+        local wide = little_endian(8, ids)
+        support.fails(function() read_all(wide) end, "wider than u16", "8 bytes each", "i64")
+        support.fails(function() read_all(wide, "u32") end, "wider than u32", "i64")
+        support.fails(function() read_all(little_endian(4, ids)) end, "wider than u16", "4 bytes each", "u32")
+        assert.same({ids, ids}, {read_all(wide, "i64"), read_all(little_endian(4, ids), "u32")})
+      end
+    end
+    local padded = ids_by(4000, function(i) return i <= 1500 and 0 or i % 4 == 0 and -100 or i end)
+    support.fails(function() read_all(little_endian(8, padded)) end, "wider than u16", "i64")
+  end)
+
+  support.on_cpu("takes bare ids that only resemble wider ones", function()
+    for _, rule in ipairs {
+      function() return 0 end, function() return math.random(0, 1) end, function(i) return (i - 1) % 16 end,
+      function(i) return i % 64 < 4 and 300 + i or 0 end, -- short rows, padded
+      function(i) return i % 3 == 0 and 0 or 300 + i end,
+      function(i) return i % 2 == 0 and 10 or 97 + i % 26 end, -- a letter on each line
+      function(i) return i % 2 == 0 and i < 1500 and 0 or i end,
+    } do
+      for _, count in ipairs {4, 3000} do
+        local ids = ids_by(count, rule)
+        assert.same({ids, ids}, {read_all(little_endian(2, ids)), read_all(little_endian(4, ids), "u32")})
+      end
+    end
+    assert.equal(400, #read_all(("some text "):rep(40), "u8"))
+  end)
+
+  support.on_cpu("writes a list in several chunks", function()
+    local path, ids = support.temporary_file(), tide.arange(2 ^ 17 + 3) % 65521
+    tide.data.write_tokens(path, ids:totable())
+    assert.equal(#ids, tide.data.tokens(path):read(1, #ids):eq(ids):sum():item())
+  end)
+
+  support.on_cpu("writes a tensor of more ids than a table holds #large", function()
+    local path = support.temporary_file()
+    assert.equal(70e6, tide.data.write_tokens(path, tide.arange(7):to("u8"):unsqueeze(1):expand {10e6, 7}))
+    local tokens = tide.data.tokens(path)
+    assert.same({70e6, {4, 5, 6}}, {tokens:count(), tokens:read(-3, 3):totable()})
+  end)
+
+  support.on_cpu("heads a file of any count so that it reads back", function()
+    for _, count in ipairs {2 ^ 31 - 1, 2 ^ 31, 2 ^ 33} do
+      local path = support.temporary_file(require("tide.data.token_formats").header("u32", count))
+      local file = assert(io.open(path, "r+b"))
+      assert(file:seek("set", 1024 + 4 * (count - 1)))
+      file:write(little_endian(4, {70000}))
+      file:close()
+      local tokens = tide.data.tokens(path)
+      assert.same({count, {0, 70000}}, {tokens:count(), tokens:read(-2, 2):totable()})
+    end
+  end)
+
   support.on_cpu("reads past 2^32 tokens, and survives a file that shrinks", function()
     local path = support.temporary_file()
     local file = assert(io.open(path, "wb"))
@@ -129,6 +253,31 @@ describe("data.loader", function()
           orders[table.concat(order, " ")] = true
           table.sort(order)
           assert.same(tide.arange(windows):totable(), order)
+        end
+      end
+    end
+  end)
+
+  support.on_cpu("peeks at no window twice, from any position and on any number of ranks", function()
+    for _, windows in ipairs {1, 3, 8, 13} do
+      local tokens = counting(2 * windows + 1)
+      for ranks = 1, 4 do
+        for _, count in ipairs {1, 2, 2 ^ 40} do
+          local seen, found, targets, moves = {}, 0, 0, math.random(0, 3)
+          for rank = 0, ranks - 1 do
+            local loader = tide.data.loader(tokens, {batch = 2, length = 2, rank = rank, ranks = ranks})
+            starts(loader, moves)
+            local before, batches, counted = loader:state(), loader:peek(count)
+            for _, batch in ipairs(batches) do
+              for _, row in ipairs(batch.ids:totable()) do
+                assert.is_nil(seen[row[1]])
+                seen[row[1]], found = true, found + 1
+              end
+            end
+            targets = targets + counted
+            assert.same(before, loader:state())
+          end
+          assert.same({math.min(windows, 2 * count * ranks), 2 * found}, {found, targets})
         end
       end
     end

@@ -58,6 +58,42 @@ describe("train.evaluate", function()
   end)
 end)
 
+describe("validation", function()
+  for _, separator in ipairs {false, 0} do
+    local name = "counts each window once" .. (separator and ", packed" or "")
+    support.on_both(name, in_folder(function(folder)
+      tide.data.write_tokens(folder .. "/three.bin", tide.arange(25) * tide.arange(25) % 11)
+      local function loader(batch)
+        local options = {batch = batch, length = 8, separator = separator or nil}
+        return tide.data.loader(tide.data.tokens(folder .. "/three.bin"), options)
+      end
+      for _, count in ipairs {2, 1e9} do
+        local options = training.options(folder, count)
+        options.validation, options.validation_batches, options.steps = loader(2), count, 2
+        train.run(options)
+        local whole, model = loader(3):next(), options.model:eval()
+        local expected = tide.cross_entropy(model(whole.ids, {offsets = whole.offsets}), whole.targets):item()
+        assert.near(expected, training.metrics(options.out)[1].validation_loss, 1e-5)
+        local captured = tide.capture(train.language_loss(model))
+        for _ = 1, 3 do
+          assert.near(expected, train.evaluate(model, captured, loader(2):peek(count)), 1e-5)
+        end
+      end
+    end))
+  end
+
+  support.on_cpu("takes a loader of the user's own, and leaves it where it was", in_folder(function(folder)
+    local options, plain = training.options(folder, "own"), training.options(folder, "").validation
+    options.steps, options.validation = 1, {
+      next = function() return plain:next() end, state = function() return plain:state() end,
+      load_state = function(_, state) plain:load_state(state) end,
+    }
+    train.run(options)
+    local expected = train.evaluate(options.model, train.language_loss(options.model), train.take(plain, 2))
+    assert.equal(expected, training.metrics(options.out)[1].validation_loss)
+  end))
+end)
+
 describe("train.metrics", function()
   support.on_cpu("drops later steps and a torn line, however the file was saved", function()
     for _, text in ipairs {

@@ -87,34 +87,62 @@ local function move_to(loader, position)
   loader.position, loader.epoch = position, math.floor(position / loader.windows) + 1
 end
 
+---@param name string the function
+---@param loader tide.Loader
+---@param position integer that of the batch's first window on rank 0
+---@param rows integer
+---@param epoch? integer from 0, whose order to follow; by default each position's own
+---@return tide.Batch
+---@return integer counted targets
+---@return integer merged documents
+local function read_batch(name, loader, position, rows, epoch)
+  local length, windows, total = loader.length, loader.windows, rows * loader.length
+  -- Ids, targets and offsets lie in one buffer, so that they reach the GPU in one copy.
+  local buffer = tide.empty({2 * total + (loader.separator and loader.max_documents + 1 or 0)}, ON_HOST)
+  for row = 0, rows - 1 do
+    local at = position + row * loader.ranks + loader.rank
+    local window, order = at % windows, epoch or math.floor(at / windows)
+    window = loader.shuffle and native.shuffled(window, windows, loader.seed, order) or window
+    tokens.copy(name, loader.source, window * length, length, buffer, row * length)
+    tokens.copy(name, loader.source, window * length + 1, length, buffer, total + row * length)
+  end
+  local counted, merged = total, 0
+  if loader.separator then
+    counted, merged = native.mark_documents(buffer, rows, length, loader.separator, loader.max_documents)
+  end
+  buffer = buffer:to(loader.device)
+  local shape = loader.separator and {total} or {rows, length}
+  return {
+    ids = buffer:narrow(1, 1, total):reshape(shape),
+    targets = buffer:narrow(1, total + 1, total):reshape(shape),
+    offsets = loader.separator and buffer:narrow(1, 2 * total + 1, loader.max_documents + 1),
+  }, counted, merged
+end
+
 ---Gives the next batch. Call it outside a captured function, and pass the batch in.
 ---@return tide.Batch
 ---@return integer # how many of its targets are not -100
 function Loader:next()
-  local batch, length, total = self.batch, self.length, self.batch * self.length
-  -- Ids, targets and offsets lie in one buffer, so that they reach the GPU in one copy.
-  local buffer = tide.empty({2 * total + (self.separator and self.max_documents + 1 or 0)}, ON_HOST)
-  for row = 0, batch - 1 do
-    local position = self.position + row * self.ranks + self.rank
-    local window, epoch = position % self.windows, math.floor(position / self.windows)
-    window = self.shuffle and native.shuffled(window, self.windows, self.seed, epoch) or window
-    tokens.copy("next", self.source, window * length, length, buffer, row * length)
-    tokens.copy("next", self.source, window * length + 1, length, buffer, total + row * length)
-  end
-  local counted, merged = total, 0
-  if self.separator then
-    counted, merged = native.mark_documents(buffer, batch, length, self.separator, self.max_documents)
-  end
-  buffer = buffer:to(self.device)
-  local shape = self.separator and {total} or {batch, length}
-  local result = {
-    ids = buffer:narrow(1, 1, total):reshape(shape),
-    targets = buffer:narrow(1, total + 1, total):reshape(shape),
-    offsets = self.separator and buffer:narrow(1, 2 * total + 1, self.max_documents + 1),
-  }
+  local batch, counted, merged = read_batch("next", self, self.position, self.batch)
   self.merged = self.merged + merged
-  move_to(self, self.position + batch * self.ranks)
-  return result, counted
+  move_to(self, self.position + self.batch * self.ranks)
+  return batch, counted
+end
+
+---Gives batches for `tide.train.evaluate`, and stays where it is. No window comes twice, on this rank or another, so
+---if they run out the last batch is smaller, and there are fewer batches, or on some ranks none.
+---@param count integer the most batches
+---@return tide.Batch[]
+---@return integer # how many of their targets are not -100
+function Loader:peek(count)
+  local own_windows = math.ceil((self.windows - self.rank) / self.ranks)
+  local wanted, batches, targets = math.min(check.integer("peek", "count", count, 1) * self.batch, own_windows), {}, 0
+  for taken = 0, wanted - 1, self.batch do
+    local rows = math.min(self.batch, wanted - taken)
+    local batch, counted = read_batch("peek", self, self.position + taken * self.ranks, rows, self.epoch - 1)
+    batches[#batches + 1], targets = batch, targets + counted
+  end
+  return batches, targets
 end
 
 ---@param source tide.Tokens

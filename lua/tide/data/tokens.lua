@@ -1,17 +1,9 @@
--- Token files: nanoGPT's, which are bare ids, and llm.c's, which start with a header. Both are little-endian.
+-- Token files, mapped into memory as one sequence.
 local check = require "tide.check"
-local ffi = require "ffi"
 local files = require "tide.files"
+local formats = require "tide.data.token_formats"
 local native = require "tide.native"
 local tide = require "tide"
-
-local HEADER_BYTES = 1024 -- 256 int32: the magic number, the version, the count of tokens, then zeros
-local LEAST_TEXT_BYTES = 256 -- so many bytes of ids always have control characters among them
-local MAX_I32 = 2 ^ 31 - 1
-local FORMATS = {
-  u16 = {magic = 20240520, version = 1, width = 2, largest = 65535, array = ffi.typeof "uint16_t[?]"},
-  u32 = {magic = 20240801, version = 7, width = 4, largest = MAX_I32, array = ffi.typeof "uint32_t[?]"},
-}
 
 local file_options = check.options {dtype = "string"}
 
@@ -24,17 +16,6 @@ Tokens.__index = Tokens
 
 local tokens = {Tokens = Tokens}
 
----@param head string the start of a file
----@return string? dtype if it is one of llm.c's
----@return integer version
----@return integer count
-local function read_header(head)
-  local fields = ffi.new("int32_t[3]") --[[@as integer[] ]]
-  ffi.copy(fields, head, math.min(#head, ffi.sizeof(fields)))
-  local dtype = fields[0] == FORMATS.u16.magic and "u16" or fields[0] == FORMATS.u32.magic and "u32" or nil
-  return dtype, fields[1], fields[2]
-end
-
 ---@param path string
 ---@param dtype? string
 ---@return userdata mapping
@@ -46,44 +27,23 @@ local function map_file(path, dtype)
     files.refuser("tokens", path)("%s", problem)
   end
   return files.reading("tokens", path, function(file, refuse)
-    local head, size = file:read(HEADER_BYTES) or "", file:seek("end")
-    local stored, version, count = read_header(head)
-    local format, skipped = FORMATS[stored or dtype or "u16"], stored and HEADER_BYTES or 0
-    if head:find("^\147NUMPY") then
-      refuse("it is a .npy file; save the array with tofile instead")
-    elseif #head >= LEAST_TEXT_BYTES and not head:find("[%z\1-\8\14-\26\28-\31]") and head:find("%s") then
-      refuse("it is text, not ids; make a token file of it with examples/tokenize.lua")
-    elseif size < skipped then
-      refuse("it is truncated: it has %d bytes, and its header alone takes %d", size, skipped)
-    elseif stored and version ~= format.version then
-      refuse("its version is %d, and only version %d is known for magic %d", version, format.version, format.magic)
-    elseif stored and dtype and dtype ~= stored then
-      refuse("its header says %s, but dtype is %s", stored, dtype)
-    elseif stored and size ~= skipped + count * format.width then
-      local fault = size < skipped + count * format.width and "it is truncated" or "its count is wrong"
-      refuse("%s: the header counts %d tokens of %d bytes, but %d bytes follow", fault, count, format.width,
-        size - skipped)
-    elseif size == skipped then
-      refuse("it is empty")
-    elseif size % format.width ~= 0 then
-      refuse("it is truncated or not a token file: its size, %d bytes, is not a multiple of %d", size, format.width)
-    end
-    count = (size - skipped) / format.width
-    local mapping, reason = native.map_tokens(file, skipped, format.width, count)
-    return mapping or refuse("%s", reason), count
+    local layout = formats.read_layout(file, dtype, refuse)
+    local mapping, reason = native.map_tokens(file, layout.header_bytes, formats.WIDTHS[layout.dtype], layout.count,
+      layout.dtype:sub(1, 1) == "i", layout.big_endian, layout.fortran_rows)
+    return mapping or refuse("%s", reason), layout.count
   end)
 end
 
----Maps token files into memory, as one sequence. It reads only their headers, so any size opens at once.
+---Maps token files into memory, as one sequence. It reads a few kilobytes of each, so any size opens at once.
 ---Example:
 ---    tide.data.write_tokens("ids.bin", {5, 6, 7})
 ---    print(tide.data.tokens("ids.bin"):read(2, 2))
----@param paths string|string[] a .bin file of nanoGPT's or llm.c's, or several to join
----@param options? {dtype: ("u16"|"u32")?} the type of the ids in a file with no header; by default u16
+---@param paths string|string[] a .bin file of nanoGPT's or llm.c's, or a .npy file of integers, or several to join
+---@param options? {dtype: string?} of the ids in a file with no header: "u16" by default, or u or i with 8 to 64 bits
 ---@return tide.Tokens
 function tokens.open(paths, options)
   local dtype = file_options("tokens", options).dtype
-  check.choice("tokens", "dtype", dtype or "u16", FORMATS)
+  check.choice("tokens", "dtype", dtype or "u16", formats.WIDTHS)
   if type(paths) ~= "table" then
     paths = {paths}
   end
@@ -148,60 +108,5 @@ function Tokens:read(first, count)
 end
 
 check.methods(Tokens, "token files")
-
----@param ids any
----@param dtype string
----@return string bytes
----@return integer count
-local function pack(ids, dtype)
-  check.that(type(ids) == "table" or tide.is_tensor(ids), "write_tokens", "ids", "a tensor or a list", ids)
-  local list, format = type(ids) == "table" and ids or ids:flatten():totable(), FORMATS[dtype]
-  check.list("write_tokens", "ids", list)
-  local packed = format.array(#list)
-  for i, id in ipairs(list) do
-    if not (type(id) == "number" and id % 1 == 0 and id >= 0 and id <= format.largest) then
-      check.that(false, "write_tokens", "an id", ("an integer from 0 to %d in %s"):format(format.largest, dtype), id)
-    end
-    packed[i - 1] = id
-  end
-  return ffi.string(packed, #list * format.width), #list
-end
-
----Writes a token file in llm.c's format. An existing file is replaced only once the new one is whole.
----Example:
----    tide.data.write_tokens("ids.bin", function(write)
----      for i = 1, 100 do write {i, i + 1} end
----    end)
----@param path string
----@param ids integer[]|tide.Tensor|fun(write: fun(ids: integer[]|tide.Tensor)) the ids, or what writes them in parts
----@param options? {dtype: ("u16"|"u32")?} by default u16, which holds ids up to 65535
----@return integer # how many tokens were written
-function tokens.write(path, ids, options)
-  local dtype, total = file_options("write_tokens", options).dtype or "u16", 0
-  local format = check.choice("write_tokens", "dtype", dtype, FORMATS)
-  files.replace("write_tokens", path, function(file, must)
-    ---@param part integer[]|tide.Tensor
-    local function write(part)
-      local bytes, count = pack(part, dtype)
-      if total + count > MAX_I32 then
-        check.fail("write_tokens: %s cannot hold more than %d tokens; write several files", path, MAX_I32)
-      end
-      must(file:write(bytes))
-      total = total + count
-    end
-    must(file:seek("set", HEADER_BYTES))
-    if type(ids) == "function" then
-      ids(write)
-    else
-      write(ids)
-    end
-    if total == 0 then
-      check.fail("write_tokens: there are no tokens to write to %s", path)
-    end
-    must(file:seek("set"))
-    must(file:write((pack({format.magic, format.version, total}, "u32"))))
-  end)
-  return total
-end
 
 return tokens

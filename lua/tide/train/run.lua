@@ -17,7 +17,7 @@ local train = {}
 ---@field schedule? fun(step: integer): number by default the optimiser's rate stays
 ---@field accumulate? integer batches in a step; by default 1
 ---@field validation? tide.Loader its next batches are measured every time, and it is left where it was
----@field validation_batches? integer by default 20
+---@field validation_batches? integer at most, as no window counts twice; by default 20
 ---@field log_every? integer steps; by default 10
 ---@field validate_every? integer steps; by default 250
 ---@field save_every? integer steps; by default 1000
@@ -54,11 +54,16 @@ end
 
 ---@param loader tide.Loader
 ---@param count integer
----@return table # its next batches and their count of targets, without moving it
+---@return table[] batches the next ones, without moving it
+---@return integer targets
 local function peek(loader, count)
-  local position, taken = loader:state(), {tide.train.take(loader, count)}
+  if loader.peek and loader.windows then -- one of tide's, which knows where its data ends
+    return loader:peek(count)
+  end
+  local position = loader:state()
+  local batches, targets = tide.train.take(loader, count)
   loader:load_state(position)
-  return taken
+  return batches, targets
 end
 
 ---@param run table
@@ -81,7 +86,7 @@ end
 ---@param signalled fun(): boolean
 local function loop(run, done, totals, signalled)
   local step_on = tide.train.stepper(run.optimizer, run.loss)
-  local held_out = run.validation and peek(run.validation, run.validation_batches)
+  local held_out = run.validation and {peek(run.validation, run.validation_batches)}
   local log = tide.train.metrics(run.out .. "/metrics.jsonl", done)
   local progress = not run.quiet and tide.Progress(run.steps, {done = done})
   local losses, since, tokens_before = {}, tide.clock(), totals.tokens

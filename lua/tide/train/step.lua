@@ -13,8 +13,10 @@ local train = {}
 ---@param name string the function
 ---@param batches any
 ---@param targets any
-local function check_batches(name, batches, targets)
-  check.that(type(batches) == "table" and batches[1], name, "batches", "a list of one or more batches", batches)
+---@param may_be_none? boolean
+local function check_batches(name, batches, targets, may_be_none)
+  local fits = type(batches) == "table" and (batches[1] or may_be_none and not next(batches))
+  check.that(fits, name, "batches", "a list of one or more batches", batches)
   check.integer(name, "targets", targets, 0)
 end
 
@@ -33,7 +35,7 @@ function train.language_loss(model)
   end
 end
 
----Takes the next batches from a loader.
+---Takes the next batches from a loader, on into its next epoch. To validate, use `loader:peek`.
 ---@param loader tide.Loader or any object whose `next` gives a batch and its count of targets
 ---@param count integer
 ---@return table[] batches
@@ -106,16 +108,16 @@ end
 
 ---The mean loss per target, in eval mode and with no gradients. The modules' modes and the default generator are left
 ---as they were, so training goes the same way however often it is measured. Of many ranks, all call it, and the mean
----is over the batches of all.
+---is over the batches of all; some may have none.
 ---@param model tide.Module
 ---@param loss tide.Loss
----@param batches table[]
+---@param batches table[] as `loader:peek` gives them
 ---@param targets integer in all the batches
 ---@return number
 function train.evaluate(model, loss, batches, targets)
   check.that(type(model) == "table" and model.named_modules, "evaluate", "model", "a module", model)
   check.callable("evaluate", "loss", loss)
-  check_batches("evaluate", batches, targets)
+  check_batches("evaluate", batches, targets, tide.dist.size() > 1)
   local generator = tide.default_generator()
   local state = generator:state()
   return util.finally(function() generator:load_state(state) end, pcall(module.evaluating, model, function()
