@@ -62,6 +62,12 @@
 ---@field copy_mode fun(file: file*, path: string): true?, string? takes the permissions of the path's file, if any
 ---@field regular_file fun(path: string): string?, string? where the path leads, through any links
 ---@field make_folder fun(path: string): true?, string? succeeds if the path exists
+---@field sync_folder fun(path: string): true?, string?
+---@field list_folder fun(path: string): table<string, true>?, string?
+---@field read_link fun(path: string): string?, string?
+---@field reopen_unnamed fun(file: file*, folder: string): boolean points it at a new file with no name, if it can
+---@field link_file fun(file: file*, path: string): true?, string? names such a file
+---@field process_ended fun(id: integer|string): boolean
 ---@field is_terminal fun(file: file*): boolean
 ---@field process_id fun(): integer
 ---@field json_decode fun(text: string): any, string?
@@ -73,8 +79,6 @@
 ---@field inside_capture fun(): boolean
 ---@field compile_only fun(target: string) from now on, kernels are compiled for this target and not run
 ---Training.
----@field sync_folder fun(path: string): boolean?, string?
----@field remove_stale_drafts fun(folder: string, name: string)
 ---@field hold_signals fun()
 ---@field release_signals fun()
 ---@field was_signalled fun(): boolean

@@ -167,7 +167,7 @@ describe("train.run", function()
     assert.same({128 + SIGKILL, 4, 0}, (process("", 7, ("t.send(%d)()"):format(SIGKILL))))
     assert.same({130, 4, 0}, (process("", 5, interrupt .. "tide.sleep(1.1) " .. interrupt)))
     for _ = 1, 2 do -- killed by SIGXFSZ in the middle of a save
-      assert.same({153, 4, 1}, (process("ulimit -c 0; ulimit -f 16;", 0, "")))
+      assert.same({153, 4, 0}, (process("ulimit -c 0; ulimit -f 16;", 0, "")))
     end
     local result, output = process("trap '' XFSZ; ulimit -f 16;", 0, "")
     assert.matches("cannot write " .. out .. "/checkpoint.safetensors: File too large", output, 1, true)
