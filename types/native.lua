@@ -28,6 +28,7 @@
 ---@field no_record table the environment of a tensor that has no autograd record; always empty
 ---@field public_names table<function, string> the name that errors give each public function
 ---@field json_array table the metatable of decoded arrays
+---@field json_number table the metatable of numbers that are kept as text
 ---Errors, which point at the user's line.
 ---@field raise fun(message: string)
 ---@field raise_unknown fun(name: string, what: string, key: string, known: string[]) suggests the nearest
@@ -70,7 +71,7 @@
 ---@field process_ended fun(id: integer|string): boolean
 ---@field is_terminal fun(file: file*): boolean
 ---@field process_id fun(): integer
----@field json_decode fun(text: string): any, string?
+---@field json_decode fun(text: string, mode?: "unique"|"verbatim"): any, string? "unique" refuses a repeated key
 ---@field json_quote fun(text: string): string? nil if the text is not UTF-8
 ---Graphs.
 ---@field rehearse fun(fn: function): boolean runs fn under a graph's rules, and tells whether it used the GPU
@@ -108,8 +109,7 @@
 ---@field shuffled fun(index: integer, count: integer, seed: integer, epoch: integer): integer
 ---@field mark_documents fun(x: tide.Tensor, rows: integer, size: integer, id: integer, most: integer): integer, integer
 ---Tokenizers.
----@field parse_tokenizer fun(text: string): userdata?, string the other settings as JSON, or a reason
----@field build_tokenizer fun(tables: userdata, settings: tide.TokenizerSettings): integer?, boolean|string
+---@field build_tokenizer fun(settings: tide.TokenizerSettings): userdata, integer, boolean raises a bare reason
 ---@field encode_text fun(tables: userdata, text: string, special: boolean): tide.Tensor
 ---@field token_bytes fun(tables: userdata, id: any): string?, boolean?
 ---@field token_id fun(tables: userdata, spelled: string): integer?

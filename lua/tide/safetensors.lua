@@ -162,7 +162,7 @@ local function read_header(file, refuse)
     refuse("it is truncated, or no safetensors file: its header would be %.0f bytes, in a file of %d", length, size)
   end
   file:seek("set", 8)
-  local header, problem = native.json_decode(file:read(length) or "")
+  local header, problem = native.json_decode(file:read(length) or "", "unique")
   if not json.is_object(header) then
     refuse("its header is not a JSON object%s", problem and " (" .. problem .. ")" or "")
   end

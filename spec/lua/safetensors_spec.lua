@@ -71,6 +71,7 @@ describe("safetensors", function()
     for header, message in pairs {
       ["[]"] = "not a JSON object",
       [HEADER:sub(1, -2)] = "not a JSON object",
+      [HEADER:sub(1, -2) .. "," .. HEADER:sub(2)] = "'w' is repeated",
       ['{"w":3}'] = "needs a shape",
       [header_of("F32", "[-2]", "[0,8]")] = "needs a shape",
       [header_of("F32", "[2,null]", "[0,8]")] = "needs a shape",
