@@ -12,12 +12,6 @@
 #include "runtime/storage.h"
 #include "runtime/tensor.h"
 
-enum { BOOL_CODE = 6 }; // kDLBool, which headers before DLPack 0.8 lack
-
-static const uint8_t TYPE_CODES[] = {
-    [TIDE_BOOL] = BOOL_CODE, [TIDE_U8] = kDLUInt,     [TIDE_I32] = kDLInt,   [TIDE_I64] = kDLInt,
-    [TIDE_F16] = kDLFloat,   [TIDE_BF16] = kDLBfloat, [TIDE_F32] = kDLFloat, [TIDE_F64] = kDLFloat};
-
 typedef struct loan {
   DLManagedTensor *borrowed; // or NULL, for a tensor of ours
   tide_tensor tensor;
@@ -70,7 +64,7 @@ static void lend(void *data) {
   if (!x->storage) tide_fail("x is no tensor");
   hand_over(x->device);
   DLDevice device = x->device == TIDE_CUDA ? (DLDevice){kDLCUDA, tide_gpu_ordinal()} : (DLDevice){kDLCPU, 0};
-  DLDataType dtype = {TYPE_CODES[x->dtype], (uint8_t)(8 * tide_dtype_size(x->dtype)), 1};
+  DLDataType dtype = {(uint8_t)tide_traits[x->dtype].dlpack, (uint8_t)(8 * tide_dtype_size(x->dtype)), 1};
   loan *made = tide_checked(calloc(1, sizeof *made));
   made->tensor = *x;
   made->lent = (DLManagedTensor){
@@ -89,10 +83,12 @@ const char *tide_to_dlpack(const tide_tensor *x, DLManagedTensor **managed) {
 static tide_dtype dtype_of(DLDataType type) {
   static const char *const codes[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   if (type.lanes != 1) tide_fail("dtype has %d lanes, and tide has no vector types", type.lanes);
-  for (tide_dtype dtype = TIDE_BOOL; dtype <= TIDE_F64; dtype++)
-    if (type.code == TYPE_CODES[dtype] && type.bits == 8 * tide_dtype_size(dtype)) return dtype;
-  if (type.code > BOOL_CODE) tide_fail("dtype has code %d and %d bits, which tide lacks", type.code, type.bits);
-  tide_fail("dtype is %s%d, but tide has only bool, u8, i32, i64, f16, bf16, f32 and f64", codes[type.code], type.bits);
+  for (int dtype = 0; dtype < TIDE_DTYPE_COUNT; dtype++)
+    if (type.code == tide_traits[dtype].dlpack && type.bits == 8 * tide_dtype_size(dtype)) return dtype;
+  if (type.code >= sizeof codes / sizeof *codes)
+    tide_fail("dtype has code %d and %d bits, which tide lacks", type.code, type.bits);
+#define LISTED(id, name, ...) ", " #name
+  tide_fail("dtype is %s%d, but tide has only %s", codes[type.code], type.bits, &TIDE_DTYPE_TABLE(LISTED)[2]);
 }
 
 static tide_device device_of(DLDevice device) {

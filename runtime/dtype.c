@@ -2,16 +2,26 @@
 
 #include <math.h>
 
-const char *const tide_dtype_names[] = {"bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64", NULL};
+#define NAME_OF(id, name, ...) [TIDE_##id] = #name,
+const char *const tide_dtype_names[TIDE_DTYPE_COUNT + 1] = {TIDE_DTYPE_TABLE(NAME_OF)};
+
+static bool covers(tide_dtype wide, tide_dtype narrow) {
+  const tide_dtype_traits *a = &tide_traits[wide], *b = &tide_traits[narrow];
+  return a->kind == b->kind && a->digits >= b->digits && a->least <= b->least;
+}
 
 tide_dtype tide_promote(tide_dtype a, tide_dtype b) {
-  if (a != b && tide_is_half(a) && tide_is_half(b)) return TIDE_F32;
-  return a > b ? a : b;
+  if (a == b || tide_traits[a].kind != tide_traits[b].kind) return tide_traits[a].kind > tide_traits[b].kind ? a : b;
+  tide_dtype best = TIDE_F64;
+  for (int next = TIDE_DTYPE_COUNT - 1; next >= 0; next--)
+    if (covers(next, a) && covers(next, b) && tide_dtype_size(next) <= tide_dtype_size(best)) best = next;
+  return best;
 }
 
 bool tide_holds(tide_dtype dtype, double value) {
-  static const double least[] = {0, 0, -0x1p31, -0x1p63}, beyond[] = {2, 256, 0x1p31, 0x1p63};
-  return tide_is_floating(dtype) || (value == floor(value) && value >= least[dtype] && value < beyond[dtype]);
+  const tide_dtype_traits *traits = &tide_traits[dtype];
+  return traits->kind == TIDE_FLOATING ||
+         (value == floor(value) && value >= traits->least && value < (double)(UINT64_C(1) << traits->digits));
 }
 
 typedef union {
@@ -63,6 +73,7 @@ static int64_t truncated(double value) {
     for (int64_t i = 0; i < count; i++) ((type *)to)[i * stride] = (type)convert(from[i]);                             \
   break
 
+// These two have no default, so that the compiler asks for the conversions of a new dtype.
 void tide_load(double *to, const void *from, tide_dtype dtype, int64_t stride, int64_t count) {
   switch (dtype) {
   case TIDE_BOOL:
@@ -91,9 +102,16 @@ void tide_store(void *to, tide_dtype dtype, int64_t stride, const double *from, 
 
 void tide_load_integers(int64_t *to, const void *from, tide_dtype dtype, int64_t stride, int64_t count) {
   switch (dtype) {
-  case TIDE_I64: LOAD(int64_t, (int64_t));
+  case TIDE_BOOL:
+  case TIDE_U8: LOAD(uint8_t, (int64_t));
   case TIDE_I32: LOAD(int32_t, (int64_t));
-  default: LOAD(uint8_t, (int64_t));
+  case TIDE_I64: LOAD(int64_t, (int64_t));
+  default:
+    for (int64_t i = 0; i < count; i++) {
+      double value = 0;
+      tide_load(&value, (const char *)from + i * stride * tide_dtype_size(dtype), dtype, 1, 1);
+      to[i] = truncated(value);
+    }
   }
 }
 
@@ -110,10 +128,9 @@ void tide_store_integers(void *to, tide_dtype dtype, int64_t stride, const int64
 }
 
 double tide_round_to(tide_dtype dtype, double value) {
-  switch (dtype) {
-  case TIDE_F16: return from_f16(to_f16(value));
-  case TIDE_BF16: return from_bf16(to_bf16(value));
-  case TIDE_F32: return (float)value;
-  default: return value;
-  }
+  if (!tide_is_floating(dtype)) return value;
+  _Alignas(double) char stored[sizeof(double)];
+  tide_store(stored, dtype, 1, &value, 1);
+  tide_load(&value, stored, dtype, 1, 1);
+  return value;
 }

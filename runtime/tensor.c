@@ -37,6 +37,7 @@ static void set_dense_shape(tide_tensor *x, int rank, const int64_t *shape) {
 }
 
 tide_tensor tide_empty(tide_device device, tide_dtype dtype, int rank, const int64_t *shape) {
+  if ((unsigned)dtype >= TIDE_DTYPE_COUNT) tide_fail("%d is not the number of a dtype", (int)dtype);
   tide_check_shape(rank, shape);
   tide_tensor x = {.dtype = dtype, .device = device};
   set_dense_shape(&x, rank, shape);

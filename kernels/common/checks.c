@@ -4,10 +4,12 @@
 void tide_check_floating(const tide_tensor *x, const char *name) {
   if (!tide_is_floating(x->dtype))
     tide_fail("%s must be floating point, got %s; convert it with :to(\"f32\")", name, tide_dtype_names[x->dtype]);
+  if (!tide_is_half(x->dtype) && x->dtype != TIDE_F32 && x->dtype != TIDE_F64)
+    tide_fail("%s is %s, for which there is no kernel; convert it with :to(\"f32\")", name, tide_dtype_names[x->dtype]);
 }
 
 void tide_check_ids(const tide_tensor *x, const char *name) {
-  if (tide_is_floating(x->dtype) || x->dtype == TIDE_BOOL)
+  if (tide_traits[x->dtype].kind != TIDE_INTEGRAL)
     tide_fail("%s must be i64, i32 or u8, got %s; convert it with :to(\"i64\")", name, tide_dtype_names[x->dtype]);
 }
 

@@ -16,6 +16,7 @@
 enum { TIDE_VECTOR_BYTES = 16, TIDE_WARP = 32, TIDE_THREADS = 256 };
 enum { TIDE_PARALLEL_WORK = 1 << 15 }; // elements; less is not worth waking the CPU's threads
 
+// One of f16, bf16, f32 and f64, which kernels tell apart by name. An op that takes any other must say so itself.
 void tide_check_floating(const tide_tensor *x, const char *name);
 void tide_check_ids(const tide_tensor *x, const char *name); // an integer dtype
 void tide_check_dtype(const tide_tensor *x, const char *name, tide_dtype dtype);

@@ -2,23 +2,22 @@
 
 static const char *const input_names[] = {"x", "y", "z"};
 
-// Booleans, then integers, then floating point.
-static int category(int dtype) { return dtype < 0 ? -1 : dtype == TIDE_BOOL ? 0 : tide_is_floating(dtype) ? 2 : 1; }
-
 static bool is_whole(double number) { return number == floor(number) && fabs(number) < 0x1p63; }
 
-// As in PyTorch: numbers yield to tensors, and tensors with no dimensions to the others, unless of a higher category.
+// As in PyTorch: numbers yield to tensors, and tensors with no dimensions to the others, unless of a higher kind.
 static tide_dtype promoted(const tide_operand *inputs, int count) {
-  int by_standing[3] = {-1, -1, -1};
+  tide_dtype result = TIDE_BOOL;
+  int result_priority = MAP_NUMBER_RANK;
   for (int i = 0; i < count; i++) {
     const tide_tensor *x = inputs[i].tensor;
     tide_dtype dtype = x ? x->dtype : is_whole(inputs[i].number) ? TIDE_I64 : TIDE_F32;
-    int *so_far = &by_standing[!x ? 2 : x->rank == 0];
-    *so_far = (int)(*so_far < 0 ? dtype : tide_promote(*so_far, dtype));
+    int priority = x ? (int)tide_min(x->rank, 1) : MAP_NUMBER_RANK;
+    int kind_above = (int)tide_traits[dtype].kind - (int)tide_traits[result].kind;
+    if (kind_above > 0 || (kind_above == 0 && priority > result_priority))
+      result = dtype, result_priority = priority;
+    else if (kind_above == 0 && priority == result_priority)
+      result = tide_promote(result, dtype);
   }
-  int result = -1;
-  for (int standing = 0; standing < 3; standing++)
-    if (category(by_standing[standing]) > category(result)) result = by_standing[standing];
   return result;
 }
 
@@ -40,8 +39,7 @@ static void check_fits(tide_dtype dtype, double number) {
     tide_fail("%.16g is out of range for %s; use a wider dtype", number, tide_dtype_names[dtype]);
 }
 
-// Refuses what would wrap in `result`, a dtype that is not floating point, before any tensor's values have a part in
-// it.
+// Refuses what would wrap in `result`, which is not floating point, whatever values the tensors hold.
 static void check_wrapping(const map_function *function, const tide_operand *inputs, tide_dtype result, int64_t count) {
   if (result == TIDE_BOOL && (function == &map_neg || function == &map_sub))
     tide_fail("bool tensors have no minus; use logical_not to invert one, or logical_xor for where two differ");
@@ -52,6 +50,16 @@ static void check_wrapping(const map_function *function, const tide_operand *inp
     check_fits(result, inputs[0].number);
     check_fits(result, inputs[0].number + inputs[1].number * (double)(count - 1));
   }
+}
+
+map_dtypes tide_map_dtypes(const map_function *function, const tide_operand *inputs, const tide_tensor *target) {
+  tide_dtype common = common_dtype(function, inputs), result = function->rule == MAP_TEST ? TIDE_BOOL : common;
+  if (target && function->rule == MAP_CONVERT) result = target->dtype;
+  if (target && tide_traits[result].kind > tide_traits[target->dtype].kind)
+    tide_fail("the result is %s, which a target of %s cannot hold", tide_dtype_names[result],
+              tide_dtype_names[target->dtype]);
+  if (!tide_is_floating(result)) check_wrapping(function, inputs, result, target ? tide_count(target) : 0);
+  return (map_dtypes){result, common, tide_accumulator(common)};
 }
 
 void tide_map_broadcast(tide_integers *shape, const tide_tensor *x) {
@@ -94,22 +102,18 @@ static void map_gpu(const map_plan *plan, const map_function *function, tide_dty
 }
 
 tide_tensor tide_map(const map_function *function, const tide_operand *inputs, const tide_tensor *target) {
-  tide_dtype common = common_dtype(function, inputs), result = function->rule == MAP_TEST ? TIDE_BOOL : common;
-  if (target && function->rule != MAP_CONVERT && category(result) > category(target->dtype))
-    tide_fail("the result is %s, which a target of %s cannot hold", tide_dtype_names[result],
-              tide_dtype_names[target->dtype]);
+  map_dtypes dtypes = tide_map_dtypes(function, inputs, target);
   tide_tensor operands[MAP_INPUTS + 1] = {0}, *out = &operands[function->inputs];
-  *out = target ? *target : new_output(function, inputs, result);
+  *out = target ? *target : new_output(function, inputs, dtypes.result);
 
-  tide_dtype compute = tide_accumulator(common), held = function->rule == MAP_CONVERT ? out->dtype : result;
-  if (!tide_is_floating(held)) check_wrapping(function, inputs, held, tide_count(out));
+  // A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
+  tide_dtype compute = dtypes.compute, rounded = function->rule == MAP_TEST ? dtypes.common : compute;
+  tide_dtype passed = out->device == TIDE_CPU && compute == TIDE_F32 ? TIDE_F64 : compute;
   map_plan plan;
   plan.inputs = plan.numbers = function->inputs, plan.outputs = 1;
   for (int i = 0; i < function->inputs && i < MAP_INPUTS; i++) {
     if (inputs[i].tensor) operands[i] = input_view(inputs[i].tensor, input_names[i], out);
-    // A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
-    double number = tide_round_to(function->rule == MAP_TEST ? common : compute, inputs[i].number);
-    plan.number[i] = map_number_as(out->device == TIDE_CPU && compute == TIDE_F32 ? TIDE_F64 : compute, number);
+    plan.number[i] = map_number_as(passed, inputs[i].tensor ? 0 : tide_round_to(rounded, inputs[i].number));
   }
   if (tide_count(out) == 0) return *out;
   tide_map_plan(&plan, operands);

@@ -43,6 +43,17 @@ typedef struct {
 extern const map_function map_copy, map_mul, map_div, map_maximum, map_neg, map_ramp, map_sub;
 extern const map_function *const map_functions[]; // all of them, then NULL
 
+typedef struct {
+  tide_dtype result;
+  tide_dtype common;  // what the inputs are promoted to
+  tide_dtype compute; // what the formula runs in: f32, f64 or i64
+} map_dtypes;
+
+// Reads only the dtype and rank of each input tensor, so the tracer can give stand-ins. One of MAP_NUMBER_RANK is
+// promoted as a number is. `target` may be NULL.
+enum { MAP_NUMBER_RANK = -1 };
+map_dtypes tide_map_dtypes(const map_function *function, const tide_operand *inputs, const tide_tensor *target);
+
 // Writes to `target`, or to a new tensor if that is NULL.
 tide_tensor tide_map(const map_function *function, const tide_operand *inputs, const tide_tensor *target);
 

@@ -35,7 +35,7 @@ static void fused(const fused_args *args, tide_tensor *results) {
   for (int k = 0; k < plan.inputs; k++) tide_try_expand(args->inputs.at[k], shape.count, shape.at, &operands[k]);
   for (int k = 0; k < plan.outputs; k++) {
     int64_t dtype = args->dtypes.at[k];
-    if (dtype < TIDE_BOOL || dtype > TIDE_F64) tide_fail("%" PRId64 " is not the number of a dtype", dtype);
+    if (dtype < 0 || dtype >= TIDE_DTYPE_COUNT) tide_fail("%" PRId64 " is not the number of a dtype", dtype);
     results[k] = operands[plan.inputs + k] = tide_empty(TIDE_CUDA, (tide_dtype)dtype, shape.count, shape.at);
   }
   if (tide_count(&results[0]) == 0) return;

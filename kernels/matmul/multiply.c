@@ -38,7 +38,7 @@ int64_t tide_padded_side(const tide_tensor *like, int64_t side) {
   return matters ? tide_ceil_div(side, PADDED_UNIT) * PADDED_UNIT : side;
 }
 
-static bool is_turned(const tide_tensor *x) { return x->stride[1] == 1 && x->stride[2] != 1; }
+static bool is_column_major(const tide_tensor *x) { return x->stride[1] == 1 && x->stride[2] != 1; }
 
 static tide_tensor corner_of(const tide_tensor *padded, const tide_tensor *x) {
   tide_tensor rows = tide_narrow(padded, 1, 0, x->shape[1]);
@@ -46,8 +46,8 @@ static tide_tensor corner_of(const tide_tensor *padded, const tide_tensor *x) {
 }
 
 tide_tensor tide_zero_padded(const tide_tensor *x, int64_t rows, int64_t columns) {
-  if (is_turned(x)) {
-    tide_tensor upright = tide_transpose(x, 1, 2), padded = tide_zero_padded(&upright, columns, rows);
+  if (is_column_major(x)) {
+    tide_tensor row_major = tide_transpose(x, 1, 2), padded = tide_zero_padded(&row_major, columns, rows);
     return tide_transpose(&padded, 1, 2);
   }
   if (rows == x->shape[1] && columns == x->shape[2]) return *x;
@@ -64,8 +64,8 @@ static bool multiply_padded(const tide_tensor *a, const tide_tensor *b, const ti
   if (c->shape[0] > 1 || tide_min(m, tide_min(n, k)) < LEAST_SIDE_TO_PAD ||
       (double)m * (double)n * (double)k < LEAST_WORK_TO_PAD)
     return false;
-  int64_t rows = is_turned(a) ? tide_padded_side(a, m) : m, columns = tide_padded_side(a, n);
-  int64_t depth = !is_turned(a) || is_turned(b) ? tide_padded_side(a, k) : k;
+  int64_t rows = is_column_major(a) ? tide_padded_side(a, m) : m, columns = tide_padded_side(a, n);
+  int64_t depth = !is_column_major(a) || is_column_major(b) ? tide_padded_side(a, k) : k;
   if (rows == m && columns == n && depth == k) return false;
   bool fits = rows == m && columns == n;
   tide_tensor sums = fits || accumulate ? tide_zero_padded(c, rows, columns)
@@ -88,7 +88,7 @@ void tide_multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, const 
   if (tide_count(c) == 0) return;
   if (tide_max(m, tide_max(n, k)) > INT32_MAX) tide_fail("a matrix may have at most 2^31 - 1 rows and columns");
   bool on_gpu = c->device == TIDE_CUDA;
-  if (!on_gpu && tide_is_half(a.dtype)) {
+  if (!on_gpu && tide_accumulator(a.dtype) != a.dtype) {
     tide_tensor wide = accumulate ? tide_cast(c, TIDE_F32) : tide_empty_like(c, TIDE_F32);
     tide_multiply(tide_cast(&a, TIDE_F32), tide_cast(&b, TIDE_F32), bias, &wide, accumulate);
     tide_copy(c, &wide);

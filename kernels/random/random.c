@@ -46,8 +46,8 @@ static void fill(const random_args *a, int kind) {
   tide_check_dense(out, "target");
   if (kind != RANDOM_INTEGER && !tide_is_floating(out->dtype))
     tide_fail("dtype must be floating point, got %s", tide_dtype_names[out->dtype]);
-  static const int precisions[] = {[TIDE_F16] = 11, [TIDE_BF16] = 8, [TIDE_F32] = 24, [TIDE_F64] = 53};
-  fill_params p = {out->data, tide_key_of(a->key), tide_count(out), a->low, a->high - a->low, precisions[out->dtype]};
+  int precision = tide_traits[out->dtype].digits;
+  fill_params p = {out->data, tide_key_of(a->key), tide_count(out), a->low, a->high - a->low, precision};
   if (out->device == TIDE_CUDA) {
     launch("random_fill", out->dtype, kind, tide_ceil_div(p.count, 2), &p);
     return;
@@ -68,11 +68,10 @@ TIDE_OP_NAMED("randn", normal, random_args, TIDE_ARG(target), TIDE_ARG(key))
 static void randint(const random_args *a, tide_tensor *results) {
   (void)results;
   if (a->low >= a->high) tide_fail("low must be below high, got %" PRId64 " and %" PRId64, a->low, a->high);
-  // The whole numbers that each dtype holds without gaps.
-  static const double least[] = {0, 0, -0x1p31, -0x1p53, -0x1p11, -0x1p8, -0x1p24, -0x1p53};
-  static const double most[] = {1, 255, 0x1p31 - 1, 0x1p53, 0x1p11, 0x1p8, 0x1p24, 0x1p53};
   tide_dtype dtype = a->target->dtype;
-  if ((double)a->low < least[dtype] || (double)(a->high - 1) > most[dtype])
+  double gapless = ldexp(1, (int)tide_min(tide_traits[dtype].digits, 53)); // the CPU's values pass through a double
+  double low = (double)a->low, last = (double)(a->high - 1);
+  if (low < -gapless || last > gapless || !tide_holds(dtype, low) || !tide_holds(dtype, last))
     tide_fail("%s cannot hold every integer from %" PRId64 " to %" PRId64, tide_dtype_names[dtype], a->low,
               a->high - 1);
   fill(a, RANDOM_INTEGER);

@@ -1,4 +1,4 @@
-// Between tensors and Lua's numbers and nested tables.
+// Between tensors and Lua's numbers and nested tables, and the traits of the dtypes that they have.
 #include <inttypes.h>
 #include <math.h>
 
@@ -142,7 +142,24 @@ static int item(lua_State *lua) {
   return push_values(lua, tide_push_on_host(lua, x, "item"), x->rank, &(int64_t){0}), 1;
 }
 
+static void push_traits(lua_State *lua, tide_dtype dtype) {
+  const tide_dtype_traits *traits = &tide_traits[dtype];
+  lua_newtable(lua);
+  tide_set_text(lua, "name", tide_dtype_names[dtype]);
+  tide_set_number(lua, "code", dtype);
+  tide_set_number(lua, "bytes", traits->bytes);
+  tide_set_text(lua, "kind", (const char *[]){"bool", "integer", "real"}[traits->kind]);
+  tide_set_number(lua, "digits", traits->digits);
+  tide_set_number(lua, "least", traits->least);
+  tide_set_text(lua, "accumulator", tide_dtype_names[traits->accumulator]);
+  tide_set_text(lua, "safetensors", traits->safetensors);
+  tide_set_text(lua, "torch", traits->torch);
+}
+
 TIDE_BINDING(values) {
   static const luaL_Reg functions[] = {{"from_table", from_table}, {"totable", totable}, {"item", item}, {0}};
   luaL_register(lua, NULL, functions);
+  lua_newtable(lua);
+  for (int dtype = 0; dtype < TIDE_DTYPE_COUNT; dtype++) push_traits(lua, dtype), lua_rawseti(lua, -2, dtype + 1);
+  lua_setfield(lua, -2, "dtypes");
 }

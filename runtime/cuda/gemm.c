@@ -57,10 +57,8 @@ static void start(void) {
 }
 
 static cudaDataType cuda_type(int64_t dtype) {
-  return dtype == TIDE_F16    ? CUDA_R_16F
-         : dtype == TIDE_BF16 ? CUDA_R_16BF
-         : dtype == TIDE_F32  ? CUDA_R_32F
-                              : CUDA_R_64F;
+  if (tide_traits[dtype].cublas < 0) tide_fail("cuBLASLt cannot multiply %s", tide_dtype_names[dtype]);
+  return (cudaDataType)tide_traits[dtype].cublas;
 }
 
 static void describe_matrix(cublasLtMatrixLayout_t matrix, int64_t dtype, int64_t rows, int64_t columns,
@@ -75,10 +73,9 @@ static void describe_matrix(cublasLtMatrixLayout_t matrix, int64_t dtype, int64_
 
 static void describe(plan *p, const plan_key *key) {
   const struct tide_gemm_problem *problem = &key->problem;
-  bool f64 = problem->dtype == TIDE_F64;
-  check(blas.cublasLtMatmulDescInit_internal(&p->operation, sizeof p->operation,
-                                             f64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
-                                             f64 ? CUDA_R_64F : CUDA_R_32F));
+  tide_dtype sums = tide_accumulator((tide_dtype)problem->dtype);
+  cublasComputeType_t compute = sums == TIDE_F64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+  check(blas.cublasLtMatmulDescInit_internal(&p->operation, sizeof p->operation, compute, cuda_type(sums)));
   cublasOperation_t first = problem->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   cublasOperation_t second = problem->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   cublasLtEpilogue_t epilogue = key->has_bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;

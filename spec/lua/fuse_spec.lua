@@ -119,6 +119,20 @@ describe("fuse", function()
     assert.same({-2, -2}, shift.grad:totable())
   end)
 
+  on_both("reads a number from an upvalue on every call, and keeps that call's for backward", function()
+    local number
+    local fused, integers = tide.fuse(function(x) return x ^ number * number end), support.i32 {4}
+    for _, case in ipairs {{2, 32, 16}, {3, 192, 144}, {0.5, 1, 0.125}, {2, 32, 16}} do
+      local x = tide.tensor({4}, {requires_grad = true})
+      number = case[1]
+      local y = fused(x)
+      assert.equal((integers * number):dtype(), fused(integers):dtype())
+      number = 100
+      support.near(y, tide.tensor {case[2]}, 1e-6)
+      support.near(tide.grad(y:sum(), x), tide.tensor {case[3]}, 1e-6)
+    end
+  end)
+
   on_both("nests, and gives results of their own", function()
     local inner, x = tide.fuse(swiglu), tide.randn {4}
     support.near(tide.fuse(function(a) return inner(inner(a, 2), a) end)(x), swiglu(swiglu(x, 2), x), 1e-6)

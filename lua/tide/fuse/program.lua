@@ -2,13 +2,12 @@
 -- the lists of a call. The GPU computes them in one kernel, and the CPU op by op.
 local autograd = require "tide.autograd"
 local cuda = require "tide.trace.cuda"
-local evaluate = require "tide.trace.evaluate"
+local dtypes = require "tide.dtypes"
+local evaluate = require "tide.fuse.evaluate"
 local native = require "tide.native"
 local trace = require "tide.trace"
 
 local kernels = native.kernels
-
-local CODES = {bool = 0, u8 = 1, i32 = 2, i64 = 3, f16 = 4, bf16 = 5, f32 = 6, f64 = 7} -- of tide_dtype
 
 ---@class tide.FusedProgram
 ---@field roots tide.TraceNode[]
@@ -39,8 +38,8 @@ function Program:write_body()
   self.codes = {}
   for k, root in ipairs(self.roots) do
     all_half = all_half and cuda.type(root.dtype) ~= root.dtype
-    values[k] = root.op == "cast" and not root.sharp and root[1] or root -- the store rounds it anyway
-    self.codes[k] = CODES[root.dtype]
+    values[k] = root.op == "cast" and not root.discontinuous and root[1] or root -- the store rounds it anyway
+    self.codes[k] = dtypes.traits[root.dtype].code
   end
   ---@param leaf tide.TraceNode
   ---@return string
@@ -84,7 +83,7 @@ function Program:run(tensors, numbers)
     inputs[k] = tensors[leaf.detail]
   end
   for _, leaf in ipairs(self.numbers) do
-    text = ("%s%d%a "):format(text, CODES[leaf.dtype], numbers[leaf.detail])
+    text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
   end
   return {kernels.fuse(self.body, inputs, text, self.codes)}
 end

@@ -17,7 +17,7 @@ local signature = {}
 ---@field text string
 
 local QUALIFIERS = {const = true, new = true, strided = true}
-local INTEGER_RANGES = {u8 = {0, 2 ^ 8 - 1}, i32 = {-2 ^ 31, 2 ^ 31 - 1}, i64 = {-2 ^ 53, 2 ^ 53}}
+local SCALARS = {f32 = true, f64 = true, i32 = true, i64 = true, u8 = true, bool = true} -- those that C++ has
 
 ---@param name any
 ---@return boolean # whether it is in capitals, and so is fixed when the kernel is compiled
@@ -46,7 +46,7 @@ local function parse_argument(text)
   end
   require_that(not signature.is_constant(name), "names in capitals are for constants")
   if not dims then
-    require_that(dtypes.bytes[type_name] and dtypes.bytes[type_name] ~= 2, "a scalar is f32, f64, i32, i64, u8 or bool")
+    require_that(SCALARS[type_name], "a scalar is f32, f64, i32, i64, u8 or bool")
     require_that(not argument.new and not argument.strided, "only a tensor can be new or strided")
     return argument
   end
@@ -76,7 +76,7 @@ function signature.parse(text)
   check.that(any_tensor, "kernel", "arguments", "a list with at least one tensor", text)
   for _, argument in ipairs(arguments) do
     for _, dim in ipairs(argument.dims or {}) do
-      if seen[dim] and (seen[dim].dims or not INTEGER_RANGES[seen[dim].type]) then
+      if seen[dim] and (seen[dim].dims or dtypes.traits[seen[dim].type].kind ~= "integer") then
         check.fail("kernel: %s is a size of %s, and also an argument that is not an integer", dim, argument.name)
       end
     end
@@ -140,10 +140,14 @@ end
 ---@param argument tide.KernelArgument
 ---@param value any
 local function bind_scalar(call, argument, value)
-  local range = INTEGER_RANGES[argument.type]
+  local traits = dtypes.traits[argument.type]
+  local whole = traits.kind == "integer"
   local ok = type(value) == (argument.type == "bool" and "boolean" or "number")
-  if not ok or range and not (value % 1 == 0 and value >= range[1] and value <= range[2]) then
-    local expected = range and "an integer that " .. argument.type .. " holds"
+  if ok and whole then
+    ok = value % 1 == 0 and value >= traits.least and value < 2 ^ traits.digits and math.abs(value) <= 2 ^ 53
+  end
+  if not ok then
+    local expected = whole and "an integer that " .. argument.type .. " holds"
     check.that(false, call.name, argument.name, expected or argument.type == "bool" and "true or false" or "a number",
       value)
   elseif call.bound[argument.name] and call.bound[argument.name] ~= value then

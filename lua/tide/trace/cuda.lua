@@ -5,8 +5,6 @@ local trace = require "tide.trace"
 
 local cuda = {}
 
-local HALF = {f16 = true, bf16 = true}
-
 ---@param dtype tide.Dtype
 ---@return string # the C type that holds a node of that dtype
 function cuda.type(dtype)
@@ -28,10 +26,11 @@ end
 ---@param fast boolean
 ---@return string
 local function call(node, operands, fast)
-  local compute = dtypes.accumulator[node.common] or "i64"
+  local compute = dtypes.traits[node.common].accumulator
+  local narrow_test = native.elementwise[node.op].rule == "test" and cuda.type(node.common) ~= node.common
   for i, operand in ipairs(node) do
     -- A test sees a number as the tensor would hold it, so that x:eq(0.1) finds the 0.1 in x.
-    if operand.standing == trace.NUMBER and native.elementwise[node.op].rule == "test" and HALF[node.common] then
+    if narrow_test and operand.priority == trace.NUMBER then
       operands[i] = ("convert<f32>(convert<%s>(%s))"):format(node.common, operands[i])
     end
   end
@@ -48,7 +47,7 @@ function cuda.statements(roots, own, fast)
   local nodes, exact, name_of, lines, names = trace.sorted(roots), {}, {}, {}, {}
   for i = #nodes, 1, -1 do
     for _, operand in ipairs(nodes[i]) do
-      exact[operand] = exact[operand] or exact[nodes[i]] or nodes[i].sharp
+      exact[operand] = exact[operand] or exact[nodes[i]] or nodes[i].discontinuous
     end
   end
   for i, node in ipairs(nodes) do

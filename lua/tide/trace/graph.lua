@@ -3,7 +3,6 @@
 local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
-local promotion = require "tide.trace.promotion"
 
 ---Its array part holds its operands. `op` is a function of kernels/elementwise/functions.h, or "constant", "cast" or
 ---"detach", or any other name that the graph's owner gives to a node of its own.
@@ -12,11 +11,11 @@ local promotion = require "tide.trace.promotion"
 ---@field op string
 ---@field detail any what tells it from other nodes with this op and these operands
 ---@field dtype tide.Dtype half precision is held in f32, and rounded only by a cast
----@field standing integer in promotion
+---@field priority integer in promotion
 ---@field graph tide.TraceGraph
 ---@field common? tide.Dtype for a function, what its operands are promoted to
 ---@field number? number for a constant
----@field sharp? boolean the traced function made it, and it jumps, so its operands must not be approximate
+---@field discontinuous? boolean as a comparison or a rounding is, so its operands must not be approximate
 ---@field [string] any
 
 ---@class tide.TraceHooks
@@ -28,9 +27,13 @@ local promotion = require "tide.trace.promotion"
 ---@field name string starts its errors
 ---@field hooks tide.TraceHooks
 ---@field index table
+---@field promotions table
 ---@field run? {tests: tide.TraceNode[], operations: integer, differentiable: boolean} the call in progress
 local Graph = {}
 Graph.__index = Graph
+
+-- Priorities in promotion, which are the ranks of tide_map_dtypes' stand-ins: a lower one yields its dtype.
+Graph.TENSOR, Graph.SCALAR, Graph.NUMBER = 1, 0, -1
 
 ---@param level table
 ---@param key any
@@ -48,15 +51,15 @@ end
 ---@param op string
 ---@param detail any neither nil nor NaN
 ---@param dtype tide.Dtype
----@param standing integer
+---@param priority integer
 ---@param ... tide.TraceNode? its operands
 ---@return tide.TraceNode
-function Graph:node(op, detail, dtype, standing, ...)
-  local level = below(below(below(below(self.index, op), detail), dtype), standing)
+function Graph:node(op, detail, dtype, priority, ...)
+  local level = below(below(below(below(self.index, op), detail), dtype), priority)
   for i = 1, select("#", ...) do
     level = below(level, select(i, ...) or false)
   end
-  level.node = level.node or {op = op, detail = detail, dtype = dtype, standing = standing, graph = self, ...}
+  level.node = level.node or {op = op, detail = detail, dtype = dtype, priority = priority, graph = self, ...}
   return level.node
 end
 
@@ -64,7 +67,7 @@ end
 ---@param dtype tide.Dtype f32, f64 or i64
 ---@return tide.TraceNode
 function Graph:constant(value, dtype)
-  local node = self:node("constant", ("%a"):format(value), dtype, promotion.NUMBER)
+  local node = self:node("constant", ("%a"):format(value), dtype, Graph.NUMBER)
   node.number = value
   return node
 end
@@ -73,7 +76,7 @@ end
 ---@param dtype tide.Dtype
 ---@return tide.TraceNode
 function Graph:cast(x, dtype)
-  return x.dtype == dtype and x or self:node("cast", true, dtype, x.standing, x)
+  return x.dtype == dtype and x or self:node("cast", true, dtype, x.priority, x)
 end
 
 ---@param graph tide.TraceGraph
@@ -88,6 +91,25 @@ local function as_node(graph, operand, dtype, lift)
   return operand
 end
 
+---Promotes as the kernels do. A function is traced on every call, so each op's last answer is kept: asking C again
+---would take a third of a small fused call's time.
+---@param graph tide.TraceGraph
+---@param name string
+---@param x tide.TraceNode|number
+---@param y? tide.TraceNode|number
+---@param z? tide.TraceNode|number
+---@return tide.Dtype result
+---@return tide.Dtype common what the operands are promoted to
+---@return tide.Dtype compute what the formula runs in: f32, f64 or i64
+local function dtypes_for(graph, name, x, y, z)
+  local last = below(below(graph.promotions, name), type(x) == "table" and x or type(y) == "table" and y)
+  if last.x ~= x or last.y ~= y or last.z ~= z then
+    last.result, last.common, last.compute = native.elementwise[name].dtypes_for(x, y, z)
+    last.x, last.y, last.z = x, y, z
+  end
+  return last.result, last.common, last.compute
+end
+
 ---@param name string a function of kernels/elementwise/functions.h
 ---@param x tide.TraceNode|number
 ---@param y? tide.TraceNode|number
@@ -95,12 +117,12 @@ end
 ---@param lift? fun(value: number, dtype: tide.Dtype): tide.TraceNode makes a number's node; by default, a constant
 ---@return tide.TraceNode
 function Graph:apply(name, x, y, z, lift)
-  local dtype, common, compute = promotion.of(name, x, y, z)
+  local dtype, common, compute = dtypes_for(self, name, x, y, z)
   local a = assert(as_node(self, x, compute, lift))
   local b = as_node(self, y, compute, lift)
   local c = as_node(self, z, compute, lift)
-  local standing = math.min(a.standing, (b or a).standing, (c or a).standing)
-  local node = self:node(name, common, dtype, standing, a, b, c)
+  local priority = math.max(a.priority, (b or a).priority, (c or a).priority)
+  local node = self:node(name, common, dtype, priority, a, b, c)
   node.common = common
   return node
 end
@@ -148,7 +170,7 @@ function Graph:gradients(outputs, seeds)
     local node, grad = nodes[i], gradient[nodes[i]]
     local partials = node.op == "cast" and derivatives.add or derivatives[node.op]
     for input, operand in ipairs(grad and partials and node or {}) do
-      if partials[input] and dtypes.accumulator[operand.dtype] and operand.standing ~= promotion.NUMBER then
+      if partials[input] and dtypes.accumulator[operand.dtype] and operand.priority ~= Graph.NUMBER then
         add(operand, partials[input](f, grad, node[1], node[2]))
       end
     end

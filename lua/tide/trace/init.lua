@@ -7,7 +7,7 @@
 --   local text, names = require("tide.trace.cuda").statements({results[1], slope}, {input = ...})
 --
 -- To add a kind of node, make it with `graph:node`, usually in a hook (see tide.TraceHooks), and give each back end
--- (tide.trace.cuda, tide.trace.evaluate) a function under its op's name. Inputs are such nodes.
+-- (tide.trace.cuda, tide.fuse.evaluate) a function under its op's name. Inputs are such nodes.
 --
 -- Values are FFI objects, because only those reach a metamethod when they are compared with a number.
 local Graph = require "tide.trace.graph"
@@ -18,14 +18,12 @@ local dtypes = require "tide.dtypes"
 local ffi = require "ffi"
 local find_branch = require "tide.trace.branches"
 local native = require "tide.native"
-local promotion = require "tide.trace.promotion"
 
 local MAX_OPERATIONS = 256 -- each is inlined many times, so more would take minutes to compile
 local NO_BRANCHES = "Lua's if, and, or and not take any traced value for true; use tide.where, :logical_and, "
   .. ":logical_or and :logical_not"
 
-local trace = {TENSOR = promotion.TENSOR, SCALAR = promotion.SCALAR, NUMBER = promotion.NUMBER}
-trace.kind, trace.sorted = promotion.kind, Graph.sorted
+local trace = {TENSOR = Graph.TENSOR, SCALAR = Graph.SCALAR, NUMBER = Graph.NUMBER, sorted = Graph.sorted}
 
 ---The methods of values. tide.ops.elementwise adds its own.
 ---@type table<string, function>
@@ -38,11 +36,17 @@ local branchless = setmetatable({}, {__mode = "k"}) -- functions
 local metatable = {}
 local Value
 
+---@param dtype tide.Dtype
+---@return "bool"|"integer"|"real"
+function trace.kind(dtype)
+  return dtypes.traits[dtype].kind
+end
+
 ---@param name string the function that errors name
 ---@param hooks? tide.TraceHooks
 ---@return tide.TraceGraph
 function trace.graph(name, hooks)
-  return setmetatable({name = name, hooks = hooks or {}, index = {}}, Graph)
+  return setmetatable({name = name, hooks = hooks or {}, index = {}, promotions = {}}, Graph)
 end
 
 ---@param x any
@@ -106,7 +110,7 @@ local function made(node)
   elseif node.dtype == "bool" then
     run.tests[#run.tests + 1] = node
   elseif run.differentiable and not autograd.enabled() then -- it has called tide.no_grad
-    node = graph:node("detach", true, node.dtype, node.standing, node)
+    node = graph:node("detach", true, node.dtype, node.priority, node)
   end
   return trace.value(node)
 end
@@ -133,7 +137,7 @@ function trace.apply(name, x, y, z)
   z = inputs > 2 and operand(graph, name, "z", z) or nil
   local multiplies = name == "pow" and (y == 2 or y == 3) -- as a constant, such an exponent costs almost nothing
   local node = graph:apply(name, x, y, z, not multiplies and graph.hooks.number or nil)
-  node.sharp = not derivatives[name] or name == "mod"
+  node.discontinuous = not derivatives[name] or name == "mod"
   return made(node)
 end
 
@@ -210,7 +214,7 @@ function methods.to(x, dtype)
   if cast == node then
     return x
   end
-  cast.sharp = not dtypes.accumulator[dtype]
+  cast.discontinuous = not dtypes.accumulator[dtype]
   return made(cast)
 end
 
@@ -218,7 +222,7 @@ end
 ---@return any
 function methods.detach(x)
   local node = trace.node_of(x)
-  return trace.value(node.graph:node("detach", true, node.dtype, node.standing, node))
+  return trace.value(node.graph:node("detach", true, node.dtype, node.priority, node))
 end
 
 ---@param a any
