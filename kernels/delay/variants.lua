@@ -1,0 +1,3 @@
+local tide = require "tide"
+
+tide.kernels.delay(0)

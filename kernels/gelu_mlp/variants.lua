@@ -1,0 +1,3 @@
+local randn, both_ways = ...
+
+both_ways(randn({4096, 64}, "bf16"):gelu_mlp(randn({256, 64}, "bf16"), randn {256}, randn({64, 256}, "bf16")))

@@ -1,0 +1,3 @@
+local randn, both_ways = ...
+
+both_ways(randn({2, 64, 32, 128}, "bf16"):rotary():rotary {interleaved = true, size = 64})

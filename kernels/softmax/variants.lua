@@ -1,0 +1,6 @@
+local randn, both_ways = ...
+
+for _, dtype in ipairs {"bf16", "f64"} do
+  both_ways(randn({4096, 384}, dtype):softmax())
+end
+both_ways(randn {4096, 3}:transpose():log_softmax())
