@@ -1,51 +1,10 @@
 ---@meta _
--- The raw kernels, as each TIDE_OP under kernels/ declares them.
+-- What the raw kernels' types are made of. Each kernel's own is in build/kernel_types.lua, made from its TIDE_OP.
 
 ---@alias tide.Sizes integer|integer[]
----@alias tide.ReduceKernel fun(x: tide.Tensor, dim?: tide.Sizes, options?: table): tide.Tensor, tide.Tensor?
 
----Kernels with no field here are called with tensors, numbers and a last table of options, and return tensors. An
----elementwise one takes its operands, and then a tensor to write to if its result is not to be a new one.
 ---@class tide.Kernels
 ---@field [string] fun(...: any): ...: tide.Tensor
----@field empty fun(shape: tide.Sizes, dtype?: tide.Dtype, device?: tide.Device): tide.Tensor
----@field clone fun(x: tide.Tensor, dtype?: tide.Dtype, device?: tide.Device): tide.Tensor
----@field cat fun(tensors: tide.Tensor[], dim?: integer): tide.Tensor
----@field copy fun(source: tide.Operand, target: tide.Tensor)
----@field ramp fun(start: number, step: number, target: tide.Tensor)
----@field reshape fun(x: tide.Tensor, shape: tide.Sizes): tide.Tensor
----@field transpose fun(x: tide.Tensor, dim?: integer, other?: integer): tide.Tensor
----@field permute fun(x: tide.Tensor, dims: tide.Sizes): tide.Tensor
----@field narrow fun(x: tide.Tensor, dim: integer, first: integer, count: integer, step?: integer): tide.Tensor
----@field select fun(x: tide.Tensor, dim: integer, position: integer): tide.Tensor
----@field expand fun(x: tide.Tensor, shape: tide.Sizes): tide.Tensor
----@field as_strided fun(x: tide.Tensor, shape: tide.Sizes, strides: tide.Sizes, offset?: integer): tide.Tensor
----@field gather fun(x: tide.Tensor, dim: integer, index: tide.Tensor): tide.Tensor
----@field index_select fun(x: tide.Tensor, dim: integer, index: tide.Tensor): tide.Tensor
----@field embedding fun(ids: tide.Tensor, weight: tide.Tensor): tide.Tensor
----@field matmul fun(a: tide.Tensor, b: tide.Tensor, options?: {into: tide.Tensor?, dtype: tide.Dtype?}): tide.Tensor
----@field linear_forward fun(x: tide.Tensor, weight: tide.Tensor, bias?: tide.Tensor): tide.Tensor
----@field sum tide.ReduceKernel
----@field mean tide.ReduceKernel
----@field prod tide.ReduceKernel
----@field max tide.ReduceKernel
----@field min tide.ReduceKernel
----@field argmax tide.ReduceKernel
----@field argmin tide.ReduceKernel
----@field sum_into fun(into: tide.Tensor, x: tide.Tensor, dim?: tide.Sizes)
----@field cumsum fun(x: tide.Tensor, dim?: integer, options?: {reverse: boolean?}): tide.Tensor
----@field argsort fun(x: tide.Tensor, dim?: integer, options?: {descending: boolean?}): tide.Tensor
----@field random_key fun(state: tide.Tensor): tide.Tensor
----@field dropout fun(x: tide.Tensor, probability: number, key?: tide.Tensor): tide.Tensor
----@field multinomial fun(cumulative: tide.Tensor, uniform: tide.Tensor): tide.Tensor
----@field zero_grad fun(grads: tide.Tensor[])
----@field judge_gradients fun(grads: tide.Tensor[], verdict: tide.Tensor, options?: {clip: number?})
----@field delay fun(seconds: number) keeps the GPU busy
----@field fuse fun(body: string, inputs: tide.Tensor[], numbers: string, dtypes: integer[]): ...: tide.Tensor
----@field broadcast fun(tensors: tide.Tensor[], options?: table)
----@field all_reduce fun(tensors: tide.Tensor[], options?: table)
----@field await_transfers fun()
----@field all_gather fun(x: tide.Tensor): tide.Tensor
----@field reduce_scatter fun(x: tide.Tensor, options?: table): tide.Tensor
----@field packed_positions fun(offsets: tide.Tensor, total: integer, options: table?): tide.Tensor
----@field sample fun(logits: tide.Tensor, key: tide.Tensor, options: table?): tide.Tensor
+
+---@class tide.native
+---@field signatures fun(): table<string, {name: string, type: string, use: "required"|"optional"|"option"}[]>

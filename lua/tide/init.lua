@@ -31,11 +31,13 @@ local tide = {
   capture = require "tide.capture",
 }
 
-local MODULES = {
-  "autograd.api", "kv_cache", "ops.add_norm", "ops.attention", "ops.causal_conv1d", "ops.create", "ops.cross_entropy",
-  "ops.elementwise", "ops.in_place", "ops.index", "ops.linear_attention", "ops.matmul", "ops.random", "ops.reduce",
-  "ops.rotary", "ops.softmax", "ops.sort", "ops.view", "safetensors", "dlpack",
-}
+-- Each gives `ops`, `functions` or both. Every module in lua/tide/ops/ joins them.
+local modules = {"tide.autograd.api", "tide.kv_cache", "tide.safetensors", "tide.dlpack"}
+for name in pairs(package.preload) do
+  modules[#modules + 1] = not name:find("%.attention_") and name:match("^tide%.ops%.[%w_]+$") or nil
+end
+table.sort(modules)
+
 local LOADED_ON_USE = {
   anomaly = "tide.anomaly", bench = "tide.bench", data = "tide.data", dist = "tide.dist", fuse = "tide.fuse",
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
@@ -50,8 +52,8 @@ local methods = {}
 for _, name in ipairs(NATIVE_METHODS) do
   methods[name] = native[name]
 end
-for _, path in ipairs(MODULES) do
-  local module = require("tide." .. path)
+for _, path in ipairs(modules) do
+  local module = require(path)
   for name, op in pairs(module.ops or {}) do
     tide[name], methods[name], native.public_names[op] = op, op, name
   end

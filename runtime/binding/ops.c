@@ -130,7 +130,42 @@ static int call_op(lua_State *lua) {
   return count;
 }
 
+// The type that read_argument accepts, as LuaLS writes it.
+static void push_type(lua_State *lua, const tide_parameter *parameter) {
+  static const char *const types[] = {
+      [TIDE_TENSOR] = "tide.Tensor",   [TIDE_TARGET] = "tide.Tensor", [TIDE_TENSORS] = "tide.Tensor[]",
+      [TIDE_OPERAND] = "tide.Operand", [TIDE_NUMBER] = "number",      [TIDE_INTEGER] = "integer",
+      [TIDE_INTEGERS] = "tide.Sizes",  [TIDE_FLAG] = "boolean",       [TIDE_CHOICE] = "",
+      [TIDE_STRING] = "string",        [TIDE_OPAQUE] = "any"};
+  lua_pushstring(lua, types[parameter->kind]);
+  for (int i = 0; parameter->choices && parameter->choices[i]; i++) {
+    lua_pushfstring(lua, "%s\"%s\"", i ? "|" : "", parameter->choices[i]);
+    lua_concat(lua, 2);
+  }
+}
+
+// Gives each op's parameters, by its name.
+static int signatures(lua_State *lua) {
+  lua_newtable(lua);
+  for (const tide_op *op = tide_first_op(); op; op = op->next) {
+    lua_newtable(lua);
+    for (int i = 0; op->parameters[i].name; i++) {
+      const tide_parameter *parameter = &op->parameters[i];
+      lua_newtable(lua);
+      tide_set_text(lua, "name", parameter->name);
+      tide_set_text(lua, "use", parameter->named ? "option" : parameter->optional ? "optional" : "required");
+      push_type(lua, parameter);
+      lua_setfield(lua, -2, "type");
+      lua_rawseti(lua, -2, i + 1);
+    }
+    lua_setfield(lua, -2, op->name);
+  }
+  return 1;
+}
+
 TIDE_BINDING(ops) {
+  lua_pushcfunction(lua, signatures);
+  lua_setfield(lua, -2, "signatures");
   lua_newtable(lua);
   for (const tide_op *op = tide_first_op(); op; op = op->next) {
     lua_pushlightuserdata(lua, (void *)op);

@@ -51,6 +51,12 @@ return scale]]):gsub("\n", "\r\n"))))
     assert.matches("\n\nOptions: `eps` as for `shift`.\n", elsewhere, 1, true)
   end)
 
+  support.on_cpu("leaves an indented formula as it is", function()
+    local source = "---A * b:\n---\n---    a * b\n---\n---Or * so:\n---\n---    b * a\nreturn function() end"
+    assert.equal("### `function()`\nA \\* b:\n\n    a * b\n\nOr \\* so:\n\n    b * a",
+      render.markdown(describe_value(dofile(support.temporary_file(source)))))
+  end)
+
   support.on_cpu("describes functions that are native, made by others, or wrapped", function()
     assert.matches("^tide.exp%(x%)\n  e to the power x", help "tide.exp")
     assert.matches("^tide.zeros%(shape, %[options%]%).*requires_grad.*Example:", help "tide.zeros")

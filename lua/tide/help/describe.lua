@@ -1,7 +1,7 @@
 -- Finds the doc comments that describe a value, and merges them into one entry.
-local annotations = require "tide.help.annotations"
+local annotations = require "tide.annotations"
 local check = require "tide.check"
-local files = require "tide.files"
+local definitions = require "tide.help.annotations"
 local members = require "tide.help.members"
 local tide = require "tide"
 
@@ -53,31 +53,8 @@ end
 ---@param type? string
 ---@return tide.Comment? # the parameters and results that a function's type states
 local function signature(type)
-  local inside, results = (annotations.aliases[type] or type or ""):match("^fun(%b()):?%s*(.*)")
+  local inside, results = (annotations.alternatives(type or "")[1] or ""):match("^fun(%b()):?%s*(.*)")
   return inside and {params = annotations.list(inside:sub(2, -2)), returns = annotations.list(results)}
-end
-
----@param type string
----@param list tide.Annotation[] gains the fields, if the type is a table of options
-local function add_options(type, list)
-  type = annotations.aliases[type] or type
-  local fields = annotations.list(type:match("^%b{}") and type:match("^{(.*)}%??$") or "")
-  for name in (fields[1] and "" or type:gsub("%b()", ""):gsub("%b<>", ""):gsub("[%w_.]+%[%]", "")):gmatch("[%w_.]+") do
-    local class = annotations.classes[name]
-    if class and not class.methods[1] and class.comment.code == "" then -- one that describes no variable
-      table.move(class.fields, 1, #class.fields, #fields + 1, fields)
-      for _, parent in ipairs(class.parents) do
-        add_options(parent, fields)
-      end
-    end
-  end
-  for _, field in ipairs(fields) do
-    local is_new = field.name:find("^[%a_]") ~= nil
-    for _, known in ipairs(list) do
-      is_new = is_new and known.name ~= field.name
-    end
-    list[#list + 1] = is_new and field or nil
-  end
 end
 
 ---@param fn any
@@ -89,17 +66,14 @@ local function definition(fn)
   local path = info and info.source:match("^@(.*)")
   if not (info and path) then
     return nil
-  elseif not annotations.files[path] then
-    local readable, source = pcall(files.read_text, "help", path)
-    annotations.read(path, readable and source or "")
   end
-  local comments = annotations.files[path]
-  for line = info.linedefined - 1, 1, -1 do
-    if comments[line] and comments[line].code:find("^[%l ]*function") then
-      return comments[info.linedefined], signature((comments[line].returns[1] or {}).type), path
+  local lines, own = annotations.lines(path), annotations.comment(path, info.linedefined)
+  for number = info.linedefined - 1, 1, -1 do
+    if (lines[number] or ""):find("^[%l ]*function ") then
+      return own, signature((annotations.comment(path, number).returns[1] or {}).type), path
     end
   end
-  return comments[info.linedefined], nil, path
+  return own, nil, path
 end
 
 ---@param name string such as tide.nn.Linear
@@ -108,7 +82,7 @@ end
 local function assignment(name, path)
   local owner, key = name:match("([%w_]*)[.:]?([%w_]*)$")
   local patterns = (owner == "tide" or owner == "Tensor") and TOP_LEVEL or {"^" .. owner .. "%."}
-  for _, comment in ipairs(annotations.named[key] or {}) do
+  for _, comment in ipairs(definitions.named[key] or {}) do
     local matches = comment.path == path and comment.code:find("^local " .. key .. " =")
     for _, pattern in ipairs(patterns) do
       matches = matches or comment.code:find(pattern)
@@ -124,9 +98,11 @@ end
 local function declaration(name)
   local owner, key = name:match("^(.*)[.:](.*)")
   for _, class in ipairs(owner == "tide" and PUBLIC_CLASSES or {owner}) do
-    for _, field in ipairs((annotations.classes[class] or {}).fields or {}) do
-      if field.name == key and field.note ~= "" then
-        return {text = {field.note}, type = field.type}
+    for _, comment in ipairs(annotations.class(class)) do
+      for _, field in ipairs(comment.fields) do
+        if field.name == key and field.note ~= "" then
+          return {text = {field.note}, type = field.type}
+        end
       end
     end
   end
@@ -153,7 +129,7 @@ function describe.merged(name, path, ...)
   entry.text, entry.params, entry.returns = table.concat(texts, "\n"), entry.params or {}, entry.returns or {}
   local last = entry.params[#entry.params]
   if last and OPTIONS_NAMES[last.name] then
-    add_options(last.type, entry.options)
+    entry.options = annotations.options(last.type, entry.path)
   end
   return entry
 end
@@ -172,9 +148,9 @@ function describe.value(value, name)
   if not name then
     return describe.merged(own and own.code:match("function ([%w_.:]+)") or "function", path, own, promised)
   end
-  local class = type(value) == "table" and annotations.classes[name]
-  local entry = describe.merged(name, path, assignment(name, kind and path), declaration(name), own,
-    class and class.comment or nil, not kind and promised or nil)
+  local class = type(value) == "table" and annotations.class(name)[1] or nil
+  local entry = describe.merged(name, path, assignment(name, kind and path), declaration(name), own, class,
+    not kind and promised or nil)
   if type(value) == "table" and entry.params[1] and (entry.params[1].name == "_" or entry.params[1].name == "self") then
     entry.params = {unpack(entry.params, 2)}
   end

@@ -1,6 +1,6 @@
 -- An entry for everything public, by topic: what a walk of the library finds, and the methods of what that returns.
-local annotations = require "tide.help.annotations"
 local check = require "tide.check"
+local definitions = require "tide.help.annotations"
 local describe = require "tide.help.describe"
 local members = require "tide.help.members"
 
@@ -29,9 +29,9 @@ return function()
     table.insert(topics[title], entry)
     for _, result in ipairs(entry.returns) do
       local name = result.type:match("^[%w_.]*")
-      if annotations.classes[name] and not listed[name] then
+      if definitions.methods[name] and not listed[name] then
         listed[name] = true
-        for _, method in ipairs(annotations.classes[name].methods) do
+        for _, method in ipairs(definitions.methods[name]) do
           local home = method.comment.path:find("^lua/tide/nn/") and "tide.nn" or title -- models return modules too
           add(home, describe.merged(name:match("[%w_]+$") .. ":" .. method.name, nil, method.comment))
         end

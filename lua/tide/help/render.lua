@@ -65,8 +65,12 @@ function render.plain(entry)
 end
 
 ---@param text string
----@return string # in which Markdown finds no markup but code spans
+---@return string # in which Markdown finds no markup but code spans and indented paragraphs
 local function escaped(text)
+  local before, block, after = (text .. "\n\n"):match("^(.-)(\n\n    .-)(\n\n.*)")
+  if block then
+    return escaped(before) .. block .. escaped(after:sub(1, -3))
+  end
   return ((text .. "``"):gsub("([^`]*)(`[^`]*`)", function(prose, code)
     return prose:gsub("[*<\\]", "\\%0"):gsub("%]%(", "]\\(") .. code
   end):gsub("``$", ""))

@@ -16,8 +16,8 @@ local functions = {}
 ---@field device? tide.Device "cpu" or "cuda"; by default `tide.default_device()`
 ---@field requires_grad? boolean whether `backward` gives it a `.grad`; by default false
 
-local create_options = check.options {dtype = "string", device = "string", requires_grad = "boolean"}
-local to_options = check.options {dtype = "string", device = "string"}
+local create_options = check.options "tide.CreateOptions"
+local to_options = check.options "ops.to"
 
 ---@param x tide.Tensor
 ---@param options tide.CreateOptions

@@ -26,7 +26,7 @@ end
 ---@param left tide.Tensor
 ---@param right tide.Tensor
 ---@return tide.Tensor?
-local function outer_products(node, input, left, right)
+local function weight_gradient(node, input, left, right)
   local shape, dtype = {left:size(-1), right:size(-1)}, dtypes.accumulator[left:dtype()]
   local sums, result = engine.accumulator(node, input, shape, dtype, left:device())
   local rows, others = as_matrix(left), as_matrix(right)
@@ -46,7 +46,7 @@ local function matmul_backward(node, grad)
   local a, b = node.saved[1], node.saved[2]
   local a_grad = needs(node, 1) and autograd.sum_to(kernels.matmul(grad, transpose(b)), node.a_shape) or nil
   if needs(node, 2) and #node.b_shape == 2 then
-    return a_grad, outer_products(node, 2, a, grad)
+    return a_grad, weight_gradient(node, 2, a, grad)
   end
   return a_grad, needs(node, 2) and autograd.sum_to(kernels.matmul(transpose(a), grad), node.b_shape) or nil
 end
@@ -77,7 +77,7 @@ end
 ---@param input integer
 ---@param grad tide.Tensor
 ---@return tide.Tensor?
-local function row_sums(node, input, grad)
+local function bias_gradient(node, input, grad)
   local dtype = dtypes.accumulator[grad:dtype()]
   local sums, result = engine.accumulator(node, input, {grad:size(-1)}, dtype, grad:device())
   if sums then
@@ -94,12 +94,14 @@ end
 ---@return tide.Tensor? weight
 ---@return tide.Tensor? bias
 local function linear_backward(node, grad)
-  local x, weight, bias_grad = node.saved[1], node.saved[2], row_sums(node, 3, grad)
-  local weight_grad = needs(node, 2) and outer_products(node, 2, grad, x) or nil
+  local x, weight, bias_grad = node.saved[1], node.saved[2], bias_gradient(node, 3, grad)
+  local weight_grad = needs(node, 2) and weight_gradient(node, 2, grad, x) or nil
   return needs(node, 1) and kernels.linear_forward(grad, transpose(weight)) or nil, weight_grad, bias_grad
 end
 
----x weight^T + bias
+---x weight^T + bias. In plain ops:
+---
+---    x:matmul(weight:transpose()) + bias
 ---@param x tide.Tensor [...,in]
 ---@param weight tide.Tensor [out,in]
 ---@param bias? tide.Tensor [out]
@@ -117,20 +119,23 @@ end
 ---@param grad tide.Tensor
 ---@return tide.Tensor[] # of x, up, up_bias, down and down_bias
 local function gelu_mlp_backward(node, grad)
-  local x, up, hidden, slope, down = unpack(node.saved, 1, 5)
-  local grads = {[5] = row_sums(node, 5, grad), [4] = needs(node, 4) and outer_products(node, 4, grad, hidden) or nil}
+  local x, up, hidden, derivative, down = unpack(node.saved, 1, 5)
+  local grads = {[5] = bias_gradient(node, 5, grad)}
+  grads[4] = needs(node, 4) and weight_gradient(node, 4, grad, hidden) or nil
   if needs(node, 1) or needs(node, 2) or needs(node, 3) then
-    local sums, bias_grad = engine.accumulator(node, 3, {slope:size(-1)}, "f32", grad:device())
-    local inner = kernels.gelu_mlp_backward(grad, down, slope, sums)
-    grads[3], grads[2] = bias_grad, needs(node, 2) and outer_products(node, 2, inner, x) or nil
-    grads[1] = needs(node, 1) and kernels.linear_forward(inner, transpose(up)) or nil
-    native.release(inner)
+    local sums, bias_grad = engine.accumulator(node, 3, {derivative:size(-1)}, "f32", grad:device())
+    local hidden_grad = kernels.gelu_mlp_backward(grad, down, derivative, sums)
+    grads[3], grads[2] = bias_grad, needs(node, 2) and weight_gradient(node, 2, hidden_grad, x) or nil
+    grads[1] = needs(node, 1) and kernels.linear_forward(hidden_grad, transpose(up)) or nil
+    native.release(hidden_grad)
   end
   return grads
 end
 
----`linear(gelu(linear(x, up, up_bias)), down, down_bias)`, with GELU in its tanh form. On Hopper, for many rows of half
----precision, the GELU and its gradient are part of the products' kernels.
+---A feed-forward block of two layers. On Hopper, for many rows of half precision, the GELU and its gradient are part of
+---the products' kernels. In plain ops:
+---
+---    x:linear(up, up_bias):gelu {approximate = "tanh"}:linear(down, down_bias)
 ---@param x tide.Tensor [...,in]
 ---@param up tide.Tensor [hidden,in]
 ---@param up_bias? tide.Tensor [hidden]
@@ -138,19 +143,19 @@ end
 ---@param down_bias? tide.Tensor [out]
 ---@return tide.Tensor # [...,out]
 function ops.gelu_mlp(x, up, up_bias, down, down_bias)
-  local inner_tracked = autograd.tracks(x, up, up_bias)
-  local hidden, slope = kernels.gelu_mlp_forward(x, up, up_bias, down, down_bias, inner_tracked)
+  local up_tracked = autograd.tracks(x, up, up_bias)
+  local hidden, derivative = kernels.gelu_mlp_forward(x, up, up_bias, down, down_bias, up_tracked)
   if not hidden then
     return (ops.linear(ops.linear(x, up, up_bias):gelu {approximate = "tanh"}, down, down_bias))
   end
   local y = kernels.linear_forward(hidden, down, down_bias)
-  if inner_tracked or autograd.tracks(down, down_bias) then
-    local saved = {autograd.tracks(up) and x, up, autograd.tracks(down) and hidden, slope or false, down}
+  if up_tracked or autograd.tracks(down, down_bias) then
+    local saved = {autograd.tracks(up) and x, up, autograd.tracks(down) and hidden, derivative or false, down}
     local node = {name = "gelu_mlp", backward = gelu_mlp_backward, returns_list = true, saved = saved}
     autograd.record(y, node, x, up, up_bias, down, down_bias)
   end
   native.release(hidden)
-  native.release(slope)
+  native.release(derivative)
   return y
 end
 

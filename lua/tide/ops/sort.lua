@@ -7,8 +7,8 @@ local kernels = native.kernels
 ---@class tide.Ops
 local ops = {}
 
-local sort_options = check.options {descending = "boolean", return_indices = "boolean"}
-local topk_options = check.options {largest = "boolean", return_indices = "boolean"}
+local sort_options = check.options "ops.sort"
+local topk_options = check.options "ops.topk"
 
 ---The indices, from 0, that would sort x along dim.
 ---@param x tide.Tensor

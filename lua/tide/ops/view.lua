@@ -13,7 +13,7 @@ local functions = {}
 ---@param node {kernel: function, first: any, second: any}
 ---@param grad tide.Tensor
 ---@return tide.Tensor
-local function undo(node, grad)
+local function view_backward(node, grad)
   return node.kernel(grad, node.first, node.second)
 end
 
@@ -24,8 +24,8 @@ end
 ---@param first any
 ---@param second? any
 ---@return tide.Tensor view
-local function undone_by(view, x, kernel, first, second)
-  return autograd.record(view, {backward = undo, kernel = kernel, first = first, second = second}, x)
+local function record_view(view, x, kernel, first, second)
+  return autograd.record(view, {backward = view_backward, kernel = kernel, first = first, second = second}, x)
 end
 
 ---@param first any
@@ -47,7 +47,7 @@ function ops.reshape(x, ...)
   if native.shares_storage(x, y) then
     mark_view(y, x)
   end
-  return tracks(x) and undone_by(y, x, kernels.reshape, x:shape()) or y
+  return tracks(x) and record_view(y, x, kernels.reshape, x:shape()) or y
 end
 
 ---A view with two dimensions swapped.
@@ -57,7 +57,7 @@ end
 ---@return tide.Tensor
 function ops.transpose(x, dim, other)
   local y = mark_view(kernels.transpose(x, dim, other), x)
-  return tracks(x) and undone_by(y, x, kernels.transpose, dim, other) or y
+  return tracks(x) and record_view(y, x, kernels.transpose, dim, other) or y
 end
 
 ---A view with the dimensions in another order.
@@ -77,7 +77,7 @@ function ops.permute(x, ...)
   for i, dim in ipairs(dims) do
     inverse[dimension(x, dim, "permute")] = i
   end
-  return undone_by(y, x, kernels.permute, inverse)
+  return record_view(y, x, kernels.permute, inverse)
 end
 
 ---Repeats x along new dimensions and those of size 1, without copying. A size of -1 keeps x's own.
@@ -86,7 +86,7 @@ end
 ---@return tide.Tensor
 function ops.expand(x, ...)
   local y = mark_view(kernels.expand(x, list_of(...)), x)
-  return tracks(x) and undone_by(y, x, autograd.sum_to, x:shape()) or y
+  return tracks(x) and record_view(y, x, autograd.sum_to, x:shape()) or y
 end
 
 ---A view of part of one dimension, from a position that counts from 1.
