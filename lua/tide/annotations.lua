@@ -17,7 +17,7 @@
 ---@field returns tide.Annotation[]
 ---@field type? string from @type or @overload
 ---@field class? string
----@field parents string[] of its class
+---@field parents? string[] of its class
 ---@field fields tide.Annotation[]
 
 local annotations = {}
@@ -120,7 +120,7 @@ end
 ---@param code string
 ---@return tide.Comment
 local function read_comment(path, lines, code)
-  local comment = {path = path, code = code, text = {}, example = {}, params = {}, returns = {}, parents = {}, fields = {}}
+  local comment = {path = path, code = code, text = {}, example = {}, params = {}, returns = {}, fields = {}}
   local in_example, continued = false, nil
   for _, line in ipairs(lines) do
     local tag, rest = line:match("^@(%a+)%s*(.*)")
@@ -261,7 +261,7 @@ end
 function annotations.options(type, path, list)
   list = list or {}
   for _, member in ipairs(annotations.alternatives(type)) do
-    local class = {fields = annotations.list(member:match("^{(.*)}$") or ""), parents = {}}
+    local class = {fields = annotations.list(member:match("^{(.*)}$") or "")}
     for i, comment in ipairs(annotations.class(member)) do
       class = (i == 1 or comment.path == path) and comment.code == "" and comment or class -- it describes no variable
     end
@@ -272,7 +272,7 @@ function annotations.options(type, path, list)
       end
       list[#list + 1] = is_new and field or nil
     end
-    for _, parent in ipairs(class.parents) do
+    for _, parent in ipairs(class.parents or {}) do
       annotations.options(parent, path, list)
     end
   end

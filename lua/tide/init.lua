@@ -32,7 +32,7 @@ local tide = {
 }
 
 -- Each gives `ops`, `functions` or both. Every module in lua/tide/ops/ joins them.
-local modules = {"tide.autograd.api", "tide.kv_cache", "tide.safetensors", "tide.dlpack"}
+local modules = {"tide.autograd.api", "tide.kv_cache", "tide.dlpack"}
 for name in pairs(package.preload) do
   modules[#modules + 1] = not name:find("%.attention_") and name:match("^tide%.ops%.[%w_]+$") or nil
 end
@@ -43,6 +43,7 @@ local LOADED_ON_USE = {
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
   optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
   recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
+  save = "tide.safetensors", load = "tide.safetensors",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",
@@ -79,7 +80,12 @@ return setmetatable(tide, {
       end
       native.raise_unknown("tide", "name", tostring(key), names)
     end
-    tide[key] = require(LOADED_ON_USE[key])
+    local module = require(LOADED_ON_USE[key])
+    local fn = type(module) == "table" and (rawget(module, "functions") or {})[key]
+    tide[key] = fn or module
+    if fn then
+      native.public_names[fn] = key
+    end
     return tide[key]
   end,
 })
