@@ -121,13 +121,18 @@ function support.to_tensor(a, dtype)
   return support.strided(tide.tensor(a.data, {dtype = "f64"}):reshape(a.shape):to(a.dtype or dtype))
 end
 
+local function largest(values)
+  local size = 0
+  for _, value in ipairs(values) do
+    size = math.abs(value) < math.huge and math.max(size, math.abs(value)) or size
+  end
+  return size
+end
+
 -- `least` is the size below which a result counts as zero.
 function support.close(actual, expected, tolerance, what, least)
   assert.same(expected.shape, actual.shape, what)
-  local size = least or 1e-3
-  for _, value in ipairs(expected.data) do
-    size = math.abs(value) < math.huge and math.max(size, math.abs(value)) or size
-  end
+  local size = math.max(largest(expected.data), least or 1e-3)
   for i, value in ipairs(expected.data) do
     local got = actual.data[i]
     if not (got == value or got ~= got and value ~= value or math.abs(got - value) <= tolerance * size) then
@@ -147,8 +152,34 @@ local function weighted(outputs, weights)
   return total
 end
 
--- Checks an op's outputs against the reference's, and a sample of its gradients against central differences of the
--- reference. Inputs are arrays, which the op gets as strided tensors of `dtype`, or other values, which both get as is.
+local function random_sign()
+  return math.random(2) * 2 - 3
+end
+
+-- The slopes of `loss` along directions that between them move every element of `data`: as `grad` has them, and by
+-- central differences. In a small input each element is a direction; in a larger one several share it.
+local function slopes(loss, data, grad)
+  local directions, step, got, wanted = math.min(#data, 16), 1e-6, {}, {}
+  for direction = 1, directions do
+    local original, signs, sides = {}, {}, {}
+    got[direction] = 0
+    for at = direction, #data, directions do
+      original[at], signs[at] = data[at], random_sign()
+      got[direction] = got[direction] + signs[at] * grad[at]
+    end
+    for side, shift in ipairs {step, -step, 0} do
+      for at, value in pairs(original) do
+        data[at] = value + signs[at] * shift
+      end
+      sides[side] = shift ~= 0 and loss()
+    end
+    wanted[direction] = (sides[1] - sides[2]) / (2 * step)
+  end
+  return {shape = {directions}, data = got}, {shape = {directions}, data = wanted}
+end
+
+-- Checks an op's outputs against the reference's, and its gradients against central differences of the reference.
+-- Inputs are arrays, which the op gets as strided tensors of `dtype`, or other values, which both get as they are.
 function support.agrees(what, dtype, op, reference, ...)
   local count, arrays, tensors = select("#", ...), {...}, {...}
   local tolerance, tracked = support.TOLERANCE[dtype], {}
@@ -156,8 +187,8 @@ function support.agrees(what, dtype, op, reference, ...)
   for i = 1, count do
     if type(arrays[i]) == "table" and arrays[i].data then
       tensors[i] = support.to_tensor(arrays[i], dtype)
-      tracked[i] = not arrays[i].dtype or nil
-      tensors[i].requires_grad = tracked[i] or false
+      tensors[i].requires_grad = not arrays[i].dtype
+      tracked[#tracked + 1] = tensors[i].requires_grad and i or nil
       arrays[i] = support.to_array(tensors[i])
     end
   end
@@ -166,28 +197,31 @@ function support.agrees(what, dtype, op, reference, ...)
   assert.equal(#expected, #outputs, what)
   for i, output in ipairs(outputs) do
     support.close(support.to_array(output), expected[i], tolerance, what .. ", output " .. i, 0.3)
-    if output.requires_grad then
-      local weight = support.to_tensor(support.random(output:shape()), output:dtype())
-      weights[i], total = support.to_array(weight), (output:isfinite():where(output, 0) * weight):sum() + (total or 0)
+    if support.TOLERANCE[output:dtype()] then -- even one with no gradient counts in the reference's loss
+      local weight = support.to_tensor(array.build(output:shape(), function()
+        return random_sign() * (0.5 + 1.5 * math.random())
+      end), output:dtype())
+      weights[i] = support.to_array(weight)
+      total = (output:isfinite():where(output, 0) * weight):sum() + (total or 0)
     end
   end
-  if total then
+  if total and total.requires_grad then
     total:backward()
   end
-  for i = 1, count do
-    local data = tracked[i] and arrays[i].data or {}
-    local grad, got, wanted = data[1] and support.to_array(tensors[i].grad or tide.zeros_like(tensors[i])), {}, {}
-    for sample = 1, math.min(#data, 6) do
-      local at, step = math.random(#data), 1e-6
-      local original, sides = data[at], {}
-      for side, sign in ipairs {1, -1} do
-        data[at] = original + sign * step
-        sides[side] = weighted({reference(unpack(arrays, 1, count))}, total and weights or {})
-      end
-      data[at], got[sample], wanted[sample] = original, grad.data[at], (sides[1] - sides[2]) / (2 * step)
-    end
-    support.close({shape = {#got}, data = got}, {shape = {#got}, data = wanted}, math.max(2 * tolerance, 1e-6),
-      what .. ", gradient " .. i, 1)
+  local function loss()
+    return weighted({reference(unpack(arrays, 1, count))}, weights)
+  end
+  local got, wanted, overall = {}, {}, 0
+  for _, i in ipairs(tracked) do
+    local grad = support.to_array(tensors[i].grad or tide.zeros_like(tensors[i]))
+    got[i], wanted[i] = slopes(loss, arrays[i].data, grad.data)
+    overall = math.max(overall, largest(wanted[i].data))
+  end
+  -- Each error is relative to its gradient. One whose terms cancel is left with their roundings, and the other inputs'
+  -- gradients show how large those terms are.
+  local least = math.max(overall / 8, dtype == "f64" and 0.1 or 0.01) -- in f64, the differences' own error
+  for _, i in ipairs(tracked) do
+    support.close(got[i], wanted[i], math.max(2 * tolerance, 1e-6), what .. ", gradient " .. i, least)
   end
 end
 
@@ -213,10 +247,11 @@ function support.results(op, inputs, convert)
   end
   tide.seed(2)
   local results = {op(unpack(tensors))}
-  for _, output in ipairs(results) do
-    if output.requires_grad then -- few bits, so that every dtype holds the same values
+  for i, output in ipairs(results) do
+    if tracked[1] and support.TOLERANCE[output:dtype()] then
+      assert.is_true(output.requires_grad, ("output %d has no gradient"):format(i))
       local options = {device = output:device(), generator = tide.Generator(#grads)}
-      local grad = tide.randint(-64, 65, output:shape(), options) / 32
+      local grad = (tide.randint(-64, 64, output:shape(), options) + 0.5) / 32 -- never 0, and exact in every dtype
       differentiable[#grads + 1], grads[#grads + 1] = output, support.strided(grad:to(output:dtype()))
     end
   end

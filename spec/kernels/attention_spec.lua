@@ -31,7 +31,7 @@ local function random_case(longest, sizes)
   local sequences = packed and math.random(3) or batch
   local keys = pick {queries, math.random(longest)}
   local function over_scores()
-    return pick {{queries, keys}, {heads, queries, keys}, {packed and heads or batch, 1, keys}}
+    return pick {{queries, keys}, {heads, queries, keys}, packed and {heads, 1, keys} or {batch, 1, 1, keys}}
   end
   local o = {
     causal = maybe(true), align = rarely("top_left"), scale = rarely(pick {0.3, -0.2}), softcap = rarely(1.5),
@@ -46,9 +46,6 @@ local function random_case(longest, sizes)
     o.k_lengths = rarely(support.integers({batch}, 0, keys, "i32"))
   end
   local bias = rarely(over_scores())
-  if bias and #bias == 3 and bias[2] == 1 and not packed then
-    table.insert(bias, 2, 1)
-  end
   local value_size = pick {size, size, pick(sizes)}
   return {batch, queries, heads, size}, {batch, keys, kv_heads, size}, {batch, keys, kv_heads, value_size}, bias, o
 end

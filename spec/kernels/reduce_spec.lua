@@ -116,6 +116,12 @@ describe("reductions", function()
       table.sort(line)
       return line
     end), random_case())
+    support.agrees("topk", "f64", tide.topk, function(a)
+      return array.along(a, 2, 2, function(line)
+        table.sort(line)
+        return {line[5], line[4]}
+      end)
+    end, support.random {3, 5}, 2)
     local x = tide.tensor {2, 0 / 0, -0.0, 2, 0, -math.huge}
     assert.same({5, 2, 4, 0, 3, 1}, x:argsort():totable())
     assert.same({1, 0, 3}, select(2, x:topk(3, {return_indices = true})):totable())

@@ -20,15 +20,22 @@ describe("views", function()
       local x = support.random(support.pick {{2, 3, 4}, {6, 4}, {4, 1, 6}, {2, 2, 2, 3}})
       support.agrees("reshape", "f32", tide.reshape, reshaped, x, support.pick {{24}, {3, 8}, {2, 1, 3, 4}, {4, 3, 2}})
     end
+    for name, shape in pairs {squeeze = {2, 3}, flatten = {2, 3}, unsqueeze = {2, 1, 1, 3}} do
+      support.agrees(name, "f32", tide[name], function(a) return reshaped(a, shape) end, support.random {2, 1, 3}, 2)
+    end
     local base = tide.zeros {4, 6}
     base:narrow(2, 1, 4):reshape(2, -1, 2, 2):fill_(1)
     assert.equal(16, base:sum():item())
     assert.same({24}, base:unsqueeze(-1):squeeze():flatten():shape())
   end)
 
-  on_both("narrow, permute, expand and flip follow their definitions", function()
+  on_both("slices, permutations, expand and flip follow their definitions", function()
     local x = support.random {3, 7, 2}
     support.agrees("narrow", "f32", tide.narrow, narrowed, x, 2, 2, 3, 2)
+    support.agrees("slice", "f32", tide.slice, function(a) return narrowed(a, 2, 2, 3, 2) end, x, 2, 2, -2, 2)
+    support.agrees("transpose", "f32", tide.transpose, function(a)
+      return array.build({2, 7, 3}, function(at) return get(a, {at[3], at[2], at[1]}) end)
+    end, x, 1, -1)
     support.agrees("flip", "f32", tide.flip, function(a) return narrowed(a, 2, 7, 7, -1) end, x, 2)
     support.agrees("select", "f32", tide.select, function(a)
       return reshaped(narrowed(a, 2, 7, 1), {3, 2})
@@ -117,6 +124,9 @@ describe("indexing", function()
       support.agrees("gather", dtype, tide.gather, function(a, _, ids)
         return array.build(ids.shape, function(at) return get(a, with(at, dim, get(ids, at) + 1)) end)
       end, x, dim, index)
+      support.agrees("index_select", dtype, tide.index_select, function(a, _, ids)
+        return array.build(with(a.shape, dim, 7), function(at) return get(a, with(at, dim, ids.data[at[dim]] + 1)) end)
+      end, x, dim, support.integers({7}, 0, 4))
       support.agrees("scatter", dtype, tide.scatter, function(a, _, ids, source)
         return array.build(a.shape, function(at)
           local total = get(a, at)
