@@ -42,8 +42,9 @@ toolkit = get_option('toolkit')
 has_cuda = not get_option('gpu').disabled() and fs.exists(toolkit / 'include/cublasLt.h')
 if has_cuda
   cuda_flags = ['-isystem', toolkit / 'include']
-  cuda_major = cc.get_define('CUDA_VERSION', prefix: '#include <cuda.h>', args: cuda_flags).to_int() / 1000
-  has_cuda = cuda_major >= 13
+  cuda_version = cc.get_define('CUDA_VERSION', prefix: '#include <cuda.h>', args: cuda_flags).to_int()
+  cuda_major = cuda_version / 1000
+  has_cuda = cuda_version >= 12040
 endif
 if has_cuda
   cuda_flags += ['-isystem', toolkit / 'extras/CUPTI/include', '-DTIDE_CUDA_MAJOR="@0@"'.format(cuda_major),
@@ -56,12 +57,12 @@ if has_cuda
   endforeach
   library_path = ':'.join([toolkit / 'lib64', toolkit / 'extras/CUPTI/lib64'])
 else
-  assert(not get_option('gpu').enabled(), 'No CUDA Toolkit 13 or later in ' + toolkit)
+  assert(not get_option('gpu').enabled(), 'No CUDA Toolkit 12.4 or later in ' + toolkit)
   gpu = declare_dependency()
   gpu_sources = found['no_cuda']
   library_path = ''
 endif
-summary('GPU back end', has_cuda ? 'CUDA from ' + toolkit : 'left out: no CUDA Toolkit 13 or later in ' + toolkit)
+summary('GPU back end', has_cuda ? 'CUDA from ' + toolkit : 'left out: no CUDA Toolkit 12.4 or later in ' + toolkit)
 
 system = [dependency('openmp'), cc.find_library('m'), cc.find_library('dl')]
 blas_headers = dependency('openblas').partial_dependency(compile_args: true, includes: true)

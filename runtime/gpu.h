@@ -22,6 +22,7 @@ void tide_gpu_compile_only(const char *target);
 
 void *tide_gpu_reserve(size_t bytes); // NULL when full
 void tide_gpu_unreserve(void *data);
+void tide_reclaim_gpu_memory(void); // the pool gives back all that it can, for the driver or a library to use
 void tide_gpu_upload(void *to, const void *from, size_t bytes);   // `from` is free for reuse on return
 void tide_gpu_download(void *to, const void *from, size_t bytes); // waits
 void tide_gpu_wait(void);

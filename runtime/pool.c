@@ -20,6 +20,8 @@ enum {
   CANDIDATES_PER_BIN = 16,
 };
 
+static const double CACHE_SHARE = 0.9; // of the card: past this, the pool grows only once its cache is released
+
 struct tide_block {
   char *data;
   size_t bytes;
@@ -88,12 +90,19 @@ static tide_block *best_fit(tide_pool *pool, size_t bytes) {
   return NULL;
 }
 
-static tide_block *reserve_segment(tide_pool *pool, size_t wanted) {
+// Where the GPU shares or pages the host's memory, as on GB10 and WSL2, the driver grants far more than the card has.
+static bool card_holds(size_t bytes, double share) {
+  size_t size = tide_gpu()->memory_bytes; // 0 when only compiling
+  return !size || (double)use[TIDE_CUDA].reserved + (double)bytes <= share * (double)size;
+}
+
+// `share` is how much of the card may be reserved afterwards.
+static tide_block *reserve_segment(tide_pool *pool, size_t wanted, double share) {
   bool small = wanted < SMALL_LIMIT;
   size_t bytes = round_up(small || wanted > LEAST_LARGE_SEGMENT / 2 ? wanted : LEAST_LARGE_SEGMENT, SMALL_SEGMENT);
   if (exact_blocks()) bytes = wanted;
   void *data = NULL;
-  if (pool->device == TIDE_CUDA) data = tide_gpu_reserve(bytes);
+  if (pool->device == TIDE_CUDA && card_holds(bytes, share)) data = tide_gpu_reserve(bytes);
   if (pool->device == TIDE_CPU && posix_memalign(&data, ALIGNMENT, bytes) != 0) data = NULL;
   if (!data) return NULL;
   tide_block *block = tide_checked(malloc(sizeof *block));
@@ -148,6 +157,11 @@ static void collect(tide_device device, bool last_resort) {
   tide_collector(last_resort);
 }
 
+void tide_reclaim_gpu_memory(void) {
+  collect(TIDE_CUDA, true);
+  tide_release_cache(TIDE_CUDA);
+}
+
 static bool collection_is_due(const tide_pool *pool) {
   size_t taken = taken_since_collection[pool->device];
   return taken >= LEAST_BYTES_BETWEEN_COLLECTIONS && taken >= pool->reserved / 10;
@@ -168,12 +182,12 @@ static tide_block *serve_miss(tide_pool *pool, size_t bytes) {
   // The host overcommits, so a failed reservation cannot be relied on to trim its cache.
   if (device == TIDE_CPU || exact_blocks()) tide_release_cache(device);
   if (device == TIDE_CUDA && !open_pool) release_retired_pools();
-  if ((block = reserve_segment(pool, bytes))) return block;
+  if ((block = reserve_segment(pool, bytes, CACHE_SHARE))) return block;
 
   collect(device, true);
   if ((block = best_fit(pool, bytes))) return block;
   tide_release_cache(device);
-  if ((block = reserve_segment(pool, bytes))) return block;
+  if ((block = reserve_segment(pool, bytes, 1))) return block;
   tide_fail("out of memory on %s: asked for %.1f MiB, with %.1f MiB in tensors and %.1f MiB reserved",
             tide_device_names[device], (double)bytes / MIB, (double)use[device].live / MIB,
             (double)use[device].reserved / MIB);

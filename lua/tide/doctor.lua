@@ -102,7 +102,7 @@ return function()
     report("ok", "GPU back end", ("built for CUDA %s from %s"):format(build.cuda, build.toolkit))
   else
     report(native.find_library("libcuda.so.1") and "PROBLEM" or "absent", "GPU back end", "left out of this build",
-      "to use a GPU, install CUDA Toolkit 13 in /usr/local/cuda or $CUDA_HOME, and run scripts/setup again")
+      "to use a GPU, install CUDA Toolkit 12.4 or later in /usr/local/cuda or $CUDA_HOME, and run scripts/setup again")
   end
   local has_gpu = check_gpu(build)
   if build.cuda then

@@ -1,9 +1,11 @@
 #include "runtime/cuda/compiler.h"
 
+#include <ctype.h>
 #include <dlfcn.h>
 #include <inttypes.h>
 #include <nvrtc.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/cuda/driver.h"
@@ -13,7 +15,7 @@
 // clang-format off
 #define NVRTC_SYMBOLS(X)                                                                                               \
   X(nvrtcVersion) X(nvrtcCreateProgram) X(nvrtcCompileProgram) X(nvrtcDestroyProgram) X(nvrtcGetErrorString)           \
-  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
 // clang-format on
 
 static struct nvrtc_symbols { NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL) } nvrtc;
@@ -79,7 +81,8 @@ static const char *option_text(const char *prefix, const char *name, const char 
 static void add_options(job *j, const tide_kernel *kernel) {
   int architecture = tide_gpu()->architecture;
   char target[16];
-  snprintf(target, sizeof target, "sm_%d%s", architecture, architecture == 90 ? "a" : "");
+  snprintf(target, sizeof target, "%s_%d%s", tide_emulating ? "compute" : "sm", architecture,
+           architecture == 90 ? "a" : "");
   j->options[j->option_count++] = option_text("--", "gpu-architecture", target, 0);
   j->options[j->option_count++] = "--std=c++20";
   j->options[j->option_count++] = "--device-as-default-execution-space";
@@ -100,12 +103,26 @@ static XXH128_hash_t cache_key(const job *j) {
   return XXH3_128bits_digest(&state);
 }
 
+// The largest number that stands before `unit` in the log, which covers every kernel of the source.
+static long largest_in(const char *log, const char *unit) {
+  long largest = 0;
+  for (const char *at = log; (at = strstr(at, unit)); at++) {
+    const char *digits = at;
+    while (digits > log && isdigit(digits[-1])) digits--;
+    long number = strtol(digits, NULL, 10);
+    if (number > largest) largest = number;
+  }
+  return largest;
+}
+
+// One line for each kernel, kept out of the script's own output, and the whole log only if it warns of something.
 static void print_report(const tide_kernel *kernel, const job *j, const char *log) {
-  printf("compiled %s%s", kernel->tuned ? "tuned " : "", kernel->source[0] == '#' ? kernel->entry : kernel->source);
+  fprintf(stderr, "compiled %s%s", kernel->tuned ? "tuned " : "",
+          kernel->source[0] == '#' ? kernel->entry : kernel->source);
   for (int i = 0; i < j->option_count; i++)
-    if (strncmp(j->options[i], "-D", 2) == 0) printf(" %s", j->options[i] + 2);
-  printf("\n%s\n", log);
-  fflush(stdout);
+    if (strncmp(j->options[i], "-D", 2) == 0) fprintf(stderr, " %s", j->options[i] + 2);
+  fprintf(stderr, ": %ld registers, %ld bytes spilled\n%s", largest_in(log, " registers"),
+          largest_in(log, " bytes spill stores"), strstr(log, "warning") || strstr(log, "Performance Loss") ? log : "");
 }
 
 static tide_cubin run_nvrtc(const tide_kernel *kernel, const job *j) {
@@ -120,9 +137,9 @@ static tide_cubin run_nvrtc(const tide_kernel *kernel, const job *j) {
   nvrtc.nvrtcGetProgramLog(program, log);
   tide_cubin cubin = {0};
   if (result == NVRTC_SUCCESS) {
-    nvrtc.nvrtcGetCUBINSize(program, &cubin.bytes);
+    (tide_emulating ? nvrtc.nvrtcGetPTXSize : nvrtc.nvrtcGetCUBINSize)(program, &cubin.bytes);
     cubin.data = tide_scratch(cubin.bytes);
-    nvrtc.nvrtcGetCUBIN(program, cubin.data);
+    (tide_emulating ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(program, cubin.data);
   }
   nvrtc.nvrtcDestroyProgram(&program);
   if (!cubin.data) tide_fail("%s does not compile (%s):\n%s", j->paths[0], nvrtc.nvrtcGetErrorString(result), log);

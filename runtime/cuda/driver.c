@@ -1,6 +1,7 @@
 #include "runtime/cuda/driver.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/ranks.h"
@@ -9,7 +10,7 @@ enum { LEAST_ARCHITECTURE = 80 };
 
 tide_driver_symbols tide_driver;
 CUstream tide_stream;
-bool tide_compile_only;
+bool tide_compile_only, tide_emulating;
 
 static CUdevice card;
 static tide_gpu_info info;
@@ -26,6 +27,29 @@ static int attribute(CUdevice_attribute which) {
   int value = 0;
   TIDE_DRIVER(cuDeviceGetAttribute, &value, which, card);
   return value;
+}
+
+static const tide_gpu_info *known_card(const char *what, const char *name) {
+  static tide_fault fault;
+  static const tide_gpu_info cards[] = {
+      {"sm_80", 80, 108, 163 << 10, 0, &fault},   {"sm_86", 86, 82, 99 << 10, 0, &fault},
+      {"sm_89", 89, 128, 99 << 10, 0, &fault},    {"sm_90a", 90, 132, 227 << 10, 0, &fault},
+      {"sm_100", 100, 148, 227 << 10, 0, &fault}, {"sm_120", 120, 170, 99 << 10, 0, &fault},
+  };
+  for (size_t i = 0; i < sizeof cards / sizeof *cards; i++)
+    if (strcmp(cards[i].name, name) == 0) return &cards[i];
+  tide_fail("%s must be sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120, got '%s'", what, name);
+}
+
+// Caps shared memory and instructions at an older card's, so that the tiles and code which that one gets can be tested.
+static void emulate(const char *name) {
+  const tide_gpu_info *older = known_card("TIDE_EMULATE", name);
+  if (older->architecture == info.architecture) return;
+  if (older->architecture > 89 || older->architecture > info.architecture || older->shared_bytes > info.shared_bytes)
+    tide_fail("TIDE_EMULATE must name a card up to sm_89 that is older and has less shared memory than %s, got %s",
+              info.name, name);
+  info.architecture = older->architecture, info.shared_bytes = older->shared_bytes;
+  tide_emulating = true;
 }
 
 static void find_card(void *unused) {
@@ -67,6 +91,8 @@ const char *tide_gpu_absence(void) {
 const tide_gpu_info *tide_gpu(void) {
   if (started) return &info;
   if (tide_gpu_absence()) tide_fail("no GPU to use: %s", tide_gpu_absence());
+  const char *emulated = getenv("TIDE_EMULATE");
+  if (emulated && emulated[0]) emulate(emulated);
   CUcontext context = NULL;
   TIDE_DRIVER(cuDevicePrimaryCtxRetain, &context, card);
   TIDE_DRIVER(cuCtxSetCurrent, context);
@@ -80,20 +106,9 @@ const tide_gpu_info *tide_gpu(void) {
 bool tide_gpu_started(void) { return started; }
 
 void tide_gpu_compile_only(const char *target) {
-  static tide_fault fault;
-  static const tide_gpu_info cards[] = {
-      {"sm_80", 80, 108, 163 << 10, 0, &fault},   {"sm_86", 86, 82, 99 << 10, 0, &fault},
-      {"sm_89", 89, 128, 99 << 10, 0, &fault},    {"sm_90a", 90, 132, 227 << 10, 0, &fault},
-      {"sm_100", 100, 148, 227 << 10, 0, &fault}, {"sm_120", 120, 170, 99 << 10, 0, &fault},
-  };
   if (started) tide_fail("the GPU is already in use");
-  for (size_t i = 0; i < sizeof cards / sizeof *cards; i++) {
-    if (strcmp(cards[i].name, target) != 0) continue;
-    info = cards[i];
-    tide_compile_only = true;
-    return;
-  }
-  tide_fail("the target must be sm_80, sm_86, sm_89, sm_90a, sm_100 or sm_120, got '%s'", target);
+  info = *known_card("the target", target);
+  tide_compile_only = true;
 }
 
 void *tide_gpu_reserve(size_t bytes) {

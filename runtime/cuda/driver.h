@@ -30,6 +30,7 @@ typedef struct {
 extern tide_driver_symbols tide_driver;
 extern CUstream tide_stream;
 extern bool tide_compile_only;
+extern bool tide_emulating; // the card stands in for an older one, so kernels go through that one's PTX
 
 // Makes the ranks agree before each replay of the graph that is being recorded.
 void tide_graph_note_transfers(uint64_t digest);
@@ -38,5 +39,12 @@ void tide_graphs_destroy(void); // all of them, as the process ends
 void tide_check_driver(CUresult result, const char *call);
 // Calls the driver and fails if it does. Does nothing when only compiling.
 #define TIDE_DRIVER(name, ...) (tide_compile_only ? (void)0 : tide_check_driver(tide_driver.name(__VA_ARGS__), #name))
+// The same, for a call that takes GPU memory: if the pool's cache has all of that, it is released for a second try.
+#define TIDE_DRIVER_WITH_MEMORY(name, ...)                                                                             \
+  do {                                                                                                                 \
+    CUresult first = tide_compile_only ? CUDA_SUCCESS : tide_driver.name(__VA_ARGS__);                                 \
+    if (first == CUDA_ERROR_OUT_OF_MEMORY) tide_reclaim_gpu_memory();                                                  \
+    tide_check_driver(first == CUDA_ERROR_OUT_OF_MEMORY ? tide_driver.name(__VA_ARGS__) : first, #name);               \
+  } while (0)
 
 #endif

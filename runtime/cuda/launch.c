@@ -20,8 +20,8 @@ static variant *find_variant(const tide_kernel *kernel) {
   if (!found->loaded) {
     tide_cubin cubin = tide_compile(kernel);
     CUmodule module = NULL;
-    TIDE_DRIVER(cuModuleLoadData, &module, cubin.data);
-    TIDE_DRIVER(cuModuleGetFunction, &found->function, module, kernel->entry);
+    TIDE_DRIVER_WITH_MEMORY(cuModuleLoadData, &module, cubin.data);
+    TIDE_DRIVER_WITH_MEMORY(cuModuleGetFunction, &found->function, module, kernel->entry);
     found->loaded = true;
   }
   return found;
@@ -57,5 +57,6 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
                            .hStream = tide_stream,
                            .attrs = &overlap,
                            .numAttrs = overlaps};
-  TIDE_DRIVER(cuLaunchKernelEx, &config, found->function, (void *[]){(void *)params}, NULL);
+  TIDE_DRIVER_WITH_MEMORY(cuLaunchKernelEx, &config, found->function, (void *[]){(void *)params},
+                          NULL); // for its stack
 }

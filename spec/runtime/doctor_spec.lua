@@ -83,6 +83,27 @@ describe("with a mock driver,", function()
     assert.equal(0, status)
   end)
 
+  it("the pool stops at the card's size, though the driver would go on", function()
+    local grow = [[-e 'local function mib(count) return tide.empty({count * 2 ^ 20}, {dtype = "u8"}) end
+      for size = 20, 300, 4 do mib(size) end
+      print(tide.memory().peak_reserved <= 2 ^ 30, mib(980):numel() / 2 ^ 20, pcall(mib, 1100))']]
+    assert.matches("^true\t980\tfalse\t[^\n]*out of memory on cuda", (run("", grow)))
+  end)
+
+  it("the pool's cache makes way for a kernel's module", function()
+    local code = [[-e 'local x = tide.empty {8}; tide.empty {2 ^ 27}; x:exp(); print(tide.memory().cached < 2 ^ 22)']]
+    assert.same({"true\n", 0}, {run("MOCK_MODULE_MIB=100", code)})
+    assert.matches("cuModuleLoadData failed", (run("MOCK_MODULE_MIB=1", code)))
+  end)
+
+  it("TIDE_EMULATE makes the card an older one", function()
+    local code = "-e 'tide.ones {1}; print(tide.gpu().architecture)'"
+    assert.same({"86\n", 0}, {run("TIDE_EMULATE=sm_86 MOCK_MODULE_MIB=100", code)})
+    contains(support.shell(("cat %s/cache/*"):format(folder)), ".target sm_86")
+    contains(run("TIDE_EMULATE=sm_120", code), "TIDE_EMULATE must name a card up to sm_89")
+    contains(run("TIDE_EMULATE=86", code), "TIDE_EMULATE must be sm_80")
+  end)
+
   it("the doctor reports the card, a library that does not load, a bad cache and a failed trial", function()
     local broken = ("%s/libcublasLt.so.%s"):format(folder, require "tide.native".installation().cuda)
     assert(io.open(broken, "w")):close()

@@ -25,7 +25,13 @@ describe("the kernel cache", function()
     assert.matches("^" .. ("%x+%.cubin\n"):rep(3) .. "$", (support.shell(("ls '%s'"):format(cache))))
   end)
 
-    it("is filled without the stand-in's zeros reaching any file", function()
+  it("reports each kernel on one line, apart from the script's output", function()
+    local command = "TIDE_CACHE='%s' $TIDE --compile-for sm_80 -e 'print(tide.empty(8):exp():numel())' 2>%s/report"
+    assert.same({"8\n", 0}, {support.shell(command:format(cache, folder))})
+    assert.matches("^compiled [^\n]+: [1-9]%d registers, 0 bytes spilled\n$", support.read_file(folder .. "/report"))
+  end)
+
+  it("is filled without the stand-in's zeros reaching any file", function()
     local code = [[tide.save("%s/w", {w = tide.empty(2)}); tide.train.metrics("%s/m", 0) {step = 1}]]
     support.shell(("echo old >%s/w"):format(folder))
     local command = "$TIDE --compile-for sm_80 --device cuda -e '%s' && cd %s && ls && cat w"
