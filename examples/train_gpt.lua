@@ -20,6 +20,7 @@ for _, name in ipairs {"layers", "heads", "width", "context", "batch", "steps"} 
 end
 flags.number(parser, "dropout", "share", defaults.dropout)
 flags.number(parser, "lr", "positive", defaults.lr)
+flags.number(parser, "clip", "amount", 1, "The most that the gradients' norm may be, or 0 for no clipping.")
 flags.number(parser, "seed", "whole", 1)
 parser:option("--out", "Where the best weights go.", "gpt.safetensors")
 parser:flag("--shard", "Under mpirun, saves memory by dealing the optimiser's state out among the ranks.")
@@ -63,53 +64,41 @@ for _, parameter in ipairs(model:parameters()) do
   count = count + parameter:numel()
 end
 local groups = {{parameters = matrices, weight_decay = 0.1}, {parameters = vectors, weight_decay = 0}}
-local optimizer = tide.optim.AdamW(groups, {lr = args.lr, betas = {0.9, 0.99}, clip = 1})
+local optimizer = tide.optim.AdamW(groups, {lr = args.lr, betas = {0.9, 0.99}, clip = args.clip})
 optimizer:distribute {shard = args.shard}
 local schedule = tide.optim.schedule {lr = args.lr, final_lr = args.lr / 10, steps = args.steps, warmup = WARMUP_STEPS}
 
--- This rank's share of a batch's mean loss.
-local function loss_on(part, generator)
-  local ids, targets = text:batch(part, args.batch, args.context, {generator = generator, split = true})
-  local loss = tide.cross_entropy(model(ids), targets, {overwrite = true})
-  return ranks > 1 and loss / ranks or loss
-end
-
 local train_step = tide.capture(function()
   optimizer:zero_grad()
-  local loss = loss_on("train")
+  local ids, targets = text:batch("train", args.batch, args.context, {split = true})
+  local loss = tide.cross_entropy(model(ids), targets, {overwrite = true})
+  loss = ranks > 1 and loss / ranks or loss -- this rank's share of the batch's mean
   optimizer:backward(loss)
   optimizer:step()
   return dist.all_reduce(loss:detach())
 end)
 
-local validation_windows = tide.Generator()
-local validation_step = tide.capture(function()
-  return loss_on("validation", validation_windows)
-end)
-
-local function validation_loss()
-  validation_windows:seed(0) -- the same windows every time
-  local total = validation_step()
-  for _ = 2, VALIDATION_BATCHES do
-    total = total + validation_step()
-  end
-  return (dist.all_reduce(total) / VALIDATION_BATCHES):item()
+-- Each held-out window counts once. Of a long text, they are an even spread.
+local windows = math.floor((#text.validation - 1) / args.context)
+local stride = math.ceil(windows / (VALIDATION_BATCHES * args.batch))
+local validation_batches, validation_targets = {}, 0
+for first = dist.rank() * stride, windows - 1, args.batch * stride do
+  local starts = tide.arange(first, math.min(first + args.batch * stride, windows), ranks * stride) * args.context
+  local places = starts:unsqueeze(2) + tide.arange(args.context)
+  table.insert(validation_batches, {ids = text.validation[places], targets = text.validation[places + 1]})
+  validation_targets = validation_targets + places:numel()
 end
+local summed_loss = tide.capture(tide.train.language_loss(model))
 
 local function sample()
+  model:eval()
   local ids = text.validation:narrow(1, 1, 1):to("i64")
   for _ = 1, SAMPLE_LENGTH do
     local window = ids:slice(1, -math.min(#ids, args.context)):unsqueeze(1)
     ids = tide.cat {ids, model(window, {last_only = true})[1]:sample {temperature = 0.8}}
   end
-  return (text:decode(ids):gsub("[%z\1-\8\11-\31\127]", "?")) -- control characters would drive the terminal
-end
-
-local function evaluating(fn)
-  model:eval()
-  local result = tide.no_grad(fn)
   model:train()
-  return result
+  return (text:decode(ids):gsub("[%z\1-\8\11-\31\127]", "?")) -- control characters would drive the terminal
 end
 
 local function save(step, dry_run)
@@ -128,6 +117,7 @@ local writable, problem = pcall(save, 0, true)
 if not writable then
   parser:error("--out: " .. tostring(problem):gsub("^.-save: ", ""))
 end
+tide.train.lock(args.out, {file = true})
 
 local device = (on_gpu and tide.gpu().name or "the CPU") .. (ranks > 1 and (", as %d ranks"):format(ranks) or "")
 dist.print(("Training %.2fM parameters on %d characters, on %s"):format(count / 1e6, #text.train, device))
@@ -144,7 +134,7 @@ for step = 1, args.steps do
     end)
   end
   if every(EVALUATIONS, step) then
-    local held_out = evaluating(validation_loss)
+    local held_out = tide.train.evaluate(model, summed_loss, validation_batches, validation_targets)
     assert(held_out < math.huge, "the loss is no longer finite; try a lower --lr")
     if held_out < best then
       best = held_out
@@ -153,7 +143,7 @@ for step = 1, args.steps do
     progress:print(("step %d: validation loss %.4f%s"):format(step, held_out, held_out == best and ", saved" or ""))
   end
   if every(SAMPLES, step) and dist.rank() == 0 then
-    progress:print(("--- sample at step %d\n%s\n---"):format(step, evaluating(sample)))
+    progress:print(("--- sample at step %d\n%s\n---"):format(step, tide.no_grad(sample)))
   end
 end
 local seconds = tide.clock() - started

@@ -16,6 +16,7 @@ function setup.parser(name, description)
   parser:option("--dtype", "Of the weights.", on_gpu and "bf16" or "f32"):choices {"bf16", "f32"}
   parser:flag("--recompute", "Saves memory by running each block again in backward.")
   parser:flag("--shard", "Under mpirun, saves memory by dealing the optimiser's state out among the ranks.")
+  parser:flag("--keep-best", "Also keeps the checkpoint with the lowest validation loss.")
   parser:flag("--deterministic", "Makes a GPU run repeat bit for bit.")
   for _, flag in ipairs {
     {"separator", "whole", nil, "The id that ends a document. With it, documents do not see each other."},
@@ -26,11 +27,13 @@ function setup.parser(name, description)
     {"lr", "positive", 6e-4, "The peak learning rate, which falls to a tenth."},
     {"warmup", "whole", nil, "Steps to reach it. By default, a twentieth of them."},
     {"weight-decay", "amount", 0.1, "Of matrices and embeddings."},
+    {"clip", "amount", 1, "The most that the gradients' norm may be, or 0 for no clipping."},
     {"seed", "whole", 1, "Of the weights, dropout and the order of the data."},
     {"log-every", "count", 10, "Steps between lines of metrics."},
     {"validate-every", "count", 250, "Steps between validations."},
     {"validation-batches", "count", 20, "The most batches in a validation. No window counts twice."},
     {"save-every", "count", 250, "Steps between checkpoints."},
+    {"keep", "count", nil, "Also keeps this many of the last checkpoints, numbered by step."},
   } do
     flags.number(parser, flag[1], flag[2], flag[3], flag[4])
   end
@@ -41,7 +44,10 @@ function setup.parse(parser)
   local args = parser:parse()
   if args.batch % tide.dist.size() ~= 0 then
     parser:error(("--batch must be a multiple of the %d ranks, got %d"):format(tide.dist.size(), args.batch))
+  elseif args.keep_best and not args.validation[1] then
+    parser:error("--keep-best needs --validation")
   end
+  tide.train.lock(args.out) -- from before the model is loaded until after it is saved
   tide.seed(args.seed)
   tide.deterministic(args.deterministic or false)
   return args
@@ -65,7 +71,7 @@ local function new_optimizer(model, args)
     table.insert((group_of[parameter] or others).parameters, parameter)
     count = count + (parameter.requires_grad and parameter:numel() or 0)
   end
-  local options = {lr = args.lr, betas = {0.9, 0.95}, weight_decay = args.weight_decay, clip = 1}
+  local options = {lr = args.lr, betas = {0.9, 0.95}, weight_decay = args.weight_decay, clip = args.clip}
   return tide.optim.AdamW({hidden, embeddings, others}, options), count
 end
 
@@ -93,7 +99,7 @@ function setup.train(parser, args, model)
       lr = args.lr, final_lr = args.lr / 10, steps = args.steps, warmup = args.warmup or math.floor(args.steps / 20),
     },
     log_every = args.log_every, save_every = args.save_every, validate_every = args.validate_every,
-    validation_batches = args.validation_batches,
+    validation_batches = args.validation_batches, keep = args.keep, keep_best = args.keep_best, locked = true,
   }
   model.config.recompute = nil
 end

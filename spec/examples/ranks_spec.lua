@@ -113,6 +113,17 @@ describe("examples/train.lua under mpirun", function()
     assert.near(expected, training.metrics(folder .. "/out")[1].validation_loss, 1e-5)
   end))
 
+  support.on_cpu("keeps checkpoints, and refuses a folder that is in use", in_folder(function(folder)
+    local arguments = TRAIN .. "--out @/out --shard --keep 1 --keep-best --save-every 1 --steps "
+    local unlock = tide.train.lock(folder .. "/out")
+    local output, status = mpirun(2, "cpu", arguments:gsub("@", folder) .. 2)
+    assert.same({1, "in use by another run"}, {status, output:match "in use by another run"})
+    unlock()
+    succeeds(2, "cpu", arguments .. 2, folder)
+    succeeds(2, "cpu", arguments .. 3, folder)
+    assert.equal("best checkpoint-3 checkpoint metrics.jsonl model", training.listing(folder .. "/out"))
+  end))
+
   support.on_cpu("refuses a batch that the ranks cannot share", in_folder(function(folder)
     local output, status = mpirun(3, "cpu", (TRAIN:gsub("@", folder)))
     assert.same({1, "multiple of the 3 ranks"}, {status, output:match "multiple of the 3 ranks"})

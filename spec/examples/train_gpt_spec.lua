@@ -36,6 +36,22 @@ describe("examples/train_gpt.lua", function()
     assert.near(tonumber(best), tide.cross_entropy(model(ids), targets):item(), 0.1)
   end)
 
+  support.on_cpu("counts each held-out window once, and refuses an --out that is in use", function()
+    local path, out = support.temporary_file(TEXT), support.temporary_file()
+    local unlock = tide.train.lock(out, {file = true})
+    assert.matches("in use by another run", (train("cpu", path, out)))
+    unlock()
+    local best = train("cpu", path, out, "--steps 20 --lr 0.1"):match "Best validation loss (%d+%.%d+)"
+    local model = tide.models.GPT {vocab = 29, context = 8, layers = 1, heads = 1, width = 32, bias = false}
+    local ids = tide.data.text(path).validation
+    local function windows(first)
+      return ids:narrow(1, first, 8 * math.floor((#ids - 1) / 8)):reshape {-1, 8}
+    end
+    model:load_state(tide.load(out))
+    assert.near(tide.cross_entropy(model(windows(1)), windows(2)):item(), tonumber(best), 1e-4)
+    assert.is_nil(io.open(out .. ".lock"))
+  end)
+
   support.on_cpu("says that a file is empty, missing or too short", function()
     refuses(support.temporary_file(), "", "is empty")
     refuses("spec/missing.txt", "", "spec/missing.txt: No such file")

@@ -55,9 +55,20 @@ describe("examples/train.lua", function()
     assert.same(training.outcome(folder .. "/narrow"), training.outcome(folder .. "/out"))
   end))
 
+  support.on_cpu("keeps checkpoints, and refuses a folder that is in use", in_folder(function(folder)
+    local flags = SIZES .. "--vocab 32 --steps 3 --save-every 1 --keep 2 --keep-best"
+    local unlock = tide.train.lock(folder .. "/out")
+    local output, status = run("train", folder, "cpu", flags)
+    assert.same({1, "in use by another run"}, {status, output:match "in use by another run", output:match "Training"})
+    unlock()
+    succeeds("train", folder, "cpu", flags)
+    assert.equal("best checkpoint-2 checkpoint-3 checkpoint metrics.jsonl model", training.listing(folder .. "/out"))
+  end))
+
   support.on_cpu("names a flag that is wrong", in_folder(function(folder)
     for flags, message in pairs {
       [""] = "give --tokenizer, --vocab or --from", ["--accumulate 0"] = "--accumulate must be",
+      ["--clip=-1"] = "--clip must be", ["--keep 0"] = "--keep must be",
       ["--from @ --width 8"] = "--width cannot be used with --from",
       ["--vocab 8 --separator 64"] = "--separator must be", ["--vocab 8 --model llama --dropout 1"] = "only for",
     } do

@@ -58,6 +58,27 @@ describe("checkpoints", function()
     assert.equal(12, (train.load(good, parts)))
   end))
 
+  support.on_both("are refused once their contents are damaged, and then change nothing", in_folder(function(folder)
+    local options = training.options(folder, "out", {dtype = "bf16"})
+    options.steps = 2
+    train.run(options)
+    local good = support.read_file(options.out .. "/checkpoint.safetensors")
+    local parts = parts_of(training.options(folder, "", {seed = 2, dtype = "bf16"}))
+    local before, header_end = snapshot(parts), 8 + good:byte(1) + 256 * good:byte(2)
+    local function flipped(at)
+      return good:sub(1, at - 1) .. string.char(bit.bxor(good:byte(at), 1)) .. good:sub(at + 1)
+    end
+    for _, damaged in ipairs {
+      good:sub(1, header_end) .. ("\0"):rep(#good - header_end), flipped(header_end + 1), flipped(#good),
+      flipped(math.floor((header_end + #good) / 2)), flipped(good:match('"step":"()')),
+      flipped(good:match('position\\":()')), flipped(good:match('"generator".-seed\\":()')),
+    } do
+      local path = support.temporary_file(damaged)
+      support.fails(function() train.load(path, parts) end, "load: cannot read " .. path, "match its checksum")
+      assert.is_true(before == snapshot(parts))
+    end
+  end))
+
   support.on_cpu("clear the drafts of dead writers, and no other file", in_folder(function(folder)
     local dead = 2 ^ 30 -- above every process id
     local command = "cd %s; touch a.%d.partial a.1.partial b.%d.partial a.%d.partial.txt a.partial"
@@ -81,5 +102,7 @@ describe("checkpoints", function()
     train.load(path, resumed)
     assert.equal(40, resumed.model.bias:sum():item())
     support.fails(function() train.load(path, parts(2)) end, "another base model", "weight")
+    local zeroed = support.temporary_file(support.read_file(path):sub(1, -501) .. ("\0"):rep(500))
+    support.fails(function() train.load(zeroed, resumed) end, "it is damaged")
   end)
 end)

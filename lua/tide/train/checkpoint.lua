@@ -11,6 +11,7 @@ local train = {}
 
 local FORMAT, VERSION = "tide checkpoint", 1
 local FROZEN_SAMPLES = 64
+local EXACTLY = {rtol = 0, atol = 0, equal_nan = true}
 
 ---@class tide.CheckpointParts
 ---@field model tide.Module
@@ -65,6 +66,21 @@ local function tensors_of(parts, optimizer_state, skip_frozen)
   return tensors
 end
 
+---The notes hold timings, and are left out so that two runs that agree bit for bit have the same checksum.
+---@param tensors table<string, tide.Tensor>
+---@param metadata table<string, string>
+---@return string
+local function checksum_of(tensors, metadata)
+  local lines = {}
+  for i, key in ipairs {"step", "generator", "loader"} do
+    lines[i] = tostring(metadata[key] or "")
+  end
+  for _, name in ipairs(check.sorted_keys(tensors)) do
+    lines[#lines + 1] = name .. " " .. native.checksum(tensors[name])
+  end
+  return native.checksum(table.concat(lines, "\n"))
+end
+
 ---Writes the weights, the optimiser's state, the default generator's and the loader's. The file that was there is
 ---replaced only once the new one is whole on disk. Of many ranks, all call it and rank 0 writes.
 ---Example:
@@ -89,6 +105,7 @@ function train.save(path, parts, options)
   local tensors = tensors_of(parts, parts.optimizer:state {whole = true}, options.skip_frozen)
   tide.dist.barrier() -- a rank whose GPU has an error to report ends the job here
   if tide.dist.rank() == 0 then
+    metadata.checksum = checksum_of(tensors, metadata)
     tide.save(path, tensors, {metadata = metadata})
   end
   tide.dist.barrier()
@@ -134,9 +151,10 @@ end
 
 ---@param saved table<string, tide.Tensor>
 ---@param parts tide.CheckpointParts
+---@param intact boolean whether its values can be trusted
 ---@param refuse fun(message: string, ...: any)
 ---@return table<string, table<string, tide.Tensor>> # by part, and then by that part's own names
-local function check_tensors(saved, parts, refuse)
+local function check_tensors(saved, parts, intact, refuse)
   local by_part = {model = {}, optimizer = {}, frozen = {}}
   for name, tensor in pairs(saved) do
     local part, rest = name:match("^(%a+)%.(.*)")
@@ -149,7 +167,7 @@ local function check_tensors(saved, parts, refuse)
     for _, name in ipairs(check.sorted_keys(tensors)) do
       if outline(saved[name]) ~= outline(own[name]) then
         refuse("%s is %s in it, and %s in this run", name, outline(saved[name]), outline(own[name]))
-      elseif name:find("^frozen%.") and not saved[name]:allclose(own[name], {rtol = 0, atol = 0, equal_nan = true}) then
+      elseif intact and name:find("^frozen%.") and not saved[name]:allclose(own[name], EXACTLY) then
         refuse("it was trained on another base model: %s has other values", name)
       end
     end
@@ -157,8 +175,8 @@ local function check_tensors(saved, parts, refuse)
   return by_part
 end
 
----Restores what `save` wrote. It refuses a newer version, and another model, optimiser or data; nothing changes then.
----Of many ranks, all call it, and there may be more or fewer than saved it.
+---Restores what `save` wrote. It refuses a damaged file, a newer version, and another model, optimiser or data;
+---nothing changes then. Of many ranks, all call it, and there may be more or fewer than saved it.
 ---@param path string
 ---@param parts tide.CheckpointParts without a loader, the position in the data is passed over
 ---@return integer step
@@ -169,12 +187,14 @@ function train.load(path, parts)
   local refuse = files.refuser("load", path)
   ---@cast metadata -nil
   check_identity(metadata, parts.model, refuse)
-  local by_part, step = check_tensors(saved, parts, refuse), tostring(metadata.step):match("^%d+$")
+  local intact = not metadata.checksum or metadata.checksum == checksum_of(saved, metadata)
+  local by_part, step = check_tensors(saved, parts, intact, refuse), tostring(metadata.step):match("^%d+$")
   local notes, random_state = decoded(metadata, "notes", refuse), decoded(metadata, "generator", refuse)
   if not step then
     refuse('its metadata "step" is missing or damaged')
   end
   local position = parts.loader and decoded(metadata, "loader", refuse)
+  local earlier_position = position and not intact and parts.loader:state()
   local ok, problem = pcall(function()
     tide.Generator():load_state(random_state)
     if position then
@@ -183,6 +203,11 @@ function train.load(path, parts)
   end)
   if not ok then
     refuse("%s", (tostring(problem):gsub("^.-load_state: ", "")))
+  elseif not intact then -- said last, as the other checks name the fault
+    if earlier_position then
+      parts.loader:load_state(earlier_position)
+    end
+    refuse("it is damaged: its contents do not match its checksum")
   end
   parts.model:load_state(by_part.model, {strict = false})
   parts.optimizer:load_state(by_part.optimizer)

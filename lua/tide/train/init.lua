@@ -2,7 +2,7 @@
 ---@class tide.train
 local train = {}
 
-for _, part in ipairs {"checkpoint", "metrics", "run", "step", "stopping"} do
+for _, part in ipairs {"checkpoint", "lock", "metrics", "run", "step", "stopping"} do
   for name, fn in pairs(require("tide.train." .. part)) do
     train[name] = fn
   end

@@ -1,6 +1,6 @@
 -- A whole training run, built of the other pieces of tide.train and meant to be copied.
 local check = require "tide.check"
-local files = require "tide.files"
+local Folder = require "tide.train.folder"
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -21,6 +21,9 @@ local train = {}
 ---@field log_every? integer steps; by default 10
 ---@field validate_every? integer steps; by default 250
 ---@field save_every? integer steps; by default 1000
+---@field keep? integer also keeps that many of the last checkpoints, as checkpoint-STEP.safetensors
+---@field keep_best? boolean also keeps the one with the lowest validation loss, as best.safetensors
+---@field locked? boolean the caller already holds `tide.train.lock(out)`
 ---@field skip_frozen? boolean leaves frozen parameters out of the checkpoint
 ---@field shard? boolean deals the optimiser's state out among the ranks
 ---@field quiet? boolean prints nothing
@@ -30,7 +33,7 @@ local read_options = check.options {
   model = "table", optimizer = "table", loader = "table", steps = "number", out = "string", loss = "function",
   schedule = "function", validation = "table", skip_frozen = "boolean", quiet = "boolean", accumulate = "number",
   validation_batches = "number", log_every = "number", validate_every = "number", save_every = "number",
-  shard = "boolean",
+  shard = "boolean", keep = "number", keep_best = "boolean", locked = "boolean",
 }
 
 ---@param options any
@@ -41,14 +44,14 @@ local function with_defaults(options)
     run[key] = check.integer("run", key, run[key] or default, 1)
   end
   check.integer("run", "steps", run.steps, 1)
-  check.that(run.out and run.out ~= "", "run", "out", "a folder's name", run.out)
+  check.integer("run", "keep", run.keep or 1, 1)
+  check.that(run.validation or not run.keep_best, "run", "validation", "a loader, for keep_best", run.validation)
+  check.that(run.out and run.out:find("^%Z+$"), "run", "out", "a folder's name", run.out)
   check.that(run.model and run.model.named_modules, "run", "model", "a module", run.model)
   for name, loader in pairs {loader = run.loader or {}, validation = run.validation} do
     check.that(loader.next and loader.state and loader.load_state, "run", name, "a loader", run[name])
   end
   run.loss = run.loss or tide.train.language_loss(run.model)
-  run.checkpoint = run.out .. "/checkpoint.safetensors"
-  run.parts = {model = run.model, optimizer = run.optimizer, loader = run.loader}
   return run
 end
 
@@ -81,11 +84,11 @@ local function finite_loss(run, step, batches, targets)
 end
 
 ---@param run table
+---@param folder tide.RunFolder
 ---@param done integer steps
----@param totals {tokens: integer, seconds: number}
 ---@param signalled fun(): boolean
-local function loop(run, done, totals, signalled)
-  local step_on = tide.train.stepper(run.optimizer, run.loss)
+local function loop(run, folder, done, signalled)
+  local step_on, totals = tide.train.stepper(run.optimizer, run.loss), folder.notes
   local held_out = run.validation and {peek(run.validation, run.validation_batches)}
   local log = tide.train.metrics(run.out .. "/metrics.jsonl", done)
   local progress = not run.quiet and tide.Progress(run.steps, {done = done})
@@ -123,13 +126,16 @@ local function loop(run, done, totals, signalled)
       if progress and validating then
         progress:print(("step %d: loss %.4f, validation loss %.4f"):format(step, record.loss, record.validation_loss))
       end
+      if validating then -- before the latest, or a kill between the two would lose it
+        folder:save_if_best(step, record.validation_loss)
+      end
       if saving then
         finite_loss(run, step, {batches[1]}, 1) -- the step's own loss came before its update
-        tide.train.save(run.checkpoint, run.parts, {step = step, notes = totals, skip_frozen = run.skip_frozen})
+        folder:save(step)
       end
       if stopping or saving and signalled() then
         if progress then
-          progress:print(("Saved step %d in %s"):format(step, run.checkpoint))
+          progress:print(("Saved step %d in %s"):format(step, folder.latest))
         end
         tide.dist.barrier() -- the first rank to raise ends the others
         error(("interrupted after step %d; run it again to go on"):format(step), 0)
@@ -139,20 +145,8 @@ local function loop(run, done, totals, signalled)
   end
 end
 
----Trains up to step `steps`, going on from the checkpoint in `out` if there is one. It logs, validates and saves at
----the intervals given, and after the last step. Ctrl-C ends the step, saves, and raises "interrupted". A loss that is
----not finite raises an error, and leaves the last checkpoint as it was. Under mpirun the ranks train one model.
----Example:
----    tide.data.write_tokens("ids.bin", tide.arange(1000) % 16)
----    local model = tide.models.GPT {vocab = 16, context = 8, layers = 1, heads = 1, width = 16}
----    tide.train.run {
----      model = model, optimizer = tide.optim.AdamW(model:parameters()), steps = 20, out = "run",
----      loader = tide.data.loader(tide.data.tokens "ids.bin", {batch = 4, length = 8}),
----    }
----@param options tide.RunOptions
-function train.run(options)
-  local run, done, totals = with_defaults(options), 0, {}
-  files.make_folder("run", run.out)
+---@param run table
+local function resume_and_train(run)
   if not run.model.training then -- as a loaded one is; parts that are in eval mode by themselves stay so
     run.model:train()
   end
@@ -163,16 +157,32 @@ function train.run(options)
     end
     run.optimizer:distribute {shard = run.shard}
   end
-  if tide.dist.all_reduce(files.exists(run.checkpoint) and 1 or 0) > 0 then -- a rank that cannot see it will say so
-    done, totals = tide.train.load(run.checkpoint, run.parts)
-    if not run.quiet then
-      tide.dist.print(("Resuming after step %d of %d, from %s"):format(done, run.steps, run.checkpoint))
-    end
+  local folder = Folder.new(run)
+  local done = folder:resume()
+  if done and not run.quiet then
+    tide.dist.print(("Resuming after step %d of %d, from %s"):format(done, run.steps, folder.latest))
   end
-  totals.tokens, totals.seconds = tonumber(totals.tokens) or 0, tonumber(totals.seconds) or 0
   tide.train.holding_signals(function(signalled)
-    loop(run, done, totals, signalled)
+    loop(run, folder, done or 0, signalled)
   end)
+end
+
+---Trains up to step `steps`, going on from the checkpoint in `out` if there is one. It logs, validates and saves at
+---the intervals given, and after the last step. Ctrl-C ends the step, saves, and raises "interrupted". A loss that is
+---not finite raises an error, and leaves the last checkpoint as it was. It refuses an `out` that another run is
+---using. Under mpirun the ranks train one model.
+---Example:
+---    tide.data.write_tokens("ids.bin", tide.arange(1000) % 16)
+---    local model = tide.models.GPT {vocab = 16, context = 8, layers = 1, heads = 1, width = 16}
+---    tide.train.run {
+---      model = model, optimizer = tide.optim.AdamW(model:parameters()), steps = 20, out = "run",
+---      loader = tide.data.loader(tide.data.tokens "ids.bin", {batch = 4, length = 8}),
+---    }
+---@param options tide.RunOptions
+function train.run(options)
+  local run = with_defaults(options)
+  local unlock = run.locked and function() end or tide.train.lock(run.out)
+  util.finally(unlock, pcall(resume_and_train, run))
 end
 
 return train
