@@ -1,6 +1,8 @@
 // Optimiser steps over many tensors at once. All that changes between steps lives on the device, so a step replays.
 #include "kernels/optimizer/optimizer.h"
 
+#include <float.h>
+
 typedef struct {
   tide_tensors grads, parameters, masters, firsts, seconds, steps;
   tide_tensor *verdict;
@@ -24,7 +26,8 @@ static void *data_at(tide_tensors list, int64_t i) { return list.count ? list.at
 // Sweeps the tensors in batches of one dtype. For RULE_SQUARES, `notes` has room for all their chunks.
 static void sweep(int rule, const sweep_args *a, double *notes) {
   tide_tensors leading = rule >= RULE_SGD ? a->parameters : a->grads;
-  sweep_params p = {.settings = {a->beta1, a->beta2, a->eps, a->weight_decay, a->gain, a->nesterov}, .notes = notes};
+  double eps = a->eps > 0 ? a->eps : FLT_MIN; // or a weight whose gradients have all been 0 would become 0 / 0
+  sweep_params p = {.settings = {a->beta1, a->beta2, eps, a->weight_decay, a->gain, a->nesterov}, .notes = notes};
   if (rule >= RULE_SGD) p.verdict = (double *)a->verdict->data, p.lr = (double *)a->lr->data;
   for (tide_dtype dtype = TIDE_F16; dtype <= TIDE_F64; dtype++) {
     for (int64_t i = 0, chunks = 0; i < leading.count; i++) {
@@ -84,7 +87,7 @@ static void zero_grad(const sweep_args *a, tide_tensor *results) {
 TIDE_OP(zero_grad, sweep_args, TIDE_ARG(grads, .written = true))
 
 // Fills the verdict: the gradients' norm, the scale that clips it, and whether to skip the step, which is so when the
-// norm is not finite or a kernel has reported a fault.
+// norm is not finite or a kernel has reported a fault. A clip of 0 is none.
 static void judge_gradients(const sweep_args *a, tide_tensor *results) {
   (void)results;
   check_leading(a->grads, "a gradient");
@@ -103,7 +106,7 @@ static void judge_gradients(const sweep_args *a, tide_tensor *results) {
   else
     give_verdict(&p);
 }
-TIDE_OP(judge_gradients, sweep_args, TIDE_ARG(grads), TIDE_ARG(verdict), TIDE_OPTION(clip, .fallback = INFINITY))
+TIDE_OP(judge_gradients, sweep_args, TIDE_ARG(grads), TIDE_ARG(verdict), TIDE_OPTION(clip))
 
 static void check_step(const sweep_args *a) {
   check_leading(a->parameters, "a parameter");

@@ -39,7 +39,7 @@ TIDE_SHARED void give_verdict(const verdict_params *p) {
   double norm = sqrt(*p->squares);
   bool skip = !(norm < INFINITY) || *(const volatile int *)&p->fault->raised;
   p->verdict[VERDICT_NORM] = norm;
-  p->verdict[VERDICT_SCALE] = fmin(1.0, p->clip / (norm + 1e-6));
+  p->verdict[VERDICT_SCALE] = p->clip > 0 ? fmin(1.0, p->clip / (norm + 1e-6)) : 1;
   p->verdict[VERDICT_SKIP] = skip;
   p->verdict[VERDICT_SKIPPED_STEPS] += skip;
 }

@@ -1,5 +1,7 @@
 -- The Lua state that a captured function depends on. A graph replays only GPU work, so code that branches on a field
 -- reads it through here, and the graph is then used only while that field is unchanged. Writes are made again.
+local native = require "tide.native"
+
 local watch = {}
 
 ---@class tide.Watched
@@ -17,6 +19,19 @@ watch.world = {changes = 0}
 
 ---While this is set, captured functions run op by op, so that each op can be observed.
 watch.eager = false
+
+---@type table<tide.Tensor, integer> the write count of each marked tensor, as it was then
+local marks = setmetatable({}, {__mode = "k"})
+
+---Whether each tensor is marked and unwritten since, as a field that can be watched like any other.
+local unwritten = setmetatable({}, {
+  __index = function(_, x)
+    return marks[x] ~= nil and marks[x] == native.write_count(x)
+  end,
+  __newindex = function(_, x, marked)
+    marks[x] = marked and native.write_count(x) or nil
+  end,
+})
 
 ---@param holder table
 ---@param key any
@@ -49,7 +64,26 @@ end
 function watch.write(holder, key, value)
   note(holder, key, false)
   holder[key] = value
+  if log and native.is_tensor(value) then -- it may lie in the graph's own memory, where a replay counts no writes
+    note(unwritten, value, false)
+  end
   return value
+end
+
+---Marks a tensor until the next write to it, or takes the mark off.
+---@param x tide.Tensor
+---@param marked boolean
+function watch.mark(x, marked)
+  watch.write(unwritten, x, marked)
+end
+
+---@param x tide.Tensor
+---@return boolean
+function watch.is_marked(x)
+  if marks[x] and not unwritten[x] then -- the function that is being watched wrote it, and so will its replays
+    watch.mark(x, false)
+  end
+  return watch.read(unwritten, x)
 end
 
 ---Outdates every graph.
@@ -65,6 +99,9 @@ end
 ---@return any result or the error
 function watch.during(fn, argument)
   local list = {}
+  for x, count in pairs(marks) do -- drops the outdated, so that is_marked can tell fn's writes from earlier ones
+    marks[x] = select(2, pcall(native.write_count, x)) == count and count or nil -- a weak key outlives its finaliser
+  end
   log = {list = list, index = {}}
   watch.read(watch.world, "changes")
   local ok, result = pcall(fn, argument)

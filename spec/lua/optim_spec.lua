@@ -110,7 +110,96 @@ describe("optimisers", function()
     local grad = used.grad
     optimizer:zero_grad()
     optimizer:step()
-    assert.same({0, 0.5, 1}, {grad:item(), used:item(), unused:item()})
+    assert.same({0, 1, 1}, {grad:item(), used:item(), unused:item()})
+  end)
+
+  -- The reference has an optimiser for each weight, which steps only when that weight takes part.
+  support.on_both("leave a parameter and its state alone in steps that give it no gradient", function()
+    local function plain(fn) return fn end
+    for name, options in pairs {AdamW = {}, SGD = {momentum = 0.9}, Muon = {}} do
+      for _, wraps in ipairs {{plain, plain}, {tide.capture, plain}, {plain, tide.capture}} do
+        options.lr, options.weight_decay = 0.1, 0.5
+        local weights, twins = {leaf {{1, 2}}, leaf {{3}, {-4}}}, {leaf {{1, 2}}, leaf {{3}, {-4}}}
+        local optimizer = optim[name](weights, options)
+        local alone = {optim[name]({twins[1]}, options), optim[name]({twins[2]}, options)}
+        local whole, part = unpack(wraps)
+        local backward = part(function(i) weights[i]:square():sum():backward() end)
+        local update = part(function() optimizer:step() end)
+        local step = whole(function(used)
+          optimizer:zero_grad()
+          for _, i in ipairs(used) do
+            backward(i)
+          end
+          update()
+        end)
+        for _, used in ipairs {{1, 2}, {1}, {1}, {1}, {1}, {1, 2}, {1, 2}, {2}, {}, {1, 2}, {1}, {2}, {2}, {2}, {1}} do
+          step(used)
+          for _, i in ipairs(used) do
+            twins[i].grad = twins[i]:detach() * 2
+            alone[i]:step()
+          end
+          for i, twin in ipairs(twins) do
+            support.near(weights[i], twin, 1e-6, name)
+          end
+        end
+        for key, slot in pairs(alone[2]:state()) do
+          support.near(optimizer:state()[key:gsub("^1", "2")], slot, 1e-6, name .. " " .. key)
+        end
+      end
+    end
+  end)
+
+  support.on_both("count a gradient of 0, and one that is written by hand, but not one that is only read", function()
+    local held
+    for expected, give in pairs {
+      [0.5] = {
+        function(x) (x * 0):sum():backward() end, function(x) x.grad = tide.zeros {1} end,
+        function(x) x.grad:add_(0) end, function() held:fill_(0) end,
+        function(x) x.grad = nil; x.grad = tide.zeros {1} end,
+      },
+      [1] = {function(x) return x.grad:norm() end, function(x) tide.grad(x * 2, x) end},
+    } do
+      for _, action in ipairs(give) do
+        local x = leaf {1}
+        local optimizer = optim.SGD({x}, {lr = 0.5, weight_decay = 1})
+        x.grad = tide.ones {1}
+        held = x.grad
+        local captured = tide.capture(function() action(x) end)
+        for step = 1, 5 do
+          optimizer:zero_grad()
+          captured()
+          optimizer:step()
+          assert.equal(expected ^ step, x:item())
+        end
+      end
+    end
+  end)
+
+  support.on_both("remember that there is no gradient when a model is converted", function()
+    local layer = tide.nn.Linear(1, 1, {bias = false})
+    local optimizer, before = optim.AdamW(layer:parameters()), layer.weight:item()
+    layer.weight:sum():backward()
+    optimizer:zero_grad()
+    layer:to "f64"
+    optimizer:step()
+    assert.equal(before, layer.weight:item())
+  end)
+
+  support.on_both("take a clip of 0 as none, and an eps of 0 with a gradient of 0", function()
+    for _, name in ipairs {"SGD", "AdamW", "Muon"} do
+      local ends = {}
+      for i, options in ipairs {{lr = 0.1}, {lr = 0.1, clip = 0}} do
+        local x = leaf {{1, 2}}
+        x.grad = tide.tensor {{30, -40}}
+        optim[name]({x}, options):step()
+        ends[i] = x:totable()
+      end
+      assert.same(ends[1], ends[2])
+    end
+    local x = leaf {1, 1}
+    x.grad = tide.tensor {0, 3}
+    optim.AdamW({x}, {lr = 0.25, eps = 0, weight_decay = 0}):step()
+    support.near(x, tide.tensor {1, 0.75}, 1e-6)
   end)
 
   support.on_both("skip a step whose gradients are not finite", function()
@@ -258,5 +347,21 @@ describe("schedule", function()
       end
     end
     support.fails(function() optim.schedule {lr = 1} end, "steps must be an integer")
+  end)
+
+  it("gives every step of a run a rate above 0", function()
+    for _, decay in ipairs {"cosine", "linear", "constant"} do
+      assert.equal(1, optim.schedule {lr = 1, steps = 1, decay = decay}(1))
+      for steps = 1, 5 do
+        for warmup = 0, steps + 1 do
+          local rate = optim.schedule {lr = 1, steps = steps, warmup = warmup, decay = decay}
+          for step = 1, steps do
+            assert.is_true(rate(step) > 0 and rate(step) <= (step > math.max(warmup, 1) and rate(step - 1) or 1))
+          end
+        end
+      end
+    end
+    local rate = optim.schedule {lr = 4, steps = 4, decay = "linear"}
+    assert.same({3, 2, 1, 1, 0}, {rate(1), rate(2), rate(3), rate(4), rate(5)})
   end)
 end)

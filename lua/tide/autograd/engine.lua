@@ -58,6 +58,7 @@ function engine.accumulator(node, input, shape, dtype, device)
   local target = node[input]
   local direct = sums_in_place(target) and dtypes.accumulator[target.dtype] == dtype
   if direct and watch.read(target, "grad") then
+    watch.mark(target.grad, false) -- it has a gradient, even if the kernel finds nothing to add
     return target.grad, nil
   end
   local zeros = kernels.empty(shape, dtype, device)
@@ -273,6 +274,16 @@ local function with_leaves_early(nodes)
     list[#list + 1] = not node.leaf and node or nil
   end
   return list[1] and list or nodes
+end
+
+---@param output tide.Tensor
+---@return tide.Tensor[] # the leaves that it was computed from, in the order in which `on_ready` gets them
+function engine.leaves_of(output)
+  local nodes, leaves = with_leaves_early(reachable {autograd.node_of(output)}), {}
+  for i = #nodes, 1, -1 do
+    leaves[#leaves + 1] = nodes[i].leaf and nodes[i].leaf.tensor
+  end
+  return leaves
 end
 
 ---@param roots tide.Node[]

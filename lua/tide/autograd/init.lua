@@ -211,6 +211,26 @@ function autograd.set_requires_grad(x, wanted)
   end
 end
 
+---Zeros gradients in place, as graphs hold their memory. Each counts as absent until something is written to it.
+---@param leaves tide.Tensor[]
+function autograd.zero_grad(leaves)
+  local grads = {}
+  for _, leaf in ipairs(leaves) do
+    grads[#grads + 1] = leaf.grad
+  end
+  native.kernels.zero_grad(grads)
+  for _, grad in ipairs(grads) do
+    watch.mark(grad, true)
+  end
+end
+
+---@param leaf tide.Tensor
+---@return tide.Tensor? # its `.grad`, unless it has had no gradient since `zero_grad`
+function autograd.gradient(leaf)
+  local grad = leaf.grad
+  return grad and not watch.is_marked(grad) and grad or nil
+end
+
 ---Makes a tensor that nothing was computed from take on other memory, with its gradient following.
 ---@param x tide.Tensor
 ---@param replacement tide.Tensor of the same shape
@@ -220,7 +240,11 @@ function autograd.move_leaf(x, replacement)
   local node = node_of(x)
   if node and node.leaf then
     node.dtype, node.leaf.device = x:dtype(), x:device()
-    node.grad = node.grad and native.kernels.clone(node.grad, dtypes.accumulator[x:dtype()], x:device())
+    if node.grad then
+      local absent = watch.is_marked(node.grad)
+      node.grad = native.kernels.clone(node.grad, dtypes.accumulator[x:dtype()], x:device())
+      watch.mark(node.grad, absent)
+    end
   end
 end
 

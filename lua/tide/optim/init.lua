@@ -5,7 +5,7 @@ local new_optimizer = require "tide.optim.optimizer"
 local optim = {schedule = require("tide.optim.schedule").schedule}
 
 ---Adam with decoupled weight decay. Its options are `lr = 1e-3`, `betas = {0.9, 0.999}`, `eps = 1e-8`,
----`weight_decay = 0.01`, and `clip`, which bounds the norm of all gradients together.
+---`weight_decay = 0.01`, and `clip`, which bounds the norm of all gradients together unless it is 0, the default.
 ---
 ---In place of parameters, every optimiser takes a list of groups such as `{parameters = list, weight_decay = 0}`. A
 ---group can set any option but `clip`, and can follow another `rule`: "AdamW", "Muon" or "SGD".
@@ -37,7 +37,7 @@ end
 ---@field weight_decay? number decoupled; by default 0.1
 ---@field iterations? integer of Newton-Schulz; by default 5
 ---@field scaling? "aspect"|"adamw" sqrt(max(1, rows / columns)), the default; or 0.2 sqrt(max(rows, columns))
----@field clip? number bounds the norm of all gradients together
+---@field clip? number bounds the norm of all gradients together; by default 0, for no bound
 
 ---Momentum made nearly orthogonal, for a model's hidden matrices. Put embeddings and vectors in a group with
 ---`rule = "AdamW"`. With `scaling = "adamw"` the updates are about as large as AdamW's, so one rate suits both.

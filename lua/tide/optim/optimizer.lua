@@ -2,11 +2,11 @@
 -- gradients live on the parameters' device, so a step never waits for the GPU and can be captured.
 local autograd = require "tide.autograd"
 local check = require "tide.check"
+local DataParallel = require "tide.dist.data_parallel"
 local dtypes = require "tide.dtypes"
 local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
 local rules = require "tide.optim.rules"
-local Team = require "tide.optim.team"
 local util = require "tide.util"
 local watch = require "tide.watch"
 
@@ -22,20 +22,20 @@ local kernels = native.kernels
 ---@class tide.Optimizer
 ---@field lr number assigning to it calls `set_lr`
 ---@field package rate number
----@field package first_parameter tide.Tensor
+---@field package parameters tide.Tensor[] of all groups
 ---@field package name string
 ---@field package groups tide.ParameterGroup[]
 ---@field package names table<tide.Tensor, string>
 ---@field package slots table<tide.Tensor, table<string, tide.Tensor>> each parameter's state
----@field package max_norm number|false
+---@field package max_norm number 0 for none
 ---@field package verdict tide.Tensor|false the norm, the clipping scale, whether to skip, and the steps skipped
----@field package team tide.Team|false the other ranks, after `distribute`
+---@field package ranks tide.DataParallel|false the other ranks, after `distribute`
 local Optimizer = {}
 
 ---@param key any
 ---@return any
 function Optimizer:__index(key)
-  return key == "lr" and self.rate or Optimizer[key]
+  return key == "lr" and watch.read(self, "rate") or Optimizer[key]
 end
 
 ---@param key any
@@ -68,7 +68,7 @@ end
 ---@param parameter tide.Tensor
 ---@return boolean # whether this rank updates it, and has its state
 local function keeps(self, parameter)
-  return not self.team or self.team:keeps(parameter)
+  return not self.ranks or self.ranks:keeps(parameter)
 end
 
 ---@param self tide.Optimizer
@@ -91,7 +91,7 @@ end
 ---@param self tide.Optimizer
 ---@return tide.Tensor verdict
 local function place_on_device(self)
-  local device = self.first_parameter:device()
+  local device = self.parameters[1]:device()
   local verdict = watch.read(self, "verdict")
   if not verdict or verdict:device() ~= device then
     for _, group in ipairs(self.groups) do
@@ -103,23 +103,12 @@ local function place_on_device(self)
   return verdict
 end
 
----@param self tide.Optimizer
----@return tide.Tensor[]
-local function gradients(self)
-  local grads = {}
-  for _, group in ipairs(self.groups) do
-    for _, parameter in ipairs(group.parameters) do
-      grads[#grads + 1] = parameter.grad
-    end
-  end
-  return grads
-end
-
----Zeros the gradients in place, so that captured steps keep finding them.
+---Zeros the gradients in place, so that captured steps keep finding them. A parameter then counts as having none,
+---until a backward reaches it or its `.grad` is written to.
 function Optimizer:zero_grad()
-  kernels.zero_grad(gradients(self))
-  if self.team then
-    watch.write(self.team, "summed", false)
+  autograd.zero_grad(self.parameters)
+  if self.ranks then
+    watch.write(self.ranks, "summed", false)
   end
 end
 
@@ -130,17 +119,16 @@ end
 function Optimizer:distribute(options)
   options = distribute_options("distribute", options)
   check.integer("distribute", "bucket_bytes", options.bucket_bytes or 0, 0)
-  local parameters, shard = {}, options.shard
+  local shard = options.shard
   for _, group in ipairs(self.groups) do
-    table.move(group.parameters, 1, #group.parameters, #parameters + 1, parameters)
     shard = shard or group.rule.inexact
   end
-  self.team = self.team or select(2, native.join_ranks()) > 1 and Team.new(parameters)
-  local team = self.team
-  if team then
-    team.sharded, team.bucket_bytes = team.sharded or shard or false, options.bucket_bytes or team.bucket_bytes
-    for _, parameter in ipairs(parameters) do
-      self.slots[parameter] = team:keeps(parameter) and self.slots[parameter] or nil
+  self.ranks = self.ranks or select(2, native.join_ranks()) > 1 and DataParallel.new(self.parameters)
+  local ranks = self.ranks
+  if ranks then
+    ranks.sharded, ranks.bucket_bytes = ranks.sharded or shard or false, options.bucket_bytes or ranks.bucket_bytes
+    for _, parameter in ipairs(self.parameters) do
+      self.slots[parameter] = ranks:keeps(parameter) and self.slots[parameter] or nil
     end
     watch.change_world()
   end
@@ -151,24 +139,29 @@ end
 ---@param loss tide.Tensor
 function Optimizer:backward(loss)
   check.tensor("backward", "loss", loss)
-  if self.team then
-    self.team:backward(loss)
+  if self.ranks then
+    self.ranks:backward(loss)
   else
     loss:backward()
   end
 end
 
----Updates each parameter that has a gradient. The whole step is skipped if the gradients' norm is not finite, or if a
----kernel has reported an error that is yet to be raised.
+---Updates each parameter that has had a gradient since `zero_grad`; the others, and their state, stay as they are. The
+---whole step is skipped if the gradients' norm is not finite, or if a kernel has reported an error that is yet to be
+---raised.
 function Optimizer:step()
-  local verdict, team = place_on_device(self), self.team
-  kernels.judge_gradients(team and team:norm_of_all() or gradients(self), verdict, {clip = self.max_norm or nil})
+  local verdict, ranks, grads = place_on_device(self), self.ranks, {}
+  for _, parameter in ipairs(self.parameters) do
+    grads[#grads + 1] = autograd.gradient(parameter)
+  end
+  kernels.judge_gradients(ranks and ranks:norm_of_all() or grads, verdict, {clip = self.max_norm})
   for _, group in ipairs(self.groups) do
     local lists = {parameters = {}, grads = {}, master = {}, step = {}, first = {}, second = {}, velocity = {}}
     for _, parameter in ipairs(group.parameters) do
-      if parameter.grad and keeps(self, parameter) then
+      local grad = autograd.gradient(parameter)
+      if grad and keeps(self, parameter) then
         local slots, at = slots_of(self, parameter, group), #lists.parameters + 1
-        lists.parameters[at], lists.grads[at], lists.master[at] = parameter, parameter.grad, slots.master or parameter
+        lists.parameters[at], lists.grads[at], lists.master[at] = parameter, grad, slots.master or parameter
         for _, name in ipairs(group.rule.slot_names(group.settings)) do
           lists[name][at] = slots[name]
         end
@@ -176,15 +169,15 @@ function Optimizer:step()
     end
     group.rule.update(lists, verdict, group.lr, group.settings)
   end
-  if team then
-    team:share_updates()
+  if ranks then
+    ranks:share_updates()
   end
 end
 
 ---Sets the learning rate. A group that was given its own keeps its proportion to it.
 ---@param lr number
 function Optimizer:set_lr(lr)
-  self.rate = check.number("set_lr", "lr", lr, 0)
+  watch.write(self, "rate", check.number("set_lr", "lr", lr, 0))
   place_on_device(self)
   for _, group in ipairs(self.groups) do
     kernels.copy(lr * group.lr_scale, group.lr)
@@ -216,8 +209,8 @@ function Optimizer:state(options)
         or (options.whole or options.outline) and blank_slots(parameter, group)) or {}
       for _, slot in ipairs(check.sorted_keys(slots)) do
         local tensor = slot ~= "made_for" and slots[slot] or nil
-        if tensor and options.whole and self.team then
-          tensor = self.team:fetch(parameter, tensor)
+        if tensor and options.whole and self.ranks then
+          tensor = self.ranks:fetch(parameter, tensor)
         end
         state[self.names[parameter] .. "." .. slot] = tensor
       end
@@ -285,7 +278,7 @@ local function add_group(self, group, options, taken)
   check.options(util.merged(rule.options, {lr = "number", parameters = "table", rule = "string"}))(name, group)
   name_parameters(self, group.parameters, taken)
   check.that(not group.lr or self.rate > 0, name, "lr", "above 0 when a group has its own", self.rate)
-  self.first_parameter = self.first_parameter or group.parameters[1] or false
+  table.move(group.parameters, 1, #group.parameters, #self.parameters + 1, self.parameters)
   table.insert(self.groups, {
     parameters = table.move(group.parameters, 1, #group.parameters, 1, {}),
     lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.rate or 1,
@@ -302,8 +295,8 @@ return function(name, parameters, options)
   local self = setmetatable({
     name = name,
     rate = check.number(name, "lr", options.lr or 1e-3, 0),
-    max_norm = options.clip and check.number(name, "clip", options.clip, 0) or false,
-    groups = {}, names = {}, slots = {}, verdict = false, first_parameter = false, team = false,
+    max_norm = check.number(name, "clip", options.clip or 0, 0),
+    parameters = {}, groups = {}, names = {}, slots = {}, verdict = false, ranks = false,
   }, Optimizer)
   check.that(type(parameters) == "table", name, "parameters", "a list of tensors", parameters)
   if parameters.named_parameters then
@@ -316,7 +309,7 @@ return function(name, parameters, options)
   for _, group in ipairs(grouped and parameters or {{parameters = parameters}}) do
     add_group(self, group, options, taken)
   end
-  if not self.first_parameter then
+  if not self.parameters[1] then
     check.fail("%s: parameters must hold one or more tensors, got none", name)
   end
   return self

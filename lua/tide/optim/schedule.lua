@@ -30,6 +30,7 @@ local decays = {
 }
 
 ---A rate that rises linearly to `lr` over `warmup` steps, then falls to `final_lr` at step `steps` and stays there.
+---Every step up to `steps` learns: where the fall ends at 0, the last one keeps the rate of the step before it.
 ---@param options tide.ScheduleOptions
 ---@return fun(step: integer): number # the rate for a step, counted from 1
 function optim.schedule(options)
@@ -43,7 +44,8 @@ function optim.schedule(options)
     if check.number("schedule", "step", step, 0) < warmup then
       return lr * step / warmup
     end
-    return final + (lr - final) * left(math.min((step - warmup) / math.max(steps - warmup, 1), 1))
+    local fallen = math.max(step - warmup - (step == steps and final == 0 and 1 or 0), 0)
+    return final + (lr - final) * left(math.min(fallen / math.max(steps - warmup, 1), 1))
   end
 end
 

@@ -1,0 +1,36 @@
+// Lets the ranks' hosts tell each other what their Lua has found. Unlike an op, it works while a graph is recorded.
+#include <string.h>
+
+#include "runtime/binding/binding.h"
+#include "runtime/ranks.h"
+
+typedef struct {
+  char *all;
+  size_t length; // of each rank's part
+} texts;
+
+static void gather(void *data) {
+  const texts *t = data;
+  tide_agree("an optimiser's backward", t->length);
+  tide_mpi_transfer(&(tide_transfer){TIDE_ALL_GATHER, TIDE_U8, t->all, (int64_t)t->length});
+}
+
+static int gather_text(lua_State *lua) {
+  const tide_place *place = tide_launched_as();
+  texts t;
+  const char *own = luaL_checklstring(lua, 1, &t.length);
+  t.all = lua_newuserdata(lua, t.length * (size_t)place->size);
+  memcpy(t.all + t.length * (size_t)place->rank, own, t.length);
+  tide_run(lua, "backward", gather, &t);
+  lua_newtable(lua);
+  for (int rank = 0; rank < place->size; rank++) {
+    lua_pushlstring(lua, t.all + t.length * (size_t)rank, t.length);
+    lua_rawseti(lua, -2, rank + 1);
+  }
+  return 1;
+}
+
+TIDE_BINDING(gather_text) {
+  static const luaL_Reg functions[] = {{"gather_text", gather_text}, {0}};
+  luaL_register(lua, NULL, functions);
+}
