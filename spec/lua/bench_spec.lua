@@ -178,6 +178,17 @@ describe("a run of tide.bench", function()
     assert.is_true(run_of({slower = 106}):compare(before, {tolerance = 0.1}).ok)
     assert.is_false(run_of({other = 1}):compare(before).ok)
   end)
+
+  support.on_cpu("calls no change within either run's spread a regression", function()
+    local function compare(seconds, old_spread, new_spread)
+      local before, now, path = run_of {case = 100}, run_of {case = seconds}, support.temporary_file()
+      before.results[1].spread, now.results[1].spread = old_spread, new_spread
+      before:save_json(path)
+      return now:compare(path)
+    end
+    assert.same({true, true, false}, {compare(115, 0.2, 0).ok, compare(115, 0, 0.2).ok, compare(125, 0.2, 0.2).ok})
+    assert.matches("%+15.0%% +within the spread of 20.0%%", tostring(compare(115, 0.2, 0.1)))
+  end)
 end)
 
 describe("tide.memory", function()

@@ -191,7 +191,7 @@ end
 
 ---@class tide.BenchComparison
 ---@field ok boolean false if there is a regression, or the runs have no timed case in common
----@field regressions string[] the cases that are slower by more than the tolerance, or that now fail
+---@field regressions string[] the cases that are slower by more than the tolerance and the spread, or that now fail
 ---@field missing string[] the saved cases that this run lacks
 ---@field text string what `print` shows
 local Comparison = {
@@ -217,7 +217,7 @@ end
 local check_options = check.options {tolerance = "number"}
 
 ---Compares each case with the one of the same name in an earlier run. The result prints itself, and its `ok` is false
----on a regression.
+---on a regression: a case that fails, or is slower by more than both the tolerance and the `spread` of either run.
 ---
 ---Options: `tolerance` (default 0.05), the share by which a case may be slower.
 ---@param saved string|tide.BenchRun a file from `save_json`, or a run
@@ -238,8 +238,10 @@ function Run:compare(saved, options)
     if old and not old.error then
       compared = compared + 1
       row[4] = not new.error and old.seconds > 0 and ("%+.1f%%"):format(100 * (new.seconds / old.seconds - 1)) or ""
-      if new.error or new.seconds > old.seconds * (1 + tolerance) then
+      if new.error or new.seconds > old.seconds * (1 + math.max(tolerance, old.spread, new.spread)) then
         regressions[#regressions + 1], row[5] = case, "REGRESSION "
+      elseif new.seconds > old.seconds * (1 + tolerance) then
+        row[5] = ("within the spread of %.1f%% "):format(100 * math.max(old.spread, new.spread))
       end
       row[5] = row[5] .. (new.error or (new.mode ~= old.mode or new.flush ~= old.flush) and "timed another way" or "")
     end
