@@ -8,6 +8,7 @@ local report = require "tide.report"
 local util = require "tide.util"
 
 local PRINTED_ROWS, NAME_WIDTH, MAX_OPS = 40, 56, 1e6
+local TRACKS = {"host ops", "GPU kernels", "transfers between GPUs"}
 
 ---One run of a kernel on the GPU, or of an op on the host.
 ---@class tide.ProfileEvent
@@ -18,6 +19,7 @@ local PRINTED_ROWS, NAME_WIDTH, MAX_OPS = 40, 56, 1e6
 ---@field shapes string of the op's tensor arguments
 ---@field start number seconds since the profile began
 ---@field seconds number
+---@field waited? number seconds before `start` in which the kernel was launched, but waited for the one before it
 ---@field launch? integer
 ---@field blocks? integer
 ---@field threads? integer
@@ -41,6 +43,12 @@ local PRINTED_ROWS, NAME_WIDTH, MAX_OPS = 40, 56, 1e6
 ---@field span number from the start of the first event to the end of the last
 local Profile = {}
 Profile.__index = Profile
+
+---@param event tide.ProfileEvent on the GPU
+---@return integer # its place in TRACKS. NCCL has its own stream, and all other work shares one
+local function track_of(event)
+  return event.kernel:find("^nccl") and 3 or 2
+end
 
 ---@param event tide.ProfileEvent|tide.ProfileRow
 ---@return string kernel
@@ -99,19 +107,24 @@ function Profile:timeline()
   return tabulate(self, rows, "rrrr", 5)
 end
 
----Writes a Chrome trace, which Perfetto opens, with the host's ops and the GPU's kernels on a track each.
+---Writes a Chrome trace, which Perfetto opens, with the host's ops, the GPU's kernels and NCCL's on a track each.
 ---@param path string
 function Profile:save(path)
-  local entries = {}
-  for track, events in ipairs {self.ops, self.device == "cuda" and self.events or nil} do
-    entries[#entries + 1] = {ph = "M", name = "thread_name", pid = 1, tid = track,
-      args = {name = track == 1 and "host ops" or "GPU kernels"}}
+  local entries, named = {}, {}
+  for side, events in ipairs {self.ops, self.device == "cuda" and self.events or nil} do
     for _, event in ipairs(events) do
+      local track = side == 1 and 1 or track_of(event)
+      if not named[track] then
+        entries[#entries + 1] = {ph = "M", name = "thread_name", pid = 1, tid = track, args = {name = TRACKS[track]}}
+        named[track] = true
+      end
+      -- Perfetto drops slices that overlap at all, so each is a nanosecond short, which its rounding cannot undo.
+      local first, last = math.floor(event.start * 1e9 + 0.5), math.floor((event.start + event.seconds) * 1e9 + 0.5)
       entries[#entries + 1] = {ph = "X", name = report.utf8(event.kernel), pid = 1, tid = track,
-        ts = math.floor(event.start * 1e9) / 1e3, dur = math.floor(event.seconds * 1e9) / 1e3,
+        ts = first / 1e3, dur = math.max(last - first - 1, 0) / 1e3,
         args = {op = report.utf8(select(2, names(event))), line = report.utf8(event.place), inputs = event.shapes,
           blocks = event.blocks, threads = event.threads, registers = event.registers,
-          shared_bytes = event.shared_bytes}}
+          shared_bytes = event.shared_bytes, waited_us = event.waited and event.waited * 1e6}}
     end
   end
   files.replace("profile", path, json.encode("profile", {traceEvents = entries}) .. "\n")
@@ -144,6 +157,29 @@ local function summarise(events, ops, device)
   return setmetatable(result, Profile)
 end
 
+---@param a tide.ProfileEvent
+---@param b tide.ProfileEvent
+---@return boolean
+local function starts_first(a, b)
+  return a.start < b.start or a.start == b.start and a.seconds < b.seconds
+end
+
+---A graph may launch a kernel early, which then only waits until the earlier ones of its stream have ended.
+---@param events tide.ProfileEvent[] get the times of their work alone, and are sorted by those
+local function leave_out_waits(events)
+  local busy_until = {}
+  table.sort(events, starts_first)
+  for _, event in ipairs(events) do
+    local track, finish = track_of(event), event.start + event.seconds
+    local free = busy_until[track] or event.start
+    if free > event.start then
+      event.waited, event.start, event.seconds = free - event.start, free, math.max(finish - free, 0)
+    end
+    busy_until[track] = math.max(free, finish)
+  end
+  table.sort(events, starts_first)
+end
+
 ---@param ops tide.ProfileEvent[]
 ---@return tide.ProfileEvent[] # what the GPU ran, each with the op that launched it
 local function finish_trace(ops)
@@ -152,9 +188,7 @@ local function finish_trace(ops)
     local op = ops[tags[event.launch]] or {op = "-", place = "", shapes = ""}
     event.op, event.backward, event.place, event.shapes = op.op, op.backward, op.place, op.shapes
   end
-  table.sort(events, function(a, b)
-    return a.start < b.start
-  end)
+  leave_out_waits(events)
   return events
 end
 

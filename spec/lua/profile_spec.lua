@@ -1,4 +1,5 @@
 local json = require "tide.json"
+local native = require "tide.native"
 local support = require "spec.support"
 local tide = require "tide"
 
@@ -18,6 +19,19 @@ local function calls(profile, fields)
     total = total + (fits and row.calls or 0)
   end
   return total
+end
+
+-- The number of slices on each track of the trace, none of which may overlap.
+local function slices_by_track(profile)
+  local path, counts, ends = support.temporary_file(), {}, {}
+  profile:save(path)
+  for _, event in ipairs(json.read("spec", path).traceEvents) do
+    if event.ph == "X" then
+      assert.is_true(event.ts >= (ends[event.tid] or event.ts), event.name .. " overlaps the slice before it")
+      counts[event.tid], ends[event.tid] = (counts[event.tid] or 0) + 1, event.ts + event.dur
+    end
+  end
+  return counts
 end
 
 describe("tide.profile", function()
@@ -84,6 +98,42 @@ describe("tide.profile", function()
       end
     end
     assert.same({"exp", device == "cuda" and "exp" or nil}, tracks)
+  end)
+
+  support.on_cpu("leaves out the wait of a kernel that was launched early, but not a transfer's overlap", function()
+    local recorded = {}
+    for i, event in ipairs {{"c", 4, 17}, {"a", 0, 10}, {"b", 2, 13}, {"ncclDevKernel", 5, 16}, {"d", 20, 21}} do
+      recorded[i] = {kernel = event[1], start = event[2] * 1e-6, seconds = (event[3] - event[2]) * 1e-6, launch = i}
+    end
+    local start_trace, stop_trace = native.start_trace, native.stop_trace
+    native.start_trace, native.stop_trace = function() end, function() return recorded, {} end
+    local ok, profile = pcall(tide.profile, function() end, {device = "cuda"})
+    native.start_trace, native.stop_trace = start_trace, stop_trace
+    assert(ok, profile)
+    local seen = {}
+    for i, event in ipairs(profile.events) do
+      seen[i] = ("%s %g %g %g"):format(event.kernel, event.start * 1e6, event.seconds * 1e6, (event.waited or 0) * 1e6)
+    end
+    assert.same({"a 0 10 0", "ncclDevKernel 5 11 0", "b 10 3 8", "c 13 4 9", "d 20 1 0"}, seen)
+    assert.near(29e-6, profile.seconds, 1e-12)
+    assert.near(21e-6, profile.span, 1e-12)
+    assert.same({[2] = 4, [3] = 1}, slices_by_track(profile))
+  end)
+
+  support.on_gpu("counts no time twice in a graph whose launches overlap", function()
+    local x = tide.zeros {2 ^ 16}
+    local step = tide.capture(function()
+      for _ = 1, 40 do
+        x:add_(1)
+      end
+    end)
+    for _ = 1, 3 do
+      step()
+    end
+    local profile = tide.profile(function() step() end, {graphs = true})
+    assert.is_true(#profile.events >= 40)
+    assert.is_true(profile.seconds <= profile.span + 1e-9)
+    assert.equal(#profile.events, slices_by_track(profile)[2])
   end)
 
   support.on_both("is off again after an error, and refuses bad uses", function()
