@@ -75,6 +75,33 @@ function ops.index_select(x, dim, index)
   return record_read("index_select", kernels.index_select(x, dim, ids), x, dim, ids, kernels.index_put)
 end
 
+---Looks up ids, counting from 0, in the last dimension: `logits[{1, -1}]:pick(id)` is that token's logit, whereas the
+---position in `logits[{1, -1, id}]` counts from 1.
+---
+---Example:
+---    local logits = tide.randn {2, 5}
+---    print(logits:pick(0), logits:log_softmax():pick {4, 0})
+---@param x tide.Tensor [...,classes]
+---@param ids integer|tide.Index one id for all rows, or one for each, [...]; for a single row, any number of them
+---@return tide.Tensor # [...], which for a Lua number is a view; for a single row, of the shape of ids
+function ops.pick(x, ids)
+  check.that(native.is_tensor(x) and x:rank() > 0, "pick", "x", "a tensor of 1 or more dimensions", x)
+  if type(ids) == "number" then
+    if check.integer("pick", "an id", ids, 0) >= x:size(-1) then
+      check.fail("pick: id %d is out of range for %d classes (ids count from 0)", ids, x:size(-1))
+    end
+    return (x:select(-1, ids + 1))
+  end
+  local index = as_index(ids, x)
+  check.that(native.is_tensor(index), "pick", "ids", "an integer, a list or a tensor", ids)
+  if x:rank() == 1 or index:rank() == 0 then
+    return (ops.index_select(x, -1, index))
+  end
+  local rows = check.shape_text {unpack(x:shape(), 1, x:rank() - 1)}
+  check.that(check.shape_text(index:shape()) == rows, "pick", "ids", rows .. ", one for each row of x", index)
+  return (ops.gather(x, -1, index:unsqueeze(-1)):squeeze(-1))
+end
+
 ---The row of weights for each id, counting from 0.
 ---
 ---Example:

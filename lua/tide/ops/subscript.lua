@@ -13,7 +13,7 @@ local subscript = {}
 local function at(x, dim, position)
   if position == 0 then
     check.fail("index: x[0] is not valid, as positions written in Lua count from 1 (and from -1 at the end); "
-      .. "only the values in a tensor of indices count from 0")
+      .. "only the values in a tensor of indices count from 0; x:pick(id) looks up an id")
   end
   return (x:select(dim, position))
 end
