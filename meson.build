@@ -19,7 +19,7 @@ patterns = {
   'module': 'runtime/module/*.c',
   'program': 'runtime/program/*.c',
   'no_cuda': 'runtime/no_cuda/*.c',
-  'tide_kernel_sources': 'runtime/fault.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
+  'tide_kernel_sources': 'runtime/fault.h runtime/dtype_table.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
   'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua',
 }
 found = {}

@@ -7,6 +7,11 @@
 ---@field multiprocessors integer
 ---@field memory integer bytes
 
+---@class tide.ElementwiseFunction
+---@field inputs integer
+---@field rule "promote"|"real"|"test"|"select"|"convert"
+---@field dtypes_for fun(...: tide.TraceNode|number|nil): result: tide.Dtype, common: tide.Dtype, compute: tide.Dtype
+
 ---@class tide.MemoryUse
 ---@field live integer bytes that tensors hold
 ---@field cached integer bytes kept for later tensors
@@ -96,7 +101,8 @@
 ---@field tag_launches fun(tag: integer) marks the launches that follow; 0 for none
 ---@field stop_trace fun(): tide.ProfileEvent[], table<integer, integer> what the GPU ran, and each launch's tag
 ---Fused and users' kernels.
----@field elementwise table<string, {inputs: integer, rule: "promote"|"real"|"test"|"select"|"convert"}>
+---@field elementwise table<string, tide.ElementwiseFunction>
+---@field dtypes tide.DtypeTraits[]
 ---Kernels from source: name, text, entry, blocks, threads, shared bytes, a letter for each value, and the values.
 ---@field launch_source fun(...: any)
 ---@field time_source fun(...: any): number its best time in seconds, writing only to copies
