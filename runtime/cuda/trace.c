@@ -117,14 +117,14 @@ static tide_activity timed(const char *name, uint64_t start, uint64_t end, uint3
 static void read_record(const CUpti_Activity *record, const tide_trace_reader *reader) {
   tide_activity activity = {0};
   if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
-    const CUpti_ActivityKernel10 *kernel = (const void *)record;
+    const CUpti_ActivityKernel9 *kernel = (const void *)record; // CUDA 12.4's; later ones only add fields
     activity = timed(kernel->name ? kernel->name : "kernel", kernel->start, kernel->end, kernel->correlationId);
     activity.blocks = (int64_t)kernel->gridX * kernel->gridY * kernel->gridZ;
     activity.threads = (int64_t)kernel->blockX * kernel->blockY * kernel->blockZ;
     activity.registers = kernel->registersPerThread;
     activity.shared_bytes = kernel->staticSharedMemory + kernel->dynamicSharedMemory;
   } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
-    const CUpti_ActivityMemcpy6 *copy = (const void *)record;
+    const CUpti_ActivityMemcpy5 *copy = (const void *)record;
     const char *name = copy->copyKind == CUPTI_ACTIVITY_MEMCPY_KIND_HTOD   ? "memcpy to cuda"
                        : copy->copyKind == CUPTI_ACTIVITY_MEMCPY_KIND_DTOH ? "memcpy to cpu"
                                                                            : "memcpy";
