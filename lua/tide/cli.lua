@@ -10,8 +10,8 @@ local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = tru
 local function make_parser()
   local about = "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt."
   local parser = argparse("tide", about)
-  parser:argument("script", "A file to run, followed by its own arguments; or `doctor`, to check this machine.")
-    :args("?")
+  parser:argument("script", "A file to run, followed by its own arguments; `doctor`, to check this machine; or "
+    .. "`mpirun` and its arguments, to start ranks that save at Ctrl-C."):args("?")
   parser:option("-e", "Runs this code first, with `tide` loaded."):argname("<code>"):count("*")
   parser:flag("-i", "Opens the prompt afterwards, with the script's variables, even if it fails.")
   parser:option("--device", "Where new tensors go. Default: $TIDE_DEVICE, or the GPU if there is one.")
@@ -99,6 +99,11 @@ return function(words)
   end
   if options.script == "doctor" and not is_file("doctor") then
     return require("tide.doctor")()
+  elseif options.script == "mpirun" and not is_file("mpirun") then
+    if script_at > 1 then
+      error("mpirun must come first; give options to the tide that it starts", 0)
+    end
+    return terminal.run_launcher(unpack(words))
   end
   _G.arg = {} -- as in stock Lua: the script at 0, and what came before it below
   for i = 0, #words do

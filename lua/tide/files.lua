@@ -168,7 +168,7 @@ local function write_draft(change, must)
   must(native.sync_file(change.file))
 end
 
----Makes the changes in order, once every draft is whole on disk.
+---Makes the changes in order, once every draft is whole on disk. From then on, Ctrl-C and SIGTERM wait.
 ---@param name string the function
 ---@param changes tide.FileChange[]
 ---@param dry_run? boolean
@@ -206,7 +206,8 @@ local function apply(name, changes, dry_run)
       end
     end
     if not (dry_run or files.discards) then
-      commit()
+      native.hold_signals()
+      util.finally(native.release_signals, pcall(commit))
     end
   end))
 end

@@ -3,7 +3,11 @@
 
 #include <lauxlib.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+
+#include "runtime/binding/signals.h"
 
 static lua_State *interruptible;
 static volatile sig_atomic_t unanswered;
@@ -28,9 +32,14 @@ static bool is_users(lua_State *lua, lua_Debug *frame) {
   return lua_getinfo(lua, "Sl", frame) && frame->currentline > 0 && !strstr(frame->source, "lua/tide/");
 }
 
-// A script gets one error, which it may catch. At the prompt the error repeats, so that pcall cannot keep a loop alive,
-// but only in the user's code: the library must be able to clean up.
+// A script gets one error, which it may catch to clean up, and is ended by the next. At the prompt the error repeats,
+// so that pcall cannot keep a loop alive, but only in the user's code: the library must be able to clean up.
 static void stop(lua_State *lua, lua_Debug *frame) {
+  if (stage == IN_SCRIPT && tide_told_signal) {
+    fflush(stdout);
+    fputs("tide: interrupted\n", stderr);
+    exit(128 + SIGINT);
+  }
   if (stage != IN_INPUT)
     tide_forget_interrupt();
   else if (unanswered)
@@ -38,6 +47,7 @@ static void stop(lua_State *lua, lua_Debug *frame) {
   else if (!is_users(lua, frame))
     return;
   if (stage == BETWEEN_INPUTS) return;
+  if (stage == IN_SCRIPT) tide_told_signal = SIGINT;
   lua_pushliteral(lua, "interrupted");
   lua_error(lua);
 }
@@ -49,13 +59,15 @@ static void on_interrupt(int signal) {
 }
 
 static int catch_interrupts(lua_State *lua) {
-  interruptible = lua;
+  interruptible = lua, tide_remembers_interrupts = true;
   arm();
   return 0;
 }
 
 // (fn, handler)
 static int run_input(lua_State *lua) {
+  if (tide_told_signal == SIGINT) tide_told_signal = 0; // it was meant for the last input alone
+  if (tide_told_signal) fflush(NULL), raise(tide_told_signal);
   lua_settop(lua, 2);
   lua_pushvalue(lua, 1);
   stage = IN_INPUT;
@@ -66,7 +78,8 @@ static int run_input(lua_State *lua) {
 }
 
 int luaopen_tide_terminal(lua_State *lua) {
-  static const luaL_Reg functions[] = {{"catch_interrupts", catch_interrupts}, {"run_input", run_input}, {0}};
+  static const luaL_Reg functions[] = {
+      {"catch_interrupts", catch_interrupts}, {"run_input", run_input}, {"run_launcher", tide_run_launcher}, {0}};
   lua_newtable(lua);
   luaL_register(lua, NULL, functions);
   tide_register_editor(lua);

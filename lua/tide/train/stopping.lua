@@ -12,8 +12,11 @@ local function signalled()
   return tide.dist.all_reduce(native.was_signalled() and 1 or 0) > 0
 end
 
----Calls `fn(signalled)`. Until it ends, Ctrl-C and SIGTERM only make `signalled()` true. Another Ctrl-C, a second or
----more later, ends the process. Of many ranks, all call `signalled` together, and learn of a signal to any one.
+---Calls `fn(signalled)`. Until it ends, Ctrl-C, SIGTERM and SIGUSR1 only make `signalled()` true. Another Ctrl-C, a
+---second or more later, ends the process. Of many ranks, all call `signalled` together, and learn of a signal to any.
+---
+---A signal that `fn` never learnt of takes effect when it ends. After one that it did, the script may clean up, but is
+---ended at its next `signalled()`, so a sweep of runs stops. A signal that the script sends itself stops one run only.
 ---@param fn fun(signalled: fun(): boolean): ...: any
 ---@return any ... fn's results
 function train.holding_signals(fn)
