@@ -65,6 +65,16 @@ describe("examples/train.lua", function()
     assert.equal("best checkpoint-2 checkpoint-3 checkpoint metrics.jsonl model", training.listing(folder .. "/out"))
   end))
 
+  support.on_cpu("learns in a run of one step, and with no clipping", in_folder(function(folder)
+    local losses = {}
+    for i, flags in ipairs {"--steps 1 --lr 1e-30", "--steps 1", "--steps 3 --clip 0", "--steps 3 --clip 1e9"} do
+      succeeds("train", folder, "cpu", SIZES .. "--vocab 32 --out @/" .. i .. " " .. flags)
+      losses[i] = training.metrics(folder .. "/" .. i)[1].validation_loss
+    end
+    assert.is_true(losses[2] < losses[1] - 0.05 and losses[3] < losses[2])
+    assert.equal(losses[4], losses[3])
+  end))
+
   support.on_cpu("names a flag that is wrong", in_folder(function(folder)
     for flags, message in pairs {
       [""] = "give --tokenizer, --vocab or --from", ["--accumulate 0"] = "--accumulate must be",

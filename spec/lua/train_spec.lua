@@ -143,6 +143,15 @@ describe("train.run", function()
     assert.same(finished, training.outcome(options.out))
   end))
 
+  support.on_both("learns in its only step, and with a clip of 0", in_folder(function(folder)
+    local options = training.options(folder, "out")
+    options.optimizer = tide.optim.AdamW(options.model:parameters(), {clip = 0, weight_decay = 0})
+    options.steps, options.schedule = 1, tide.optim.schedule {lr = 0.01, steps = 1}
+    local before = train.evaluate(options.model, train.language_loss(options.model), options.validation:peek(2))
+    train.run(options)
+    assert.is_true(training.metrics(options.out)[1].validation_loss < before - 0.02)
+  end))
+
   support.on_both("stops at a loss that is not finite, and keeps the last checkpoint", in_folder(function(folder)
     for step, message in pairs {[5] = "NaN at step 6", [6] = "NaN after step 6", [8] = "NaN after step 8"} do
       local options = training.at_step(training.options(folder, step), step, function() return 1e300 end)

@@ -10,10 +10,7 @@ local MAX_BATCH_TOKENS = 2 ^ 28
 local SAMPLES, SAMPLE_LENGTH = 16, 64
 local ON_HOST = {dtype = "i32", device = "cpu"}
 
-local loader_options = check.options {
-  batch = "number", length = "number", separator = "number", max_documents = "number", seed = "number",
-  shuffle = "boolean", rank = "number", ranks = "number", device = "string",
-}
+local loader_options = check.options "tide.LoaderOptions"
 
 ---@class tide.LoaderOptions
 ---@field batch integer windows in each of this rank's batches

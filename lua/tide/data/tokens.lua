@@ -5,7 +5,7 @@ local formats = require "tide.data.token_formats"
 local native = require "tide.native"
 local tide = require "tide"
 
-local file_options = check.options {dtype = "string"}
+local file_options = check.options "tokens.open"
 
 ---@class tide.Tokens
 ---@field name string for messages

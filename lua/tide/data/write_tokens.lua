@@ -11,7 +11,7 @@ local DTYPES = {
   u32 = {largest = 2 ^ 31 - 1, array = ffi.typeof "uint32_t[?]"},
 }
 
-local write_options = check.options {dtype = "string"}
+local write_options = check.options "write_tokens"
 
 ---@param list any[]
 ---@param first integer

@@ -18,8 +18,8 @@ local EXACTLY = {rtol = 0, atol = 0, equal_nan = true}
 ---@field optimizer tide.Optimizer
 ---@field loader? tide.Loader or any object with `state` and `load_state`
 
-local read_parts = check.options {model = "table", optimizer = "table", loader = "table"}
-local save_options = check.options {step = "number", notes = "table", skip_frozen = "boolean"}
+local read_parts = check.options "tide.CheckpointParts"
+local save_options = check.options "train.save"
 
 ---@param name string the function
 ---@param parts any

@@ -1,4 +1,5 @@
--- The checkpoints in the folder of a `tide.train.run`: the latest, the last few by step, and the best.
+-- The folder of a `tide.train.run`: its metrics, and its latest, last few and best checkpoints. A symbolic link there
+-- is replaced, not written through, as it may lead to the files of the run that this one branched from.
 local files = require "tide.files"
 local native = require "tide.native"
 local safetensors = require "tide.safetensors"
@@ -48,12 +49,26 @@ function Folder:resume()
   return done
 end
 
+---@param done integer steps
+---@return fun(record: table) # as from `tide.train.metrics`
+function Folder:metrics(done)
+  local path = self.run.out .. "/metrics.jsonl"
+  if tide.dist.rank() == 0 and native.read_link(path) and files.exists(path) then
+    files.replace_together("run", self.run.out, {["metrics.jsonl"] = files.read_text("run", path)})
+  end
+  return tide.train.metrics(path, done)
+end
+
 ---@package
 ---@param path string
 ---@param step integer
 ---@param notes table
 function Folder:write(path, step, notes)
-  tide.train.save(path, self.parts, {step = step, notes = notes, skip_frozen = self.run.skip_frozen})
+  local target = tide.dist.rank() == 0 and not files.discards and native.read_link(path) and path .. ".new" or path
+  tide.train.save(target, self.parts, {step = step, notes = notes, skip_frozen = self.run.skip_frozen})
+  if target ~= path then
+    assert(os.rename(target, path))
+  end
 end
 
 ---@package

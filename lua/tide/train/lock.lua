@@ -7,7 +7,7 @@ local tide = require "tide"
 ---@class tide.train
 local train = {}
 
-local lock_options = check.options {file = "boolean"}
+local lock_options = check.options "train.lock"
 local held = {} -- so that the collector unlocks none
 
 ---Claims a run's folder, which is made if need be, and raises an error if another run has it. The lock ends with the

@@ -29,12 +29,7 @@ local train = {}
 ---@field quiet? boolean prints nothing
 
 local COUNTS = {accumulate = 1, validation_batches = 20, log_every = 10, validate_every = 250, save_every = 1000}
-local read_options = check.options {
-  model = "table", optimizer = "table", loader = "table", steps = "number", out = "string", loss = "function",
-  schedule = "function", validation = "table", skip_frozen = "boolean", quiet = "boolean", accumulate = "number",
-  validation_batches = "number", log_every = "number", validate_every = "number", save_every = "number",
-  shard = "boolean", keep = "number", keep_best = "boolean", locked = "boolean",
-}
+local read_options = check.options "tide.RunOptions"
 
 ---@param options any
 ---@return table # a copy, with the defaults filled in
@@ -90,7 +85,7 @@ end
 local function loop(run, folder, done, signalled)
   local step_on, totals = tide.train.stepper(run.optimizer, run.loss), folder.notes
   local held_out = run.validation and {peek(run.validation, run.validation_batches)}
-  local log = tide.train.metrics(run.out .. "/metrics.jsonl", done)
+  local log = folder:metrics(done)
   local progress = not run.quiet and tide.Progress(run.steps, {done = done})
   local losses, since, tokens_before = {}, tide.clock(), totals.tokens
   for step = done + 1, run.steps do
