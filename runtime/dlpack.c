@@ -31,7 +31,7 @@ static void delete_lent(DLManagedTensor *managed) { end_loan(managed->manager_ct
 
 static void wait_for_all(void *unused) { (void)unused, tide_gpu_wait_for_all(); }
 
-void tide_settle_loans(void) {
+static void settle_loans(void) {
   if (!atomic_load_explicit(&ended, memory_order_relaxed) || tide_inside_capture || tide_graph_recording()) return;
   for (loan *over = atomic_exchange(&ended, NULL), *next = NULL; over; over = next) {
     // Kernels may still be using the memory, and a copy may still be reading a lender's pinned host memory. If the
@@ -43,6 +43,11 @@ void tide_settle_loans(void) {
     next = over->next;
     free(over);
   }
+}
+
+static loan *new_loan(void) {
+  tide_settle_loans = settle_loans;
+  return tide_checked(calloc(1, sizeof(loan)));
 }
 
 typedef struct {
@@ -65,7 +70,7 @@ static void lend(void *data) {
   hand_over(x->device);
   DLDevice device = x->device == TIDE_CUDA ? (DLDevice){kDLCUDA, tide_gpu_ordinal()} : (DLDevice){kDLCPU, 0};
   DLDataType dtype = {(uint8_t)tide_traits[x->dtype].dlpack, (uint8_t)(8 * tide_dtype_size(x->dtype)), 1};
-  loan *made = tide_checked(calloc(1, sizeof *made));
+  loan *made = new_loan();
   made->tensor = *x;
   made->lent = (DLManagedTensor){
       {x->data, device, x->rank, dtype, made->tensor.shape, made->tensor.stride, 0}, made, delete_lent};
@@ -149,7 +154,7 @@ static void borrow(void *data) {
     tide_count_borrowed(x.device, bytes);
     if (bytes) x.storage = tide_storage_borrow(x.data, bytes);
     if (!bytes) x = tide_empty_like(&x, x.dtype);
-    loan *taken = tide_checked(calloc(1, sizeof *taken));
+    loan *taken = new_loan();
     taken->borrowed = e->managed;
     x.storage->give_back = end_loan;
     x.storage->lender = taken;

@@ -1,26 +1,29 @@
-// Failures, and the scope that releases an op's storage whether it fails or not.
+// Failures, and the scope that cleans up after an op whether it fails or not.
+#include "runtime/error.h"
+
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "runtime/storage.h"
-
 typedef struct scope {
   jmp_buf escape;
   const char *name;
-  tide_storage *volatile owned;
+  tide_cleanup *volatile cleanups;
   struct scope *outer;
 } scope;
 
 static scope *innermost;
 static char message[8192];
 
+static void no_loans(void) {}
+void (*tide_settle_loans)(void) = no_loans;
+
 const char *tide_protect(const char *name, void (*body)(void *), void *data) {
   tide_settle_loans();
   scope current;
   current.name = name;
-  current.owned = NULL;
+  current.cleanups = NULL;
   current.outer = innermost;
   innermost = &current;
   const char *volatile failure = message;
@@ -29,16 +32,16 @@ const char *tide_protect(const char *name, void (*body)(void *), void *data) {
     failure = NULL;
   }
   innermost = current.outer;
-  for (tide_storage *storage = current.owned, *next = NULL; storage; storage = next) {
-    next = storage->next_in_scope;
-    tide_release(storage);
+  for (tide_cleanup *cleanup = current.cleanups, *next = NULL; cleanup; cleanup = next) {
+    next = cleanup->next;
+    cleanup->run(cleanup);
   }
   return failure;
 }
 
-void tide_scope_own(tide_storage *storage) {
-  storage->next_in_scope = innermost->owned;
-  innermost->owned = storage;
+void tide_defer(tide_cleanup *cleanup) {
+  cleanup->next = innermost->cleanups;
+  innermost->cleanups = cleanup;
 }
 
 const char *tide_scope_name(void) { return innermost->name; }
@@ -56,4 +59,9 @@ void tide_fail(const char *format, ...) {
   va_end(values);
   memcpy(message, draft, strlen(draft) + 1);
   tide_fail_again();
+}
+
+void *tide_checked(void *allocation) {
+  if (!allocation) tide_fail("out of memory on cpu");
+  return allocation;
 }

@@ -2,15 +2,12 @@
 
 #include <stdlib.h>
 
-void *tide_checked(void *allocation) {
-  if (!allocation) tide_fail("out of memory on cpu");
-  return allocation;
-}
+static void leave_scope(tide_cleanup *first_field) { tide_release((tide_storage *)first_field); }
 
 tide_storage *tide_storage_borrow(char *data, size_t bytes) {
   tide_storage *storage = tide_checked(malloc(sizeof *storage));
-  *storage = (tide_storage){.data = data, .bytes = bytes, .references = 1};
-  tide_scope_own(storage);
+  *storage = (tide_storage){{leave_scope}, .data = data, .bytes = bytes, .references = 1};
+  tide_defer(&storage->in_scope);
   return storage;
 }
 

@@ -2,12 +2,13 @@
 #ifndef TIDE_STORAGE_H
 #define TIDE_STORAGE_H
 
-#include "runtime/tide.h"
+#include "runtime/error.h"
 
 typedef struct tide_pool tide_pool;
 typedef struct tide_block tide_block;
 
 struct tide_storage {
+  tide_cleanup in_scope; // drops the reference of the scope that made it
   char *data;
   size_t bytes;
   int64_t references;
@@ -15,23 +16,14 @@ struct tide_storage {
   tide_block *block;               // NULL for borrowed memory
   void (*give_back)(void *lender); // for borrowed memory; must not fail or call CUDA
   void *lender;
-  tide_storage *next_in_scope;
   int64_t holder, held_at; // the last graph to hold it, and where in that graph's list
 };
 
-// The innermost tide_protect takes over one reference.
-void tide_scope_own(tide_storage *storage);
-const char *tide_scope_name(void);
-void tide_blame(const char *name);    // the next failure in this scope starts with this name instead
-_Noreturn void tide_fail_again(void); // passes on the failure that an inner tide_protect has just returned
-
 // Storage over memory that no pool owns. It starts with nobody to give that back to.
 tide_storage *tide_storage_borrow(char *data, size_t bytes);
-void tide_settle_loans(void); // finishes what DLPack's deleters and finalisers have put off; never fails
 
 tide_storage *tide_storage_new(tide_device device, size_t bytes);
-void *tide_scratch(size_t bytes);     // host memory that lasts until the op ends
-void *tide_checked(void *allocation); // fails on NULL
+void *tide_scratch(size_t bytes); // host memory that lasts until the op ends
 
 tide_block *tide_block_take(tide_device device, size_t bytes, char **data);
 void tide_block_give_back(tide_block *block);
