@@ -1,6 +1,7 @@
 // Element types, vector loads and stores, and sums across threads. The types are named as the dtypes are.
 #pragma once
 #include "kernels/common/shared.h"
+#include "runtime/dtype_table.h"
 
 using u8 = uint8_t;
 using i32 = int32_t;
@@ -17,7 +18,11 @@ struct bf16 {
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class Item> constexpr bool is_half = is_same<Item, f16> || is_same<Item, bf16>;
-template <class Item> constexpr bool is_floating = is_half<Item> || is_same<Item, f32> || is_same<Item, f64>;
+template <class Item> constexpr bool is_floating = false;
+#define DEVICE_TRAITS(id, name, bytes, kind, ...)                                                                      \
+  static_assert(sizeof(name) == (bytes));                                                                              \
+  template <> constexpr bool is_floating<name> = (kind) == TIDE_FLOATING;
+TIDE_DTYPE_TABLE(DEVICE_TRAITS)
 template <bool FIRST, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
@@ -83,11 +88,9 @@ template <class Half> TIDE_SHARED float2 unpack(uint32_t bits) {
 // N neighbouring elements that move as one. Their address must be a multiple of their size, or of 16.
 template <class Item, int N> union alignas(sizeof(Item) * N < 16 ? sizeof(Item) * N : 16) Vector {
   Item at[N];
-  uint32_t pairs[is_half<Item> ? N / 2 + (N < 2) : 1];
+  Choose<(sizeof(Item) * N < 4), Item, uint32_t> pairs[is_half<Item> ? N / 2 : 1]; // never larger than `at`
 };
 template <class Item> union Vector<Item, 1> { Item at[1]; };
-template <> union alignas(2) Vector<u8, 2> { u8 at[2]; };
-template <> union alignas(2) Vector<bool, 2> { bool at[2]; };
 
 template <class Item, int N> TIDE_SHARED Vector<Item, N> fetch(const void *base, i64 offset) {
   return *reinterpret_cast<const Vector<Item, N> *>(static_cast<const Item *>(base) + offset);

@@ -1,40 +1,5 @@
-// Brings tensors into the layouts that kernels take.
+// Describes tensors and launches to kernels. Nothing here copies.
 #include "kernels/common/host.h"
-
-tide_tensor tide_zeros(tide_device device, tide_dtype dtype, int rank, const int64_t *shape) {
-  tide_tensor x = tide_empty(device, dtype, rank, shape);
-  tide_fill(&x, 0);
-  return x;
-}
-
-tide_tensor tide_clone(const tide_tensor *x, tide_dtype dtype) {
-  tide_tensor copy = tide_empty_like(x, dtype);
-  tide_copy(&copy, x);
-  return copy;
-}
-
-tide_tensor tide_contiguous(const tide_tensor *x) { return tide_is_contiguous(x) ? *x : tide_clone(x, x->dtype); }
-
-tide_tensor tide_cast(const tide_tensor *x, tide_dtype dtype) { return x->dtype == dtype ? *x : tide_clone(x, dtype); }
-
-tide_tensor tide_reshape(const tide_tensor *x, int rank, const int64_t *shape) {
-  tide_tensor view;
-  if (tide_try_view(x, rank, shape, &view)) return view;
-  tide_tensor copy = tide_clone(x, x->dtype);
-  tide_try_view(&copy, rank, shape, &view);
-  return view;
-}
-
-tide_tensor tide_around(const tide_tensor *x, int axis) {
-  int64_t sizes[3] = {1, 1, 1};
-  for (int other = 0; other < x->rank; other++) sizes[other < axis ? 0 : other == axis ? 1 : 2] *= x->shape[other];
-  return tide_reshape(x, 3, sizes);
-}
-
-tide_tensor tide_rows(const tide_tensor *x) {
-  tide_tensor around = tide_around(x, x->rank - 1), rows = tide_select(&around, 2, 0);
-  return rows.stride[1] == 1 || rows.shape[1] <= 1 ? rows : tide_clone(&rows, rows.dtype);
-}
 
 tide_tensor tide_with_batch(const tide_tensor *x) {
   tide_tensor view = *x;

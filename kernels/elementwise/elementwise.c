@@ -89,7 +89,7 @@ static tide_tensor input_view(const tide_tensor *x, const char *name, const tide
   for (int axis = 0; axis < out->rank; axis++)
     same_places &= out->shape[axis] == 1 || view.stride[axis] == out->stride[axis];
   if (same_places) return view;
-  tide_tensor copy = tide_clone(x, x->dtype);
+  tide_tensor copy = tide_map(&map_copy, (tide_operand[MAP_INPUTS]){{x, 0}}, NULL);
   tide_try_expand(&copy, out->rank, out->shape, &view);
   return view;
 }
@@ -122,12 +122,4 @@ tide_tensor tide_map(const map_function *function, const tide_operand *inputs, c
   else
     tide_map_cpu(&plan, function, compute);
   return *out;
-}
-
-void tide_copy(const tide_tensor *to, const tide_tensor *from) {
-  tide_map(&map_copy, (tide_operand[MAP_INPUTS]){{from, 0}}, to);
-}
-
-void tide_fill(const tide_tensor *x, double value) {
-  tide_map(&map_copy, (tide_operand[MAP_INPUTS]){{NULL, value}}, x);
 }

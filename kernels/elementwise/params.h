@@ -3,7 +3,7 @@
 
 #include "kernels/common/shared.h"
 
-enum { MAP_THREADS = 256, MAP_DTYPE_BITS = 3 };
+enum { MAP_THREADS = 256 };
 
 typedef union {
   double as_f64;
@@ -15,7 +15,7 @@ typedef union {
 // small: one map_range, a map_axis for each axis, each operand's address and strides, and the numbers.
 typedef struct {
   int64_t count;
-  uint32_t block_step, turn_step; // in vectors
+  uint32_t block_step, unroll_step; // in vectors
 } map_range;
 
 typedef struct {

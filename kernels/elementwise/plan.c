@@ -2,8 +2,9 @@
 #include "kernels/elementwise/elementwise.h"
 
 enum {
-  ONE_TURN_VECTORS = 1 << 16, // so few would not fill the card, so they are spread over as many threads as can be
-  LONG_BODY = 4000,           // characters; unrolling more would cost seconds of compiling
+  FEW_VECTORS = 1 << 16, // so few would not fill the card, so they are spread over as many threads as can be
+  LONG_BODY = 4000,      // characters; unrolling more would cost seconds of compiling
+  LONGEST_NAME = 16,     // of a dtype, with its comma
 };
 
 void tide_map_plan(map_plan *plan, const tide_tensor *operands) {
@@ -71,31 +72,32 @@ static void pack_params(char *to, const map_plan *plan, map_range range, int64_t
 }
 
 void tide_map_gpu(const map_plan *plan, const char *entry, const char *body, const tide_define *more) {
-  int64_t width = vector_width(plan), absent = 0, constant = 0, dtypes[2] = {0}, loaded_bytes = 0;
+  int64_t width = vector_width(plan), absent = 0, constant = 0, loaded_bytes = 0;
+  char dtypes[MAP_MAX_OPERANDS * LONGEST_NAME], *end = dtypes;
   for (int k = 0; k < plan->inputs + plan->outputs; k++) {
     const map_operand *x = &plan->operand[k];
-    bool output = k >= plan->inputs;
-    dtypes[output] |= (int64_t)x->dtype << (output ? k - plan->inputs : k) * MAP_DTYPE_BITS;
+    if (k > 0) *end++ = ',';
+    end = stpcpy(end, tide_dtype_names[x->dtype]);
     if (!x->data)
       absent |= 1 << k;
     else if (width > 1 && x->stride[0] == 0)
       constant |= 1 << k;
-    else if (!output)
+    else if (k < plan->inputs)
       loaded_bytes += width * tide_dtype_size(x->dtype);
   }
   // About 32 bytes in flight for each thread saturate the memory.
-  int64_t turns = loaded_bytes > 32 || strnlen(body, LONG_BODY) == LONG_BODY ? 1 : width > 1 ? 2 : 4;
+  int64_t unrolled = loaded_bytes > 32 || strnlen(body, LONG_BODY) == LONG_BODY ? 1 : width > 1 ? 2 : 4;
   int64_t vectors = tide_max(plan->count / width, 1);
-  map_range range = {plan->count, (uint32_t)(turns * MAP_THREADS), MAP_THREADS};
-  if (vectors <= ONE_TURN_VECTORS) range = (map_range){plan->count, MAP_THREADS, ONE_TURN_VECTORS};
+  map_range range = {plan->count, (uint32_t)(unrolled * MAP_THREADS), MAP_THREADS};
+  if (vectors <= FEW_VECTORS) range = (map_range){plan->count, MAP_THREADS, FEW_VECTORS};
 
   tide_kernel kernel = {"kernels/elementwise/elementwise.cu",
                         entry,
                         {TIDE_TEXT("ENTRY", entry), TIDE_TEXT("BODY", body), TIDE_INT("INPUTS", plan->inputs),
                          TIDE_INT("OUTPUTS", plan->outputs), TIDE_INT("NUMBERS", plan->numbers),
-                         TIDE_INT("INPUT_DTYPES", dtypes[0]), TIDE_INT("OUTPUT_DTYPES", dtypes[1]),
-                         TIDE_INT("ABSENT", absent), TIDE_INT("CONSTANT", constant), TIDE_INT("AXES", plan->axes),
-                         TIDE_INT("WIDTH", width), TIDE_INT("TURNS", turns),
+                         TIDE_TEXT("DTYPES", tide_intern(dtypes)), TIDE_INT("ABSENT", absent),
+                         TIDE_INT("CONSTANT", constant), TIDE_INT("AXES", plan->axes), TIDE_INT("WIDTH", width),
+                         TIDE_INT("UNROLLED", unrolled),
                          TIDE_TEXT("INDEX", plan->count < INT32_MAX ? "uint32_t" : "uint64_t")},
                         .blocks = tide_ceil_div(vectors, range.block_step),
                         .threads = MAP_THREADS};

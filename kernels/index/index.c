@@ -42,7 +42,7 @@ static void move_cpu(movement how, const tide_tensor *table, const tide_tensor *
 
 // All three are [before,*,after].
 static void move(movement how, const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index,
-                 const char *complaint) {
+                 const char *message) {
   if (tide_count(listed) == 0) return;
   index_params p = {tide_strided_of(table),
                     tide_strided_of(listed),
@@ -52,7 +52,7 @@ static void move(movement how, const tide_tensor *table, const tide_tensor *list
                     listed->shape[2],
                     table->shape[1],
                     1,
-                    tide_fault_site_for(table->device, complaint)};
+                    tide_fault_site_for(table->device, message)};
   if (table->device == TIDE_CPU) {
     move_cpu(how, table, listed, index, &p);
     return;
@@ -60,14 +60,14 @@ static void move(movement how, const tide_tensor *table, const tide_tensor *list
   int64_t width = tide_min(TIDE_VECTOR_BYTES / tide_dtype_size(table->dtype), 8);
   if (index->stride[2] != 0 || !tide_moves_in_vectors(table, width) || !tide_moves_in_vectors(listed, width)) width = 1;
   int64_t columns = p.before * p.after / width;
-  bool ordered = how != GATHER && tide_deterministic;
-  if (ordered) p.shares = tide_power_of_two_above(tide_min(p.limit, tide_full_gpu_threads() / 2 / columns));
+  bool deterministic = how != GATHER && tide_deterministic;
+  if (deterministic) p.partitions = tide_power_of_two_above(tide_min(p.limit, tide_full_gpu_threads() / 2 / columns));
   tide_kernel kernel = {"kernels/index/index.cu",
                         how == GATHER ? "gather" : "scatter",
                         {TIDE_TYPE("TABLE", table->dtype), TIDE_TYPE("LISTED", listed->dtype),
                          TIDE_TYPE("INDEX", index->dtype), TIDE_INT("WIDTH", width),
-                         TIDE_INT("ADD", how == SCATTER_ADD), TIDE_INT("ORDERED", ordered)},
-                        .blocks = tide_ceil_div(columns * (ordered ? p.shares : p.count), TIDE_THREADS),
+                         TIDE_INT("ADD", how == SCATTER_ADD), TIDE_INT("DETERMINISTIC", deterministic)},
+                        .blocks = tide_ceil_div(columns * (deterministic ? p.partitions : p.count), TIDE_THREADS),
                         .threads = TIDE_THREADS};
   tide_launch(&kernel, &p);
 }
@@ -79,8 +79,8 @@ typedef struct {
   bool add;
 } index_args;
 
-// One list of indices, for every slab and column of `listed`.
-static tide_tensor spread(const tide_tensor *index, const tide_tensor *listed) {
+// One list of indices, for all the other coordinates of `listed`.
+static tide_tensor broadcast_index(const tide_tensor *index, const tide_tensor *listed) {
   tide_tensor list = tide_reshape(index, TIDE_SHAPE(tide_count(index), 1)), view;
   tide_try_expand(&list, 3, listed->shape, &view);
   view.stride[2] = 0;
@@ -88,7 +88,7 @@ static tide_tensor spread(const tide_tensor *index, const tide_tensor *listed) {
 }
 
 // The part of x that an elementwise index reaches.
-static tide_tensor reach(const tide_tensor *x, int axis, const tide_tensor *index) {
+static tide_tensor indexed_part(const tide_tensor *x, int axis, const tide_tensor *index) {
   tide_check_ids(index, "index");
   tide_tensor part = *x;
   bool fits = index->rank == x->rank;
@@ -115,19 +115,19 @@ static tide_integers selection_shape(const tide_tensor *x, int axis, const tide_
 
 static void gather(const index_args *a, tide_tensor *results) {
   int axis = tide_axis(a->x, "dim", a->dim);
-  tide_tensor part = reach(a->x, axis, a->index), table = tide_around(&part, axis);
+  tide_tensor part = indexed_part(a->x, axis, a->index), table = tide_around(&part, axis);
   results[0] = tide_empty_like(a->index, table.dtype);
   tide_tensor listed = tide_around(&results[0], axis), index = tide_around(a->index, axis);
   move(GATHER, &table, &listed, &index, BAD_INDEX);
 }
 TIDE_OP(gather, index_args, TIDE_ARG(x), TIDE_ARG(dim), TIDE_ARG(index))
 
-static tide_tensor select_along(const tide_tensor *x, int axis, const tide_tensor *ids, const char *complaint) {
+static tide_tensor select_along(const tide_tensor *x, int axis, const tide_tensor *ids, const char *message) {
   tide_integers shape = selection_shape(x, axis, ids);
   tide_tensor table = tide_around(x, axis), out = tide_empty(x->device, x->dtype, shape.count, shape.at);
   tide_tensor listed = tide_reshape(&out, TIDE_SHAPE(table.shape[0], tide_count(ids), table.shape[2]));
-  tide_tensor index = spread(ids, &listed);
-  move(GATHER, &table, &listed, &index, complaint);
+  tide_tensor index = broadcast_index(ids, &listed);
+  move(GATHER, &table, &listed, &index, message);
   return out;
 }
 
@@ -173,7 +173,8 @@ static tide_tensor source_as(const tide_tensor *source, int rank, const int64_t 
 static void scatter(const index_args *a, tide_tensor *results) {
   (void)results;
   int axis = tide_axis(a->target, "dim", a->dim);
-  tide_tensor part = reach(a->target, axis, a->index), source = source_as(a->source, a->index->rank, a->index->shape);
+  tide_tensor part = indexed_part(a->target, axis, a->index),
+              source = source_as(a->source, a->index->rank, a->index->shape);
   write_through(a, &part, axis, tide_around(&source, axis), tide_around(a->index, axis));
 }
 TIDE_OP(scatter, index_args, TIDE_ARG(target), TIDE_ARG(dim), TIDE_ARG(index), TIDE_ARG(source), TIDE_OPTION(add))
@@ -189,6 +190,6 @@ static void index_put(const index_args *a, tide_tensor *results) {
   for (int other = 0; other < target->rank; other++)
     if (other != axis) sizes[other < axis ? 0 : 2] *= target->shape[other];
   tide_tensor source = source_as(a->source, shape.count, shape.at), listed = tide_reshape(&source, 3, sizes);
-  write_through(a, target, axis, listed, spread(a->index, &listed));
+  write_through(a, target, axis, listed, broadcast_index(a->index, &listed));
 }
 TIDE_OP(index_put, index_args, TIDE_ARG(target), TIDE_ARG(dim), TIDE_ARG(index), TIDE_ARG(source), TIDE_OPTION(add))

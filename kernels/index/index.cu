@@ -1,25 +1,25 @@
 // Gather and scatter. A thread moves WIDTH neighbouring elements that share an index.
 //
-// A scatter adds with atomics, in any order. An ORDERED one instead gives each thread a share of the table's rows: it
-// walks the whole list, and handles in turn the entries that fall to it.
+// A scatter adds with atomics, in any order. A DETERMINISTIC one instead partitions the table's rows among threads:
+// each walks the whole list, and handles in turn the entries that fall to it.
 #include "kernels/common/device.cuh"
 #include "kernels/index/params.h"
 
-struct Place {
-  i64 slab, entry, column;
+struct Position {
+  i64 outer, entry, column;
 };
 
-TIDE_SHARED Place place_of_thread(const index_params &p, i64 entries) {
-  i64 thread = global_thread(), columns = p.after / WIDTH, row = thread / columns, slab = row / entries;
-  return {slab, row - slab * entries, (thread - row * columns) * WIDTH};
+TIDE_SHARED Position position_of_thread(const index_params &p, i64 entries) {
+  i64 thread = global_thread(), columns = p.after / WIDTH, row = thread / columns, outer = row / entries;
+  return {outer, row - outer * entries, (thread - row * columns) * WIDTH};
 }
 
-TIDE_SHARED i64 offset_in(const tide_strided &x, Place at, i64 entry) {
-  return at.slab * x.stride[0] + entry * x.stride[1] + at.column * x.stride[2];
+TIDE_SHARED i64 offset_in(const tide_strided &x, Position at, i64 entry) {
+  return at.outer * x.stride[0] + entry * x.stride[1] + at.column * x.stride[2];
 }
 
 // The index, or -1 if it is bad.
-TIDE_SHARED i64 checked_index(const index_params &p, Place at, i64 entry) {
+TIDE_SHARED i64 checked_index(const index_params &p, Position at, i64 entry) {
   i64 id = load_one<INDEX, i64>(p.index.data, offset_in(p.index, at, entry));
   if (id >= 0 && id < p.limit) return id;
   tide_report(p.fault, id, p.limit);
@@ -27,8 +27,8 @@ TIDE_SHARED i64 checked_index(const index_params &p, Place at, i64 entry) {
 }
 
 KERNEL(gather, index_params, 256) {
-  Place at = place_of_thread(p, p.count);
-  if (at.slab >= p.before) return;
+  Position at = position_of_thread(p, p.count);
+  if (at.outer >= p.before) return;
   i64 id = checked_index(p, at, at.entry);
   TABLE values[WIDTH] = {};
   if (id >= 0) load<TABLE>(values, p.table.data, offset_in(p.table, at, id));
@@ -38,7 +38,7 @@ KERNEL(gather, index_params, 256) {
 template <class T, int N> TIDE_SHARED void put(T *to, T (&values)[N]) {
   if constexpr (!ADD) {
     store<T>(to, 0, values);
-  } else if constexpr (ORDERED) {
+  } else if constexpr (DETERMINISTIC) {
     UNROLL for (int i = 0; i < N; i++) to[i] += values[i];
   } else if constexpr (is_same<T, f32> && N == 4) {
     atomic_add(to, values);
@@ -50,11 +50,12 @@ template <class T, int N> TIDE_SHARED void put(T *to, T (&values)[N]) {
 }
 
 KERNEL(scatter, index_params, 256) {
-  Place at = place_of_thread(p, ORDERED ? p.shares : p.count);
-  if (at.slab >= p.before) return;
-  for (i64 entry = ORDERED ? 0 : at.entry; entry < (ORDERED ? p.count : at.entry + 1); entry++) {
+  Position at = position_of_thread(p, DETERMINISTIC ? p.partitions : p.count);
+  if (at.outer >= p.before) return;
+  // No two threads write one row of a partitioned table, so each row's sum is made in the list's order.
+  for (i64 entry = DETERMINISTIC ? 0 : at.entry; entry < (DETERMINISTIC ? p.count : at.entry + 1); entry++) {
     i64 id = checked_index(p, at, entry);
-    if (id < 0 || (ORDERED && (id & (p.shares - 1)) != at.entry)) continue;
+    if (id < 0 || (DETERMINISTIC && (id & (p.partitions - 1)) != at.entry)) continue;
     TABLE values[WIDTH];
     load<LISTED>(values, p.listed.data, offset_in(p.listed, at, entry));
     put(static_cast<TABLE *>(p.table.data) + offset_in(p.table, at, id), values);

@@ -7,7 +7,7 @@
 typedef struct {
   tide_strided table, listed, index;
   int64_t before, count, after, limit;
-  int64_t shares; // an ordered scatter gives each column of the table to this many threads
+  int64_t partitions; // a deterministic scatter gives each column of the table to this many threads
   tide_fault_site fault;
 } index_params;
 

@@ -14,12 +14,12 @@ bool tide_multiply_few_rows(const tide_tensor *a, const tide_tensor *b, const ti
   tide_tensor added = bias ? tide_cast(bias, c->dtype) : (tide_tensor){0};
   few_rows_params p = {a->data,          weight.data,  added.data,      c->data,     a->stride[1],
                        weight.stride[1], c->stride[1], added.stride[0], (int)inputs, (int)outputs};
-  int64_t team = tide_power_of_two_above(inputs / width / FEW_ROWS_LOADS);
-  team = tide_min(FEW_ROWS_THREADS, tide_max(TIDE_WARP, team));
+  int64_t row_threads = tide_power_of_two_above(inputs / width / FEW_ROWS_LOADS);
+  row_threads = tide_min(FEW_ROWS_THREADS, tide_max(TIDE_WARP, row_threads));
   tide_kernel kernel = {"kernels/matmul/few_rows.cu",
                         "few_rows",
-                        {TIDE_TYPE("T", c->dtype), TIDE_INT("ROWS", rows), TIDE_INT("TEAM", team)},
-                        .blocks = tide_ceil_div(outputs, FEW_ROWS_THREADS / team),
+                        {TIDE_TYPE("T", c->dtype), TIDE_INT("ROWS", rows), TIDE_INT("ROW_THREADS", row_threads)},
+                        .blocks = tide_ceil_div(outputs, FEW_ROWS_THREADS / row_threads),
                         .threads = FEW_ROWS_THREADS,
                         .tuned = true};
   tide_launch(&kernel, &p);

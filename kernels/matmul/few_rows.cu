@@ -1,5 +1,5 @@
-// y = x weight^T + bias for ROWS rows of x, at the speed of reading the weights once. A TEAM of threads owns one row of
-// the weights.
+// y = x weight^T + bias for ROWS rows of x, at the speed of reading the weights once. ROW_THREADS threads share one row
+// of the weights.
 #include "kernels/common/device.cuh"
 #include "kernels/matmul/params.h"
 
@@ -15,14 +15,15 @@ TIDE_SHARED Vector<T, WIDTH> fetch_once(const T *from) {
 }
 
 KERNEL(few_rows, few_rows_params, FEW_ROWS_THREADS, 2) {
-  int output = blockIdx.x * (FEW_ROWS_THREADS / TEAM) + threadIdx.x / TEAM, member = threadIdx.x % TEAM;
+  int output = blockIdx.x * (FEW_ROWS_THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS,
+      lane = threadIdx.x % ROW_THREADS;
   const T *own = static_cast<const T *>(p.weight) + min(output, p.outputs - 1) * p.weight_stride;
   float sums[ROWS] = {};
-#pragma unroll 1
-  for (int start = member * WIDTH; start < p.inputs; start += FEW_ROWS_LOADS * TEAM * WIDTH) {
+#pragma unroll 1 // the inner loop already keeps enough loads in flight
+  for (int start = lane * WIDTH; start < p.inputs; start += FEW_ROWS_LOADS * ROW_THREADS * WIDTH) {
     Vector<T, WIDTH> weights[FEW_ROWS_LOADS], xs[FEW_ROWS_LOADS][ROWS];
     UNROLL for (int i = 0; i < FEW_ROWS_LOADS; i++) { // no branch, or the compiler waits for each load before the next
-      int at = min(start + i * TEAM * WIDTH, p.inputs - WIDTH);
+      int at = min(start + i * ROW_THREADS * WIDTH, p.inputs - WIDTH);
       weights[i] = fetch_once(own + at);
       UNROLL for (int row = 0; row < ROWS; row++) xs[i][row] = fetch<T, WIDTH>(p.x, row * p.x_stride + at);
     }
@@ -31,12 +32,12 @@ KERNEL(few_rows, few_rows_params, FEW_ROWS_THREADS, 2) {
         float x[WIDTH], weight[WIDTH], sum = 0;
         widen(x, xs[i][row]), widen(weight, weights[i]);
         UNROLL for (int k = 0; k < WIDTH; k++) sum += x[k] * weight[k];
-        sums[row] += start + i * TEAM * WIDTH < p.inputs ? sum : 0;
+        sums[row] += start + i * ROW_THREADS * WIDTH < p.inputs ? sum : 0;
       }
     }
   }
-  team_sums<TEAM>(sums);
-  if (member > 0 || output >= p.outputs) return;
+  team_sums<ROW_THREADS>(sums);
+  if (lane > 0 || output >= p.outputs) return;
   float bias = p.bias ? load_one<T, float>(p.bias, output * p.bias_stride) : 0;
   UNROLL for (int row = 0; row < ROWS; row++) store_one<T>(p.y, row * p.y_stride + output, sums[row] + bias);
 }

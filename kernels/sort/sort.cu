@@ -5,11 +5,12 @@
 
 // Orders the pair that thread `pair` owns. Runs alternate in direction, except the last, which is a whole row.
 TIDE_SHARED void exchange(uint64_t *keys, i64 *indices, i64 origin, i64 pair, i64 distance, i64 run, i64 padded) {
+  // `distance` is a power of two, so this puts a 0 into that bit of `pair` with no division.
   i64 low = 2 * pair - (pair & (distance - 1)), high = low + distance;
   uint64_t a = keys[low], b = keys[high];
   i64 i = indices[low], j = indices[high];
-  bool falling = (origin + low) & run & (padded - 1);
-  if ((a != b ? a > b : i > j) == falling) return;
+  bool descending = (origin + low) & run & (padded - 1);
+  if ((a != b ? a > b : i > j) == descending) return;
   keys[low] = b, keys[high] = a;
   indices[low] = j, indices[high] = i;
 }
