@@ -96,8 +96,11 @@ if not lua_module_only
   endforeach
   # All of OpenMP, so that OpenBLAS shares it, and starts after runtime/program/threads.c has chosen its defaults.
   openmp = cc.get_id() == 'gcc' ? ['-Wl,--whole-archive,-l:libgomp.a,--no-whole-archive'] : []
-  executable('tide', found['program'], link_whole: [core, binding], dependencies: [system, lua_headers, built_in],
-             link_args: openmp, export_dynamic: true, kwargs: linking, install: true)
+  program = executable('tide', found['program'], link_whole: [core, binding], export_dynamic: true,
+                       dependencies: [system, lua_headers, built_in], link_args: openmp, kwargs: linking, install: true)
+  # For the Lua language server: .luarc.json names it.
+  custom_target('kernel_types', output: 'kernel_types.lua', capture: true, build_by_default: true,
+                command: [program, '--device', 'cpu', '-e', 'io.write((require "tide.help.kernel_types"))'])
 
   # The docs and sources beside the examples are also the text that train_gpt.lua learns by default.
   share = get_option('datadir') / 'tide'

@@ -56,7 +56,7 @@ for _, path in ipairs(options.pages) do
     run(path, code)
   end
 end
-for path, comments in pairs(options.examples and require("tide.help.annotations").files or {}) do
+for path, comments in pairs(options.examples and require("tide.help.definitions").files or {}) do
   for line, comment in pairs(comments) do
     if comment.example[1] and not comment.no_run then
       local name = ("the example above %s line %d"):format(path:gsub("^lua/tide/", ""), line)

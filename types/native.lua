@@ -28,7 +28,8 @@
 
 ---@class tide.native
 ---@field version string
----@field kernels tide.Kernels
+---@field kernels tide.Kernels declared in build/kernel_types.lua, which the build makes from the signatures
+---@field signatures fun(): table<string, {name: string, type: string, use: "required"|"optional"|"option"}[]>
 ---@field metatable table shared by all tensors
 ---@field no_record table the environment of a tensor that has no autograd record; always empty
 ---@field public_names table<function, string> the name that errors give each public function

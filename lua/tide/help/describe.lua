@@ -1,7 +1,7 @@
 -- Finds the doc comments that describe a value, and merges them into one entry.
 local annotations = require "tide.annotations"
 local check = require "tide.check"
-local definitions = require "tide.help.annotations"
+local definitions = require "tide.help.definitions"
 local members = require "tide.help.members"
 local tide = require "tide"
 

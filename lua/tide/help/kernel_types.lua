@@ -2,7 +2,7 @@
 local check = require "tide.check"
 local native = require "tide.native"
 
-local lines = {"---@meta _", "", "---@class tide.Kernels"}
+local lines = {"---@meta _", "", "---@class tide.Kernels", "---@field [string] fun(...: any): ...: tide.Tensor"}
 
 local signatures = native.signatures()
 for _, name in ipairs(check.sorted_keys(signatures)) do

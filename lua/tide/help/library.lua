@@ -1,6 +1,6 @@
 -- An entry for everything public, by topic: what a walk of the library finds, and the methods of what that returns.
 local check = require "tide.check"
-local definitions = require "tide.help.annotations"
+local definitions = require "tide.help.definitions"
 local describe = require "tide.help.describe"
 local members = require "tide.help.members"
 
