@@ -135,7 +135,7 @@ describe("train.run", function()
     assert.is_true(options.model.training)
     local records, finished = training.metrics(options.out), training.outcome(options.out)
     local last = records[6]
-    assert.same({6, 12, 0, targets}, {#records, last.step, last.lr, last.tokens})
+    assert.same({6, 12, options.schedule(12), targets}, {#records, last.step, last.lr, last.tokens})
     assert.same({0.02, nil}, {records[1].lr, records[1].validation_loss})
     assert.is_true(last.validation_loss < records[3].validation_loss and last.loss < records[1].loss - 0.2)
     assert.is_true(last.grad_norm > 0 and last.tokens_per_second > 0 and last.seconds > records[5].seconds)

@@ -82,7 +82,8 @@ end
 ---@param step integer
 function Folder:save(step)
   if not self.run.keep then
-    return self:write(self.latest, step, self.notes)
+    self:write(self.latest, step, self.notes)
+    return
   end
   local kept = {}
   for _, earlier in ipairs(type(self.notes.kept) == "table" and self.notes.kept or {}) do
