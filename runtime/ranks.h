@@ -24,5 +24,7 @@ void tide_mpi_transfer(const tide_transfer *transfer);
 // awaited. Their memory must stay until then.
 void tide_nccl_start(const tide_transfer *transfers, int64_t count, uint64_t digest);
 void tide_nccl_await(void); // makes the GPU wait, not the host
+// Fails once a link has broken, and from then on. The transfers were cut off, so call it after every wait for the GPU.
+void tide_nccl_check(void);
 
 #endif
