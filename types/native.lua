@@ -86,6 +86,9 @@
 ---@field inside_capture fun(): boolean
 ---@field compile_only fun(target: string) from now on, kernels are compiled for this target and not run
 ---Training.
+---@field lock_file fun(path: string): userdata|false|nil, string? false if another holds it
+---@field unlock_file fun(lock: userdata) and removes its file
+---@field checksum fun(data: string|tide.Tensor): string
 ---@field hold_signals fun()
 ---@field release_signals fun()
 ---@field was_signalled fun(): boolean
@@ -110,7 +113,7 @@
 ---@field may_tune fun(): boolean
 ---@field is_aligned fun(x: tide.Tensor): boolean whether it starts on a multiple of 16 bytes
 ---Token files. Positions count from 0.
----@field map_tokens fun(file: file*, header: integer, width: integer, count: integer): userdata?, string?
+---@field map_tokens fun(file: file*, header: integer, width: integer, count: integer, ...: any): userdata?, string?
 ---@field copy_tokens fun(mapping: userdata, first: integer, count: integer, ids: tide.Tensor, at: integer): string?
 ---@field hash_tokens fun(ids: tide.Tensor): integer
 ---@field shuffled fun(index: integer, count: integer, seed: integer, epoch: integer): integer

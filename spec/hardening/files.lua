@@ -127,10 +127,12 @@ for _, name in ipairs {"bpe/tokenizer.json", "bpe/tokenizer_config.json"} do
   end)
 end
 
-for _, dtype in ipairs {"u16", "u32"} do
-  tide.data.write_tokens(dtype, tide.arange(600) % 8, {dtype = dtype})
-  case(dtype, damage_bytes, function()
-    local tokens = tide.data.tokens(dtype)
+tide.data.write_tokens("u16", tide.arange(600) % 8)
+tide.data.write_tokens("u32", tide.arange(600) % 8, {dtype = "u32"})
+write("npy", require("tide.data.npy").header("i64", 9, 128) .. ("\5\0\0\0\0\0\0\0"):rep(9))
+for _, path in ipairs {"u16", "u32", "npy"} do
+  case(path, damage_bytes, function()
+    local tokens = tide.data.tokens(path)
     tokens:read(1, tokens:count())
     tide.data.loader(tokens, {batch = 2, length = 4, separator = 0}):next()
   end)

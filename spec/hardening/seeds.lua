@@ -154,6 +154,7 @@ add {
   {"train.check_losses", {row:sum()}, 1}, {"train.save", "checkpoint", parts, {notes = {a = 1}}},
   {"train.load", "checkpoint", parts}, {"train.metrics", "metrics", 0, use = on {step = 1, loss = 2}},
   {tide.train.metrics("metrics", 0), {step = 1, loss = 2}}, {"train.holding_signals", function() end},
+  {loader, "peek", 2},
   {"train.run", {model = model, optimizer = parts.optimizer, loader = loader, steps = 1, out = "run", quiet = true},
     use = function() os.remove "run/checkpoint.safetensors" end},
 }
