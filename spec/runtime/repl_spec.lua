@@ -196,6 +196,24 @@ describe("the prompt on a pipe", function()
     assert.same({"3\n", 0}, {typed("\239\187\191s = [[a\r", "b]] -- note\r", "\r", "#s\r")})
   end)
 
+  support.on_cpu("compiles a long input as often as a short one", function()
+    local COUNT = "n = 0; do local real = load; _G.load = function(...) n = n + 1 return real(...) end end"
+    for _, form in ipairs {
+      {"t = {", "{a = 1},", "}; #t"}, {"#{", "1, -- }", "}"}, {"s = [=[", "]] {", "]=]; #s / 5"},
+      {"do local x = 0", "if x then x = x + 1 end", "print(x) end"}, {"0 +", "1 +", "0"},
+    } do
+      local function loads(lines)
+        local output = typed(COUNT, form[1], (form[2] .. "\n"):rep(lines) .. form[3], "n")
+        return (assert(output:match("^" .. lines .. "\n(%d+)\n$"), output))
+      end
+      assert.equal(loads(3), loads(300), form[1])
+    end
+  end)
+
+  support.on_cpu("ends an unfinished input at the line of its error, and runs the next", function()
+    assert.same({"input:3: unexpected symbol near '*'\n5\n", 1}, {typed("t = {(", "1 +", "*", "5")})
+  end)
+
   support.on_cpu("has the last value in _, and shows nothing after a semicolon", function()
     assert.equal("2\nnil\n6\n", (typed("1 + 1", "nil", "tostring(5);", "local _ = 0", "_ * 3")))
   end)

@@ -17,6 +17,7 @@ Tab completes names and options, Ctrl-R searches the history, Ctrl-C stops what 
 ---@field scope tide.Scope
 ---@field lines string[] every line so far; errors refer to their numbers
 ---@field first integer the number of the line that starts the input under way
+---@field unfinished? string that input, while it needs more lines
 ---@field remember? fun(entry: string) only on a terminal
 ---@field failed? boolean
 local Prompt = {}
@@ -38,7 +39,7 @@ function Prompt:accept()
   if self.remember then
     self.remember(self:pending())
   end
-  self.first = #self.lines + 1
+  self.first, self.unfinished = #self.lines + 1, nil
 end
 
 ---Raises what a kernel has reported, as an error of the latest line.
@@ -104,6 +105,7 @@ function Prompt:evaluate(at_end)
   source = ("\n"):rep(self.first - 1) .. (command and space .. code or source)
   local chunk, problem, unfinished = self.scope:compile(source, "=input", show, command == "bench")
   if unfinished and not at_end then
+    self.unfinished = unfinished
     return
   end
   self:accept()
@@ -120,16 +122,23 @@ function Prompt:evaluate(at_end)
   end
 end
 
+---Adds the next line, or paste, to the input under way.
 ---@return string|false|nil # false after Ctrl-C, and nil at the end
 function Prompt:read()
-  if not self.remember then
-    return io.stdin:read("*L")
+  local text
+  if self.remember then
+    text = terminal.read_line(self.lines[self.first] and ">> " or "> ", function(before_cursor)
+      return require("tide.repl.complete")(self:pending() .. before_cursor, self.scope)
+    end, takes_escapes(io.stdout))
+    io.stdout:write(text and "" or "\n")
+  else
+    text = io.stdin:read("*L")
   end
-  local line = terminal.read_line(self.lines[self.first] and ">> " or "> ", function(before_cursor)
-    return require("tide.repl.complete")(self:pending() .. before_cursor, self.scope)
-  end, takes_escapes(io.stdout))
-  io.stdout:write(line and "" or "\n")
-  return line
+  text = text and text:gsub("^\239\187\191", ""):gsub("[^\n]$", "%0\n"):gsub("\r\n", "\n")
+  for line in (text or ""):gmatch("(.-)\n") do
+    self.lines[#self.lines + 1] = line
+  end
+  return text
 end
 
 ---@param problem string
@@ -188,14 +197,15 @@ return function(environment, commands, script, arguments)
   local finished = false
   while not finished do
     self:attempt(function()
-      local text = self:read()
+      local text
+      if self.unfinished then
+        text = self.scope.read_on(self.unfinished, function() return self:read() end)
+      else
+        text = self:read()
+      end
       finished = text == nil
       if text == false then
         return self:accept()
-      end
-      text = (text or ""):gsub("^\239\187\191", ""):gsub("[^\n]$", "%0\n")
-      for line in text:gmatch("(.-)\r?\n") do
-        self.lines[#self.lines + 1] = line
       end
       self:evaluate(finished)
     end)

@@ -100,16 +100,14 @@ end
 ---@param forget? boolean lets its own locals go
 ---@return function? chunk
 ---@return string? problem
----@return boolean? unfinished whether more lines could mend it
+---@return string? unfinished the source as Lua would have it, if more lines could mend it
 function Scope:compile(source, name, show, forget)
-  source = " " .. source
-  local valid, problem = load(source, name, "t")
-  if show and not (is_unfinished(problem) and tostring(problem):find("to close")) then -- spares long blocks the scan
-    source = showing(source)
-    valid, problem = load(source, name, "t")
-  end
+  local start = source:match("^\n*()")
+  local padding = source:sub(1, start - 1) .. " " -- earlier inputs' lines, which only Lua need count
+  source = show and showing(source:sub(start)) or source:sub(start)
+  local valid, problem = load(padding .. source, name, "t")
   if not valid then
-    return nil, problem, is_unfinished(problem)
+    return nil, problem, is_unfinished(problem) and " " .. source or nil
   end
   local tokens, names, shared = tokenize(source), {"__keep", "__show"}, {}
   for _, token in ipairs(show and tokens or {}) do
@@ -121,7 +119,7 @@ function Scope:compile(source, name, show, forget)
     local keeps = forget and "" or keeping(statement)
     return keeps == "" and code or code .. keeps .. " do end" -- so that a bracket cannot continue the call
   end)
-  local wrapped = ("local %s = ... return function(...) %s\nend"):format(table.concat(names, ", "), source)
+  local wrapped = ("local %s = ... return function(...) %s\nend"):format(table.concat(names, ", "), padding .. source)
   local make, limit = load(wrapped, name, "t", self.environment)
   if not make then
     return nil, limit
@@ -136,6 +134,38 @@ function Scope:compile(source, name, show, forget)
     end
   end
   return chunk
+end
+
+---Reads lines for as long as the source cannot be complete, and has no syntax error. One run of Lua's parser takes
+---them all, as compiling again after each line would take quadratic time.
+---@param unfinished string from `compile`
+---@param read_line fun(): string|false|nil
+---@return string|false|nil # what `read_line` gave last
+function Scope.read_on(unfinished, read_line)
+  local depth, opener, dangling = 0, "", false -- of blocks and brackets; of a string or comment; an operator
+  ---@param text string
+  local function scan(text)
+    local tokens = tokenize(opener .. text)
+    opener = ""
+    for _, token in ipairs(tokens) do
+      depth = depth + (OPENS[token.text] or 0) - (CLOSES[token.text] or 0)
+      opener = token.kind == "open" and (token.text:match("^%-?%-?%[=*%[") or token.text:sub(1, 1)) or ""
+      dangling = token.text:find("^[-+*/%%^,=<>]$") or token.text == ".." or token.text == "and" or token.text == "or"
+    end
+  end
+  local text, pieces = unfinished, 0 ---@type string|false|nil, integer
+  load(function()
+    pieces = pieces + 1
+    if pieces > 1 then
+      scan(text --[[@as string]])
+      if pieces > 2 and depth <= 0 and opener == "" and not dangling then
+        return nil
+      end
+      text = read_line()
+    end
+    return text or nil
+  end, "=input", "t")
+  return text
 end
 
 ---@param environment table
