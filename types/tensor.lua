@@ -4,6 +4,7 @@
 ---@alias tide.Dtype "f64"|"f32"|"f16"|"bf16"|"i64"|"i32"|"u8"|"bool"
 ---@alias tide.Device "cpu"|"cuda"
 ---@alias tide.Sizes integer|integer[]
+---@alias tide.PositiveInteger integer
 
 ---Every op whose first argument is a tensor is also a method.
 ---@class tide.Tensor: tide.Ops, userdata

@@ -30,6 +30,7 @@ local aliases = {} ---@type table<string, string>
 local LUA_TYPES = {
   any = "any", boolean = "boolean", ["true"] = "boolean", ["false"] = "boolean", integer = "number", number = "number",
   string = "string", fun = "function", ["function"] = "function", userdata = "userdata", ["tide.Tensor"] = "tensor",
+  ["tide.PositiveInteger"] = "size",
 }
 local BALANCED = {["("] = "^%b()", ["{"] = "^%b{}", ["<"] = "^%b<>", ["["] = "^%b[]", ['"'] = '^"[^"]*"'}
 
@@ -235,7 +236,8 @@ function annotations.alternatives(type)
   local found = {}
   for _, member in ipairs(type:find("^fun%(") and {type} or split(type, "|")) do
     local plain = member:gsub("%?$", "")
-    local inner = aliases[plain] and split_type(aliases[plain]) or plain:find("^%b()$") and plain:sub(2, -2)
+    local alias = not LUA_TYPES[plain] and aliases[plain]
+    local inner = alias and split_type(alias) or plain:find("^%b()$") and plain:sub(2, -2)
     for _, alternative in ipairs(inner and annotations.alternatives(inner) or {plain ~= "nil" and plain or nil}) do
       found[#found + 1] = alternative
     end
@@ -244,7 +246,7 @@ function annotations.alternatives(type)
 end
 
 ---@param type string
----@return string # what `type` gives for its values, or "tensor"; or "any", where they differ
+---@return string # what `type` gives for its values, "tensor", or "size" for an integer above 0; "any" if they differ
 function annotations.lua_type(type)
   local common
   for _, member in ipairs(annotations.alternatives(type)) do

@@ -23,6 +23,7 @@ local check = require "tide.check"
 ---@field window? integer[]
 ---@field inner? {base: number?, kind: "a"|"b"}
 ---@field generator? tide.Generator
+---@field heads? tide.PositiveInteger
 
 ---@class tide.CreateOptions
 ---@field mine? boolean
@@ -43,13 +44,15 @@ describe("options that an annotation declares", function()
       local own = dofile(support.temporary_file((SOURCE:gsub("\n", ending))))
       assert.same({
         eps = "number", mode = "string", dtype = "string", by = "tensor", start = "any", hook = "function",
-        window = "table", inner = "table", generator = "table",
+        window = "table", inner = "table", generator = "table", heads = "size",
       }, own.types)
       local given = {eps = 1, by = tide.ones {1}, start = 2}
       assert.equal(given, own.scaling("scale", given))
       assert.same({}, own.scaling("scale", nil))
       support.fails(function() own.scaling("scale", {by = 1}) end, "scale: by must be a tensor, got 1")
       support.fails(function() own.scaling("scale", {mod = ""}) end, "scale: unknown option 'mod'; did you mean 'mode'")
+      support.fails(function() own.scaling("scale", {heads = 0}) end, "heads must be an integer of at least 1, got 0")
+      support.fails(function() own.scaling("scale", {heads = "2"}) end, "heads must be a number, got '2'")
       support.fails(function() own.put("put", {zzzzz = 1}) end, "it takes add, count or dtype")
       support.fails(function() own.put("put", {dtype = 1}) end, "put: dtype must be a string, got 1")
       support.fails(function() own.put("put", 1) end, "put: the options must be a table, got 1")

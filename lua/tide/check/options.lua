@@ -31,7 +31,7 @@ end
 
 ---Makes a checker of option tables. It reads an annotation only when it is first given options.
 ---@param declaration string|table<string, string> the name of a `@class`; or of a function in the calling file, such as
----  "ops.sort", whose last `@param` is the options; or each option's type as `type` names it, or "tensor", or "any"
+---  "ops.sort", whose last `@param` is the options; or each option's type, as `annotations.lua_type` names them
 ---@return fun(name: string, options: table?): table # gives the options, or an empty table for nil
 function check.options(declaration)
   local types = type(declaration) == "table" and declaration
@@ -46,6 +46,9 @@ function check.options(declaration)
       local expected = types[key]
       if not expected then
         native.raise_unknown(name, "option", tostring(key), arguments.sorted_keys(types))
+      elseif expected == "size" then
+        arguments.that(type(value) == "number", name, key, "a number", value)
+        arguments.integer(name, key, value, 1)
       elseif expected ~= "any" and expected ~= (native.is_tensor(value) and "tensor" or type(value)) then
         arguments.that(false, name, key, "a " .. expected, value)
       end
