@@ -3,16 +3,22 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
 local util = require "tide.util"
+local variables = require "tide.capture.variables"
 local watch = require "tide.watch"
 
 local kernels, pack = native.kernels, util.pack
 
 local MAX_VARIANTS = 32 -- a graph keeps its memory, so the one that has been unused for longest is dropped
 local MAX_DEPTH = 16
+local CALLS_PER_REPLACEMENT = 100 -- of a graph whose variables have changed, as recording costs more than a call
+local CALLS_BEFORE_WARNING = 20
+
+local warned = {} -- by the variable's name
 
 ---@class tide.Variant
 ---@field signature string
 ---@field watched tide.Watched[]
+---@field variables? tide.Variables nil if it can serve no other call
 ---@field uses_gpu boolean
 ---@field arguments table kept, since the signature names objects by address
 ---@field graph? userdata
@@ -134,22 +140,113 @@ local function replay(variant, tensors)
   return variant.results
 end
 
----@param variants tide.Variant[] most recently used first
+---@class tide.Captured
+---@field fn function
+---@field variants tide.Variant[] most recently used first
+---@field calls integer
+---@field replaces_from integer the first call that may record a graph in place of one whose variables have changed
+---@field changed? string the variable that last kept a variant from being used
+---@field changing integer how many calls in a row have met a changed variable
+
+---@param self tide.Captured
 ---@param signature string
 ---@return tide.Variant? # taken out of the list
-local function take_variant(variants, signature)
+local function take_variant(self, signature)
   for _, wants_graph in ipairs {true, false} do
-    for i, variant in ipairs(variants) do
+    for i, variant in ipairs(self.variants) do
       if (variant.graph ~= nil) == wants_graph and variant.signature == signature and still_holds(variant) then
-        return table.remove(variants, i)
+        local changed = variables.changed(variant.variables)
+        if not changed then
+          return table.remove(self.variants, i)
+        end
+        self.changed = changed
       end
     end
   end
 end
 
+---Drops the variants whose variables have changed, but for the latest, as a flag may soon change back.
+---@param self tide.Captured
+---@param signature string
+---@param graphs boolean whether those with a graph, or those without
+---@return boolean # false if it is too soon to drop another graph
+local function make_room(self, signature, graphs)
+  local outdated = {}
+  for i, variant in ipairs(self.variants) do
+    local alike = (variant.graph ~= nil) == graphs and variant.signature == signature
+    outdated[#outdated + 1] = alike and variables.changed(variant.variables) and i or nil
+  end
+  if graphs and outdated[2] then
+    if self.calls < self.replaces_from then
+      return false
+    end
+    self.replaces_from = self.calls + CALLS_PER_REPLACEMENT
+  end
+  for i = #outdated, 2, -1 do
+    table.remove(self.variants, outdated[i])
+  end
+  return true
+end
+
+---Runs the function's Lua: to record it if it has been rehearsed, and else op by op.
+---@param self tide.Captured
+---@param rehearsed? tide.Variant
+---@param signature string
+---@param arguments table
+---@return tide.Variant
+---@return table? results unless it was recorded
+local function run_lua(self, rehearsed, signature, arguments)
+  local variant = {signature = signature, uses_gpu = true, arguments = map(arguments, function(value)
+    return not native.is_tensor(value) and value
+  end, "", 0)}
+  local on_cpu, results = rehearsed and not rehearsed.uses_gpu, nil
+  local found = not on_cpu and variables.find(self.fn, variant.arguments)
+  if rehearsed and not on_cpu and make_room(self, signature, true) then
+    variant.inputs = {}
+    local inputs = with_fresh_tensors(arguments, variant.inputs)
+    variant.graph, variant.results = run_watched(variant, native.record, self.fn, inputs)
+  else
+    make_room(self, signature, false)
+    variant.uses_gpu, results = run_watched(variant, native.rehearse, self.fn, with_fresh_tensors(arguments))
+  end
+  variant.variables = not variant.uses_gpu and {} or found and found() or nil
+  local changed = variant.variables and variables.changed(variant.variables)
+  if changed then -- by the function itself, as no replay would
+    self.changed, variant.variables = changed, nil
+  end
+  return variant, results
+end
+
+---@param self tide.Captured
+---@param arguments table
+---@return table results
+local function call(self, arguments)
+  local signature, tensors = describe(arguments)
+  if watch.eager then
+    return pack(self.fn(unpack(with_fresh_tensors(arguments), 1, arguments.n)))
+  end
+  self.calls, self.changed = self.calls + 1, nil
+  local variant, results = take_variant(self, signature), nil
+  if not (variant and variant.graph) then
+    variant, results = run_lua(self, variant, signature, arguments)
+  end
+  if variant.variables then
+    table.insert(self.variants, 1, variant)
+    self.variants[MAX_VARIANTS + 1] = nil
+  end
+  self.changing = results and self.changed and self.changing + 1 or 0
+  if self.changing == CALLS_BEFORE_WARNING and not warned[self.changed] then
+    warned[self.changed] = true
+    io.stderr:write(("tide: capture: '%s' keeps changing, so the function runs op by op; to replay it as a graph, "
+      .. "keep what changes in a tensor\n"):format(self.changed))
+  end
+  return results or replay(variant, tensors)
+end
+
 ---Wraps a function so that, for each signature, the first call runs it, the second records it, and later ones replay
 ---the record. Tensor arguments are copied in, and results are fresh and carry no gradient. Work that is all on the CPU
----is simply called. A replay does not see changes to Lua state; docs/api.md lists what it does see.
+---is simply called. When a Lua variable that it reads has changed, it starts again from the first call; docs/api.md
+---lists what a replay sees.
 ---
 ---Example:
 ---    local model = tide.nn.Linear(4, 3)
@@ -167,31 +264,12 @@ end
 ---@return F
 local function capture(fn)
   check.callable("capture", "fn", fn)
-  local variants = {}
+  local self = {fn = fn, variants = {}, calls = 0, replaces_from = 0, changing = 0}
   return function(...)
     if native.inside_capture() then
       return fn(...)
     end
-    local arguments = pack(...)
-    local signature, tensors = describe(arguments)
-    if watch.eager then
-      local results = with_fresh_tensors(pack(fn(unpack(with_fresh_tensors(arguments), 1, arguments.n))))
-      return unpack(results, 1, results.n)
-    end
-    local variant, results = take_variant(variants, signature), nil
-    if not variant or not variant.uses_gpu then
-      variant = {signature = signature, watched = {}, uses_gpu = false, arguments = map(arguments, function(value)
-        return not native.is_tensor(value) and value
-      end, "", 0)}
-      variant.uses_gpu, results = run_watched(variant, native.rehearse, fn, with_fresh_tensors(arguments))
-    elseif not variant.graph then
-      variant.inputs = {}
-      local inputs = with_fresh_tensors(arguments, variant.inputs)
-      variant.graph, variant.results = run_watched(variant, native.record, fn, inputs)
-    end
-    table.insert(variants, 1, variant)
-    variants[MAX_VARIANTS + 1] = nil
-    results = with_fresh_tensors(results or replay(variant, tensors))
+    local results = with_fresh_tensors(call(self, pack(...)))
     return unpack(results, 1, results.n)
   end
 end
