@@ -49,7 +49,7 @@ static void sweep_chunk(int rule, tide_dtype dtype, const sweep_params *p, int t
       update_run(rule, dtype, &f, t, at, count);
     }
   }
-  if (rule == RULE_SQUARES) p->notes[t->first_chunk + chunk] = squares;
+  if (rule == RULE_SQUARES) p->scratch[t->first_chunk + chunk] = squares;
 }
 
 void tide_sweep_cpu(int rule, tide_dtype dtype, const sweep_params *p) {

@@ -23,11 +23,11 @@ static void launch(const char *entry, int rule, tide_dtype dtype, int64_t blocks
 
 static void *data_at(tide_tensors list, int64_t i) { return list.count ? list.at[i]->data : NULL; }
 
-// Sweeps the tensors in batches of one dtype. For RULE_SQUARES, `notes` has room for all their chunks.
-static void sweep(int rule, const sweep_args *a, double *notes) {
+// Sweeps the tensors in batches of one dtype. For RULE_SQUARES, `scratch` has room for all their chunks.
+static void sweep(int rule, const sweep_args *a, double *scratch) {
   tide_tensors leading = rule >= RULE_SGD ? a->parameters : a->grads;
   double eps = a->eps > 0 ? a->eps : FLT_MIN; // or a weight whose gradients have all been 0 would become 0 / 0
-  sweep_params p = {.settings = {a->beta1, a->beta2, eps, a->weight_decay, a->gain, a->nesterov}, .notes = notes};
+  sweep_params p = {.settings = {a->beta1, a->beta2, eps, a->weight_decay, a->gain, a->nesterov}, .scratch = scratch};
   if (rule >= RULE_SGD) p.verdict = (double *)a->verdict->data, p.lr = (double *)a->lr->data;
   for (tide_dtype dtype = TIDE_F16; dtype <= TIDE_F64; dtype++) {
     for (int64_t i = 0, chunks = 0; i < leading.count; i++) {
@@ -50,7 +50,7 @@ static void sweep(int rule, const sweep_args *a, double *notes) {
         if (rule == RULE_ADAMW) launch("advance_steps", rule, dtype, 1, &p);
         launch("sweep", rule, dtype, chunks, &p);
       }
-      if (rule == RULE_SQUARES) p.notes += chunks;
+      if (rule == RULE_SQUARES) p.scratch += chunks;
       p.count = 0, chunks = 0;
     }
   }

@@ -26,7 +26,7 @@ typedef struct {
   int count;
   sweep_settings settings;
   const double *verdict, *lr;
-  double *notes; // each chunk's sum of squares, or each tensor's two bias corrections
+  double *scratch; // each chunk's sum of squares, or each tensor's two bias corrections
 } sweep_params;
 
 typedef struct {
@@ -47,8 +47,8 @@ TIDE_SHARED void give_verdict(const verdict_params *p) {
 TIDE_SHARED void advance_step(const sweep_params *p, int64_t tensor) {
   if (p->verdict[VERDICT_SKIP] != 0) return;
   double step = ++*p->tensors[tensor].step;
-  p->notes[2 * tensor] = 1 / (1 - pow(p->settings.beta1, step));
-  p->notes[2 * tensor + 1] = 1 / sqrt(1 - pow(p->settings.beta2, step));
+  p->scratch[2 * tensor] = 1 / (1 - pow(p->settings.beta1, step));
+  p->scratch[2 * tensor + 1] = 1 / sqrt(1 - pow(p->settings.beta2, step));
 }
 
 #endif

@@ -21,8 +21,8 @@ TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor)
                (real)s->eps,
                (real)s->weight_decay,
                (real)(1 - *p->lr * s->weight_decay),
-               (real)(corrected ? p->notes[2 * tensor] : 1),
-               (real)(corrected ? p->notes[2 * tensor + 1] : 1),
+               (real)(corrected ? p->scratch[2 * tensor] : 1),
+               (real)(corrected ? p->scratch[2 * tensor + 1] : 1),
                s->nesterov != 0};
   return f;
 }

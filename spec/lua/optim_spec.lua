@@ -252,6 +252,33 @@ describe("optimisers", function()
     support.fails(function() resumed:load_state {} end, "bias.first must be a tensor")
   end)
 
+  support.on_cpu("keep their parameters' names when a part of the model lists its own", function()
+    local model = tide.nn.Sequential(tide.nn.Linear(1, 1, {bias = false}), tide.nn.Linear(1, 1, {bias = false}))
+    local function names(parameters)
+      return require("tide.check").sorted_keys(optim.SGD(parameters, {momentum = 0.9}):state())
+    end
+    local all, part = model:parameters(), model[2]:parameters()
+    assert.same({"1.weight.velocity", "2.weight.velocity", "skipped_steps"}, names(all))
+    assert.same(names(all), names {{parameters = {all[1]}}, {parameters = {all[2]}}})
+    assert.same({"skipped_steps", "weight.velocity"}, names(part))
+    tide.nn.Sequential(model):parameters()
+    assert.same({"1.weight.velocity", "2.weight.velocity", "skipped_steps"}, names(all))
+  end)
+
+  support.on_cpu("load a state that names parameters as an inner or outer module does", function()
+    for _, saved in ipairs {{"weight", "weight'"}, {"1.weight", "weight"}, {"net.1.weight", "net.2.weight"}} do
+      local model = tide.nn.Sequential(tide.nn.Linear(1, 1, {bias = false}), tide.nn.Linear(1, 1, {bias = false}))
+      local optimizer = optim.SGD(model:parameters(), {momentum = 0.9})
+      local first, second = saved[1] .. ".velocity", saved[2] .. ".velocity"
+      optimizer:load_state {[first] = tide.tensor {{3}}, [second] = tide.tensor {{4}}}
+      local state = optimizer:state()
+      assert.same({3, 4}, {state["1.weight.velocity"]:item(), state["2.weight.velocity"]:item()})
+      support.fails(function()
+        optimizer:load_state {[first] = tide.tensor {{3}}, ["bias.velocity"] = tide.tensor {{4}}}
+      end, "2.weight.velocity must be a tensor")
+    end
+  end)
+
   support.on_both("restore the count of skipped steps, and take a state that has none", function()
     local x = leaf {1}
     local original, resumed = optim.AdamW {x}, optim.AdamW {x}

@@ -30,7 +30,7 @@ local getfenv, setfenv, no_record, is_tensor = debug.getfenv, debug.setfenv, nat
 ---@field node? tide.Node
 ---@field base? tide.Tensor what a view is a view of
 ---@field base_node? tide.Node the base's node when `node` was made
----@field parameter? {f32: boolean?, name: string?}
+---@field parameter? {f32: boolean?}
 
 local autograd = {}
 

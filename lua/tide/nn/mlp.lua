@@ -1,6 +1,7 @@
 -- The feed-forward part of a transformer block.
 local check = require "tide.check"
 local module = require "tide.nn.module"
+local nn = require "tide.nn.basic"
 local tide = require "tide"
 
 local mlp_options = check.options {
@@ -28,7 +29,6 @@ local MLP = module.new_class("MLP")
 
 ---@param options tide.MLPConfig
 function MLP:init(options)
-  local nn = tide.nn
   options = mlp_options("MLP", options)
   local width = check.integer("MLP", "width", options.width, 1)
   local hidden = check.integer("MLP", "hidden", options.hidden or (4 * width), 1)
@@ -43,7 +43,7 @@ end
 ---@param x tide.Tensor [...,width]
 ---@return tide.Tensor # of x's shape
 function MLP:forward(x)
-  local up, down, plain = self.up, self.down, tide.nn.Linear.forward -- a layer may have been replaced, as by LoRA
+  local up, down, plain = self.up, self.down, nn.Linear.forward -- a layer may have been replaced, as by LoRA
   if self.activation == activations.gelu_tanh and up.forward == plain and down.forward == plain then
     return self.dropout(tide.gelu_mlp(x, up.weight, up.bias, down.weight, down.bias))
   end

@@ -6,6 +6,7 @@ local create = require "tide.ops.create"
 local dtypes = require "tide.dtypes"
 local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
+local parameter_names = require "tide.nn.parameter_names"
 local util = require "tide.util"
 local watch = require "tide.watch"
 
@@ -96,12 +97,7 @@ end
 ---The weights to learn, sorted by name, with tied ones once.
 ---@return tide.Tensor[]
 function Module:parameters()
-  local list = {}
-  for name, parameter in self:named_parameters() do
-    autograd.peek(parameter).parameter.name = name -- an optimiser keys its state by it
-    list[#list + 1] = parameter
-  end
-  return list
+  return parameter_names.list(self:named_parameters())
 end
 
 ---@return table<string, tide.Tensor> # every parameter and buffer, sharing its memory

@@ -6,6 +6,7 @@ local DataParallel = require "tide.dist.data_parallel"
 local dtypes = require "tide.dtypes"
 local in_place = require "tide.ops.in_place"
 local native = require "tide.native"
+local parameter_names = require "tide.nn.parameter_names"
 local rules = require "tide.optim.rules"
 local util = require "tide.util"
 local watch = require "tide.watch"
@@ -224,6 +225,7 @@ end
 ---@param tensors table<string, tide.Tensor>
 function Optimizer:load_state(tensors)
   check.that(type(tensors) == "table", "load_state", "tensors", "a table from names to tensors", tensors)
+  tensors = parameter_names.migrated(self, tensors, "")
   local state, copies, passed_over = self:state(), {}, {}
   if tensors.skipped_steps == nil then
     state.skipped_steps = nil
@@ -259,7 +261,7 @@ local function name_parameters(self, parameters, taken)
     check.that(node and node.leaf or marked, self.name, argument, "a tensor that was given requires_grad", parameter)
     check.that(parameter:is_contiguous(), self.name, argument, "contiguous", parameter)
     check.that(not self.names[parameter], self.name, argument, "listed only once", parameter)
-    local name = marked and marked.name or tostring(i)
+    local name = parameter_names.of(parameters, i)
     while taken[name] do
       name = name .. "'"
     end
