@@ -20,11 +20,14 @@ local dtypes = {
   ---The type of sums and of `.grad`, for each floating-point type and for those alone.
   ---@type table<string, tide.Dtype>
   accumulator = {},
+  ---@type table<string, tide.Dtype>
+  of_safetensors = {},
 }
 
 for _, traits in ipairs(native.dtypes) do
   dtypes.traits[traits.name], dtypes.bytes[traits.name] = traits, traits.bytes
   dtypes.accumulator[traits.name] = traits.kind == "real" and traits.accumulator or nil
+  dtypes.of_safetensors[traits.safetensors] = traits.name
 end
 
 ---For messages.
