@@ -173,10 +173,11 @@ function annotations.lines(path)
     local _ = file and file:close()
   end
   if not files[path] then
-    files[path] = {lines = {}, comments = {}}
+    local lines = {}
     for line in (sources[path] .. "\n"):gmatch("([^\r\n]*)\r?\n") do
-      table.insert(files[path].lines, line)
+      lines[#lines + 1] = line
     end
+    files[path] = {lines = lines, comments = {}} -- only now, as Ctrl-C may end the loop
   end
   return files[path].lines
 end
