@@ -95,6 +95,12 @@ function files.can_open(path)
   return file ~= nil and file:close() == true
 end
 
+---@param path string
+---@return boolean # as `exists`, but true for a broken link too, so that reading it tells what is wrong
+function files.is_listed(path)
+  return files.exists(path) or native.read_link(path) ~= nil
+end
+
 ---@param folder string
 ---@return table<string, true> # the names in it, broken links too; none if it cannot be listed
 function files.names_in(folder)
@@ -240,18 +246,19 @@ end
 ---@param contents table<string, tide.FileContent|false> by name; false removes the file, if there is one
 ---@param key? string the one that no reader does without; with none, each file is replaced on its own
 function files.replace_together(name, folder, contents, key)
-  local changes, last, differences = {}, nil, 0
+  local changes, last, differences, removals = {}, nil, 0, 0
   for _, file_name in ipairs(check.sorted_keys(contents)) do
     local change = {path = folder .. "/" .. file_name, content = contents[file_name]}
     if change.content then
       files.make_folder(name, (split(change.path)))
     end
-    if change.content or files.exists(change.path) or native.read_link(change.path) then
+    if change.content or files.is_listed(change.path) then
       differences = differences + (already_holds(change.path, change.content) and 0 or 1)
       if file_name == key then
         last = change
       else
-        table.insert(changes, change.content and #changes + 1 or 1, change) -- removals come first
+        removals = removals + (change.content and 0 or 1) -- they come first
+        table.insert(changes, change.content and #changes + 1 or removals, change)
       end
     end
   end

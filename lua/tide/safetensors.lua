@@ -65,6 +65,19 @@ local function make_header(tensors, metadata)
   return string.char(unpack(length)) .. header, names
 end
 
+---@param tensors table<string, tide.Tensor>
+---@param metadata? table<string, string>
+---@return tide.FileContent
+local function content(tensors, metadata)
+  local header, names = make_header(tensors, metadata)
+  return function(file, must)
+    must(file:write(header))
+    for _, name in ipairs(names) do
+      must(native.write_tensor(file, tensors[name]))
+    end
+  end
+end
+
 ---Writes a safetensors file. An existing file is replaced only once the new one is whole, and keeps its mode.
 ---@param path string
 ---@param tensors table<string, tide.Tensor>
@@ -73,13 +86,7 @@ function functions.save(path, tensors, options)
   files.check_path("save", path)
   check.that(type(tensors) == "table", "save", "tensors", "a table from names to tensors", tensors)
   options = save_options("save", options)
-  local header, names = make_header(tensors, options.metadata)
-  files.replace("save", path, function(file, must)
-    must(file:write(header))
-    for _, name in ipairs(names) do
-      must(native.write_tensor(file, tensors[name]))
-    end
-  end, options.dry_run)
+  files.replace("save", path, content(tensors, options.metadata), options.dry_run)
 end
 
 ---@param value any
@@ -205,4 +212,4 @@ function functions.load(path, options)
   return tensors
 end
 
-return {functions = functions, read_header = read_header}
+return {functions = functions, content = content, read_header = read_header}

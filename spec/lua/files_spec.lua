@@ -14,7 +14,7 @@ describe("files", function()
   end)
 
   local function shell(command)
-    return (support.shell(("cd %s; export LC_ALL=C; %s"):format(folder, command)):gsub("\n", " "))
+    return (support.shell(("cd %s || exit; export LC_ALL=C; %s"):format(folder, command)):gsub("\n", " "))
   end
 
   on_cpu("leave no draft when their writer is killed, or none once they are written again", function()

@@ -1,5 +1,7 @@
+local check = require "tide.check"
 local files = require "tide.files"
 local json = require "tide.json"
+local stopped_at = require "spec.fixtures.stopped_at"
 local support = require "spec.support"
 local tide = require "tide"
 
@@ -157,6 +159,113 @@ describe("a model's folder", function()
     assert.equal("config.json\nmodel.safetensors\n", (support.shell(("ls '%s'"):format(folder))))
   end)
 
+  local function shell(command)
+    return (support.shell(("cd %s || exit; export LC_ALL=C; %s"):format(folder, command)))
+  end
+
+  on_cpu("is the old model, the new one or an error, wherever a save is stopped", function()
+    local ids, new = tide.randint(0, 11, {2, 8}), saved("Llama", {rope_base = 50, end_tokens = {2}})
+    for _, case in ipairs {{base = 7}, {base = 7, sharded = true}, {base = 50, ends = {2}, atomic = true}} do
+      shell "rm -rf ./* ../old; echo {} >generation_config.json; echo mine | tee tokenizer.json own.safetensors"
+      local old, seen = saved("Llama", {rope_base = case.base, end_tokens = case.ends or {1}}), {}
+      local _ = case.sharded and shard()
+      shell "cp -r . ../old"
+      for step = 1, math.huge do
+        shell "rm ./*; ln ../old/* ."
+        local stopped = stopped_at(step, tide.models.save, new, folder)
+        local ok, loaded = pcall(load)
+        if ok then
+          local model = stopped and loaded.tokens.weight:allclose(old.tokens.weight) and old or new
+          near(loaded(ids), model(ids), 1e-5)
+          assert.same(model.config.end_tokens, loaded.config.end_tokens)
+        else -- config.json is no JSON then, so transformers refuses it too
+          assert.matches("config.json: a save into its folder was cut short", loaded)
+          seen.error = true
+          tide.models.save(new, folder)
+        end
+        assert.equal("mine\n", support.read_file(folder .. "/tokenizer.json"))
+        if not (stopped and ok) then
+          assert.equal("config.json generation_config.json model.safetensors own.safetensors tokenizer.json",
+            table.concat(check.sorted_keys(files.names_in(folder)), " "))
+        end
+        if not stopped then
+          break
+        end
+      end
+      assert.equal(not case.atomic or nil, seen.error)
+    end
+  end)
+
+  on_cpu("replaces links to shared files, and leaves those files alone", function()
+    for _, case in ipairs {{"ln -s"}, {"ln -s", sharded = true}, {"ln"}} do
+      saved("Llama")
+      local _ = case.sharded and shard()
+      write_json("/generation_config.json", {eos_token_id = 3})
+      shell("rm -rf ../blobs; mkdir ../blobs; mv * ../blobs; " .. case[1] .. " ../blobs/* .")
+      local blobs = shell "cksum ../blobs/*"
+      loads_as(saved("GPT"))
+      assert.equal(blobs, shell "cksum ../blobs/*; find . -type l")
+    end
+  end)
+
+  on_cpu("keeps the keys that a model was loaded with, and writes floats as floats", function()
+    local model = saved("Llama", {rope_scaling = LLAMA3, eps = 1})
+    local text = support.read_file(folder .. "/config.json")
+    for _, piece in ipairs {
+      '"factor":4.0', '"high_freq_factor":2.0', '"original_max_position_embeddings":16,', '"rope_theta":10000.0',
+      '"rms_norm_eps":1.0', '"torch_dtype":"float32"', '"dtype":"float32"',
+    } do
+      assert.matches(piece, text, 1, true)
+    end
+    change_config {
+      pad_token_id = 0, eos_token_id = 4, initializer_range = json.float(1), task = {a = json.array {}},
+      rope_scaling = json.null, rope_parameters = {rope_type = "linear", factor = 9}, auto_map = {AutoModel = "a.B"},
+    }
+    write_json("/generation_config.json", {eos_token_id = {4, 5}, pad_token_id = 0, temperature = json.float(2)})
+    local loaded = load():to("bf16")
+    folder, loaded.config.rope_scaling = folder .. "/copy", model.config.rope_scaling
+    tide.models.save(loaded, folder)
+    local config = json.read("spec", folder .. "/config.json")
+    assert.same({0, 4, "bfloat16"}, {config.pad_token_id, config.eos_token_id, config.torch_dtype})
+    assert.is_nil(config.rope_parameters or config.auto_map)
+    assert.matches('"initializer_range":1%.0,.*"task":{"a":%[%]}', support.read_file(folder .. "/config.json"))
+    assert.equal('{"bos_token_id":null,"eos_token_id":[4,5],"pad_token_id":0,"temperature":2.0}\n',
+      support.read_file(folder .. "/generation_config.json"))
+    assert.same(LLAMA3, load().config.rope_scaling)
+    loaded.config.end_tokens = nil
+    tide.models.save(loaded, folder)
+    assert.is_nil(load().config.end_tokens)
+  end)
+
+  on_cpu("opens the configs that transformers runs as the same model, and saves them so", function()
+    for _, case in ipairs {
+      {"Llama", {architectures = {"FSDPLlamaForCausalLM"}, auto_map = {AutoConfig = "own.Config"}}},
+      {"Llama", {architectures = json.array {}, bos_token_id = -1, eos_token_id = -1, pad_token_id = -1}},
+      {"Llama", {sliding_window = 8, max_position_embeddings = 8, layer_types = {"full_attention", "full_attention"}}},
+      {"Llama", {sliding_window = 2, use_sliding_window = false}},
+      {"Llama", {rope_scaling = {rope_type = "default", factor = 2, original_max_position_embeddings = 4}}},
+      {"GPT", {activation_function = "gelu_accurate", hidden_size = 16, n_embd = 768, n_ctx = 4}},
+      {"Llama", {rope_scaling = {type = "dynamic", factor = 2}}},
+    } do
+      local model = saved(case[1])
+      change_config(case[2])
+      tide.models.save(loads_as(model), folder)
+      loads_as(model)
+    end
+    assert.same({rope_type = "dynamic", factor = 2}, json.read("spec", folder .. "/config.json").rope_scaling)
+    assert.equal(2048, load().config.context)
+  end)
+
+  on_cpu("names a Git LFS pointer or a broken link in place of any file", function()
+    for _, name in ipairs {"model.safetensors", "config.json", "generation_config.json"} do
+      saved("Llama")
+      files.replace("spec", folder .. "/" .. name, "version https://git-lfs.github.com/spec/v1\noid sha256:0a\n")
+      fails(load, name .. ": it is a Git LFS pointer")
+      shell("ln -sf ../blobs/gone " .. name)
+      fails(load, name .. ": No such file", "a link to ../blobs/gone")
+    end
+  end)
+
   on_cpu("refuses a bad index", function()
     saved("Llama")
     local places = shard()
@@ -192,6 +301,8 @@ describe("a model's folder", function()
       {"Llama", {hidden_act = "gelu"}, "hidden_act"},
       {"Llama", {attention_bias = true}, "attention_bias"},
       {"Llama", {sliding_window = 4}, "sliding_window"},
+      {"Llama", {sliding_window = 7, max_position_embeddings = 8}, "sliding_window"},
+      {"Llama", {layer_types = {"full_attention", "sliding_attention"}}, "layer_types"},
       {"Llama", {quantization_config = {bits = 4}}, "quantization_config"},
       {"Llama", {eos_token_id = {1, "2"}}, "eos_token_id"},
       {"Llama", {rope_scaling = {rope_type = "yarn", factor = 2}}, 'in rope_scaling, rope_type is "yarn"'},

@@ -1,10 +1,10 @@
 -- Models in Hugging Face's folders: config.json beside safetensors. Each type's keys and names are in its own file.
+-- Nothing here requires the models: their classes are passed in.
 local check = require "tide.check"
+local configs = require "tide.formats.config"
 local dtypes = require "tide.dtypes"
 local files = require "tide.files"
-local json = require "tide.json"
 local module = require "tide.nn.module"
-local read_settings = require "tide.formats.settings"
 local shards = require "tide.formats.shards"
 local tide = require "tide"
 local util = require "tide.util"
@@ -13,32 +13,20 @@ local util = require "tide.util"
 ---@alias tide.StoredPart {name: string, rows: integer?, transposed: boolean?}
 
 ---@class tide.ModelFormat
----@field class tide.Module
+---@field class string its name in tide.models
 ---@field model_type string
----@field architectures string[] the first is the one that is written
+---@field architecture string its class in transformers
 ---@field prefix string of every name but the output layer's; optional when reading
 ---@field ignored string[] patterns for the names of stored tensors that are not weights
 ---@field stored_config? table what the files always have, whatever the model's config
 ---@field read_config? fun(settings: tide.Settings): table
----@field write_config? fun(config: table): table
+---@field write_config? fun(config: table, kept: table): table removes from `kept`, the keys that it was loaded
+---  with, those that would override what it gives
 ---@field parts? fun(layer: string, field: string, block: integer?, config: table): tide.StoredPart[]
 
 local folders = {}
 
----@type table<string, tide.ModelFormat>
-local FORMATS = {
-  gpt2 = require "tide.formats.gpt2",
-  llama = require "tide.formats.llama",
-  tide_hybrid = require "tide.formats.hybrid",
-}
 local OUTPUT = "lm_head.weight"
--- Keys that transformers heeds in a config of any type.
-local FIXED = {
-  quantization_config = "null", auto_map = "null", transformers_weights = "null", pruned_heads = "{}",
-  is_encoder_decoder = "false", is_causal = "true", sliding_window = "null", attention_chunk_size = "null",
-  layer_types = "null", num_kv_shared_layers = "0",
-}
-local load_options = check.options {dtype = "string", device = "string"}
 
 ---@param format tide.ModelFormat
 ---@param config table
@@ -57,28 +45,6 @@ local function stored_views(format, config, name, tensor)
     views[i], first = {name = part.name, view = part.transposed and view:transpose() or view}, first + #view
   end
   return views
-end
-
----@param folder string
----@return tide.ModelFormat
----@return table config
-local function read_config(folder)
-  local settings = read_settings(folder .. "/config.json")
-  local format = settings:choice("model_type", nil, FORMATS) or settings.refuse("model_type is missing")
-  settings:checked("architectures", nil, format.architectures[1], function(names)
-    for _, known in ipairs(json.is_array(names) and format.architectures or {}) do
-      if names[1] == known then
-        return true
-      end
-    end
-  end)
-  settings:fixed(FIXED)
-  local config, generation = format.read_config(settings), folder .. "/generation_config.json"
-  for _, source in ipairs {settings, files.can_open(generation) and read_settings(generation) or nil} do
-    config.start_token = (source:tokens("bos_token_id") or {})[1] or config.start_token
-    config.end_tokens = source:tokens("eos_token_id") or config.end_tokens
-  end
-  return format, config
 end
 
 ---@param folder string
@@ -135,28 +101,22 @@ local function check_weights(model, format, weights, refuse)
   end
 end
 
----Opens a folder of Hugging Face's layout: GPT-2 or Llama as transformers writes them, or what `save` wrote. Every name
----and shape is checked before memory is taken, and a setting that tide does not have is an error.
----
----Example:
----    tide.models.save(tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}, "small")
----    local model = tide.models.load("small", {dtype = "bf16"})
+---@param classes table<string, tide.Module>
 ---@param folder string
----@param options? {dtype: tide.Dtype?, device: tide.Device?} by default f32, whatever is stored, on the default device
----@return tide.Module # a GPT, Llama or Hybrid, in eval mode
-function folders.load(folder, options)
+---@param options {dtype: tide.Dtype?, device: tide.Device?}
+---@return tide.Module
+function folders.load(classes, folder, options)
   files.check_path("models.load", folder)
-  options = load_options("models.load", options)
   local dtype, device = options.dtype or "f32", options.device or tide.default_device()
   check.that(dtypes.accumulator[dtype], "models.load", "dtype", "f64, f32, f16 or bf16", dtype)
   check.choice("models.load", "device", device, {cpu = true, cuda = true})
-  local format, config = read_config(folder)
+  local format, config, source = configs.read(folder)
   local weights, refuse = list_weights(folder, format), files.refuser("models.load", folder)
   local count = #check.sorted_keys(weights)
   if type(config.layers) == "number" and config.layers > count then
     refuse("config.json asks for %d layers, but there are only %d tensors", config.layers, count)
   end
-  local ok, model = pcall(module.without_values, format.class, config)
+  local ok, model = pcall(module.without_values, classes[format.class], config)
   if not ok then
     files.refuser("models.load", folder .. "/config.json")("%s", (tostring(model):gsub("^.-:%d+: ", "")))
   end
@@ -179,6 +139,7 @@ function folders.load(folder, options)
       end
     end)
   end
+  model.source_files = source
   return model:eval()
 end
 
@@ -188,7 +149,7 @@ end
 ---@return table<string, tide.Tensor> # views of the parameters, by their stored names
 local function stored_tensors(model, format, config)
   local state, tensors = model:state(), {}
-  local expected = module.without_values(format.class, config):state()
+  local expected = module.without_values(getmetatable(model), config):state()
   for _, name in ipairs(check.sorted_keys(state)) do
     if not expected[name] then
       check.fail("models.save: the format has no place for %s; merge it into the weights, or use tide.save", name)
@@ -208,40 +169,22 @@ local function stored_tensors(model, format, config)
   return tensors
 end
 
----@param path string
----@param settings table
----@param config tide.DecoderConfig
-local function write_settings(path, settings, config)
-  local ends = config.end_tokens or {}
-  settings.bos_token_id = config.start_token or json.null
-  settings.eos_token_id = ends[2] and ends or ends[1] or json.null
-  files.replace("models.save", path, json.encode("models.save", settings) .. "\n")
-end
-
----Writes a folder that `load` opens, and for GPT and Llama transformers too. It replaces any model in that folder.
----@param model tide.Module a GPT, Llama or Hybrid
----@param folder string made if it does not exist
-function folders.save(model, folder)
+---@param classes table<string, tide.Module>
+---@param model tide.Module
+---@param folder string
+function folders.save(classes, model, folder)
   local format
-  for _, candidate in pairs(FORMATS) do
-    format = getmetatable(model) == candidate.class and candidate or format
+  for _, candidate in pairs(configs.FORMATS) do
+    format = getmetatable(model) == classes[candidate.class] and candidate or format
   end
   check.that(format, "models.save", "model", "a GPT, Llama or Hybrid (tide.save takes any model's state)", model)
   ---@cast format -nil
   files.check_path("models.save", folder)
   local config = util.merged(model.config, format.stored_config)
   config.recompute, config.start_token, config.end_tokens = nil, nil, nil
-  local tensors, settings = stored_tensors(model, format, config), format.write_config(config)
-  settings.model_type, settings.architectures = format.model_type, {format.architectures[1]}
-  settings.dtype = ({f64 = "float64", f32 = "float32", f16 = "float16", bf16 = "bfloat16"})[model.tokens.weight:dtype()]
-  local generation = folder .. "/generation_config.json"
-  local earlier = files.can_open(generation) and json.read("models.save", generation)
-  files.make_folder("models.save", folder)
-  shards.write(folder, tensors)
-  write_settings(folder .. "/config.json", settings, model.config)
-  if earlier then -- its tokens would override those of config.json
-    write_settings(generation, earlier, model.config)
-  end
+  local weights = shards.contents(folder, stored_tensors(model, format, config))
+  local texts = configs.texts(model, format, config, folder)
+  files.replace_together("models.save", folder, util.merged(weights, texts), "config.json")
 end
 
 return folders

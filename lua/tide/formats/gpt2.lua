@@ -1,8 +1,10 @@
 -- GPT as transformers stores its GPT-2.
+local json = require "tide.json"
 
 local ACTIVATIONS = {
-  gelu_new = "gelu_tanh", gelu_pytorch_tanh = "gelu_tanh", gelu_fast = "gelu_tanh", gelu = "gelu", relu = "relu",
-  silu = "silu", swish = "silu", tanh = "tanh",
+  gelu_new = "gelu_tanh", gelu_pytorch_tanh = "gelu_tanh", gelu_python_tanh = "gelu_tanh", gelu_fast = "gelu_tanh",
+  gelu_accurate = "gelu_tanh", gelu = "gelu", gelu_python = "gelu", relu = "relu", silu = "silu", swish = "silu",
+  tanh = "tanh",
 }
 local LAYERS = {tokens = "wte", positions = "wpe", norm = "ln_f"}
 local BLOCK_LAYERS = {
@@ -12,9 +14,9 @@ local BLOCK_LAYERS = {
 
 ---@type tide.ModelFormat
 local format = {
-  class = require "tide.models.gpt",
+  class = "GPT",
   model_type = "gpt2",
-  architectures = {"GPT2LMHeadModel", "GPT2Model"},
+  architecture = "GPT2LMHeadModel",
   prefix = "transformer.",
   ignored = {"%.attn%.bias$", "%.attn%.masked_bias$"}, -- the causal mask
   stored_config = {bias = true},
@@ -41,15 +43,17 @@ function format.read_config(settings)
 end
 
 ---@param config tide.GPTConfig
+---@param kept table
 ---@return table
-function format.write_config(config)
-  local dropout = config.dropout or 0
+function format.write_config(config, kept)
+  local dropout, float = config.dropout or 0, json.float
+  kept.max_position_embeddings, kept.num_hidden_layers, kept.num_attention_heads, kept.hidden_size = nil, nil, nil, nil
   return {
     vocab_size = config.vocab, n_positions = config.context, n_layer = config.layers, n_head = config.heads,
-    n_embd = config.width, n_inner = config.hidden, layer_norm_epsilon = config.eps, tie_word_embeddings = config.tied,
+    n_embd = config.width, n_inner = config.hidden, tie_word_embeddings = config.tied,
     activation_function = config.activation == "gelu_tanh" and "gelu_new" or config.activation,
-    resid_pdrop = dropout, attn_pdrop = config.attention_dropout or dropout,
-    embd_pdrop = config.embedding_dropout or dropout,
+    layer_norm_epsilon = float(config.eps), resid_pdrop = float(dropout),
+    attn_pdrop = float(config.attention_dropout or dropout), embd_pdrop = float(config.embedding_dropout or dropout),
   }
 end
 

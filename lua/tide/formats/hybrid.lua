@@ -5,9 +5,9 @@ local VERSION = 1
 
 ---@type tide.ModelFormat
 local format = {
-  class = require "tide.models.hybrid",
+  class = "Hybrid",
   model_type = "tide_hybrid",
-  architectures = {"TideHybrid"},
+  architecture = "TideHybrid",
   prefix = "model.",
   ignored = {},
 }

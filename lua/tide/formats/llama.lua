@@ -1,5 +1,6 @@
 -- Llama as transformers stores it.
 local check = require "tide.check"
+local json = require "tide.json"
 
 local LAYERS = {tokens = "embed_tokens", norm = "norm"}
 local BLOCK_LAYERS = {
@@ -10,19 +11,19 @@ local BLOCK_LAYERS = {
 -- For each rope_type, tide's names for its keys.
 local ROPE_KEYS = {
   default = {},
+  dynamic = {}, -- it differs from the default only past max_position_embeddings, which becomes the context
   linear = {factor = "factor"},
   llama3 = {
     factor = "factor", low_freq_factor = "low_turns", high_freq_factor = "high_turns",
     original_max_position_embeddings = "original_context",
   },
 }
-local SHARED_ROPE_KEYS = {rope_type = true, type = true, rope_theta = true, partial_rotary_factor = true}
 
 ---@type tide.ModelFormat
 local format = {
-  class = require "tide.models.llama",
+  class = "Llama",
   model_type = "llama",
-  architectures = {"LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"},
+  architecture = "LlamaForCausalLM",
   prefix = "model.",
   ignored = {"rotary_emb%.inv_freq$"},
 }
@@ -30,6 +31,7 @@ local format = {
 ---@param settings tide.Settings
 ---@return number base
 ---@return tide.RopeScaling?
+---@return boolean? dynamic
 local function read_rope(settings)
   local base = settings:number("rope_theta", 10000)
   local rope = settings:inside("rope_scaling") or settings:inside("rope_parameters")
@@ -39,10 +41,8 @@ local function read_rope(settings)
   rope:fixed {partial_rotary_factor = "1"}
   local type_key = rope:get("rope_type") == nil and "type" or "rope_type"
   local keys, scaling = rope:choice(type_key, "default", ROPE_KEYS), {kind = rope:get(type_key)}
-  for _, key in ipairs(check.sorted_keys(rope.values)) do
-    if not (keys[key] or SHARED_ROPE_KEYS[key] or rope:get(key) == nil) then
-      rope.refuse("%s is not supported with the rope_type %s", key, scaling.kind or "default")
-    end
+  if rope:get("factor") and not scaling.kind then -- other keys that the type has no use for are passed over
+    rope.refuse("factor is not supported without a rope_type")
   end
   for _, key in ipairs(check.sorted_keys(keys)) do
     local value = rope:number(key)
@@ -51,7 +51,7 @@ local function read_rope(settings)
     end
     scaling[keys[key]] = value or rope.refuse("%s is missing", key)
   end
-  return rope:number("rope_theta", base), next(keys) and scaling
+  return rope:number("rope_theta", base), next(keys) and scaling, scaling.kind == "dynamic"
 end
 
 ---@param settings tide.Settings
@@ -59,10 +59,10 @@ end
 function format.read_config(settings)
   settings:fixed {attention_bias = "false", mlp_bias = "false", partial_rotary_factor = "1", rope_interleaved = "false"}
   settings:choice("hidden_act", "silu", {silu = true, swish = true})
-  local base, scaling = read_rope(settings)
+  local base, scaling, dynamic = read_rope(settings)
   return {
     vocab = settings:size("vocab_size", 32000),
-    context = settings:size("max_position_embeddings"),
+    context = settings:size("max_position_embeddings", dynamic and 2048 or nil),
     layers = settings:size("num_hidden_layers", 32),
     heads = settings:size("num_attention_heads", 32),
     kv_heads = settings:size("num_key_value_heads"),
@@ -77,21 +77,38 @@ function format.read_config(settings)
   }
 end
 
+---@param scaling? tide.RopeScaling
+---@param kept table
+---@return table?
+local function write_rope(scaling, kept)
+  local stored = next(json.is_object(kept.rope_scaling) and kept.rope_scaling or {}) and kept.rope_scaling
+    or kept.rope_parameters
+  kept.rope_scaling, kept.rope_parameters, kept.original_max_position_embeddings = nil, nil, nil
+  if not scaling then
+    local dynamic = json.is_object(stored) and (stored.rope_type == "dynamic" or stored.type == "dynamic")
+    return dynamic and {rope_type = "dynamic", factor = stored.factor} or nil
+  end
+  local rope = {rope_type = scaling.kind}
+  for key, name in pairs(ROPE_KEYS[scaling.kind]) do
+    rope[key] = key:find("factor$") and json.float(scaling[name]) or scaling[name]
+  end
+  return rope
+end
+
 ---@param config tide.LlamaConfig
+---@param kept table
 ---@return table
-function format.write_config(config)
+function format.write_config(config, kept)
   check.that(config.width % config.heads == 0, "models.save", "width", "a multiple of the heads for transformers",
     config.width)
-  local rope = config.rope_scaling and {rope_type = config.rope_scaling.kind}
-  for key, name in pairs(rope and ROPE_KEYS[rope.rope_type] or {}) do
-    rope[key] = config.rope_scaling[name]
-  end
+  kept.max_position_embeddings = nil -- the config may have no context
   return { -- the older keys for rotary, which transformers 4 and 5 both read
     vocab_size = config.vocab, max_position_embeddings = config.context, num_hidden_layers = config.layers,
     num_attention_heads = config.heads, num_key_value_heads = config.kv_heads, head_dim = config.head_size,
-    hidden_size = config.width, intermediate_size = config.hidden, hidden_act = "silu", rms_norm_eps = config.eps,
-    attention_dropout = config.attention_dropout, tie_word_embeddings = config.tied, rope_theta = config.rope_base,
-    rope_scaling = rope,
+    hidden_size = config.width, intermediate_size = config.hidden, hidden_act = "silu",
+    rms_norm_eps = json.float(config.eps), attention_dropout = json.float(config.attention_dropout or 0),
+    tie_word_embeddings = config.tied, rope_theta = json.float(config.rope_base),
+    rope_scaling = write_rope(config.rope_scaling, kept),
   }
 end
 

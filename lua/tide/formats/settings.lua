@@ -7,6 +7,7 @@ local MAX_SIZE = 2 ^ 31 - 1
 
 ---@class tide.Settings
 ---@field values table
+---@field text? string of the whole file
 ---@field refuse fun(message: string, ...: any)
 local Settings = {}
 Settings.__index = Settings
@@ -91,16 +92,16 @@ function Settings:fixed(fixed)
 end
 
 ---@param key string
----@return integer[]? # from one token id or a list of them
+---@return integer[]? # from one token id or a list of them. Older files have -1 for none
 function Settings:tokens(key)
-  local ids = self:get(key)
-  ids = ids ~= nil and (json.is_array(ids) and table.move(ids, 1, #ids, 1, {}) or {ids}) or nil
-  for _, id in ipairs(ids or {}) do
+  local given, ids = self:get(key), {}
+  for _, id in ipairs(json.is_array(given) and given or {given}) do
     self:checked(key, nil, "token ids", function()
-      return type(id) == "number" and id % 1 == 0 and id >= 0 and id <= MAX_SIZE
+      return type(id) == "number" and id % 1 == 0 and id <= MAX_SIZE
     end)
+    ids[#ids + 1] = id >= 0 and id or nil
   end
-  return ids
+  return (ids[1] or json.is_array(given)) and ids or nil
 end
 
 ---@param key string
@@ -116,7 +117,10 @@ function Settings:inside(key)
 end
 
 ---@param path string
+---@param name? string the function
 ---@return tide.Settings
-return function(path)
-  return setmetatable({values = json.read("models.load", path), refuse = files.refuser("models.load", path)}, Settings)
+return function(path, name)
+  name = name or "models.load"
+  local values, text = json.read(name, path), files.read_text(name, path)
+  return setmetatable({values = values, text = text, refuse = files.refuser(name, path)}, Settings)
 end

@@ -25,7 +25,7 @@ end
 ---@return table<string, string> # for each tensor, its file
 local function read_index(folder)
   local path = folder .. "/" .. INDEX
-  if not files.can_open(path) then
+  if not files.is_listed(path) then
     files.refuser("models.load", folder)("it has neither %s nor %s, and only safetensors are read", SINGLE, INDEX)
   end
   local places, refuse = json.read("models.load", path).weight_map, files.refuser("models.load", path)
@@ -44,7 +44,7 @@ end
 ---@param folder string
 ---@return table<string, tide.ShardEntry>
 function shards.list(folder)
-  local single = files.can_open(folder .. "/" .. SINGLE)
+  local single = files.is_listed(folder .. "/" .. SINGLE)
   local places, names, entries = single and {} or read_index(folder), {[SINGLE] = single or nil}, {}
   for _, name in pairs(places) do
     names[name] = true
@@ -88,25 +88,20 @@ function shards.read(entry, target, use)
   end)
 end
 
----Writes one file, then removes an earlier index and the shards that it lists.
+---One new file, and the removal of an earlier index and the shards that it lists.
 ---@param folder string
 ---@param tensors table<string, tide.Tensor>
-function shards.write(folder, tensors)
-  safetensors.functions.save(folder .. "/" .. SINGLE, tensors, {metadata = {format = "pt"}})
-  local path = folder .. "/" .. INDEX
-  if files.discards or not files.can_open(path) then
-    return
-  end
-  local ok, index = pcall(json.read, "models.save", path) -- a damaged index goes too
-  local removed, reason = os.remove(path)
-  if not removed then
-    check.fail("models.save: cannot remove %s", reason)
-  end
+---@return table<string, tide.FileContent|false>
+function shards.contents(folder, tensors)
+  local contents = {[INDEX] = false} ---@type table<string, tide.FileContent|false>
+  local ok, index = pcall(json.read, "models.save", folder .. "/" .. INDEX) -- a damaged index goes too
   for _, name in pairs(ok and json.is_object(index.weight_map) and index.weight_map or {}) do
-    if is_shard_name(name) and name ~= SINGLE then
-      os.remove(folder .. "/" .. name)
+    if is_shard_name(name) then
+      contents[name] = false
     end
   end
+  contents[SINGLE] = safetensors.content(tensors, {format = "pt"})
+  return contents
 end
 
 return shards
