@@ -1,8 +1,8 @@
 // Draws one class from each row of logits, with no sort. Classes rank by logit, and equal ones by lower index.
 //
-// Top-k selects the k-th logit. Top-p needs no threshold: a draw stands if the classes that outrank it weigh at most
-// top_p of the whole, and is otherwise repeated among just those. They include all that top-p keeps, so the result
-// has the right distribution, after about 1 + ln(1 / top_p) draws.
+// Top-k selects the k-th logit, and keeps all that reach it. Top-p needs no threshold: a draw stands if the classes
+// that outrank it weigh less than top_p of the whole, and is otherwise repeated among just those. They include all that
+// top-p keeps, so the result has the right distribution, after about 1 + ln(1 / top_p) draws.
 #include <float.h>
 
 #include "kernels/common/host.h"
@@ -35,12 +35,8 @@ static double weigh(const sample_params *p, const double *logits, double largest
   double least = -INFINITY, total = 0;
   if (p->top_k < p->classes)
     least = kth_largest(memcpy(weights, logits, p->classes * sizeof *logits), p->classes, p->top_k);
-  int ties = p->top_k;
-  for (int i = 0; i < p->classes; i++) ties -= logits[i] > least;
-  for (int i = 0; i < p->classes; i++) {
-    bool kept = logits[i] > least || (logits[i] == least && ties-- > 0);
-    total += weights[i] = kept ? exp2(p->scale * (logits[i] - largest)) : 0;
-  }
+  for (int i = 0; i < p->classes; i++)
+    total += weights[i] = logits[i] >= least ? exp2(p->scale * (logits[i] - largest)) : 0;
   return total;
 }
 
@@ -107,6 +103,8 @@ static void sample(const sample_args *a, tide_tensor *results) {
   // A scale of 0 or infinity would make NaN of a logit that is -inf or the largest.
   bool wide = x->dtype == TIDE_F64;
   double scale = fmin(fmax(M_LOG2E / a->temperature, wide ? DBL_MIN : FLT_MIN), wide ? DBL_MAX : FLT_MAX);
+  // Classes that hold just top_p are enough, and the rounding of their weights must not let another in.
+  double top_p = a->top_p < 1 ? a->top_p * (1 - 0x1p-20) : 1;
   sample_params p = {tide_strided_of(&logits),
                      (int64_t *)results[0].data,
                      tide_key_of(a->key),
@@ -114,7 +112,7 @@ static void sample(const sample_args *a, tide_tensor *results) {
                      (int)logits.shape[1],
                      (int)tide_min(a->top_k, logits.shape[1]),
                      scale,
-                     a->top_p,
+                     top_p,
                      tide_fault_site_for(x->device, "row %lld of %lld of the logits has a NaN or +inf, or only -inf")};
   (x->device == TIDE_CUDA ? sample_gpu : sample_cpu)(&logits, &p);
 }
