@@ -74,7 +74,7 @@ KERNEL(add_norm_backward, add_norm_params, THREADS, RESIDENT) {
       Values weighted;
       weigh(weighted, grad[slot], p, column);
       UNROLL for (int i = 0; i < WIDTH; i++) {
-        REAL normed = (sum[slot][i] - mean) * scale;
+        REAL normed = normalised(sum[slot][i], mean, scale);
         UNROLL for (int k = 0; k < OUTPUTS; k++) {
           shares[slot][2 * k + WEIGHT_SHARE][i] += grad[slot][k][i] * normed;
           shares[slot][2 * k + BIAS_SHARE][i] += grad[slot][k][i];
@@ -94,7 +94,7 @@ KERNEL(add_norm_backward, add_norm_params, THREADS, RESIDENT) {
         read(slot, column), weigh(weighted, grad[slot], p, column);
         UNROLL for (int i = 0; i < WIDTH; i++) total[slot][i] += weighted[i] * scale;
       }
-      UNROLL for (int i = 0; i < WIDTH; i++) total[slot][i] -= shift + (sum[slot][i] - mean) * scale * tilt;
+      UNROLL for (int i = 0; i < WIDTH; i++) total[slot][i] -= shift + normalised(sum[slot][i], mean, scale) * tilt;
       store_if_given<RESIDUAL>(p.residual.data, row * p.columns + column, total[slot]);
       if constexpr (given<X2>) {
         Values x2_grad;

@@ -1,3 +1,5 @@
+#include <float.h>
+
 #include "kernels/add_norm/add_norm.h"
 #include "kernels/add_norm/params.h"
 
@@ -53,28 +55,48 @@ static void make_sum(const add_norm_job *job, const column_terms *terms, int64_t
   tide_load(sum, spare, job->sum_dtype, 1, columns);
 }
 
+// Finds the mean, and 1 over the standard deviation, of the row scaled by a power of two so that no sum leaves the
+// range.
+static void measure(const add_norm_job *job, const double *row, double *statistics) {
+  double count = (double)job->columns, mean = 0, squares = 0, largest = DBL_MIN;
+#pragma omp simd reduction(max : largest)
+  for (int64_t i = 0; i < job->columns; i++) largest = fabs(row[i]) > largest ? fabs(row[i]) : largest;
+  double factor = ldexp(1, -ilogb(largest));
+  for (int pass = 0; job->centred && pass < 2; pass++) { // the second finds the rounding error of the first
+    double offset = 0;
+#pragma omp simd reduction(+ : offset)
+    for (int64_t i = 0; i < job->columns; i++) offset += row[i] * factor - mean;
+    mean += offset / count;
+  }
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < job->columns; i++) squares += (row[i] * factor - mean) * (row[i] * factor - mean);
+  statistics[0] = mean / factor, statistics[1] = 1 / hypot(sqrt(squares / count) / factor, sqrt(job->eps));
+}
+
+// By halves, as the difference itself may overflow.
+static double normalised(double x, const double *statistics) {
+  return (x / 2 - statistics[0] / 2) * (2 * statistics[1]);
+}
+
 void tide_add_norm_forward_cpu(const add_norm_job *job) {
   int64_t columns = job->columns;
   column_terms terms = terms_of(job);
   double *buffers = tide_thread_buffers(2 * columns);
 #pragma omp parallel for if (job->rows * columns >= TIDE_PARALLEL_WORK)
   for (int64_t row = 0; row < job->rows; row++) {
-    double *sum = tide_my_buffer(buffers, 2 * columns), *y = sum + columns, mean = 0, variance = 0;
+    double *sum = tide_my_buffer(buffers, 2 * columns), *y = sum + columns, statistics[2];
     make_sum(job, &terms, row, sum, y);
     if (job->sum.storage) tide_store_row(&job->sum, row, sum);
 
-    for (int64_t i = 0; job->centred && i < columns; i++) mean += sum[i];
-    mean /= (double)columns;
-    for (int64_t i = 0; i < columns; i++) variance += (sum[i] - mean) * (sum[i] - mean);
-    double scale = 1 / sqrt(variance / (double)columns + job->eps);
-    tide_store_row(&job->statistics, row, (double[]){mean, scale});
+    measure(job, sum, statistics);
+    tide_store_row(&job->statistics, row, statistics);
 
     int64_t y_row = mapped(&job->output_rows, row);
     if (y_row < 0) continue;
-    for (int64_t i = 0; i < columns; i++) y[i] = (sum[i] - mean) * scale * terms.weight[i] + terms.bias[i];
+    for (int64_t i = 0; i < columns; i++) y[i] = normalised(sum[i], statistics) * terms.weight[i] + terms.bias[i];
     tide_store_row(&job->y, y_row, y);
     if (!job->y2.storage) continue;
-    for (int64_t i = 0; i < columns; i++) y[i] = (sum[i] - mean) * scale * terms.weight2[i] + terms.bias2[i];
+    for (int64_t i = 0; i < columns; i++) y[i] = normalised(sum[i], statistics) * terms.weight2[i] + terms.bias2[i];
     tide_store_row(&job->y2, y_row, y);
   }
 }
@@ -102,7 +124,7 @@ static void through_norm(const add_norm_job *job, const column_terms *terms, con
   if (y_row < 0) return;
   tide_load_row(normed, &job->sum, row);
   tide_load_row(statistics, &job->statistics, row);
-  for (int64_t i = 0; i < columns; i++) normed[i] = (normed[i] - statistics[0]) * statistics[1];
+  for (int64_t i = 0; i < columns; i++) normed[i] = normalised(normed[i], statistics);
   tide_load_row(w->spare, &job->y, y_row);
   through_weight(w, columns, terms->weight, WEIGHT_SHARE, BIAS_SHARE);
   if (job->y2.storage) {

@@ -8,7 +8,33 @@ TIDE_SHARED void apply_weight(Values &y, const Values &sum, REAL mean, REAL scal
   Values weight;
   load_or<Weight>(weight, weights, column, 1);
   load_or<Bias>(y, biases, column, 0);
-  UNROLL for (int i = 0; i < WIDTH; i++) y[i] += (sum[i] - mean) * scale * weight[i];
+  UNROLL for (int i = 0; i < WIDTH; i++) y[i] += normalised(sum[i], mean, scale) * weight[i];
+}
+
+constexpr REAL LEAST_NORMAL = is_same<REAL, f32> ? 0x1p-126 : 0x1p-1022;
+
+// Teams that share a warp or a barrier must all take a branch that sums across a team, or none.
+TIDE_SHARED bool any_team_nearby(bool takes_branch) {
+  if (TEAM < WARP) return __any_sync(ALL_LANES, takes_branch);
+  return TEAM > WARP && TEAMS > 1 ? __syncthreads_or(takes_branch) : takes_branch;
+}
+
+// For the rare row whose sums overflow or underflow: measures it again, scaled by a power of two to about 1.
+template <class Each>
+TIDE_SHARED void measure_scaled(const add_norm_params &p, bool wanted, REAL &mean, REAL &scale, Each each_value) {
+  REAL largest = LEAST_NORMAL, centre = 0, squares = 0;
+  each_value([&](REAL x) { largest = fmax(largest, fabs(x)); });
+  int exponent = ilogb(team_max<TEAM>(largest));
+  REAL factor = ldexp(REAL(1), -exponent), share = 1 / REAL(p.columns);
+#pragma unroll 1
+  for (int pass = 0; CENTRED && pass < 2; pass++) { // the second finds the rounding error of the first
+    REAL offset = 0;
+    each_value([&](REAL x) { offset += x * factor - centre; });
+    centre += team_sum<TEAM>(offset) * share;
+  }
+  each_value([&](REAL x) { squares += (x * factor - centre) * (x * factor - centre); });
+  REAL deviation = ldexp(sqrt(team_sum<TEAM>(squares) * share), exponent);
+  if (wanted) mean = ldexp(centre, exponent), scale = 1 / hypot(deviation, sqrt(REAL(p.eps)));
 }
 
 KERNEL(add_norm_forward, add_norm_params, THREADS) {
@@ -42,7 +68,27 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
     if (!CACHED) make_sum(slot, column);
     UNROLL for (int i = 0; i < WIDTH; i++) variance += (sum[slot][i] - mean) * (sum[slot][i] - mean);
   });
-  REAL scale = rsqrt(team_sum<TEAM>(variance) / REAL(p.columns) + REAL(p.eps));
+  variance = team_sum<TEAM>(variance) / REAL(p.columns) + REAL(p.eps);
+  REAL scale = rsqrt(variance);
+  bool out_of_range = active && !(variance >= LEAST_NORMAL && variance < INFINITY);
+  if (any_team_nearby(out_of_range)) {
+    // Loops over a copy in local memory, as unrolled ones would raise the whole kernel's registers.
+    REAL copy[SLOTS * WIDTH];
+    int copied = 0;
+    auto keep = [&](int slot, i64) {
+      UNROLL for (int i = 0; i < WIDTH; i++) copy[slot * WIDTH + i] = sum[slot][i];
+      copied = (slot + 1) * WIDTH;
+    };
+    if (CACHED) each_vector(p, active, keep);
+    measure_scaled(p, out_of_range, mean, scale, [&](auto visit) {
+      auto visit_copy = [&] {
+#pragma unroll 1
+        for (int i = 0; i < copied; i++) visit(copy[i]);
+      };
+      if (CACHED) return visit_copy();
+      each_vector(p, active, [&](int slot, i64 column) { make_sum(slot, column), keep(slot, column), visit_copy(); });
+    });
+  }
   REAL statistics[] = {mean, scale};
   if (active && threadIdx.x % TEAM == 0) store<REAL>(p.statistics, 2 * row, statistics);
 

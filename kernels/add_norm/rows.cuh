@@ -43,6 +43,13 @@ TIDE_SHARED void load_or_zero(bool present, Values &to, const tide_strided &from
   widen(to, vector);
 }
 
+// (x - mean) * scale. The difference may overflow, but not its half, which takes as many instructions and one more
+// register. The parallel form's backward has none to spare, and would spill.
+TIDE_SHARED REAL normalised(REAL x, REAL mean, REAL scale) {
+  if (!CENTRED || given<WEIGHT2>) return (x - mean) * scale;
+  return fma(x, REAL(0.5), mean * REAL(-0.5)) * (scale + scale);
+}
+
 // Where a row of the sum lies in x and y, and what scales it. Without maps, the flags are constants.
 struct Place {
   i64 x_row, y_row;

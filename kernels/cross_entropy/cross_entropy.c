@@ -23,7 +23,9 @@ typedef struct {
 static void forward_row(const job *j, const double *logits, int64_t target, double *statistics) {
   double most = -INFINITY, sum = 0;
   for (int64_t i = 0; i < j->params.classes; i++) most = fmax(most, logits[i]);
+  if (most == -INFINITY) most = 0; // a fully masked row: as in softmax, its probabilities are 0
   for (int64_t i = 0; i < j->params.classes; i++) sum += exp(logits[i] - most);
+  if (sum == 0) sum = 1;
   statistics[ROW_LOSS] = most - logits[target] + log(sum);
   statistics[ROW_COUNTED] = 1;
   statistics[ROW_MOST] = most;
@@ -49,6 +51,7 @@ static void cross_entropy_cpu(const job *j) {
     }
     if (!j->out.storage) continue;
     double grad = j->grad.storage ? tide_read(&j->grad, row * j->grad.stride[0]) : 1;
+    counted &= grad != 0; // a loss that was masked afterwards may be NaN
     for (int64_t i = 0; i < p->classes; i++)
       values[i] =
           counted ? grad * (exp(values[i] - statistics[ROW_MOST] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
@@ -104,7 +107,7 @@ static tide_tensor per_counted_row(const tide_tensor *value, const tide_tensor *
   flags = tide_around(&flags, 1);
   tide_sum_into(&count, &flags, false);
   tide_map(&map_maximum, (tide_operand[]){{&count, 0}, {NULL, 1}}, &count);
-  return tide_map(&map_div, (tide_operand[]){{value, 0}, {&count, 0}}, NULL);
+  return tide_map(&map_div, (tide_operand[]){{value, 0}, {&count, 0}}, &count);
 }
 
 static tide_tensor reduced_loss(const cross_entropy_args *a, const tide_tensor *statistics) {
@@ -113,7 +116,8 @@ static tide_tensor reduced_loss(const cross_entropy_args *a, const tide_tensor *
     losses = tide_clone(&losses, losses.dtype);
     return tide_reshape(&losses, a->targets->rank, a->targets->shape);
   }
-  tide_tensor total = tide_empty(losses.device, losses.dtype, 0, NULL);
+  // In f64, as the sum may not fit where the mean does.
+  tide_tensor total = tide_empty(losses.device, a->reduction == MEAN ? TIDE_F64 : losses.dtype, 0, NULL);
   losses = tide_around(&losses, 0);
   tide_sum_into(&total, &losses, false);
   return a->reduction == MEAN ? per_counted_row(&total, statistics) : total;

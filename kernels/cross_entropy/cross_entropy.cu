@@ -54,7 +54,8 @@ TIDE_SHARED Softmax measure_row(const cross_entropy_params &p, i64 row, i64 targ
   });
   REAL chosen = target < 0 ? 0 : convert<REAL>(logits[target]); // before the team meets, and may overwrite it
   __syncwarp();
-  REAL row_most = team_max<TEAM>(most), log_sum = log(team_sum<TEAM>(sum * exp(most - row_most)));
+  REAL row_most = team_max<TEAM>(most), row_sum = team_sum<TEAM>(sum * exp(most - row_most));
+  REAL log_sum = row_sum == 0 ? 0 : log(row_sum); // as in softmax, a fully masked row has probabilities of 0
   if (threadIdx.x % TEAM == 0) {
     REAL *statistics = static_cast<REAL *>(p.statistics.data) + row;
     i64 stride = p.statistics.stride[0];
@@ -95,7 +96,8 @@ KERNEL(cross_entropy, cross_entropy_params, THREADS, LEAST_BLOCKS) {
     auto statistic = [&](int which) {
       return load_one<REAL, REAL>(p.statistics.data, which * p.statistics.stride[0] + row);
     };
-    write_gradient(p, row, target, {statistic(ROW_MOST), statistic(ROW_LOG_SUM)},
-                   load_one<REAL, REAL>(p.grad.data, row * p.grad.stride[0]));
+    REAL grad = load_one<REAL, REAL>(p.grad.data, row * p.grad.stride[0]);
+    if (grad == 0) target = -1; // a loss that was masked afterwards may be NaN
+    write_gradient(p, row, target, {statistic(ROW_MOST), statistic(ROW_LOG_SUM)}, grad);
   }
 }

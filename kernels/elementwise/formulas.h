@@ -7,8 +7,34 @@ TIDE_SHARED real sigmoid_slope(real x) {
   return small * (1 - small);
 }
 
+// What `where` masks gets a gradient of 0, which must stay 0 although the slope there may be infinite or NaN.
+TIDE_SHARED real unless_zero(real factor, real product) { return factor == 0 ? 0 : product; }
+
+// a b / c^2. Each division goes to a factor that it brings towards 1, so no step leaves the range before the last.
+TIDE_SHARED real product_over_square(real a, real b, real c) {
+  bool shrinks = fabs(c) > 1, a_first = (fabs(a) > fabs(b)) == shrinks;
+  real first = quotient(a_first ? a : b, c), second = a_first ? b : a;
+  bool divides_second = (fabs(second) > 1) == shrinks;
+  return unless_zero(first, quotient(divides_second ? second : first, c) * (divides_second ? first : second));
+}
+
+// g y / (x^2 + y^2), and 0 at the origin and at infinity.
+TIDE_SHARED real atan2_gradient(real x, real y, real g) {
+  bool steep = fabs(x) > fabs(y);
+  real longer = steep ? x : y, ratio = quotient(steep ? y : x, longer);
+  return (x == 0 && y == 0) || fabs(longer) == INFINITY
+             ? 0
+             : product_over_square(quotient(g, 1 + ratio * ratio), y, longer);
+}
+
+// g y x^(y - 1). For a negative y that power can be out of range where x^y is not.
+TIDE_SHARED real pow_gradient(real x, real y, real g) {
+  real product = g * (y == 2 ? x : pow(x, y < 0 ? y : y - 1));
+  return (y < 0 ? quotient(product, x) : product) * y;
+}
+
 // x times a gate that may have closed completely, where an infinite x must give 0 and not NaN.
-TIDE_SHARED real gated(real x, real gate) { return gate == 0 ? 0 : x * gate; }
+TIDE_SHARED real gated(real x, real gate) { return unless_zero(gate, x * gate); }
 
 // The derivative of x sigmoid(u), given u and du/dx.
 TIDE_SHARED real gated_slope(real x, real logit, real logit_slope) {

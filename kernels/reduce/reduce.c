@@ -1,4 +1,4 @@
-// Sums, products and extremes over any set of dimensions. The order of additions is fixed, so results repeat.
+// Sums, sums of squares, products and extremes over any dimensions. The order of additions is fixed, so results repeat.
 #include "kernels/reduce/reduce.h"
 
 enum { LOADS_PER_THREAD = 32 }; // a longer loop is split across blocks, while the GPU has room for more
@@ -22,16 +22,22 @@ static void reduce_gpu(const reduction *r, const int64_t *x_indices) {
   if (pieces > 1) pieces = tide_ceil_div(length, piece_length);
 
   tide_dtype sums = tide_accumulator(r->values.dtype == TIDE_F64 ? TIDE_F64 : x->dtype);
-  if (tide_is_floating(r->values.dtype) && sums == TIDE_I64) sums = TIDE_F64;
-  reduction pass = *r;
+  if (tide_is_floating(r->values.dtype) && (sums == TIDE_I64 || r->kind == REDUCE_PROD)) sums = TIDE_F64;
+  reduction pass = *r, rest = *r;
   if (pieces > 1) {
     pass.values = tide_empty(TIDE_CUDA, sums, TIDE_SHAPE(before, pieces, after));
     if (r->indices.storage) pass.indices = tide_empty_like(&pass.values, TIDE_I64);
-    pass.divisor = 1;
     pass.accumulate = false;
+    // A piece's result must fit if the whole's does. So squares are finished at once, which leaves a norm of norms or
+    // a sum; and a mean's pieces are divided by a power of two, which is exact.
+    if (r->kind != REDUCE_SQUARES) pass.divisor = r->divisor > 1 ? (double)tide_power_of_two_above(piece_length) : 1;
+    if (r->kind == REDUCE_SQUARES && !r->root) rest.kind = REDUCE_SUM;
+    rest.divisor = r->kind == REDUCE_SQUARES ? 1 : r->divisor / pass.divisor;
+    rest.x = pass.values, rest.centres = NULL;
   }
   reduce_params params = {tide_strided_of(x),
                           x_indices,
+                          r->centres,
                           pass.values.data,
                           (int64_t *)pass.indices.data,
                           before,
@@ -41,19 +47,17 @@ static void reduce_gpu(const reduction *r, const int64_t *x_indices) {
                           piece_length,
                           pass.divisor,
                           (int)team,
-                          pass.accumulate};
+                          pass.accumulate,
+                          r->root};
   tide_kernel kernel = {"kernels/reduce/reduce.cu",
                         "reduce",
                         {TIDE_INT("KIND", r->kind), TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums),
                          TIDE_TYPE("OUT", pass.values.dtype), TIDE_INT("ALONG", along), TIDE_INT("WIDTH", width),
-                         TIDE_INT("INDEXED", r->indices.storage != NULL)},
+                         TIDE_INT("INDEXED", r->indices.storage != NULL), TIDE_INT("CENTRED", r->centres != NULL)},
                         .blocks = tide_ceil_div(columns, REDUCE_THREADS / team) * pieces,
                         .threads = REDUCE_THREADS};
   tide_launch(&kernel, &params);
-  if (pieces == 1) return;
-  reduction rest = *r;
-  rest.x = pass.values;
-  reduce_gpu(&rest, params.indices);
+  if (pieces > 1) reduce_gpu(&rest, params.indices);
 }
 
 static void reduce(const reduction *r) {
@@ -71,7 +75,8 @@ void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulat
 typedef struct {
   const tide_tensor *x;
   tide_integers dim;
-  bool keepdim, return_indices;
+  bool keepdim, return_indices, centred, root;
+  double divisor;
   int dtype;
   tide_tensor *into;
 } reduce_args;
@@ -124,6 +129,22 @@ static void accumulate(const reduce_args *a, int kind, bool mean, tide_tensor *r
   if (!a->into) results[0] = r.values;
 }
 
+// Gives sum((x - mean)^2) / divisor or its root, and the mean if x is centred. Both are f64.
+static void sum_squares(const reduce_args *a, tide_tensor *results) {
+  tide_integers shape;
+  reduction r = {REDUCE_SUM, arrange(a, &shape)};
+  if (a->centred) {
+    results[1] = r.values = tide_empty(r.x.device, TIDE_F64, shape.count, shape.at);
+    r.divisor = (double)r.x.shape[1];
+    reduce(&r);
+    // Adding the mean of the deviations undoes the rounding of a mean of f64, so that equal values have no spread.
+    r.centres = (const double *)r.values.data, r.accumulate = true;
+    if (r.x.dtype == TIDE_F64) reduce(&r);
+  }
+  results[0] = tide_empty(r.x.device, TIDE_F64, shape.count, shape.at);
+  reduce(&(reduction){REDUCE_SQUARES, r.x, results[0], .divisor = a->divisor, .root = a->root, .centres = r.centres});
+}
+
 static void find_extreme(const reduce_args *a, int kind, bool indexed, tide_tensor *values, tide_tensor *indices) {
   tide_integers shape;
   reduction r = {kind, arrange(a, &shape), .divisor = 1};
@@ -155,6 +176,8 @@ TIDE_OP(sum, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(dtype, TIDE_DTYPES))
 TIDE_OP(sum_into, reduce_args, TIDE_ARG(into), REDUCE_PARAMETERS)
 TIDE_OP(mean, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(dtype, TIDE_DTYPES))
 TIDE_OP(prod, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(dtype, TIDE_DTYPES))
+TIDE_OP(sum_squares, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(centred), TIDE_OPTION(divisor, .fallback = 1),
+        TIDE_OPTION(root))
 TIDE_OP(max, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(return_indices))
 TIDE_OP(min, reduce_args, REDUCE_PARAMETERS, TIDE_OPTION(return_indices))
 TIDE_OP(argmax, reduce_args, REDUCE_PARAMETERS)

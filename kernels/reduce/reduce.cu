@@ -3,7 +3,9 @@
 // A team of threads shares one column of one piece. With ALONG, the team's threads are neighbours and a vector holds
 // WIDTH entries of that column. Without it, neighbouring threads take neighbouring columns, WIDTH at a time.
 #include "kernels/common/device.cuh"
-#include "kernels/reduce/params.h"
+#include "kernels/reduce/unbounded.h"
+
+constexpr bool ADDS = KIND == REDUCE_SUM || KIND == REDUCE_SQUARES;
 
 struct Partial {
   ACC value;
@@ -11,13 +13,13 @@ struct Partial {
 };
 
 TIDE_SHARED Partial identity() {
-  if (KIND == REDUCE_SUM || KIND == REDUCE_PROD) return {KIND == REDUCE_PROD, 0};
+  if (ADDS || KIND == REDUCE_PROD) return {KIND == REDUCE_PROD, 0};
   if constexpr (is_floating<ACC>) return {ACC(KIND == REDUCE_MAX ? -INFINITY : INFINITY), INT64_MAX};
   return {ACC(KIND == REDUCE_MAX ? INT64_MIN : INT64_MAX), INT64_MAX};
 }
 
 TIDE_SHARED Partial combine(Partial a, Partial b) {
-  if (KIND == REDUCE_SUM) return {a.value + b.value, 0};
+  if (ADDS) return {a.value + b.value, 0};
   if (KIND == REDUCE_PROD) return {a.value * b.value, 0};
   return REDUCE_BEATS(KIND, b.value, INDEXED ? b.index : 0, a.value, INDEXED ? a.index : 0) ? b : a;
 }
@@ -32,6 +34,8 @@ KERNEL(reduce, reduce_params, REDUCE_THREADS) {
   i64 base = slab * p.x.stride[0] + inner * p.x.stride[2];
   i64 end = slab < p.before ? tide_min(p.length, (piece + 1) * p.piece_length) : 0;
 
+  ACC centres[OUTPUTS];
+  UNROLL for (int i = 0; i < OUTPUTS; i++) centres[i] = CENTRED && slab < p.before ? p.centres[column + i] : 0;
   Partial partial[WIDTH];
   UNROLL for (int i = 0; i < WIDTH; i++) partial[i] = identity();
   auto absorb = [&](const Vector<X, WIDTH> &vector, i64 at) {
@@ -40,7 +44,8 @@ KERNEL(reduce, reduce_params, REDUCE_THREADS) {
     UNROLL for (int i = 0; i < WIDTH; i++) {
       i64 index = ALONG ? at + i : at;
       if (INDEXED && p.x_indices) index = p.x_indices[base + at * p.x.stride[1] + i];
-      partial[i] = combine(partial[i], {values[i], index});
+      ACC value = CENTRED ? values[i] - centres[i % OUTPUTS] : values[i];
+      partial[i] = combine(partial[i], {KIND == REDUCE_SQUARES ? value * value : value, index});
     }
   };
   i64 at = piece * p.piece_length + member * STEP, step = p.team * STEP;
@@ -68,10 +73,32 @@ KERNEL(reduce, reduce_params, REDUCE_THREADS) {
     }
   }
   if (member > 0 || slab >= p.before) return;
-  UNROLL for (int i = 0; i < OUTPUTS; i++) {
-    i64 offset = (slab * p.pieces + piece) * p.after + inner + i;
-    ACC value = p.divisor == 1 ? partial[i].value : partial[i].value / ACC(p.divisor);
+
+  i64 first_output = (slab * p.pieces + piece) * p.after + inner;
+  auto write = [&](int i, ACC value) {
+    i64 offset = first_output + i;
     store_one<OUT>(p.values, offset, p.accumulate ? value + load_one<OUT, ACC>(p.values, offset) : value);
-    if (INDEXED) p.indices[offset] = partial[i].index;
+  };
+  unsigned out_of_range = 0; // a bit for each output
+  UNROLL for (int i = 0; i < OUTPUTS; i++) {
+    ACC value = partial[i].value;
+    if (is_floating<ACC>) out_of_range |= left_range(KIND, is_same<X, f64>, value) << i;
+    if (p.divisor != 1) value /= ACC(p.divisor);
+    if (KIND == REDUCE_SQUARES && p.root) value = sqrt(f64(value));
+    if (!(out_of_range >> i & 1)) write(i, value);
+    if (INDEXED) p.indices[first_output + i] = partial[i].index;
+  }
+  // Rare, so one thread does it alone, which needs no barrier and leaves the loops above as they are.
+  for (; out_of_range; out_of_range &= out_of_range - 1) {
+    int i = __ffs(out_of_range) - 1;
+    ACC first_total = 0;
+    UNROLL for (int k = 0; k < OUTPUTS; k++) first_total = k == i ? partial[k].value : first_total;
+    double centre = CENTRED ? p.centres[column + i] : 0;
+    unbounded total = {KIND == REDUCE_PROD, 0};
+    at = piece * p.piece_length;
+    auto entry = [&] { return load_one<X, double>(p.x.data, base + at * p.x.stride[1] + i); };
+#pragma unroll 1
+    while (at < end && unbounded_include(&total, KIND, entry(), centre)) at++;
+    write(i, at < end ? first_total : ACC(unbounded_result(total, p.divisor, p.root)));
   }
 }

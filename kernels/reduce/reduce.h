@@ -10,6 +10,8 @@ typedef struct {
   tide_tensor values, indices; // contiguous, with before * after elements; indices may be missing
   double divisor;
   bool accumulate;
+  bool root;             // of the quotient
+  const double *centres; // NULL, or one for each of the values, which must be f64; subtracted from the entries
 } reduction;
 
 void tide_reduce_cpu(const reduction *r);

@@ -1,16 +1,20 @@
-// Softmax and log-softmax along one dimension.
+// Softmax and log-softmax along one dimension. A row of only -inf is fully masked: its probabilities are 0. Backward
+// passes nothing through a probability of 0, even where the gradient is infinite, as that of its logarithm is.
 #include "kernels/common/host.h"
 #include "kernels/softmax/params.h"
 
 static void forward_row(double *x, int64_t length, bool logarithm) {
   double most = -INFINITY, sum = 0;
   for (int64_t i = 0; i < length; i++) most = fmax(most, x[i]);
+  if (most == -INFINITY) most = 0;
   for (int64_t i = 0; i < length; i++) sum += exp(x[i] - most);
+  if (sum == 0) sum = 1;
   for (int64_t i = 0; i < length; i++) x[i] = logarithm ? x[i] - most - log(sum) : exp(x[i] - most) / sum;
 }
 
-static void backward_row(double *y, const double *grad, int64_t length, bool logarithm) {
+static void backward_row(double *y, double *grad, int64_t length, bool logarithm) {
   double sum = 0;
+  for (int64_t i = 0; !logarithm && i < length; i++) grad[i] = y[i] == 0 ? 0 : grad[i];
   for (int64_t i = 0; i < length; i++) sum += logarithm ? grad[i] : grad[i] * y[i];
   for (int64_t i = 0; i < length; i++) y[i] = logarithm ? grad[i] - exp(y[i]) * sum : y[i] * (grad[i] - sum);
 }

@@ -13,7 +13,7 @@ template <bool BACKWARD, bool WRITE, class Visit> TIDE_SHARED void walk(const so
     REAL x[WIDTH], grad[WIDTH] = {};
     load<T>(x, p.x.data, row * p.x.stride[0] + at);
     if (BACKWARD) load<T>(grad, p.grad.data, row * p.grad.stride[0] + at);
-    UNROLL for (int i = 0; i < WIDTH; i++) x[i] = visit(x[i], grad[i]);
+    UNROLL for (int i = 0; i < WIDTH; i++) x[i] = visit(x[i], !LOG && x[i] == 0 ? 0 : grad[i]);
     if (WRITE) store<T>(p.out.data, row * p.length + at, x);
   }
 }
@@ -22,8 +22,10 @@ KERNEL(softmax_forward, softmax_params, THREADS) {
   REAL most = -INFINITY, sum = 0;
   walk<false, false>(p, [&](REAL x, REAL) { return most = fmax(most, x); });
   most = team_max<TEAM>(most);
+  if (most == -INFINITY) most = 0; // a fully masked row, where -inf - -inf would be NaN
   walk<false, false>(p, [&](REAL x, REAL) { return sum += exp_for<T>(x - most); });
   sum = team_sum<TEAM>(sum);
+  if (sum == 0) sum = 1;
   REAL norm = LOG ? log(sum) : 1 / sum;
   walk<false, true>(p, [&](REAL x, REAL) { return LOG ? x - most - norm : exp_for<T>(x - most) * norm; });
 }

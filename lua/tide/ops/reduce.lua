@@ -110,14 +110,16 @@ local function spread_over_extremes(grad, node)
   return hits:where(grad / hits:sum(node.dims, KEEP), 0)
 end
 
----The product of the others, found without dividing by a zero.
+---The product of the others, found without dividing by a zero, and in f64, as the product of all may not fit.
 ---@param grad tide.Tensor
 ---@param node tide.Node
 ---@return tide.Tensor
 local function spread_over_factors(grad, node)
   local zeros = node.saved[1]:eq(0)
   local factors = zeros:where(1, node.saved[1])
-  return zeros:sum(node.dims, KEEP):gt(zeros):where(0, grad * factors:prod(node.dims, KEEP) / factors)
+  local product = kernels.mul_backward(factors:prod(node.dims, {keepdim = true, dtype = "f64"}), grad)
+  kernels.div_backward_x(factors, product, factors)
+  return zeros:sum(node.dims, KEEP):gt(zeros):where(0, factors)
 end
 
 ---The sum over dim: one dimension, a list, or by default all. Integers and booleans sum to i64.
@@ -150,7 +152,7 @@ ops.argmax = reduction "argmax"
 ---@type tide.Reduce
 ops.argmin = reduction "argmin"
 
----Makes a reduction from one that works in full precision and keeps its dimensions.
+---Makes a reduction from one that keeps its dimensions.
 ---@param name string
 ---@param read_options fun(name: string, options: table?): table
 ---@param reduce fun(x: tide.Tensor, dims: integer[], count: integer, options: table): tide.Tensor
@@ -161,15 +163,14 @@ local function composed(name, read_options, reduce)
     dim, options = shifted(dim, options)
     options = read_options(name, options)
     local _, count, dims = kept_shape(x, dim)
-    local dtype = dtypes.accumulator[x:dtype()] and x:dtype() or "f32"
-    local result = reduce(x:to(dtypes.accumulator[dtype]), dims, count, options)
+    local result = reduce(x, dims, count, options)
     if not options.keepdim then
       table.sort(dims)
       for i = #dims, 1, -1 do
         result = result:squeeze(dims[i])
       end
     end
-    return (result:to(result:dtype() == "bool" and "bool" or dtype))
+    return result
   end
 end
 
@@ -181,41 +182,61 @@ local function sum_over(x, dims)
 end
 
 ---@param x tide.Tensor
----@param dims integer[]
----@param count integer
----@param options {correction: number?}
+---@return tide.Dtype
+local function floating_dtype(x)
+  return dtypes.accumulator[x:dtype()] and x:dtype() or "f32"
+end
+
+---@param node tide.Node
+---@param grad tide.Tensor
 ---@return tide.Tensor
-local function variance(x, dims, count, options)
-  local centred = x - sum_over(x, dims) / count
-  return sum_over(centred:square(), dims) / math.max(count - (options.correction or 1), 0)
+local function squares_backward(node, grad)
+  local x, means, roots = unpack(node.saved, 1, 3)
+  local slopes = kernels.div_backward_x(roots and node.divisor or node.divisor / 2, grad:to("f64"))
+  if roots then -- a root has no derivative at 0, and 0 is the smallest of its subgradients
+    slopes = roots:eq(0):where(0, kernels.div_backward_x(roots, slopes))
+  end
+  local x_grad = kernels.empty(x:shape(), x:dtype(), x:device())
+  kernels.deviation_backward(x, means or 0, slopes, x_grad)
+  return x_grad
 end
 
----@param squares tide.Tensor
----@return tide.Tensor # the square root, with a gradient of 0 at 0
-local function root(squares)
-  local zeros = squares:eq(0)
-  return zeros:where(0, zeros:where(1, squares):sqrt())
+---@param name string
+---@param centred boolean whether the squares are of the distances from the mean, and are averaged
+---@param root boolean
+---@return tide.Reduction
+local function squares(name, centred, root)
+  return composed(name, centred and spread_options or keep_options, function(x, dims, count, options)
+    local divisor = centred and math.max(count - (options.correction or 1), 0) or 1
+    local settings = {keepdim = true, centred = centred, divisor = divisor, root = root}
+    local exact, means = kernels.sum_squares(x, dims, settings)
+    local result = kernels.clone(exact, floating_dtype(x))
+    if tracks(x) then
+      local saved = {x, means or false, root and exact}
+      autograd.record(result, {name = name, backward = squares_backward, saved = saved, divisor = divisor}, x)
+    end
+    return result
+  end)
 end
 
----The variance over dim: one dimension, a list, or by default all.
+---The variance, `(x - x:mean()):square():sum() / (count - correction)`, over dim: one dimension, a list, or by default
+---all.
 ---@type tide.Spread
-ops.var = composed("var", spread_options, variance)
----The standard deviation over dim: one dimension, a list, or by default all.
+ops.var = squares("var", true, false)
+---The standard deviation, `x:var():sqrt()`, over dim: one dimension, a list, or by default all.
 ---@type tide.Spread
-ops.std = composed("std", spread_options, function(...)
-  return root(variance(...))
-end)
----The Euclidean length over dim: one dimension, a list, or by default all.
+ops.std = squares("std", true, true)
+---The Euclidean length, `x:square():sum():sqrt()`, over dim: one dimension, a list, or by default all.
 ---@type tide.Reduce
-ops.norm = composed("norm", keep_options, function(x, dims)
-  return root(sum_over(x:square(), dims))
-end)
+ops.norm = squares("norm", false, true)
 ---The logarithm of the sum of exp(x), without overflow, over dim: one dimension, a list, or by default all.
 ---@type tide.Reduce
 ops.logsumexp = composed("logsumexp", keep_options, function(x, dims, count)
-  local most = count > 0 and kernels.max(x, dims, KEEP) or sum_over(x:detach(), dims)
-  most = most:isfinite():where(most, 0)
-  return sum_over((x - most):exp(), dims):log() + most
+  local dtype = floating_dtype(x)
+  x = x:to(dtypes.accumulator[dtype])
+  local largest = count > 0 and kernels.max(x, dims, KEEP) or sum_over(x:detach(), dims):log()
+  local sums = sum_over((x - largest:isfinite():where(largest, 0)):exp(), dims)
+  return (sums:clamp(1):log() + largest):to(dtype) -- only a row of -inf sums to less, and it gets no gradient
 end)
 ---Whether any value is other than 0, over dim: one dimension, a list, or by default all.
 ---@type tide.Reduce
