@@ -7,7 +7,7 @@ local jit_util = require "jit.util"
 ---@field field table<string, "whole"|"part">
 ---@field updated table<string, true> read and then assigned to
 
----@param fn function|userdata or the prototype of one
+---@param fn any a function, or the prototype of one
 ---@param at integer
 ---@return {op: integer, a: integer, b: integer, c: integer, d: integer, line: integer}? # A is what it writes or stores
 local function instruction(fn, at)
@@ -29,9 +29,9 @@ local GET_FIELD, SET_FIELD, ADD_CONSTANT = op_of "x = x.name", op_of "x.name = x
 local READS = {[op_of "x = up"] = "upvalue", [op_of "x = name"] = "global", [GET_FIELD] = "field"}
 local WRITES = {[op_of "up = x"] = "upvalue", [op_of "name = x"] = "global", [SET_FIELD] = "field"}
 
----@param fn function|userdata
+---@param fn any
 ---@param code table an instruction that reads or writes
----@return string
+---@return any # a string
 local function name_in(fn, code)
   if READS[code.op] == "upvalue" or WRITES[code.op] == "upvalue" then
     return jit_util.funcuvname(fn, READS[code.op] and code.d or code.a)
@@ -40,7 +40,7 @@ local function name_in(fn, code)
 end
 
 ---Whether a read is that of `n = n + 1`, which can change no result unless n is also read elsewhere.
----@param fn function|userdata
+---@param fn any
 ---@param codes table[]
 ---@param at integer
 ---@return boolean
@@ -66,7 +66,7 @@ local function only_indexed(codes, at)
   return use and use.op == SET_FIELD and use.b == read.a and use.line == read.line
 end
 
----@param fn function|userdata
+---@param fn any
 ---@param names tide.Names gets those of fn, and of the functions that are defined in it
 ---@return tide.Names names
 local function add_names(fn, names)

@@ -113,7 +113,7 @@ local function search_function(search, fn)
     return
   end
   for name, use in pairs(names.global) do
-    local globals = debug.getfenv(fn)
+    local globals = debug.getfenv(fn) ---@type any
     repeat
       note(search, name, rawget, globals, name, use == "whole")
       globals = rawget(globals, name) == nil and parent_of(globals)
