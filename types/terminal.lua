@@ -3,8 +3,13 @@
 
 local terminal = {}
 
----From now on, Ctrl-C raises "interrupted" in the running Lua code.
+---From now on, Ctrl-C raises "interrupted" in the running Lua code. A second one ends a script.
 function terminal.catch_interrupts() end
+
+---Runs mpirun, and turns Ctrl-C and SIGTERM into SIGUSR1 for it.
+---@param ... string the program and its arguments
+---@return integer # its exit status
+function terminal.run_launcher(...) end
 
 ---Calls fn as xpcall does. Ctrl-C ends it even if it catches errors, and from now on does nothing outside such a call.
 ---@param fn function

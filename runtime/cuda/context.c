@@ -1,5 +1,6 @@
 // The CUDA context, which tide shares with the other libraries in its process.
 #include "runtime/cuda/driver.h"
+#include "runtime/ranks.h"
 
 static void *driver_function(const char *name) {
   static void *library;
@@ -19,4 +20,5 @@ void tide_gpu_wait_for_all(void) {
   tide_gpu();
   if (!tide_compile_only)
     tide_check_driver(((CUresult(*)(void))driver_function("cuCtxSynchronize"))(), "cuCtxSynchronize");
+  tide_nccl_check();
 }

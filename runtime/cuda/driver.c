@@ -141,7 +141,10 @@ void tide_gpu_download(void *to, const void *from, size_t bytes) {
   tide_synchronize();
 }
 
-void tide_gpu_wait(void) { TIDE_DRIVER(cuStreamSynchronize, tide_stream); }
+void tide_gpu_wait(void) {
+  TIDE_DRIVER(cuStreamSynchronize, tide_stream);
+  tide_nccl_check();
+}
 
 void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4],
                              int box_rows) {

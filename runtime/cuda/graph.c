@@ -104,6 +104,7 @@ void tide_graph_abandon(tide_graph *graph) {
 
 void tide_graph_replay(tide_graph *graph) {
   tide_raise_fault(TIDE_CUDA);
+  tide_nccl_check();
   if (graph->transfers) tide_agree("the replay of a captured function", graph->transfers);
   tide_gpu_uses++;
   TIDE_DRIVER(cuGraphLaunch, graph->executable, tide_stream);

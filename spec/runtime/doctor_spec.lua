@@ -1,3 +1,4 @@
+local mock_driver = require "spec.fixtures.mock_driver"
 local support = require "spec.support"
 local tide = require "tide"
 
@@ -32,27 +33,17 @@ describe("tide doctor", function()
 end)
 
 describe("with a mock driver,", function()
-  local _, refusal = support.shell "command -v cc && $TIDE --compile-for sm_90a -e ''"
-  if refusal ~= 0 then
+  if not mock_driver.available then
     return pending("needs a C compiler and a build with CUDA")
   end
-  local folder
+  local folder, usual
 
   setup(function()
-    folder = support.temporary_folder()
-    local mock, aliases = support.read_file "spec/runtime/mock_driver.c", {}
-    for name in support.shell "grep -aoE '\\bcu[A-Z][A-Za-z0-9_]+' $TIDE | sort -u":gmatch "%S+" do
-      local outcome = (name:find "^cuDevice" or name:find "^cuCtx" or name:find "^cuStream") and "success" or "failure"
-      aliases[#aliases + 1] = not mock:find(name .. "(", 1, true) and ("-Wl,--defsym,%s=mock_%s"):format(name, outcome)
-        or nil
-    end
-    local build = "cc -shared -fPIC spec/runtime/mock_driver.c -o %s/libcuda.so.1 %s"
-    assert.same({"", 0}, {support.shell(build:format(folder, table.concat(aliases, " ")))})
+    folder, usual = mock_driver.build()
   end)
 
   local function run(settings, arguments)
-    local usual = "LD_LIBRARY_PATH=%s:$LD_LIBRARY_PATH TIDE_CACHE=%s/cache TIDE_DEVICE= MOCK_VERSION=99000 MOCK_MAJOR=9"
-    return support.shell(("%s %s $TIDE %s"):format(usual:format(folder, folder), settings, arguments))
+    return support.shell(("%s %s $TIDE %s"):format(usual, settings, arguments))
   end
   local TWO_TENSORS = "-e 'print(tide.ones {1}:device(), tide.ones {1}:device())'"
 
