@@ -76,6 +76,7 @@ describe("a model's folder", function()
       {"GPT", {dropout = 0.5, hidden = 24, activation = "relu", eps = 0.1, tied = false}}, {"GPT", {bias = false}},
       {"Llama", {kv_heads = 1, head_size = 16, rope_base = 50, rope_scaling = LLAMA3, tied = false}},
       {"Llama", {rope_scaling = {kind = "linear", factor = 3}, start_token = 0, end_tokens = {3, 4}}},
+      {"Llama", {attention_bias = true, kv_heads = 1}}, {"Llama", {mlp_bias = true}},
       {"Hybrid", {window = 3, state_size = 8, end_tokens = {5}}},
     } do
       local model = saved(unpack(case))
@@ -118,6 +119,11 @@ describe("a model's folder", function()
     near(tensors["model.layers.0.self_attn.v_proj.weight"], block.attention.qkv.weight:slice(1, 25), 0)
     near(tensors["model.layers.0.mlp.gate_proj.weight"], block.gate_up.weight:slice(1, 1, 24), 0)
     assert.is_nil(tensors["lm_head.weight"])
+    block = saved("Llama", {kv_heads = 1, hidden = 24, attention_bias = true, mlp_bias = true}).blocks[1]
+    tensors = tide.load(weights_path)
+    near(tensors["model.layers.0.self_attn.k_proj.bias"], block.attention.qkv.bias:slice(1, 17, 24), 0)
+    near(tensors["model.layers.0.mlp.up_proj.bias"], block.gate_up.bias:slice(1, 25), 0)
+    near(tensors["model.layers.0.mlp.down_proj.bias"], block.down.bias, 0)
   end)
 
   on_cpu("reads GPT-2 with no prefix, with its masks, and with its tied output layer stored", function()
@@ -299,7 +305,7 @@ describe("a model's folder", function()
       {"Llama", {vocab_size = 2 ^ 31 - 1}, "model.embed_tokens.weight is [11,16], but config.json makes it"},
       {"Llama", {tie_word_embeddings = false}, "lm_head.weight is missing"},
       {"Llama", {hidden_act = "gelu"}, "hidden_act"},
-      {"Llama", {attention_bias = true}, "attention_bias"},
+      {"Llama", {attention_bias = true}, "model.layers.0.self_attn.o_proj.bias is missing"},
       {"Llama", {sliding_window = 4}, "sliding_window"},
       {"Llama", {sliding_window = 7, max_position_embeddings = 8}, "sliding_window"},
       {"Llama", {layer_types = {"full_attention", "sliding_attention"}}, "layer_types"},

@@ -57,7 +57,7 @@ end
 ---@param settings tide.Settings
 ---@return tide.LlamaConfig
 function format.read_config(settings)
-  settings:fixed {attention_bias = "false", mlp_bias = "false", partial_rotary_factor = "1", rope_interleaved = "false"}
+  settings:fixed {partial_rotary_factor = "1", rope_interleaved = "false"}
   settings:choice("hidden_act", "silu", {silu = true, swish = true})
   local base, scaling, dynamic = read_rope(settings)
   return {
@@ -72,6 +72,8 @@ function format.read_config(settings)
     eps = settings:number("rms_norm_eps", 1e-6),
     attention_dropout = settings:number("attention_dropout", 0, 1),
     tied = settings:flag("tie_word_embeddings", false),
+    attention_bias = settings:flag("attention_bias", false) or nil, -- nil, as in the configs of stored checkpoints
+    mlp_bias = settings:flag("mlp_bias", false) or nil,
     rope_base = base,
     rope_scaling = scaling,
   }
@@ -108,6 +110,7 @@ function format.write_config(config, kept)
     hidden_size = config.width, intermediate_size = config.hidden, hidden_act = "silu",
     rms_norm_eps = json.float(config.eps), attention_dropout = json.float(config.attention_dropout or 0),
     tie_word_embeddings = config.tied, rope_theta = json.float(config.rope_base),
+    attention_bias = config.attention_bias == true, mlp_bias = config.mlp_bias == true,
     rope_scaling = write_rope(config.rope_scaling, kept),
   }
 end

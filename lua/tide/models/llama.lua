@@ -11,10 +11,13 @@ local nn, joining = tide.nn, Decoder.joining
 ---@field rope_scaling? tide.RopeScaling `{kind = "linear", factor}`, or
 ---  `{kind = "llama3", factor, original_context, low_turns, high_turns}`
 ---@field attention_dropout? number on the attention weights
+---@field attention_bias? boolean whether attention's projections have a bias; by default they do not
+---@field mlp_bias? boolean likewise for the MLP
 
 local STD = 0.02
 local TYPES = {
   kv_heads = "size", head_size = "size", rope_base = "number", rope_scaling = "table", attention_dropout = "number",
+  attention_bias = "boolean", mlp_bias = "boolean",
 }
 
 local swiglu = tide.fuse(function(gate, up)
@@ -32,10 +35,10 @@ function Block:init(config, window)
   self.attention = nn.Attention {
     width = width, heads = config.heads, kv_heads = config.kv_heads, head_size = config.head_size, causal = true,
     window = window, rotary = {base = config.rope_base, scaling = config.rope_scaling},
-    dropout = config.attention_dropout, bias = false, std = STD, out_std = out_std,
+    dropout = config.attention_dropout, bias = config.attention_bias == true, std = STD, out_std = out_std,
   }
-  self.gate_up = nn.Linear(width, 2 * self.hidden, {bias = false, std = STD})
-  self.down = nn.Linear(self.hidden, width, {bias = false, std = out_std})
+  self.gate_up = nn.Linear(width, 2 * self.hidden, {bias = config.mlp_bias == true, std = STD})
+  self.down = nn.Linear(self.hidden, width, {bias = config.mlp_bias == true, std = out_std})
 end
 
 ---@param like table
