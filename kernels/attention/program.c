@@ -59,7 +59,7 @@ const attention_program *attention_read_program(const attention_job *job, const 
     line.dtype = (tide_dtype)read_word(&text, tide_dtype_names);
     line.on_reals = read_number(&text) != 0;
     line.number = read_number(&text);
-    valid = program->count < MAX_LINES && line.dtype <= TIDE_F64 && (line.kind != FUNCTION || line.function) &&
+    valid = program->count < MAX_LINES && tide_dtype_names[line.dtype] && (line.kind != FUNCTION || line.function) &&
             (line.kind != READ || (line.number >= 0 && line.number < job->code.tensor_count));
     for (int i = 0; i < OPERANDS; i++) {
       double operand = read_number(&text);

@@ -38,7 +38,8 @@ static bool only_copies(tide_collective kind) { return kind == TIDE_BROADCAST ||
 
 // The dtype that a tensor travels in.
 static tide_dtype carrier(tide_collective kind, tide_dtype dtype) {
-  return only_copies(kind) ? dtype : dtype < TIDE_I32 ? TIDE_I32 : tide_is_half(dtype) ? TIDE_F32 : dtype;
+  if (only_copies(kind) || tide_dtype_size(dtype) >= 4) return dtype;
+  return tide_is_floating(dtype) ? TIDE_F32 : TIDE_I32;
 }
 
 static tide_transfer transfer_of(tide_collective kind, const tide_tensor *buffer, int64_t count, int root, int op) {

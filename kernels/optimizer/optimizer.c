@@ -29,7 +29,7 @@ static void sweep(int rule, const sweep_args *a, double *scratch) {
   double eps = a->eps > 0 ? a->eps : FLT_MIN; // or a weight whose gradients have all been 0 would become 0 / 0
   sweep_params p = {.settings = {a->beta1, a->beta2, eps, a->weight_decay, a->gain, a->nesterov}, .scratch = scratch};
   if (rule >= RULE_SGD) p.verdict = (double *)a->verdict->data, p.lr = (double *)a->lr->data;
-  for (tide_dtype dtype = TIDE_F16; dtype <= TIDE_F64; dtype++) {
+  for (tide_dtype dtype = 0; tide_dtype_names[dtype]; dtype++) {
     for (int64_t i = 0, chunks = 0; i < leading.count; i++) {
       if (leading.at[i]->dtype == dtype) {
         int64_t count = tide_count(leading.at[i]);

@@ -19,7 +19,6 @@ enum { NCCL_IN_PROGRESS = 7 };
 typedef struct {
   char bytes[128];
 } nccl_id;
-static const int NCCL_TYPES[] = {[TIDE_U8] = 1, [TIDE_I32] = 2, [TIDE_I64] = 4, [TIDE_F32] = 7, [TIDE_F64] = 8};
 static const int NCCL_OPS[] = {[TIDE_RANKS_SUM] = 0, [TIDE_RANKS_MAX] = 2, [TIDE_RANKS_MIN] = 3};
 
 static struct {
@@ -126,7 +125,7 @@ static void connect_ranks(void) {
 
 static int enqueue(const tide_transfer *t) {
   size_t count = (size_t)t->count;
-  int type = NCCL_TYPES[t->dtype], op = NCCL_OPS[t->combiner];
+  int type = tide_traits[t->dtype].nccl, op = NCCL_OPS[t->combiner];
   if (t->kind == TIDE_BROADCAST) return nccl.Broadcast(t->data, t->data, count, type, t->root, communicator, stream);
   if (t->kind == TIDE_REDUCE) return nccl.Reduce(t->data, t->data, count, type, op, t->root, communicator, stream);
   if (t->kind == TIDE_ALL_REDUCE) return nccl.AllReduce(t->data, t->data, count, type, op, communicator, stream);

@@ -18,11 +18,11 @@ static void start(int *rank, int *size) {
 }
 
 static void in_pieces(const tide_transfer *t, tide_collective kind, char *data, int root) {
-  MPI_Datatype types[] = {[TIDE_U8] = MPI_BYTE,
-                          [TIDE_I32] = MPI_INT32_T,
-                          [TIDE_I64] = MPI_INT64_T,
-                          [TIDE_F32] = MPI_FLOAT,
-                          [TIDE_F64] = MPI_DOUBLE};
+  MPI_Datatype types[TIDE_DTYPE_COUNT] = {[TIDE_U8] = MPI_BYTE,
+                                          [TIDE_I32] = MPI_INT32_T,
+                                          [TIDE_I64] = MPI_INT64_T,
+                                          [TIDE_F32] = MPI_FLOAT,
+                                          [TIDE_F64] = MPI_DOUBLE};
   MPI_Datatype type = types[t->dtype];
   MPI_Op op = (MPI_Op[]){MPI_SUM, MPI_MAX, MPI_MIN}[t->combiner];
   for (int64_t done = 0; done < t->count; done += PIECE) {
