@@ -128,6 +128,7 @@
 ---@field launched_as fun(): integer, integer, integer the rank, the size and the local rank, without starting MPI
 ---@field join_ranks fun(): integer, integer, integer the same, once MPI has started if there are other ranks
 ---@field barrier fun()
+---@field gather_text fun(text: string): string[] every rank's, which must be of one length
 ---DLPack, and tide doctor.
 ---@field to_dlpack fun(x: tide.Tensor): lightuserdata
 ---@field from_dlpack fun(pointer: lightuserdata|ffi.cdata*): tide.Tensor

@@ -1,9 +1,10 @@
 -- All that a run needs in order to go on, as one safetensors file. docs/training.md describes the format.
 local check = require "tide.check"
+local DataParallel = require "tide.dist.data_parallel"
 local files = require "tide.files"
 local json = require "tide.json"
 local native = require "tide.native"
-local Team = require "tide.optim.team"
+local parameter_names = require "tide.nn.parameter_names"
 local tide = require "tide"
 
 ---@class tide.train
@@ -156,6 +157,7 @@ end
 ---@return table<string, table<string, tide.Tensor>> # by part, and then by that part's own names
 local function check_tensors(saved, parts, intact, refuse)
   local by_part = {model = {}, optimizer = {}, frozen = {}}
+  saved = parameter_names.migrated(parts.optimizer, saved, "optimizer.")
   for name, tensor in pairs(saved) do
     local part, rest = name:match("^(%a+)%.(.*)")
     if by_part[part] then
@@ -212,7 +214,7 @@ function train.load(path, parts)
   parts.model:load_state(by_part.model, {strict = false})
   parts.optimizer:load_state(by_part.optimizer)
   tide.default_generator():load_state(random_state)
-  Team.part_generators()
+  DataParallel.seed_ranks()
   for _, tensor in pairs(saved) do
     native.release(tensor)
   end
