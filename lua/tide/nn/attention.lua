@@ -1,6 +1,8 @@
 -- The self-attention layer.
 local check = require "tide.check"
 local module = require "tide.nn.module"
+local nn = require "tide.nn.basic"
+local Rotary = require "tide.nn.rotary"
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -31,7 +33,6 @@ local Attention = module.new_class("Attention")
 
 ---@param options tide.AttentionConfig
 function Attention:init(options)
-  local nn = tide.nn
   options = attention_options("Attention", options)
   local width = check.integer("Attention", "width", options.width, 1)
   self.heads = check.integer("Attention", "heads", options.heads, 1)
@@ -41,7 +42,7 @@ function Attention:init(options)
   check.that(self.heads % self.kv_heads == 0, "Attention", "heads", "a multiple of kv_heads", self.heads)
   self.head_size = check.integer("Attention", "head_size", options.head_size or width / self.heads, 1)
   self.causal, self.window = options.causal, options.window
-  self.rotary = options.rotary and nn.Rotary(self.head_size, options.rotary)
+  self.rotary = options.rotary and Rotary(self.head_size, options.rotary)
   self.dropout = check.number("Attention", "dropout", options.dropout or 0, 0, 1)
   local projected = (self.heads + 2 * self.kv_heads) * self.head_size
   self.qkv = nn.Linear(width, projected, {bias = options.bias, std = options.std})

@@ -1,6 +1,7 @@
 -- The linear attention layer.
 local check = require "tide.check"
 local module = require "tide.nn.module"
+local nn = require "tide.nn.basic"
 local tide = require "tide"
 
 local config = check.options {
@@ -49,8 +50,8 @@ function LinearAttention:init(options)
   if type(self.features) ~= "function" then
     self.features = check.choice(name, "features", self.features, feature_maps)
   end
-  self.qkv = tide.nn.Linear(width, 2 * self.key_heads * self.key_size + width, {bias = options.bias})
-  self.out = tide.nn.Linear(width, width, {bias = options.bias})
+  self.qkv = nn.Linear(width, 2 * self.key_heads * self.key_size + width, {bias = options.bias})
+  self.out = nn.Linear(width, width, {bias = options.bias})
 end
 
 ---@param x tide.Tensor [...,heads * size]
