@@ -13,10 +13,7 @@ local tide = require "tide"
 
 local GPU_BURST = 4 -- steps between reads, during each of which the GPU stands idle
 
-local check_options = check.options {
-  max_tokens = "number", temperature = "number", top_k = "number", top_p = "number", generator = "table",
-  seed = "number", end_tokens = "table", banned = "table", on_token = "function",
-}
+local check_options = check.options "tide.GenerateOptions"
 
 ---@param argument string
 ---@param ids any

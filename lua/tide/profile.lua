@@ -220,7 +220,7 @@ local function recorder(ops)
   end
 end
 
-local check_options = check.options {trace = "string", graphs = "boolean", device = "string"}
+local check_options = check.options "profile"
 
 ---Calls a function once, and gives its kernels by time, each with the op and the Lua line that launched it. On the CPU
 ---it times the ops. Call the function beforehand, or the profile includes compilation and tuning.

@@ -12,13 +12,16 @@ local native = require "tide.native"
 ---@field package shown_at number
 ---@field package shown_step integer
 ---@field package rate? number steps a second
----@overload fun(total: integer, options?: {done: integer?}): tide.Progress
+---@overload fun(total: integer, options?: tide.ProgressOptions): tide.Progress
 local Progress = {}
 Progress.__index = Progress
 
 local BAR_WIDTH, SECONDS_ON_TERMINAL, SECONDS_IN_LOG = 20, 0.2, 5
 local CLEAR_LINE = "\r\27[K"
-local read_options = check.options {done = "number"} -- the steps that an earlier run took
+---@class tide.ProgressOptions
+---@field done? integer the steps that an earlier run took
+
+local read_options = check.options "tide.ProgressOptions"
 
 ---Reading a loss waits for the GPU, so a loop asks this first.
 ---@param step integer

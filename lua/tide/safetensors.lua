@@ -12,8 +12,8 @@ local MAX_HEADER_BYTES = 100e6 -- the format's own limit
 local METADATA = "__metadata__"
 local DEVICES = {cpu = "cpu", cuda = "cuda"}
 
-local save_options = check.options {metadata = "table", dry_run = "boolean"}
-local load_options = check.options {device = "string", return_metadata = "boolean"}
+local save_options = check.options "functions.save"
+local load_options = check.options "functions.load"
 
 ---@param text any
 ---@param what string

@@ -13,10 +13,10 @@ local ops = {}
 ---@class tide.Functions
 local functions = {}
 
-local backward_options = check.options {retain = "boolean", on_ready = "function"}
-local grad_options = check.options {retain = "boolean", grads = "any"}
-local definition_options = check.options {name = "string", forward = "function", backward = "function"}
-local gradcheck_options = check.options {eps = "number", atol = "number", rtol = "number"}
+local backward_options = check.options "tide.BackwardOptions"
+local grad_options = check.options "functions.grad"
+local definition_options = check.options "functions.Function"
+local gradcheck_options = check.options "functions.gradcheck"
 
 ---@param name string the function
 ---@param argument string

@@ -23,16 +23,6 @@ local LEAST_SAMPLES, MOST_SAMPLES, MOST_POINTS = 5, 1000, 100000
 ---@overload fun(fn: function, options?: tide.BenchOptions): tide.BenchResult
 local bench = {collect = results.collect, load = results.load}
 
----@param types table<string, string>
----@return fun(name: string, options: table?): table # checks those options and the timing ones
-local function with_timing_options(types)
-  for _, key in ipairs {"warmup", "seconds", "samples", "batch", "calls", "pause"} do
-    types[key] = "number"
-  end
-  types.mode, types.flush = "string", "boolean"
-  return check.options(types)
-end
-
 ---@param problem any
 ---@return string # its first line; Ctrl-C is raised again
 local function failure_text(problem)
@@ -93,7 +83,7 @@ local function check_work(name, work)
   check.number(name, "bytes", work.bytes or 0, 0)
 end
 
-local check_options = with_timing_options {name = "string", flops = "number", bytes = "number"}
+local check_options = check.options "tide.BenchOptions"
 
 ---The same as calling `tide.bench`.
 ---@param fn function
@@ -216,7 +206,7 @@ end
 ---@field flops? number|fun(point: table): number the work of one call
 ---@field bytes? number|fun(point: table): number what one call reads and writes
 
-local check_config = with_timing_options {grid = "table", contenders = "table", flops = "any", bytes = "any"}
+local check_config = check.options "tide.SweepConfig"
 
 ---Times several contenders at every point of a grid. A contender takes the point, makes its inputs, and returns the
 ---function to time. Their samples alternate, so that drift is shared. One that fails at a point is recorded as failed.

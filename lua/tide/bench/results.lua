@@ -214,7 +214,7 @@ local function labelled(run)
   return by_label, labels
 end
 
-local check_options = check.options {tolerance = "number"}
+local check_options = check.options "Run:compare"
 
 ---Compares each case with the one of the same name in an earlier run. The result prints itself, and its `ok` is false
 ---on a regression: a case that fails, or is slower by more than both the tolerance and the `spread` of either run.

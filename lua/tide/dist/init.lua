@@ -8,8 +8,8 @@ local kernels = native.kernels
 ---@class tide.dist
 local dist = {}
 
-local broadcast_options = check.options {from = "number"}
-local reduce_options = check.options {op = "string"}
+local broadcast_options = check.options "dist.broadcast"
+local reduce_options = check.options "dist.all_reduce"
 
 ---@return integer # this process's number, from 0
 function dist.rank()

@@ -26,10 +26,7 @@ local source = require "tide.kernel.source"
 
 local metatable = {}
 
-local definition_options = check.options {
-  source = "string", arguments = "string", blocks = "any", name = "string", prelude = "string", shared = "any",
-  constants = "table", configurations = "table",
-}
+local definition_options = check.options "tide.KernelDefinition"
 
 ---@param name string the function
 ---@param argument string

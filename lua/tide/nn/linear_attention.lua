@@ -4,10 +4,7 @@ local module = require "tide.nn.module"
 local nn = require "tide.nn.basic"
 local tide = require "tide"
 
-local config = check.options {
-  width = "number", heads = "number", key_heads = "number", key_size = "number", normalize = "boolean",
-  features = "any", bias = "boolean",
-}
+local config = check.options "tide.LinearAttentionConfig"
 
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
 local feature_maps = {}

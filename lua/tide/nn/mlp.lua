@@ -4,9 +4,7 @@ local module = require "tide.nn.module"
 local nn = require "tide.nn.basic"
 local tide = require "tide"
 
-local mlp_options = check.options {
-  width = "number", hidden = "number", activation = "any", dropout = "number", bias = "boolean",
-}
+local mlp_options = check.options "tide.MLPConfig"
 
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
 local activations = {gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh}

@@ -20,7 +20,7 @@ local watch = require "tide.watch"
 local Module = {}
 
 local classes = setmetatable({}, {__mode = "k"})
-local load_options = check.options {strict = "boolean"}
+local load_options = check.options "Module:load_state"
 
 ---@param value any
 ---@return boolean
@@ -235,7 +235,7 @@ local function new_class(name, parent)
   })
 end
 
-local parameter_options = check.options {f32 = "boolean"}
+local parameter_options = check.options "marked"
 
 ---@param weight tide.Tensor
 ---@param options? {f32: boolean?}

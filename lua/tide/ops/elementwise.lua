@@ -114,7 +114,7 @@ local function is_tensor(value)
 end
 
 local gelus = {none = unary "gelu", tanh = unary "gelu_tanh"}
-local gelu_options = check.options {approximate = "string"}
+local gelu_options = check.options "ops.gelu"
 
 ---x times the normal distribution's integral up to x; or, with `approximate = "tanh"`, its usual approximation.
 ---@param x tide.Tensor
@@ -188,7 +188,7 @@ for name, op in pairs(ops) do
   trace.methods[name] = op
 end
 
-local allclose_options = check.options {rtol = "number", atol = "number", equal_nan = "boolean"}
+local allclose_options = check.options "ops.allclose"
 
 ---Whether |a - b| <= atol + rtol |b| everywhere. The two may differ in dtype and device.
 ---@param a tide.Tensor

@@ -11,10 +11,12 @@ local kernels, tracks = native.kernels, autograd.tracks
 local ops = {}
 
 ---@alias tide.Index tide.Tensor|integer[]
----@alias tide.Put fun(x: tide.Tensor, dim: integer, index: tide.Index, source: tide.Operand, opts?: table): tide.Tensor
+
+---@class tide.Put
+---@field add? boolean adds to what is there, instead of replacing it
 
 local ADD = {add = true}
-local put_options = check.options {add = "boolean"}
+local put_options = check.options "tide.Put"
 
 ---@param node tide.Node
 ---@param grad tide.Tensor
@@ -128,7 +130,7 @@ end
 
 ---@param name "scatter"|"index_put"
 ---@param inverse function the kernel that reads where this op writes
----@return tide.Put
+---@return fun(x: tide.Tensor, dim: integer, index: tide.Index, source: tide.Operand, options?: tide.Put): tide.Tensor
 local function writer(name, inverse)
   return function(x, dim, index, source, options)
     check.tensor(name, "x", x)

@@ -61,9 +61,7 @@ end
 
 ---@type tide.Rule
 return {
-  options = {
-    momentum = "number", nesterov = "boolean", weight_decay = "number", iterations = "number", scaling = "string",
-  },
+  options = check.option_types "tide.MuonOptions",
   settings = function(given, parameters)
     for i, parameter in ipairs(parameters) do
       local fits = parameter:rank() == 2 or not parameter.requires_grad

@@ -49,8 +49,8 @@ function Optimizer:__newindex(key, value)
 end
 
 local NORM, SKIPPED_STEPS = 1, 4
-local distribute_options = check.options {shard = "boolean", bucket_bytes = "number"}
-local state_options = check.options {whole = "boolean", outline = "boolean"}
+local distribute_options = check.options "Optimizer:distribute"
+local state_options = check.options "Optimizer:state"
 
 ---@param parameter tide.Tensor
 ---@param group tide.ParameterGroup
@@ -277,7 +277,9 @@ local function add_group(self, group, options, taken)
   local name = self.name
   check.that(type(group) == "table", name, "each group", "a table", group)
   local rule = check.choice(name, "rule", group.rule or name, rules)
-  check.options(util.merged(rule.options, {lr = "number", parameters = "table", rule = "string"}))(name, group)
+  local types = util.merged(rule.options, {parameters = "table", rule = "string"})
+  types.clip = nil -- it is over all groups
+  check.options(types)(name, group)
   name_parameters(self, group.parameters, taken)
   check.that(not group.lr or self.rate > 0, name, "lr", "above 0 when a group has its own", self.rate)
   table.move(group.parameters, 1, #group.parameters, #self.parameters + 1, self.parameters)
@@ -293,7 +295,7 @@ end
 ---@param options? table
 ---@return tide.Optimizer
 return function(name, parameters, options)
-  options = check.options(util.merged(rules[name].options, {lr = "number", clip = "number"}))(name, options)
+  options = check.options(rules[name].options)(name, options)
   local self = setmetatable({
     name = name,
     rate = check.number(name, "lr", options.lr or 1e-3, 0),

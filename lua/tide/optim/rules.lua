@@ -6,7 +6,7 @@ local kernels = native.kernels
 
 ---`update` gets lists of the `parameters` that have gradients, their `grads`, their `master` weights, and each slot.
 ---@class tide.Rule
----@field options table<string, string> the type of each, besides lr
+---@field options table<string, string> the type of each
 ---@field settings fun(given: table, parameters: tide.Tensor[]): table checks the options and fills in their defaults
 ---@field slot_names fun(settings: table): string[] the state that a parameter needs
 ---@field inexact? boolean its update may round differently from one rank to another
@@ -16,7 +16,7 @@ local kernels = native.kernels
 local rules = {Muon = require "tide.optim.muon"}
 
 rules.AdamW = {
-  options = {betas = "table", eps = "number", weight_decay = "number"},
+  options = check.option_types "tide.AdamWOptions",
   settings = function(given)
     local betas = given.betas or {0.9, 0.999}
     for i = 1, 2 do
@@ -40,7 +40,7 @@ rules.AdamW = {
 }
 
 rules.SGD = {
-  options = {momentum = "number", nesterov = "boolean", weight_decay = "number"},
+  options = check.option_types "tide.SGDOptions",
   settings = function(given)
     return {
       momentum = check.number("SGD", "momentum", given.momentum or 0, 0), nesterov = given.nesterov,

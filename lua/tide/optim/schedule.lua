@@ -11,9 +11,7 @@ local optim = {}
 ---@field final_lr? number by default 0
 ---@field decay? "cosine"|"linear"|"constant" by default "cosine"
 
-local schedule_options = check.options {
-  lr = "number", final_lr = "number", steps = "number", warmup = "number", decay = "string",
-}
+local schedule_options = check.options "tide.ScheduleOptions"
 
 ---From the share of the decay that has passed to the share of the fall that is left.
 ---@type table<string, fun(passed: number): number>

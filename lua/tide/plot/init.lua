@@ -10,14 +10,16 @@ local util = require "tide.util"
 
 local MOST_CHARACTERS, MOST_ELEMENTS = 1000, 2 ^ 24
 
----@class tide.PlotOptions
+---@class tide.FigureOptions
 ---@field title? string above the figure
 ---@field x_label? string names the x axis
 ---@field y_label? string names the y axis
 ---@field width? integer in characters, from 2 to 1,000; by default 64
 ---@field height? integer likewise; by default 16, or 32 for a heat map
 ---@field color? boolean by default on for a terminal, unless NO_COLOR is set
----@field log_x? boolean for curves, a logarithmic x axis
+
+---@class tide.PlotOptions: tide.FigureOptions
+---@field log_x? boolean a logarithmic x axis
 ---@field log_y? boolean likewise for y
 ---@field x? string for a file, a key, by default "step"; for a sweep, a parameter, by default the first numeric one
 ---  that varies
@@ -61,12 +63,10 @@ end
 check.methods(Figure, "a figure")
 Figure.__tostring = Figure.text
 
----@param types table<string, string>
----@return fun(name: string, options: table?): tide.PlotOptions # checks and copies those and the common ones
-local function with_common_options(types)
-  types.title, types.x_label, types.y_label = "string", "string", "string"
-  types.width, types.height, types.color = "number", "number", "boolean"
-  local check_types = check.options(types)
+---@param declaration string
+---@return fun(name: string, options: table?): tide.PlotOptions # checks and copies them
+local function figure_options(declaration)
+  local check_types = check.options(declaration)
   return function(name, options)
     local copy = util.merged(check_types(name, options))
     for _, key in ipairs {"width", "height"} do
@@ -87,7 +87,7 @@ end
 ---@overload fun(data: any, options?: tide.PlotOptions): tide.Figure
 local plot = {}
 
-local check_curves = with_common_options {log_x = "boolean", log_y = "boolean", x = "string", y = "any"}
+local check_curves = figure_options "tide.PlotOptions"
 
 ---The same as calling `tide.plot`.
 ---@param data number[]|tide.Tensor|tide.Series|table|string|tide.BenchRun
@@ -100,14 +100,14 @@ function plot.curves(data, options)
   return setmetatable({kind = "curves", options = options, series = series}, Figure)
 end
 
-local check_heatmap = with_common_options {}
+local check_heatmap = figure_options "tide.FigureOptions"
 
 ---Draws a matrix as shades, with its first row on top. A large one is averaged down to fit.
 ---
 ---Example:
 ---    print(tide.plot.heatmap(tide.randn({8, 16}):softmax()))
 ---@param matrix tide.Tensor|number[][] [rows,columns], with at most 2^24 elements
----@param options? tide.PlotOptions
+---@param options? tide.FigureOptions
 ---@return tide.Figure
 function plot.heatmap(matrix, options)
   local figure = {kind = "heatmap", options = check_heatmap("heatmap", options), low = math.huge, high = -math.huge}

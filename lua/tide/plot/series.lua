@@ -117,7 +117,7 @@ local function from_sweep(run, options)
   return list, x_key, y_label
 end
 
-local check_series = check.options {name = "string", x = "any", y = "any"}
+local check_series = check.options "tide.Series"
 
 ---@param data any
 ---@param options tide.PlotOptions
