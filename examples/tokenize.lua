@@ -2,14 +2,16 @@
 local tide = require "tide"
 local files = require "tide.files"
 local native = require "tide.native"
+local text_file = require "tide.data.text_file"
 
 local BLOCK_BYTES, BLOCK_TOKENS = 2 ^ 16, 2 ^ 16
 
 local parser = require("argparse")("tide examples/tokenize.lua", "Writes train.bin and val.bin for tide.data.tokens.")
 parser:argument("tokenizer", "A tokenizer.json, or the folder that holds one.")
-parser:argument("text", "UTF-8 files."):args("+")
+parser:argument("text", "UTF-8 files, plain or gzipped."):args("+")
 parser:option("--out", "The folder for the token files.", ".")
-parser:option("--documents", "What one document is. With jsonl, the `text` of each line's object.", "file")
+parser:option("--documents", "What one document is. With jsonl, the `text` of each line's object. "
+  .. "By default jsonl for a .jsonl or .ndjson file, and otherwise file.")
   :choices {"file", "paragraph", "line", "jsonl"}
 parser:option("--validation", "The share of the tokens, from the end, that goes to val.bin.", "0.1", function(word)
   local share = tonumber(word) or -1
@@ -26,83 +28,48 @@ local separator = tokenizer.end_tokens[1] or tokenizer:id "<|endoftext|>"
   or error(args.tokenizer .. " has no end token; name one as eos_token in tokenizer_config.json", 0)
 local format = {dtype = tokenizer.size > 65536 and "u32" or "u16"}
 
--- Calls `use` with a file's text in pieces of whole characters, with no byte order mark and \n for each line end.
-local function each_block(path, use)
-  files.reading("tokenize", path, function(file, refuse)
-    local held, at_start = "", true
-    repeat
-      local block, problem = file:read(BLOCK_BYTES)
-      local bytes = held .. (block or "")
-      local text, unfinished = native.repair_utf8(bytes, block ~= nil)
-      if problem then
-        refuse("%s", problem)
-      elseif text .. unfinished ~= bytes or text:find("\0", 1, true) then
-        refuse("it is not UTF-8 text; save it in that encoding")
-      end
-      held = unfinished
-      if block and text:sub(-1) == "\r" then -- its \n may be in the next block
-        text, held = text:sub(1, -2), "\r" .. held
-      end
-      use((text:gsub(at_start and "^\239\187\191" or "^$", ""):gsub("\r\n?", "\n")))
-      at_start = false
-    until not block
-  end)
-end
-
-local function each_line(path, use)
-  local parts, number = {}, 1
-  each_block(path, function(text)
-    for part, ending in text:gmatch("([^\n]*)(\n?)") do
-      parts[#parts + 1] = part
-      if ending ~= "" then
-        use(table.concat(parts), number)
-        parts, number = {}, number + 1
-      end
-    end
-  end)
-  use(table.concat(parts), number)
+local function text_of_record(line, path, number)
+  local record, problem = native.json_decode(line)
+  return type(record) == "table" and type(record.text) == "string" and record.text
+    or error(("%s:%d: %s"):format(path, number, problem or 'it is not an object with a "text" string'), 0)
 end
 
 -- Writes each document as the start token, if the tokenizer adds one, then its text, then the end token.
 local documents = 0
 local function write_documents(write)
-  local parts, bytes, begun = {}, 0, false
-  local function flush()
-    write(tokenizer:encode(table.concat(parts), {start = not begun, special = args.special == true}))
-    parts, bytes, begun = {}, 0, true
-  end
+  local encode, begun = tokenizer:encoder {finish = false, special = args.special == true}, false
   local function add(text)
-    -- A long document is encoded in parts. No token runs from a letter or digit into the space after it.
-    local cut = bytes >= BLOCK_BYTES and text:find("%w ")
-    if cut then
-      parts[#parts + 1], text = text:sub(1, cut), text:sub(cut + 1)
-      flush()
+    for first = 1, #text, BLOCK_BYTES do
+      local ids = encode(text:sub(first, first + BLOCK_BYTES - 1))
+      if ids[1] then
+        write(ids)
+      end
+      begun = true
     end
-    parts[#parts + 1], bytes = text, bytes + #text
   end
   local function finish()
-    if bytes > 0 then
-      flush()
-      write {separator}
+    if begun then
+      local ids = encode(nil)
+      ids[#ids + 1] = separator
+      write(ids)
       documents, begun = documents + 1, false
     end
   end
 
   for _, path in ipairs(args.text) do
-    if args.documents == "file" then
-      each_block(path, add)
+    local extension = path:lower():gsub("%.gz$", ""):match("%.(%w+)$")
+    local unit = args.documents or (extension == "jsonl" or extension == "ndjson") and "jsonl" or "file"
+    if unit == "file" then
+      text_file.each_block("tokenize", path, add)
     else
-      each_line(path, function(line, number)
+      text_file.each_line("tokenize", path, function(line, number)
+        line = unit == "jsonl" and line:gsub("^\239\187\191", "") or line -- each file that was joined brings its own
         if not line:find("%S") then
           return finish()
-        elseif args.documents == "paragraph" then
-          return add(bytes > 0 and "\n" .. line or line)
-        elseif args.documents == "jsonl" then
-          local record, problem = native.json_decode(line)
-          line = type(record) == "table" and type(record.text) == "string" and record.text
-            or error(("%s:%d: %s"):format(path, number, problem or 'it is not an object with a "text" string'), 0)
+        elseif unit == "paragraph" then
+          return add(begun and "\n" .. line or line)
         end
-        add(line)
+        add(unit == "jsonl" and text_of_record(line, path, number) or line)
         finish()
       end)
     end

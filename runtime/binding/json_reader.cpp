@@ -23,13 +23,14 @@ enum { MAX_DEPTH = 1000, LONGEST_CHARACTER = 4 };
 enum { ARRAY_METATABLE = 1, NUMBER_METATABLE }; // the upvalues
 enum Mode { PLAIN, UNIQUE, VERBATIM };
 
+// NOLINTBEGIN(misc-non-private-member-variables-in-classes)
 // Builds the value on Lua's stack, where each open table lies below the key that awaits its value.
 struct Builder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> {
   lua_State *lua;
   Mode mode;
   const char *problem = "Invalid value.";
   int depth = 0;
-  int lengths[MAX_DEPTH + 1]; // of each open array so far, or -1 for an object
+  int lengths[MAX_DEPTH + 1] = {}; // of each open array so far, or -1 for an object
 
   Builder(lua_State *lua, Mode mode) : lua(lua), mode(mode) {}
 
@@ -69,6 +70,7 @@ struct Builder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> {
   bool EndObject(SizeType) { return depth--, store(); }
   bool EndArray(SizeType) { return mark(ARRAY_METATABLE), depth--, store(); }
 };
+// NOLINTEND(misc-non-private-member-variables-in-classes)
 
 bool is_surrogate(const char *escape, const char *second_digits) {
   return escape[0] == '\\' && escape[1] == 'u' && tolower(escape[2]) == 'd' && isxdigit(escape[3]) &&

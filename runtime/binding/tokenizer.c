@@ -14,7 +14,8 @@ typedef struct {
   size_t length;
   int64_t id;
   tide_token token;
-  bool special;
+  bool special, more;
+  tide_text_position position;
   tide_tensor ids;
 } request;
 
@@ -103,16 +104,18 @@ static int build(lua_State *lua) {
 
 static void encode_text(void *data) {
   request *r = data;
-  r->ids = tide_encode(r->t, r->text, r->length, r->special);
+  r->ids = tide_encode(r->t, r->text, r->length, r->special, r->more, &r->position);
   tide_retain(r->ids.storage);
 }
 
-// (tables, text, special): a tensor of ids.
+// (tables, text, special, more, bytes, prefixed): a tensor of ids, and the last two, the position, after them.
 static int encode(lua_State *lua) {
-  request r = {check_tables(lua), .special = lua_toboolean(lua, 3)};
+  request r = {check_tables(lua), .special = lua_toboolean(lua, 3), .more = lua_toboolean(lua, 4),
+               .position = {lua_tointeger(lua, 5), lua_toboolean(lua, 6)}};
   r.text = luaL_checklstring(lua, 2, &r.length);
   tide_run(lua, "encode", encode_text, &r);
-  return tide_push_tensor(lua, &r.ids), 1;
+  tide_push_tensor(lua, &r.ids);
+  return lua_pushinteger(lua, r.position.bytes), lua_pushboolean(lua, r.position.prefixed), 3;
 }
 
 // (tables, id): the token's bytes and whether it is special, or nothing if there is none.
@@ -153,10 +156,24 @@ static int repair_utf8(lua_State *lua) {
   return lua_pushlstring(lua, bytes + at, length - at), 2;
 }
 
+// (bytes): how many at the start are UTF-8, and whether the rest is the beginning of a character.
+static int valid_utf8(lua_State *lua) {
+  size_t length = 0;
+  const char *bytes = luaL_checklstring(lua, 1, &length);
+  const size_t valid = tide_utf8_valid_bytes(bytes, length);
+  const bool unfinished =
+      valid < length && tide_utf8_first(bytes + valid, length - valid).point == TIDE_UTF8_UNFINISHED;
+  return lua_pushinteger(lua, (lua_Integer)valid), lua_pushboolean(lua, unfinished), 2;
+}
+
 TIDE_BINDING(tokenizer) {
-  static const luaL_Reg functions[] = {{"build_tokenizer", build},   {"encode_text", encode},
-                                       {"token_bytes", token_bytes}, {"token_id", token_id},
-                                       {"repair_utf8", repair_utf8}, {0}};
+  static const luaL_Reg functions[] = {{"build_tokenizer", build},
+                                       {"encode_text", encode},
+                                       {"token_bytes", token_bytes},
+                                       {"token_id", token_id},
+                                       {"repair_utf8", repair_utf8},
+                                       {"valid_utf8", valid_utf8},
+                                       {0}};
   luaL_register(lua, NULL, functions);
   tide_set_metamethod(lua, TABLES, "__gc", free_tables);
 }

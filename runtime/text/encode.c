@@ -1,5 +1,8 @@
 // Text to ids in three stages: added tokens are cut out, patterns split the rest into words, and each word's bytes are
 // merged, lowest rank first. A heap orders the merges, so a word of n bytes costs n log n.
+//
+// A text may come in parts. The last piece at each stage is then `open`: more may join it. PCRE2's partial matching
+// tells which of its words that could change, and encoding stops before the first of them.
 #include <string.h>
 
 #include "runtime/storage.h"
@@ -8,6 +11,7 @@
 #include "runtime/text/unicode.h"
 
 enum { MAX_TEXT_BYTES = 100000000, MATCH_STEPS = 10000000, MATCH_STEPS_PER_BYTE = 16, TRIES = 2 };
+enum { FIRST = 1 }; // where the text starts in the encoder's copies, after a spare byte for a prefix space
 
 typedef struct {
   int32_t id, previous, next; // -1 for one that is merged away, and past each end
@@ -16,7 +20,9 @@ typedef struct {
 typedef struct {
   const tide_tokenizer *t;
   bool special;
-  char *text, *disguised; // patterns see the second; each has a spare byte in front, for a prefix space
+  char *text, *matched;        // patterns see the second
+  bool was_prefixed, prefixed; // as in tide_text_position, at the start and at the stop
+  size_t stop;                 // where the first word that is left for later starts
   int32_t *ids;
   int64_t count;
   size_t room; // for a word of this many bytes, in the next two
@@ -85,39 +91,44 @@ static void encode_word(encoder *e, const char *word, size_t length) {
   for (int32_t place = 0; place >= 0; place = symbols[place].next) e->ids[e->count++] = symbols[place].id;
 }
 
-// Looks in the piece from `start` to `end`, beginning at `from`. The match's bounds count from `start`.
-static bool find(const encoder *e, const pcre2_code *pattern, size_t start, size_t from, size_t end) {
-  int result = pcre2_match(pattern, (PCRE2_SPTR)e->disguised + start, end - start, from - start, PCRE2_NO_UTF_CHECK,
-                           e->t->match, e->t->limits);
-  if (result >= PCRE2_ERROR_NOMATCH) return result >= 0;
+// Looks in the piece from `start` to `end`, beginning at `from`. The match's bounds count from `start`. In an open
+// piece, a match that more text could change runs to the end.
+static bool find(const encoder *e, const pcre2_code *pattern, size_t start, size_t from, size_t end, bool open) {
+  int result = pcre2_match(pattern, (PCRE2_SPTR)e->matched + start, end - start, from - start,
+                           PCRE2_NO_UTF_CHECK | (open ? PCRE2_PARTIAL_HARD : 0), e->t->match, e->t->limits);
+  if (result >= PCRE2_ERROR_PARTIAL) return result != PCRE2_ERROR_NOMATCH;
   PCRE2_UCHAR reason[200];
   pcre2_get_error_message(result, reason, sizeof reason);
   tide_fail("the tokenizer's pattern cannot split the text from byte %zu: %s", from, reason);
 }
 
-static void split(encoder *e, int step, size_t start, size_t end);
+static void split(encoder *e, int step, size_t start, size_t end, bool open);
 
 // Each match is a piece for the next step, and so is each gap between matches.
-static void isolate(encoder *e, int step, size_t start, size_t end) {
-  if (step == e->t->split_count) return encode_word(e, e->text + start, end - start);
+static void isolate(encoder *e, int step, size_t start, size_t end, bool open) {
+  if (step == e->t->split_count) return open ? (void)(e->stop = start) : encode_word(e, e->text + start, end - start);
   const size_t *bounds = pcre2_get_ovector_pointer(e->t->match);
   size_t done = start;
-  for (size_t from = start; from < end && find(e, e->t->splits[step], start, from, end);) {
+  for (size_t from = start; from < end && find(e, e->t->splits[step], start, from, end, open);) {
     const size_t first = start + bounds[0], last = start + bounds[1];
-    split(e, step + 1, done, first), split(e, step + 1, first, last);
+    if (open && last == end) return split(e, step + 1, done, first, true); // the match may yet fail, and join the gap
+    split(e, step + 1, done, first, false), split(e, step + 1, first, last, false);
     from = done = last;
     if (first == last && last < end) from += tide_utf8_first(e->text + last, end - last).bytes;
   }
-  split(e, step + 1, done, end);
+  split(e, step + 1, done, end, open);
 }
 
-static void split(encoder *e, int step, size_t start, size_t end) {
+static void split(encoder *e, int step, size_t start, size_t end, bool open) {
+  if (open) e->stop = start;
   if (start >= end) return;
-  if (step != e->t->prefix_space_at || e->text[start] == ' ') return isolate(e, step, start, end);
-  const char borrowed[] = {e->text[start - 1], e->disguised[start - 1]};
-  e->text[start - 1] = e->disguised[start - 1] = ' ';
-  isolate(e, step, start - 1, end);
-  e->text[start - 1] = borrowed[0], e->disguised[start - 1] = borrowed[1];
+  if (step != e->t->prefix_space_at) return isolate(e, step, start, end, open);
+  const size_t spaced = e->text[start] == ' ' || (start == FIRST && e->was_prefixed) ? start : start - 1;
+  const char borrowed[] = {e->text[spaced], e->matched[spaced]};
+  if (spaced < start) e->text[spaced] = e->matched[spaced] = ' ';
+  isolate(e, step, spaced, end, open);
+  e->text[spaced] = borrowed[0], e->matched[spaced] = borrowed[1];
+  if (open) e->prefixed = e->stop > spaced, e->stop = e->prefixed ? e->stop : start;
 }
 
 // The longest added token that starts at *at, which moves past it; or -1.
@@ -133,15 +144,17 @@ static int32_t added_at(const encoder *e, int32_t trie, size_t *at, size_t end) 
   return id;
 }
 
-static bool is_word_at(const encoder *e, size_t at, size_t end) { return find(e, e->t->word_character, at, at, end); }
+static bool is_word_at(const encoder *e, size_t at, size_t end) {
+  return find(e, e->t->word_character, at, at, end, false);
+}
 
 static size_t space_at(const encoder *e, size_t at, size_t end) {
   const tide_character c = tide_utf8_first(e->text + at, end - at);
   return tide_is_space(c.point) ? c.bytes : 0;
 }
 
-static void cut_out_added(encoder *e, int trie, size_t start, size_t end) {
-  if (trie == TRIES) return split(e, 0, start, end);
+static void cut_out_added(encoder *e, int trie, size_t start, size_t end, bool open) {
+  if (trie == TRIES) return split(e, 0, start, end, open);
   size_t done = start;
   for (size_t at = start; at < end;) {
     size_t first = at;
@@ -156,12 +169,33 @@ static void cut_out_added(encoder *e, int trie, size_t start, size_t end) {
     if (token->single_word && at < end && is_word_at(e, at, end)) continue;
     while (token->lstrip && first > done && space_at(e, tide_utf8_previous(e->text, first), end))
       first = tide_utf8_previous(e->text, first);
-    cut_out_added(e, trie + 1, done, first);
+    cut_out_added(e, trie + 1, done, first, false);
     e->ids[e->count++] = id;
     if (at > done) done = at;
     while (token->rstrip && done < end && space_at(e, done, end)) done += space_at(e, done, end);
   }
-  cut_out_added(e, trie + 1, done, end);
+  cut_out_added(e, trie + 1, done, end, open);
+}
+
+// Whether a cut at this place leaves each added token whole, and with the neighbours that it looks at.
+static bool spares_added(const encoder *e, size_t place, size_t end) {
+  for (size_t first = place > e->t->longest_added ? place - e->t->longest_added : FIRST; first <= place; first++)
+    for (int trie = 0; trie < TRIES; trie++) {
+      size_t last = first;
+      const int32_t id = added_at(e, trie, &last, end);
+      if (id < 0 || last < place) continue;
+      if ((first < place && place < last) || e->t->tokens[id].single_word || e->t->tokens[id].rstrip) return false;
+    }
+  return true;
+}
+
+// The last place before which no added token, nor the space that one strips, depends on the text that is to come.
+static size_t settled_end(const encoder *e, size_t end) {
+  for (size_t place = end > e->t->longest_added + FIRST ? end - e->t->longest_added - 1 : FIRST; place > FIRST; place--)
+    if ((e->text[place] & 0xC0) != 0x80 && !space_at(e, tide_utf8_previous(e->text, place), end) &&
+        spares_added(e, place, end))
+      return place;
+  return FIRST;
 }
 
 static char *copy_after_spare_byte(const char *text, size_t length) {
@@ -171,15 +205,27 @@ static char *copy_after_spare_byte(const char *text, size_t length) {
   return copy;
 }
 
-tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special) {
+tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special, bool more,
+                        tide_text_position *position) {
   if (length > MAX_TEXT_BYTES)
-    tide_fail("text has %zu bytes, and the most is %d; encode it in parts", length, MAX_TEXT_BYTES);
+    tide_fail("text has %zu bytes, and the most at once is %d; an encoder takes any number of words", length,
+              MAX_TEXT_BYTES);
+  const size_t valid = tide_utf8_valid_bytes(text, length), end = FIRST + valid;
+  if (valid < length && !(more && tide_utf8_first(text + valid, length - valid).point == TIDE_UTF8_UNFINISHED))
+    tide_fail("text is not UTF-8 at byte %zu", (size_t)position->bytes + valid + 1);
   const int64_t most = (int64_t)length * (t->prefix_space_at < 0 ? 1 : 2);
   const tide_tensor ids = tide_empty(TIDE_CPU, TIDE_I32, TIDE_SHAPE(most));
-  encoder e = {t, special, copy_after_spare_byte(text, length), copy_after_spare_byte(text, length),
-               (int32_t *)ids.data};
-  tide_disguise(e.disguised + 1, length);
+  encoder e = {t,
+               special,
+               copy_after_spare_byte(text, length),
+               copy_after_spare_byte(text, length),
+               .was_prefixed = position->prefixed,
+               .stop = end,
+               .ids = (int32_t *)ids.data};
+  tide_reconcile_classes(e.matched + FIRST, valid);
   pcre2_set_match_limit(t->limits, MATCH_STEPS + MATCH_STEPS_PER_BYTE * length);
-  cut_out_added(&e, 0, 1, length + 1);
+  cut_out_added(&e, 0, FIRST, more ? settled_end(&e, end) : end, more);
+  if (more && (e.stop == FIRST || !spares_added(&e, e.stop, end))) return tide_narrow(&ids, 0, 0, 0);
+  *position = (tide_text_position){position->bytes + (int64_t)(e.stop - FIRST), e.prefixed};
   return tide_narrow(&ids, 0, 0, e.count);
 }

@@ -43,6 +43,7 @@ typedef struct {
   // for tokens that are not `normalized`, which are looked for first, and 1 for the others.
   tide_pairs trie;
   bool starts_added[256];
+  size_t longest_added; // in bytes
   pcre2_code *splits[TIDE_MAX_SPLITS], *word_character;
   int split_count;
   int prefix_space_at; // the split before which each piece gets a leading space, or -1
@@ -63,7 +64,16 @@ void tide_spell(const char *bytes, size_t length, char *spelled);    // writes a
 size_t tide_token_bytes(const tide_token *token, char *bytes);       // writes at most strlen(token->text)
 int32_t tide_token_id(const tide_tokenizer *t, const char *spelled); // or -1
 
-// Gives i32 ids on the CPU. Unless `special`, the text of a special token is encoded as any other.
-tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special);
+// How far the encoding of a text has come. It starts as zeros.
+typedef struct {
+  int64_t bytes;
+  bool prefixed; // the piece that was cut there has had its prefix space
+} tide_text_position;
+
+// Gives i32 ids on the CPU, for the text from `position` on. Unless `special`, a special token is encoded as other text
+// is. If `more` follows, it gives only ids that nothing can change, and moves the position past their bytes; no pattern
+// may then look behind it.
+tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special, bool more,
+                        tide_text_position *position);
 
 #endif

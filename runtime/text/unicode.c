@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "runtime/tide.h"
-
 typedef struct {
   int32_t first, last;
 } range;
@@ -63,10 +61,9 @@ size_t tide_utf8_previous(const char *text, size_t at) {
   return at;
 }
 
-void tide_disguise(char *text, size_t length) {
+void tide_reconcile_classes(char *text, size_t length) {
   for (size_t at = 0; at < length;) {
     const tide_character c = tide_utf8_first(text + at, length - at);
-    if (c.point < 0) tide_fail("text is not UTF-8 at byte %zu", at + 1);
     if (c.point == MONGOLIAN_VOWEL_SEPARATOR) memcpy(text + at, "\u200B", c.bytes);
     if (AMONG(NEW_LETTERS, c.point)) memcpy(text + at, c.bytes == 3 ? "\uA000" : "\U00020000", c.bytes);
     if (AMONG(NEW_NUMBERS, c.point)) memcpy(text + at, "\U0001D7CE", c.bytes);

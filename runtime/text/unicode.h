@@ -19,7 +19,7 @@ size_t tide_utf8_valid_bytes(const char *text, size_t length);   // how many com
 bool tide_is_space(int32_t point);
 
 // Hugging Face splits text with Oniguruma and Unicode 16. This overwrites each character that PCRE2 may class otherwise
-// with one of the same size that both agree on. It fails if the text is not UTF-8.
-void tide_disguise(char *text, size_t length);
+// with one of the same size that both agree on.
+void tide_reconcile_classes(char *text, size_t length);
 
 #endif

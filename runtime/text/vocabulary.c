@@ -120,7 +120,7 @@ static pcre2_code *compile(const char *pattern) {
     pcre2_get_error_message(problem, reason, sizeof reason);
     tide_fail("the pattern '%.300s' is wrong at byte %zu: %s", pattern, at, reason);
   }
-  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
   return code;
 }
 
@@ -144,6 +144,7 @@ void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token) {
 
   reserve_pairs(&t->trie, length);
   t->starts_added[(uint8_t)token.text[0]] = true;
+  if (length > t->longest_added) t->longest_added = length;
   int32_t node = token.normalized;
   for (size_t i = 0; i < length; i++) {
     tide_pair *edge = tide_find_pair(&t->trie, node, (uint8_t)token.text[i]);

@@ -1,3 +1,4 @@
+local files = require "tide.files"
 local fixture = require "spec.fixtures.tokenizer"
 local support = require "spec.support"
 local tide = require "tide"
@@ -44,10 +45,29 @@ describe("examples/tokenize.lua", function()
     assert.is_true(table.concat(expected, " ") == table.concat(tokenized(text, ""), " "))
   end)
 
+  support.on_cpu("reads JSON lines as Python writes them, by the file's name, plain or gzipped", function()
+    files.replace("spec", folder .. "/a.jsonl", '{"text": "a", "score": NaN, "id": 18446744073709551616}\r\n'
+      .. '\239\187\191{"text": "x", "text": "b\\u0000\\ud83d"}\n\n')
+    files.replace("spec", folder .. "/c.txt", "{}")
+    local output, status = support.shell(("F='%s'; gzip -k $F/a.jsonl && $TIDE examples/tokenize.lua $F $F/a.jsonl "
+      .. "$F/a.jsonl.gz $F/c.txt --out $F/out --validation 0"):format(folder))
+    assert.equal(0, status, output)
+    assert.equal((("a|b\0\u{FFFD}|"):rep(2) .. "{}|"):gsub("|", fixture.END), tokenizer:decode(ids_in "train.bin"))
+  end)
+
+  support.on_cpu("leaves no draft when it is killed, and removes those of others that were", function()
+    -- The shell's own opening of the pipe returns only once the program is reading, with its draft open.
+    local output = support.shell(([[F='%s'; mkdir $F/killed; mkfifo $F/pipe
+      touch $F/killed/all.99999999.partial $F/killed/all.99999999.partial.99999999.partial
+      $TIDE examples/tokenize.lua $F $F/pipe --out $F/killed &
+      exec 3>$F/pipe; kill -9 $!; wait $! 2>/dev/null; echo $? left: $(ls -A $F/killed)]]):format(folder))
+    assert.equal("137 left:\n", output)
+  end)
+
   support.on_cpu("holds out the end, and keeps its files when a later run fails", function()
     assert.matches("val.bin: 2 tokens", (run("1234567", "--validation 0.25")))
     for _, case in ipairs {
-      {"caf\233", "", "not UTF-8"}, {"a\0b\0", "", "not UTF-8"}, {"", "", "no text"},
+      {"a\ncaf\233", "", "line 2 is not UTF-8"}, {"a\0b\0", "", "not UTF-8"}, {"", "", "no text"},
       {"a", "--validation 1", "below 1"},
       {'{"text":"a"}\n{"txt":"b"}', "--documents jsonl", ":2: it is not an object"},
     } do

@@ -1,6 +1,7 @@
 local files = require "tide.files"
 local fixture = require "spec.fixtures.tokenizer"
 local json = require "tide.json"
+local native = require "tide.native"
 local support = require "spec.support"
 local tide = require "tide"
 
@@ -137,7 +138,6 @@ describe("tokenizer", function()
     assert.equal(#fixture.END + 1, #tokenizer:encode(fixture.END .. "<l>", {special = false}))
     assert.equal("<l>", tokenizer:decode({fixture.END_ID, 301}, {special = false}))
     assert.same({301, 258}, {tokenizer:id "<l>", tokenizer:id "Ġthe", tokenizer:id "a\0", tokenizer:id "none"})
-    support.fails(function() tokenizer:decode {299} end, "decode: an id must be", "got 299")
   end)
 
   support.on_both("decodes lists, tensors and streams, with U+FFFD for broken characters", function()
@@ -155,6 +155,89 @@ describe("tokenizer", function()
     end
     support.fails(function() stream(-1) end, "stream: an id must be")
     support.fails(function() tokenizer:encode("a", {strat = false}) end, "did you mean 'start'")
+  end)
+
+  support.on_cpu("gives no text for an id with no token", function()
+    local tokenizer = load(as_llama3)
+    assert.equal("ab€", tokenizer:decode {97, 299, 98, 0xE2, 901, 0x82, 2 ^ 40, 0xAC})
+    local stream = tokenizer:stream()
+    assert.same({"a", "", "", "", "é"}, {stream(97), stream(299), stream(0xC3), stream(901), stream(0xA9)})
+    support.fails(function() tokenizer:decode {0.5} end, "decode: an id must be", "got 0.5")
+  end)
+
+  support.on_cpu("ignores padding and truncation, and adds the tokens that end a template", function()
+    local tokenizer = load(function(file)
+      as_llama3(file)
+      local template = file.post_processor.processors[2]
+      template.single[3], template.special_tokens.e = {SpecialToken = {id = "e"}}, {ids = {7, 8}}
+      file.truncation, file.padding = {max_length = 2}, {strategy = {Fixed = 9}, pad_id = 0}
+      file.normalizer = {type = "Sequence", normalizers = json.array {}}
+    end)
+    assert.same({900, 97, 98, 99, 7, 8}, tokenizer:encode "abc")
+    assert.same({{97}, {900, 97}, {97, 7, 8}}, {tokenizer:encode("a", {start = false}),
+      tokenizer:encode("a", {finish = false}), tokenizer:encode("a", {start = false, finish = true})})
+    local roberta = {type = "RobertaProcessing", cls = {"x", 120}, sep = {"y", 121}}
+    assert.same({120, 97, 121}, load(function(file) file.post_processor = roberta end):encode "a")
+  end)
+
+  -- Changes that make a cut hard to place.
+  local VARIANTS = {
+    function() end, as_llama3, function(file) file.pre_tokenizer.add_prefix_space = true end,
+    function(file) file.pre_tokenizer = split_by [[a+(?= *1)|,*|\s+$]] end,
+    function(file)
+      file.pre_tokenizer.add_prefix_space = true
+      file.pre_tokenizer = {type = "Sequence", pretokenizers = {{type = "Digits"}, file.pre_tokenizer}}
+    end,
+  }
+
+  support.on_cpu("gives the ids of the whole, at whichever byte a text is cut", function()
+    local units = {"a", "he", " ", "  ", "\n", "1", "'", "ll", ",", "я", "。", "<l>", "<r>", "ox", "<", fixture.END}
+    for _, change in ipairs(VARIANTS) do
+      local tables = load(function(file)
+        for i, token in ipairs {
+          {content = "<l>", lstrip = true}, {content = "<r>", rstrip = true}, {content = "ox", single_word = true},
+          {content = "a<", normalized = true}, {content = "text"},
+        } do
+          token.id, file.added_tokens[i + 1] = 300 + i, token
+        end
+        change(file)
+      end).tables
+      local encoded_early = 0
+      for round = 1, 25 do
+        local text, special = ("."):rep(40):gsub(".", function() return support.pick(units) end), round % 2 == 0
+        local whole = table.concat(native.encode_text(tables, text, special):totable(), " ")
+        for cut = 1, #text do
+          local first, bytes, prefixed = native.encode_text(tables, text:sub(1, cut), special, true)
+          local rest = native.encode_text(tables, text:sub(bytes + 1), special, false, bytes, prefixed)
+          if whole ~= table.concat(tide.cat {first, rest}:totable(), " ") then
+            error(("%q differs when cut after %d bytes"):format(text, cut))
+          end
+          encoded_early = encoded_early + (bytes > 0 and 1 or 0)
+        end
+      end
+      assert.is_true(encoded_early > 500)
+    end
+  end)
+
+  support.on_cpu("encodes a text in parts as it comes, in any script", function()
+    local function in_parts(tokenizer, text)
+      local encode, ids, last = tokenizer:encoder(), {}, nil
+      for first = 1, #text + 9999, 9999 do
+        last = encode(first <= #text and text:sub(first, first + 9998) or nil)
+        ids[#ids + 1] = last[1] and table.concat(last, " ")
+      end
+      assert.is_true(table.concat(tokenizer:encode(text), " ") == table.concat(ids, " "))
+      return #last
+    end
+    for i, sentence in ipairs {"世界你好。", "Привет, мир! ", "สวัสดีครับ"} do
+      assert.is_true(in_parts(load(VARIANTS[i]), sentence:rep(150000 / #sentence)) < 20000)
+    end
+    in_parts(load(function(file) file.pre_tokenizer = split_by [[(?<=e)h|^.|,]] end), ("he,"):rep(30000))
+    local encode = load():encoder()
+    encode(("a "):rep(40000))
+    encode "\255"
+    support.fails(encode, "not UTF-8 at byte 80001")
+    assert.same({{}, {97}}, {encode "a", encode()})
   end)
 
   support.on_cpu("encodes long runs, and gives up on a pattern that would never end", function()
@@ -183,7 +266,6 @@ describe("tokenizer", function()
   support.on_cpu("refuses by name what it cannot follow", function()
     for message, change in pairs {
       ["normalizer is 'NFC'"] = function(file) file.normalizer = {type = "NFC"} end,
-      ["truncation is"] = function(file) file.truncation = {max_length = 5} end,
       ["model is 'Unigram'"] = function(file) file.model = {type = "Unigram", vocab = {{"a", 0}}} end,
       ["model.byte_fallback is"] = function(file) file.model.byte_fallback = true end,
       ["model.dropout is 0.1"] = function(file) file.model.dropout = 0.1 end,
@@ -194,7 +276,7 @@ describe("tokenizer", function()
       ["uses '3}+'"] = function(file) file.pre_tokenizer = split_by [[\d{1,3}+]] end,
       ["missing closing"] = function(file) file.pre_tokenizer = split_by "(a" end,
       ["decoder is missing"] = function(file) file.decoder = json.null end,
-      ["post_processor is 'RobertaProcessing'"] = function(file) file.post_processor = {type = "RobertaProcessing"} end,
+      ["post_processor is 'BertProcessing'"] = function(file) file.post_processor = {type = "BertProcessing"} end,
       ["both have the id 97"] = function(file) file.model.vocab.aa = 97 end,
       ["the id of 'aa'"] = function(file) file.model.vocab.aa = 2 ^ 40 end,
       ["merge 1 needs 'ab'"] = function(file) file.model.merges[1] = "a b" end,

@@ -1,7 +1,6 @@
 -- Text as characters, ready for batches.
 local check = require "tide.check"
-local files = require "tide.files"
-local native = require "tide.native"
+local text_file = require "tide.data.text_file"
 local tide = require "tide"
 
 ---@class tide.Text
@@ -19,19 +18,7 @@ local IDS_PER_TABLE = 2 ^ 20
 local text_options = check.options {validation = "number", device = "string"}
 local batch_options = check.options {generator = "table", split = "boolean"}
 
----@param path string
----@return string # with no byte order mark, and \n for each line end
-local function read_text(path)
-  local text = files.read_text("text", path):gsub("\r\n?", "\n")
-  if text:find("\0", 1, true) then
-    check.fail("text: %s has zero bytes, so it is binary or UTF-16; save it as UTF-8 text", path)
-  elseif not native.json_quote(text) then -- the JSON library knows UTF-8
-    check.fail("text: %s is not UTF-8; save it in that encoding", path)
-  end
-  return text
-end
-
----Reads UTF-8 text, and holds out its end for validation.
+---Reads UTF-8 text, plain or gzipped, and holds out its end for validation.
 ---@param paths string|string[] a file, or several to join
 ---@param options? {validation: number?, device: tide.Device?} the share to hold out; by default 0.1
 ---@return tide.Text
@@ -44,8 +31,8 @@ local function open_text(paths, options)
   end
   check.list("text", "paths", paths)
   local parts, ids = {}, {}
-  for i, path in ipairs(paths) do
-    parts[i] = read_text(path)
+  for _, path in ipairs(paths) do
+    text_file.each_block("text", path, function(block) parts[#parts + 1] = block end)
   end
   local text, name = table.concat(parts), #paths == 1 and paths[1] or ("the text of %d files"):format(#paths)
   if text == "" then

@@ -1,15 +1,14 @@
 -- Byte-level BPE from a Hugging Face tokenizer.json. The vocabulary stays in C, where the collector need not walk it.
+local Folder = require "tide.tokenizer.folder"
 local check = require "tide.check"
 local files = require "tide.files"
-local json = require "tide.json"
 local native = require "tide.native"
 local read_settings = require "tide.tokenizer.settings"
 
 local LOAD = "tokenizer.load"
-local CONFIGS = {"generation_config.json", "config.json", "tokenizer_config.json", "special_tokens_map.json"}
-local COPIED = {"tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja"}
+local LEAST_PART_BYTES = 2 ^ 16
 
-local encode_options = check.options {start = "boolean", special = "boolean"}
+local encode_options = check.options {start = "boolean", finish = "boolean", special = "boolean"}
 local decode_options = check.options {special = "boolean"}
 
 ---@class tide.tokenizer
@@ -20,116 +19,122 @@ local tokenizer = {}
 ---@field start_token? integer the first that `encode` puts before a text, or else the one that the configs name
 ---@field end_tokens integer[] those that end a generated text
 ---@field package tables userdata
----@field package start integer[]
+---@field package start integer[] what goes before a text
+---@field package finish integer[] what goes after it
+---@field package looks_behind? boolean
 ---@field package added table<string, integer>
----@field package files table<string, string> what `save` writes, by name
+---@field package folder tide.TokenizerFolder
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
-
----Takes tokens from the first config that names any that the tokenizer has.
----@param self tide.Tokenizer
----@param configs table[]
----@param role "bos"|"eos"
----@return integer[]
-local function configured(self, configs, role)
-  local ids = {}
-  for _, config in ipairs(configs) do
-    local given = config[role .. "_token_id"] or config[role .. "_token"]
-    for _, token in ipairs(json.is_array(given) and given or {json.is_object(given) and given.content or given}) do
-      local id = type(token) == "string" and self:id(token) or token
-      ids[#ids + 1] = native.token_bytes(self.tables, id) and id or nil
-    end
-    if ids[1] then
-      break
-    end
-  end
-  return ids
-end
-
----GPT-2's files leave the end token to transformers' class for that model, so beside another model it must be named.
----@param self tide.Tokenizer
-local function name_end_token(self)
-  local config = native.json_decode(self.files["tokenizer_config.json"] or "{}")
-  for text, id in pairs(self.added) do
-    if id == self.end_tokens[1] and config.eos_token == nil and not self.files["special_tokens_map.json"] then
-      config.eos_token = text
-      self.files["tokenizer_config.json"] = json.encode(LOAD, config)
-    end
-  end
-end
-
----@param self tide.Tokenizer
----@param folder string
-local function read_neighbours(self, folder)
-  local configs = {}
-  for _, name in ipairs(CONFIGS) do
-    configs[#configs + 1] = files.can_open(folder .. name) and json.read(LOAD, folder .. name) or nil
-  end
-  for _, name in ipairs(COPIED) do
-    self.files[name] = files.can_open(folder .. name) and files.read_text(LOAD, folder .. name) or nil
-  end
-  self.start_token = self.start[1] or configured(self, configs, "bos")[1]
-  self.end_tokens = configured(self, configs, "eos")
-  name_end_token(self)
-  -- Saving config.json is the model's job, so what it says of tokens is kept in a file of their own.
-  if files.can_open(folder .. "config.json") and not self.files["generation_config.json"] then
-    local ids = {bos_token_id = self.start_token, eos_token_id = self.end_tokens[1] and self.end_tokens}
-    self.files["generation_config.json"] = json.encode(LOAD, ids)
-  end
-end
 
 ---Reads a byte-level BPE tokenizer, such as GPT-2's, SmolLM2's or Llama 3's. An unsupported setting is an error.
 ---Example: no-run
 ---    local tokenizer = tide.tokenizer.load "gpt2"
 ---    print(tokenizer:decode(tokenizer:encode "Hello, world"))
----@param path string a tokenizer.json, or the folder that holds one
+---@param path string a tokenizer.json, or the folder that holds one; the configs beside it count too
 ---@return tide.Tokenizer
 function tokenizer.load(path)
   files.check_path(LOAD, path)
   path = files.can_open(path .. "/.") and path:gsub("/*$", "/tokenizer.json", 1) or path
-  local text, refuse = files.read_text(LOAD, path), files.refuser(LOAD, path)
-  local file, problem = native.json_decode(text)
+  local folder, refuse = Folder.read(path:match("^.*/") or ""), files.refuser(LOAD, path)
+  local file, problem = native.json_decode(folder:read_description(path))
   if problem then
     refuse("it is not JSON (%s)", problem)
   end
+  folder:override_prefix_space(file)
   local settings = read_settings(file, refuse)
+  folder:add_tokens(settings)
   local ok, tables, size, has_every_byte = pcall(native.build_tokenizer, settings)
   if not ok then
     refuse("%s", tables)
   elseif settings.unk_token and not has_every_byte then
     refuse("model.unk_token stands for bytes that have no token, which is not supported")
   end
-  local self = {size = size, tables = tables, start = settings.start, added = {}, files = {["tokenizer.json"] = text}}
+  local self = setmetatable({
+    size = size, tables = tables, start = settings.start, finish = settings.finish, added = {}, folder = folder,
+    looks_behind = settings.looks_behind,
+  }, Tokenizer)
   for _, token in ipairs(settings.added) do
     if self.added[token.content] then
       refuse("added_tokens has %s twice", native.describe(token.content))
     end
     self.added[token.content] = token.id
   end
-  for _, id in ipairs(settings.start) do
-    if not native.token_bytes(tables, id) then
-      refuse("post_processor adds %s, which is no token's id", native.describe(id))
+  for _, ids in ipairs {settings.start, settings.finish} do
+    for _, id in ipairs(ids) do
+      if not native.token_bytes(tables, id) then
+        refuse("post_processor adds %s, which is no token's id", native.describe(id))
+      end
     end
   end
-  read_neighbours(setmetatable(self, Tokenizer), path:match("^.*/") or "")
+  ---@param token any
+  local function id_of(token)
+    local id = type(token) == "string" and self:id(token) or token
+    return native.token_bytes(tables, id) and id or nil
+  end
+  self.start_token, self.end_tokens = self.start[1] or folder:ids_for("bos", id_of)[1], folder:ids_for("eos", id_of)
   return self
 end
 
----Turns text into ids.
+---@class tide.EncodeOptions
+---@field start? boolean puts first the tokens, if any, that the file puts before a text; true by default
+---@field finish? boolean puts last those that it puts after one; by default as `start`
+---@field special? boolean true, the default, gives special tokens in the text their ids; false leaves them plain text
+
+---@param self tide.Tokenizer
+---@param text string
+---@param options tide.EncodeOptions
+---@param more boolean whether the text goes on
+---@param position {bytes: integer, prefixed: boolean?, begun: boolean?} which it moves past what it encodes
+---@return integer[]
+local function encode_part(self, text, options, more, position)
+  local special = options.special or options.special == nil and not self.folder:splits_special_tokens()
+  local encoded
+  encoded, position.bytes, position.prefixed =
+    native.encode_text(self.tables, text, special, more, position.bytes, position.prefixed)
+  local ids = encoded:totable() --[[@as integer[] ]]
+  native.release(encoded)
+  for i, id in ipairs(not position.begun and options.start ~= false and self.start or {}) do
+    table.insert(ids, i, id)
+  end
+  local finish = options.finish or options.finish == nil and options.start ~= false
+  for _, id in ipairs(not more and finish and self.finish or {}) do
+    table.insert(ids, id)
+  end
+  position.begun = true
+  return ids
+end
+
+---Turns text into ids. They count from 0.
 ---@param text string UTF-8
----@param options? {start: boolean?, special: boolean?} `start` (true) puts the start token first, if the file asks for
----one; `special` (true) gives special tokens in the text their ids, and false treats them as plain text
+---@param options? tide.EncodeOptions
 ---@return integer[]
 function Tokenizer:encode(text, options)
   check.that(type(text) == "string", "encode", "text", "a string", text)
-  options = encode_options("encode", options)
-  local encoded = native.encode_text(self.tables, text, options.special ~= false)
-  local ids = encoded:totable() --[[@as integer[] ]]
-  native.release(encoded)
-  for i, id in ipairs(options.start ~= false and self.start or {}) do
-    table.insert(ids, i, id)
+  return encode_part(self, text, encode_options("encode", options), false, {bytes = 0})
+end
+
+---Encodes a text of any size in parts, which may end at any byte. The ids join to what `encode` gives for the whole.
+---@param options? tide.EncodeOptions
+---@return fun(part: string?): integer[] # gives ids that no later part can change; nil ends the text and gives the rest
+function Tokenizer:encoder(options)
+  options = encode_options("encoder", options)
+  local parts, held, enough, position = {}, 0, LEAST_PART_BYTES, {bytes = 0}
+  return function(part)
+    check.that(part == nil or type(part) == "string", "encoder", "part", "a string or nil", part)
+    parts[#parts + 1], held = part, held + #(part or "")
+    if part and (held < enough or self.looks_behind) then
+      return {}
+    end
+    local text, from, before = table.concat(parts), position, position.bytes
+    parts, held, enough, position = {}, 0, LEAST_PART_BYTES, {bytes = 0} -- a new text starts after an error too
+    local ids = encode_part(self, text, options, part ~= nil, from)
+    if part then
+      parts[1], position = text:sub(from.bytes - before + 1), from
+      held, enough = #parts[1], math.max(enough, 2 * #parts[1]) -- so that one long word is not scanned again and again
+    end
+    return ids
   end
-  return ids
 end
 
 ---@param name string the function
@@ -139,13 +144,14 @@ end
 ---@return string
 local function bytes_of(name, self, id, options)
   local bytes, special = native.token_bytes(self.tables, id)
-  if not bytes then
-    check.that(false, name, "an id", ("that of a token, from 0 to %d"):format(self.size - 1), id)
+  if not bytes then -- models' vocabularies are often padded past their tokenizers'
+    check.integer(name, "an id", id, 0)
+    return ""
   end
   return special and options.special == false and "" or bytes --[[@as string]]
 end
 
----Turns ids into text. Bytes that are not UTF-8 become U+FFFD.
+---Turns ids into text. Bytes that are not UTF-8 become U+FFFD, and an id with no token gives no text.
 ---@param ids integer[]|tide.Tensor
 ---@param options? {special: boolean?} `special` (true) keeps special tokens, and false leaves them out
 ---@return string
@@ -181,13 +187,11 @@ function Tokenizer:id(token)
   return self.added[token] or not token:find("%z") and native.token_id(self.tables, token) or nil
 end
 
----Writes tokenizer.json and the configs that were beside it, as they were when it was loaded.
+---Writes tokenizer.json, and the configs and chat templates that were beside it, for tide and for transformers.
 ---@param folder string made if need be
 function Tokenizer:save(folder)
-  files.make_folder("save", folder)
-  for _, name in ipairs(check.sorted_keys(self.files)) do
-    files.replace("save", folder .. "/" .. name, self.files[name])
-  end
+  files.check_path("save", folder)
+  self.folder:write(folder, self, self.added)
 end
 
 check.methods(Tokenizer, "a tokenizer")

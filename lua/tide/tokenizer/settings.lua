@@ -11,6 +11,7 @@ local BYTE_LEVEL = {add_prefix_space = "boolean", trim_offsets = "boolean", use_
 local FILE = {
   version = {"1.0"}, model = "object", pre_tokenizer = "object", post_processor = "object", decoder = "object",
   added_tokens = "list",
+  padding = "object", truncation = "object", -- left by transformers' latest call; its next ignores them
 }
 local MODELS = {
   BPE = {
@@ -25,6 +26,7 @@ local PRE_TOKENIZERS = {
 local POST_PROCESSORS = {
   Sequence = {processors = "list"}, ByteLevel = BYTE_LEVEL,
   TemplateProcessing = {single = "list", pair = "list", special_tokens = "object"},
+  RobertaProcessing = {cls = "list", sep = "list", trim_offsets = "boolean", add_prefix_space = "boolean"},
 }
 local ADDED_TOKEN = {
   id = "number", content = "string", special = "boolean", normalized = "boolean", single_word = "boolean",
@@ -42,6 +44,8 @@ local ADDED_TOKEN = {
 ---@field unk_token? string
 ---@field added {id: integer, content: string}[] with their flags
 ---@field start integer[] what the template puts before a text
+---@field finish integer[] and after it
+---@field looks_behind? boolean a pattern depends on the text before its match, so a text cannot be encoded in parts
 local Settings = {}
 Settings.__index = Settings
 
@@ -74,9 +78,7 @@ function Settings:check(place, object, schema, ...)
         self.refuse("%s%s must be of type %s, got %s", prefix, key, allowed, shown(value))
       end
     elseif not (allowed and allowed[1] == value) then
-      local left_over = key == "padding" or key == "truncation" -- transformers saves those of its latest call
-      self.refuse("%s%s is %s, which is not supported%s", prefix, key, shown(value),
-        left_over and "; set it to null" or "")
+      self.refuse("%s%s is %s, which is not supported", prefix, key, shown(value))
     end
   end
   for _, key in ipairs {...} do
@@ -121,6 +123,7 @@ function Settings:read_pattern(pattern)
       self.refuse("pre_tokenizer.pattern uses '%s', which is not supported", bare:match(construct):sub(-4))
     end
   end
+  self.looks_behind = self.looks_behind or bare:gsub("%[^", ""):find("%^") ~= nil or bare:find("%(%?<") ~= nil
   return "(?m)" .. regex
 end
 
@@ -149,21 +152,30 @@ function Settings:read_post_processor(step)
   for _, inner in ipairs(step.processors or {}) do
     self:read_post_processor(inner)
   end
-  if kind ~= "TemplateProcessing" then
+  if kind == "ByteLevel" or kind == "Sequence" then
+    return
+  elseif self.start[1] or self.finish[1] then
+    self.refuse("post_processor has two templates, which is not supported")
+  elseif kind == "RobertaProcessing" then
+    self:check("post_processor", step, POST_PROCESSORS[kind], "cls", "sep")
+    self.start, self.finish = {step.cls[2] or json.null}, {step.sep[2] or json.null}
     return
   end
-  local pieces = step.single or {}
-  local last = table.remove(pieces)
-  if self.start[1] or not (json.is_object(last) and last.Sequence) then
-    self.refuse("post_processor.single does more than put tokens before the text, which is not supported")
-  end
-  for _, piece in ipairs(pieces) do
-    self:check("post_processor.single", piece, {SpecialToken = "object"}, "SpecialToken")
-    local token = (step.special_tokens or {})[piece.SpecialToken.id]
-    self:check("post_processor.special_tokens", token, {id = "string", ids = "list", tokens = "list"}, "ids")
-    for _, id in ipairs(token.ids) do
-      table.insert(self.start, id)
+  local side, texts = self.start, 0
+  for _, piece in ipairs(step.single or {}) do
+    self:check("post_processor.single", piece, {SpecialToken = "object", Sequence = "object"})
+    if piece.Sequence then
+      side, texts = self.finish, texts + 1
+    else
+      local token = (step.special_tokens or {})[(piece.SpecialToken or piece).id]
+      self:check("post_processor.special_tokens", token, {id = "string", ids = "list", tokens = "list"}, "ids")
+      for _, id in ipairs(token.ids) do
+        table.insert(side, id)
+      end
     end
+  end
+  if texts ~= 1 then
+    self.refuse("post_processor.single must have the text once, and has it %d times", texts)
   end
 end
 
@@ -186,11 +198,14 @@ end
 ---@param refuse fun(message: string, ...: any)
 ---@return tide.TokenizerSettings
 return function(file, refuse)
-  local self = setmetatable({refuse = refuse, patterns = {}, start = {}}, Settings)
+  local self = setmetatable({refuse = refuse, patterns = {}, start = {}, finish = {}}, Settings)
   if not (json.is_object(file) and json.is_object(file.model)) then
     refuse("it has no model, so it is not a tokenizer.json")
   end
   self:read_model(file.model)
+  if json.is_object(file.normalizer) and json.is_array(file.normalizer.normalizers) then
+    file.normalizer = file.normalizer.normalizers[1] and file.normalizer -- an empty Sequence does nothing
+  end
   self:check("", file, FILE, "pre_tokenizer", "decoder")
   self:read_pre_tokenizer(file.pre_tokenizer)
   if not self.byte_level then
