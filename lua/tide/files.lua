@@ -166,10 +166,10 @@ local function write_draft(change, must)
   change.file = must(io.open(change.draft, "wb"))
   change.unnamed = native.reopen_unnamed(change.file, (split(path))) and must(os.remove(change.draft))
   must(native.copy_mode(change.file, path))
-  if type(content) == "function" then
-    content(change.file, must)
-  else
+  if type(content) == "string" then
     must(change.file:write(content))
+  elseif content then
+    content(change.file, must)
   end
   must(native.sync_file(change.file))
 end

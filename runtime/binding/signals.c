@@ -53,7 +53,9 @@ static void deliver(int number) {
 static int hold_signals(lua_State *lua) {
   (void)lua;
   if (holders++ > 0) return 0;
-  held_at = held = held_from_outside = 0;
+  held_at = 0;
+  held = 0;
+  held_from_outside = 0;
   noticed = false;
   for (int i = 0; i < STOP_COUNT; i++) {
     sigaction(STOPS[i], NULL, &usual[i]);

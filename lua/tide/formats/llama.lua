@@ -90,7 +90,7 @@ local function write_rope(scaling, kept)
     local dynamic = json.is_object(stored) and (stored.rope_type == "dynamic" or stored.type == "dynamic")
     return dynamic and {rope_type = "dynamic", factor = stored.factor} or nil
   end
-  local rope = {rope_type = scaling.kind}
+  local rope = {rope_type = scaling.kind} ---@type table<string, any>
   for key, name in pairs(ROPE_KEYS[scaling.kind]) do
     rope[key] = key:find("factor$") and json.float(scaling[name]) or scaling[name]
   end
