@@ -229,7 +229,7 @@ function support.relative_error(actual, expected)
   actual, expected = actual:detach():to("f64"), expected:detach():to("f64", actual:device())
   assert.same(expected:shape(), actual:shape())
   local difference = actual:eq(expected):where(0, actual - expected)
-  return difference:norm():item() / math.max(expected:isfinite():where(expected, 0):norm():item(), 1e-3)
+  return (difference:norm() / expected:isfinite():where(expected, 0):norm():maximum(1e-3)):item()
 end
 
 function support.near(actual, expected, tolerance, what)

@@ -179,5 +179,7 @@ void tide_gpu_gemm(const tide_gemm *gemm) {
     p->tuned = true;
     tune(p, &key, gemm, flops);
   }
+  if (multiply(p, &p->algorithm, gemm, gemm->c) == CUBLAS_STATUS_SUCCESS) return;
+  tide_reclaim_gpu_memory(); // it loads each kernel on first use, and does not say when that lacks memory
   check(multiply(p, &p->algorithm, gemm, gemm->c));
 }

@@ -117,6 +117,7 @@ static void connect_ranks(void) {
   TIDE_DRIVER(cuEventCreate, &forked, CU_EVENT_DISABLE_TIMING);
   TIDE_DRIVER(cuEventCreate, &joined, CU_EVENT_DISABLE_TIMING);
   void *made = NULL;
+  tide_reclaim_gpu_memory(); // first, as one rank alone could not try again
   check(nccl.CommInitRank(&made, place->size, id, place->rank), "connect the ranks");
   communicator = made;
   start_watchdog();

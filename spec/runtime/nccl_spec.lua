@@ -15,15 +15,21 @@ describe("with a mock NCCL,", function()
   end)
 
   -- Runs the code after two transfers, with `link` as rank 1's MOCK_LINK.
-  local function job(link, code)
+  local function job(link, code, before)
     local rank = ('[ $OMPI_COMM_WORLD_RANK = 1 ] && export %s; %s exec "$@"')
       :format(link and "MOCK_LINK=" .. link or "MOCK_SOUND=1", settings)
-    local script = 'local tide = require "tide"; local x = tide.dist.all_reduce(tide.dist.all_reduce(tide.empty {4})) '
+    local script = 'local tide = require "tide"; ' .. (before or "")
+      .. "local x = tide.dist.all_reduce(tide.dist.all_reduce(tide.empty {4})) "
     return mpirun(2, "cuda", support.temporary_file(script .. code), "sh " .. support.temporary_file(rank) .. " $TIDE")
   end
 
   support.on_cpu("a sound link is closed at the end", function()
     assert.same({"destroyed\ndestroyed\n", 0}, {job(nil, "tide.sleep(0.1)")})
+  end)
+
+  support.on_cpu("the pool's cache is released before it starts", function()
+    local _, status = job(nil, "assert(tide.memory().cached < 2 ^ 22)", "tide.empty {2 ^ 27}; ")
+    assert.equal(0, status)
   end)
 
   support.on_cpu("a broken link ends the wait, every later one, and the job", function()
