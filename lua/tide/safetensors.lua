@@ -51,7 +51,8 @@ local function make_header(tensors, metadata)
     local tensor = tensors[name]
     local finish = offset + tensor:numel() * dtypes.bytes[tensor:dtype()]
     entries[#entries + 1] = ('%s:{"dtype":"%s","shape":%s,"data_offsets":[%d,%d]}')
-      :format(quoted(name, "a name"), tensor:dtype():upper(), check.shape_text(tensor:shape()), offset, finish)
+      :format(quoted(name, "a name"), dtypes.traits[tensor:dtype()].safetensors, check.shape_text(tensor:shape()),
+        offset, finish)
     offset = finish
   end
   local header, length = "{" .. table.concat(entries, ",") .. "}", {}
@@ -118,7 +119,7 @@ local function read_entries(header, data_bytes, refuse)
     if not has_sizes or #entry.data_offsets ~= 2 then
       refuse("the entry for %q needs a shape and two data_offsets", name)
     end
-    local dtype, first, finish = tostring(entry.dtype):lower(), unpack(entry.data_offsets)
+    local dtype, first, finish = dtypes.of_safetensors[tostring(entry.dtype):upper()], unpack(entry.data_offsets)
     local bytes = dtypes.bytes[dtype]
     if not bytes then
       refuse("%q has dtype %s, which tide does not have", name, tostring(entry.dtype))

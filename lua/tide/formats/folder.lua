@@ -108,7 +108,7 @@ end
 function folders.load(classes, folder, options)
   files.check_path("models.load", folder)
   local dtype, device = options.dtype or "f32", options.device or tide.default_device()
-  check.that(dtypes.accumulator[dtype], "models.load", "dtype", "f64, f32, f16 or bf16", dtype)
+  check.that(dtypes.accumulator[dtype], "models.load", "dtype", dtypes.listed(dtypes.accumulator), dtype)
   check.choice("models.load", "device", device, {cpu = true, cuda = true})
   local format, config, source = configs.read(folder)
   local weights, refuse = list_weights(folder, format), files.refuser("models.load", folder)

@@ -206,7 +206,7 @@ local function destination(...)
     elseif type(target) == "string" and target:find("^cuda:") then
       check.fail('to: a process uses one GPU, "cuda"; choose it with CUDA_VISIBLE_DEVICES, not as %q', target)
     else
-      check.that(false, "to", "the target", "cpu, cuda, f64, f32, f16, bf16, i64, i32, u8 or bool", target)
+      check.that(false, "to", "the target", "cpu, cuda, " .. dtypes.listed(dtypes.bytes), target)
     end
   end
   return dtype, device
