@@ -11,6 +11,7 @@ local Scope = {}
 Scope.__index = Scope
 
 local OPENS = {["("] = 1, ["["] = 1, ["{"] = 1, ["function"] = 1, ["if"] = 1, ["repeat"] = 1, ["do"] = 1}
+local LONG_OPERATORS = {[".."] = 1, ["and"] = 1, ["or"] = 1, ["not"] = 1}
 local CLOSES = {[")"] = 1, ["]"] = 1, ["}"] = 1, ["end"] = 1, ["until"] = 1}
 
 ---@param before tide.Token
@@ -150,11 +151,11 @@ function Scope.read_on(unfinished, read_line)
     for _, token in ipairs(tokens) do
       depth = depth + (OPENS[token.text] or 0) - (CLOSES[token.text] or 0)
       opener = token.kind == "open" and (token.text:match("^%-?%-?%[=*%[") or token.text:sub(1, 1)) or ""
-      dangling = token.text:find("^[-+*/%%^,=<>]$") or token.text == ".." or token.text == "and" or token.text == "or"
+      dangling = token.text:find("^[-+*/%%^,=<>]$") ~= nil or LONG_OPERATORS[token.text] ~= nil
     end
   end
   local text, pieces = unfinished, 0 ---@type string|false|nil, integer
-  load(function()
+  local _ = load(function()
     pieces = pieces + 1
     if pieces > 1 then
       scan(text --[[@as string]])
