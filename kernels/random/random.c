@@ -4,13 +4,14 @@
 
 enum { CHUNK = 512 };
 
+// The type cannot be named T: it may be bool, and NVRTC's own header has a `typename T`.
 static void launch(const char *entry, tide_dtype dtype, int64_t variant, int64_t threads, const void *params) {
-  tide_kernel kernel = {
-      "kernels/random/random.cu",
-      entry,
-      {TIDE_TYPE("T", dtype), TIDE_TYPE("REAL", dtype == TIDE_F64 ? TIDE_F64 : TIDE_F32), TIDE_INT("VARIANT", variant)},
-      .blocks = tide_ceil_div(threads, TIDE_THREADS),
-      .threads = TIDE_THREADS};
+  tide_kernel kernel = {"kernels/random/random.cu",
+                        entry,
+                        {TIDE_TYPE("OUT", dtype), TIDE_TYPE("REAL", dtype == TIDE_F64 ? TIDE_F64 : TIDE_F32),
+                         TIDE_INT("VARIANT", variant)},
+                        .blocks = tide_ceil_div(threads, TIDE_THREADS),
+                        .threads = TIDE_THREADS};
   tide_launch(&kernel, params);
 }
 

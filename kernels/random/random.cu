@@ -18,17 +18,17 @@ KERNEL(random_fill, fill_params, 256) {
   }
   UNROLL for (int i = 0; i < 2; i++) {
     if (first + i >= p.count) return;
-    if (VARIANT == RANDOM_UNIFORM) store_one<T>(p.out, first + i, random_uniform(random_half(bits, i), p.precision));
-    if (VARIANT == RANDOM_NORMAL) store_one<T>(p.out, first + i, normal[i]);
-    if (VARIANT == RANDOM_INTEGER) store_one<T>(p.out, first + i, random_integer(&p, random_half(bits, i)));
+    if (VARIANT == RANDOM_UNIFORM) store_one<OUT>(p.out, first + i, random_uniform(random_half(bits, i), p.precision));
+    if (VARIANT == RANDOM_NORMAL) store_one<OUT>(p.out, first + i, normal[i]);
+    if (VARIANT == RANDOM_INTEGER) store_one<OUT>(p.out, first + i, random_integer(&p, random_half(bits, i)));
   }
 }
 
 template <int N> TIDE_SHARED void drop_run(const dropout_params &p, i64 first) {
   REAL values[N];
-  load<T>(values, p.x, first);
+  load<OUT>(values, p.x, first);
   drop(values, p.dropout, first);
-  store<T>(p.out, first, values);
+  store<OUT>(p.out, first, values);
 }
 
 KERNEL(dropout, dropout_params, 256) {
