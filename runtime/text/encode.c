@@ -208,8 +208,9 @@ static char *copy_after_spare_byte(const char *text, size_t length) {
 tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special, bool more,
                         tide_text_position *position) {
   if (length > MAX_TEXT_BYTES)
-    tide_fail("text has %zu bytes, and the most at once is %d; an encoder takes any number of words", length,
-              MAX_TEXT_BYTES);
+    tide_fail("text has %zu bytes, and the most at once is %d; longer ones go in parts to an encoder, which cuts "
+              "between words",
+              length, MAX_TEXT_BYTES);
   const size_t valid = tide_utf8_valid_bytes(text, length), end = FIRST + valid;
   if (valid < length && !(more && tide_utf8_first(text + valid, length - valid).point == TIDE_UTF8_UNFINISHED))
     tide_fail("text is not UTF-8 at byte %zu", (size_t)position->bytes + valid + 1);

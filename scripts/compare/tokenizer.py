@@ -28,11 +28,18 @@ RUNS = [unit * 100_000 + end for unit in [" ", "a", "\n", " \n", "7", "é", "<"]
 DRIVER = """
 local tide, json, native = require "tide", require "tide.json", require "tide.native"
 local tokenizer = tide.tokenizer.load(arg[1])
+local function in_parts(text)
+  local encode, ids = tokenizer:encoder(), json.array {}
+  for first = 1, #text + 999, 999 do
+    for _, id in ipairs(encode(first <= #text and text:sub(first, first + 998) or nil)) do ids[#ids + 1] = id end
+  end
+  return ids
+end
 for line in io.lines() do
   local case, stream, pieces = native.json_decode(line), tokenizer:stream(), {}
   for i, id in ipairs(case.ids) do pieces[i] = stream(id) end
   print(json.encode("compare", {
-    ids = json.array(tokenizer:encode(case.text)),
+    ids = json.array(tokenizer:encode(case.text)), ids_in_parts = in_parts(case.text),
     plain_ids = json.array(tokenizer:encode(case.text, {start = false, special = false})),
     decoded = tokenizer:decode(case.ids), streamed = table.concat(pieces) .. stream(nil),
     without_special = tokenizer:decode(case.ids, {special = false}),
@@ -50,6 +57,7 @@ def make_texts(reference, rng, count):
     for _ in range(count):
         parts = [rng.choice(rng.choice(pools)) for _ in range(rng.randrange(40))]
         texts.append("".join(part * rng.choice([1, 1, 1, 2, 5]) for part in parts))
+    texts.append("".join(texts[-count:]) * 8)  # long enough for an encoder to cut
     # Every character of the planes in use, where its class decides whether the contraction after it is one token.
     used = [c for c in characters if ord(c) < 0x34000 or 0xE0000 <= ord(c) < 0xE0200]
     return texts + ["".join(f"{c}'s {c}" for c in used[i:i + 64]) for i in range(0, len(used), 64)]
@@ -98,7 +106,7 @@ def compare(folder, args, driver):
         decoded = reference.decode(to_decode, skip_special_tokens=False)
         cases.append({"text": text, "ids": to_decode})
         expected.append({"ids": ids, "plain_ids": plain.encode(text, add_special_tokens=False).ids, "decoded": decoded,
-                         "streamed": decoded, "without_special": reference.decode(to_decode)})
+                         "ids_in_parts": ids, "streamed": decoded, "without_special": reference.decode(to_decode)})
     lines = subprocess.run([args.tide, "--device", "cpu", driver, folder], check=True, stdout=subprocess.PIPE,
                            input="\n".join(map(json.dumps, cases)).encode()).stdout.splitlines()
     wrong = [(case["text"], [key for key in want if want[key] != got[key]])

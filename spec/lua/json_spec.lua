@@ -28,8 +28,7 @@ describe("json", function()
   it("gives the byte of a fault", function()
     for text, byte in pairs {
       [""] = 1, ["[1,]"] = 4, ["{} x"] = 4, ["{}\0x"] = 3, ["[01]"] = 3, ["{'a': 1}"] = 2, ['"\\'] = 2,
-      ['["\255"]'] = 3,
-      ['"\240'] = 2, ["[NInf]"] = 2, [("["):rep(10000)] = 1002,
+      ['["\255"]'] = 3, ['"\240'] = 2, ["[NInf]"] = 2, [("["):rep(10000)] = 1002,
     } do
       local value, problem = decode(text)
       assert.same({nil, byte}, {value, tonumber(problem:match("^byte (%d+): %u"))}, text)

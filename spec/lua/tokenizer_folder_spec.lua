@@ -3,6 +3,7 @@ local fixture = require "spec.fixtures.tokenizer"
 local json = require "tide.json"
 local support = require "spec.support"
 local tide = require "tide"
+local util = require "tide.util"
 
 local CONFIG, NEW = "tokenizer_config.json", fixture.SIZE
 
@@ -60,7 +61,7 @@ describe("the files beside a tokenizer", function()
   support.on_cpu("may be vocab.json and merges.txt alone", function()
     encodes({258, 105, 110, fixture.END_ID}, " thein" .. fixture.END, {
       ["tokenizer.json"] = false, ["merges.txt"] = "#version: 0.2\r\nĠ t\r\nh e\r\nĠt he\r\n",
-      ["vocab.json"] = require("tide.util").merged(fixture.description().model.vocab, {[fixture.END] = fixture.END_ID}),
+      ["vocab.json"] = util.merged(fixture.description().model.vocab, {[fixture.END] = fixture.END_ID}),
     })
   end)
 
