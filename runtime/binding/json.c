@@ -15,9 +15,9 @@ static int quote(lua_State *lua) {
   if (tide_utf8_valid_bytes(text, length) < length) return lua_pushnil(lua), 1;
   luaL_Buffer literal;
   luaL_buffinit(lua, &literal);
-  luaL_addchar(&literal, '"');
+  luaL_addstring(&literal, "\"");
   for (size_t i = 0; i < length; i++) {
-    const char *escaped = memchr(ESCAPED, text[i], strlen(ESCAPED));
+    const char *escaped = text[i] ? strchr(ESCAPED, text[i]) : NULL;
     char spelled[8] = {text[i]};
     if (escaped)
       snprintf(spelled, sizeof spelled, "\\%c", LETTERS[escaped - ESCAPED]);
@@ -25,7 +25,7 @@ static int quote(lua_State *lua) {
       snprintf(spelled, sizeof spelled, "\\u%04X", (uint8_t)text[i]);
     luaL_addstring(&literal, spelled);
   }
-  luaL_addchar(&literal, '"');
+  luaL_addstring(&literal, "\"");
   return luaL_pushresult(&literal), 1;
 }
 

@@ -184,6 +184,7 @@ describe("tokenizer", function()
   local VARIANTS = {
     function() end, as_llama3, function(file) file.pre_tokenizer.add_prefix_space = true end,
     function(file) file.pre_tokenizer = split_by [[a+(?= *1)|,*|\s+$]] end,
+    function(file) file.pre_tokenizer = split_by "[ho][^1]*1|." end,
     function(file)
       file.pre_tokenizer.add_prefix_space = true
       file.pre_tokenizer = {type = "Sequence", pretokenizers = {{type = "Digits"}, file.pre_tokenizer}}

@@ -18,6 +18,7 @@ local text_file = {}
 local function byte_reader(file, refuse)
   ---@param block string?
   ---@param problem string?
+  ---@return string?
   local function must(block, problem)
     return problem and refuse("%s", problem) or block
   end

@@ -64,7 +64,7 @@ end
 ---Lets the config's `add_prefix_space` override that of tokenizer.json, where transformers does.
 ---@param file any the decoded tokenizer.json
 function Folder:override_prefix_space(file)
-  local config, step = self.configs[CONFIG], json.is_object(file) and file.pre_tokenizer
+  local config, step = self.configs[CONFIG], json.is_object(file) and file.pre_tokenizer or {}
   if not (json.is_object(step) and step.type == "ByteLevel") then
     return
   elseif config.add_prefix_space == not step.add_prefix_space and config.tokenizer_class ~= GENERIC_CLASS then
@@ -187,13 +187,16 @@ end
 ---@param tokenizer tide.Tokenizer
 ---@param added table<string, integer> its added tokens
 function Folder:write(path, tokenizer, added)
-  local config, changes = self.configs[CONFIG], {add_prefix_space = self.prefix_space}
+  local config = self.configs[CONFIG]
+  local changes = {add_prefix_space = self.prefix_space} ---@type table<string, any>
   if type(config.tokenizer_class) ~= "string" or config.tokenizer_class == GENERIC_CLASS then
     changes.tokenizer_class = "PreTrainedTokenizerFast"
   end
   for key, wanted in pairs {bos_token = tokenizer.start_token, eos_token = tokenizer.end_tokens[1]} do
-    for text, id in pairs(config[key] == nil and self.configs[SPECIAL][key] == nil and added or {}) do
-      changes[key] = id == wanted and text or changes[key]
+    for text, id in pairs(added) do
+      if id == wanted and config[key] == nil and self.configs[SPECIAL][key] == nil then
+        changes[key] = text
+      end
     end
   end
   local contents = util.merged({[SPECIAL] = false, [ADDED] = false}, self.texts) -- another tokenizer's would add tokens

@@ -68,6 +68,7 @@ function tokenizer.load(path)
     end
   end
   ---@param token any
+  ---@return integer?
   local function id_of(token)
     local id = type(token) == "string" and self:id(token) or token
     return native.token_bytes(tables, id) and id or nil
