@@ -12,6 +12,9 @@ TIDE_SHARED real unless_zero(real factor, real product) { return factor == 0 ? 0
 
 // a b / c^2. Each division goes to a factor that it brings towards 1, so no step leaves the range before the last.
 TIDE_SHARED real product_over_square(real a, real b, real c) {
+#ifndef __CUDACC__ // for a CPU, the choices below are branches that it cannot predict
+  if (isnormal(a / c) && isnormal(b / c)) return a / c * (b / c);
+#endif
   bool shrinks = fabs(c) > 1, a_first = (fabs(a) > fabs(b)) == shrinks;
   real first = quotient(a_first ? a : b, c), second = a_first ? b : a;
   bool divides_second = (fabs(second) > 1) == shrinks;

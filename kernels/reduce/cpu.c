@@ -26,13 +26,12 @@ static double finish_real(const reduction *r, int64_t slab, int64_t column, doub
       int64_t count = columns == 1 ? tide_min(CHUNK, x->shape[1] - at) : columns;                                      \
       load(read, tide_element(x, slab * x->stride[0] + at * x->stride[1] + first * x->stride[2]), x->dtype,            \
            x->stride[columns == 1 ? 1 : 2], count);                                                                    \
+      for (int64_t i = 0; r->centres && i < count; i++) read[i] -= (type)r->centres[offset + (columns == 1 ? 0 : i)];  \
+      for (int64_t i = 0; r->kind == REDUCE_SQUARES && i < count; i++) read[i] *= read[i];                             \
       for (int64_t i = 0; i < count; i++) {                                                                            \
         int64_t c = columns == 1 ? 0 : i, index = columns == 1 ? at + i : at;                                          \
-        if (r->centres) read[i] -= (type)r->centres[offset + c];                                                       \
-        if (r->kind == REDUCE_SUM)                                                                                     \
+        if (r->kind == REDUCE_SUM || r->kind == REDUCE_SQUARES)                                                        \
           best[c] += read[i];                                                                                          \
-        else if (r->kind == REDUCE_SQUARES)                                                                            \
-          best[c] += read[i] * read[i];                                                                                \
         else if (r->kind == REDUCE_PROD)                                                                               \
           best[c] *= read[i];                                                                                          \
         else if (index == 0 || REDUCE_BEATS(r->kind, read[i], index, best[c], where[c]))                               \

@@ -9,4 +9,8 @@ typedef struct {
   int64_t rows, length;
 } softmax_params;
 
+// In backward, a 0 on either side silences an infinity or NaN on the other, such as the gradient of the logarithm of a
+// probability of 0, or the outputs of a row that was masked afterwards.
+#define SOFTMAX_TIMES(a, b) ((a) == 0 || (b) == 0 ? 0 : (a) * (b))
+
 #endif

@@ -1,22 +1,23 @@
-// Softmax and log-softmax along one dimension. A row of only -inf is fully masked: its probabilities are 0. Backward
-// passes nothing through a probability of 0, even where the gradient is infinite, as that of its logarithm is.
+// Softmax and log-softmax along one dimension. A row of only -inf is fully masked: its probabilities are 0.
 #include "kernels/common/host.h"
 #include "kernels/softmax/params.h"
 
 static void forward_row(double *x, int64_t length, bool logarithm) {
-  double most = -INFINITY, sum = 0;
-  for (int64_t i = 0; i < length; i++) most = fmax(most, x[i]);
-  if (most == -INFINITY) most = 0;
-  for (int64_t i = 0; i < length; i++) sum += exp(x[i] - most);
+  double largest = -INFINITY, sum = 0;
+  for (int64_t i = 0; i < length; i++) largest = fmax(largest, x[i]);
+  if (largest == -INFINITY) largest = 0;
+  for (int64_t i = 0; i < length; i++) sum += exp(x[i] - largest);
   if (sum == 0) sum = 1;
-  for (int64_t i = 0; i < length; i++) x[i] = logarithm ? x[i] - most - log(sum) : exp(x[i] - most) / sum;
+  for (int64_t i = 0; i < length; i++) x[i] = logarithm ? x[i] - largest - log(sum) : exp(x[i] - largest) / sum;
 }
 
-static void backward_row(double *y, double *grad, int64_t length, bool logarithm) {
+static void backward_row(double *y, const double *grad, int64_t length, bool logarithm) {
   double sum = 0;
-  for (int64_t i = 0; !logarithm && i < length; i++) grad[i] = y[i] == 0 ? 0 : grad[i];
-  for (int64_t i = 0; i < length; i++) sum += logarithm ? grad[i] : grad[i] * y[i];
-  for (int64_t i = 0; i < length; i++) y[i] = logarithm ? grad[i] - exp(y[i]) * sum : y[i] * (grad[i] - sum);
+  for (int64_t i = 0; i < length; i++) sum += logarithm ? grad[i] : SOFTMAX_TIMES(grad[i], y[i]);
+  for (int64_t i = 0; i < length; i++) {
+    double probability = logarithm ? exp(y[i]) : y[i];
+    y[i] = logarithm ? grad[i] - SOFTMAX_TIMES(probability, sum) : SOFTMAX_TIMES(probability, grad[i] - sum);
+  }
 }
 
 static void softmax_cpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, bool logarithm) {
@@ -39,16 +40,15 @@ static void softmax_cpu(const tide_tensor *x, const tide_tensor *grad, const tid
 static void softmax_gpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, bool logarithm) {
   int64_t width = TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype);
   if (!tide_moves_in_vectors(x, width) || !tide_moves_in_vectors(grad, width)) width = 1;
-  int64_t vectors = x->shape[1] / width, team = vectors <= 8      ? 4
-                                                : vectors <= 256  ? TIDE_WARP
-                                                : vectors <= 2048 ? 256
-                                                                  : 1024;
-  int64_t threads = tide_max(team, TIDE_THREADS);
+  int64_t vectors = x->shape[1] / width;
+  int64_t row_threads = vectors <= 8 ? 4 : vectors <= 256 ? TIDE_WARP : vectors <= 2048 ? 256 : 1024;
+  int64_t threads = tide_max(row_threads, TIDE_THREADS);
   tide_kernel kernel = {"kernels/softmax/softmax.cu",
                         grad->storage ? "softmax_backward" : "softmax_forward",
                         {TIDE_TYPE("T", x->dtype), TIDE_TYPE("REAL", tide_accumulator(x->dtype)),
-                         TIDE_INT("LOG", logarithm), TIDE_INT("WIDTH", width), TIDE_INT("TEAM", team)},
-                        .blocks = tide_ceil_div(x->shape[0], threads / team),
+                         TIDE_INT("LOG", logarithm), TIDE_INT("WIDTH", width), TIDE_INT("ROW_THREADS", row_threads),
+                         TIDE_INT("THREADS", threads)},
+                        .blocks = tide_ceil_div(x->shape[0], threads / row_threads),
                         .threads = (int)threads};
   tide_launch(&kernel, &(softmax_params){tide_strided_of(x), tide_strided_of(grad), tide_strided_of(out), x->shape[0],
                                          x->shape[1]});

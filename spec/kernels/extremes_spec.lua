@@ -65,6 +65,7 @@ describe("gradients at singular points", function()
     local first = tide.zeros({3}, {dtype = "i64"})
     for name, reduce in pairs {
       var = tide.var, std = tide.std, norm = tide.norm, prod = tide.prod, max = tide.max, logsumexp = tide.logsumexp,
+      softmax = tide.softmax, log_softmax = tide.log_softmax,
       cross_entropy = function(x) return tide.cross_entropy(x, first, {reduction = "none"}) end,
     } do
       local x = leaf {{NAN, 1}, {INF, 0}, {-INF, -INF}}
