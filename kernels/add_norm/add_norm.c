@@ -209,11 +209,11 @@ static void backward(const add_norm_args *a, add_norm_form form, tide_tensor *re
     tide_add_norm_gpu(&job, true);
   else
     tide_add_norm_backward_cpu(&job);
-  add_partials(a->weight_grad, &job, WEIGHT_SHARE);
-  add_partials(a->bias_grad, &job, BIAS_SHARE);
-  add_partials(a->weight2_grad, &job, WEIGHT2_SHARE);
-  add_partials(a->bias2_grad, &job, BIAS2_SHARE);
-  add_partials(a->column_scale_grad, &job, COLUMN_SCALE_SHARE);
+  add_partials(a->weight_grad, &job, WEIGHT_GRAD);
+  add_partials(a->bias_grad, &job, BIAS_GRAD);
+  add_partials(a->weight2_grad, &job, WEIGHT2_GRAD);
+  add_partials(a->bias2_grad, &job, BIAS2_GRAD);
+  add_partials(a->column_scale_grad, &job, COLUMN_SCALE_GRAD);
 }
 
 #define COMMON_OPTIONS                                                                                                 \

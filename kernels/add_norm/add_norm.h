@@ -20,7 +20,7 @@ static inline bool add_norm_scales_rows(const add_norm_job *job) {
 }
 
 // How many gradients are summed down the columns.
-static inline int64_t add_norm_shares(const add_norm_job *job) {
+static inline int64_t add_norm_column_grads(const add_norm_job *job) {
   return job->weight2.storage ? 4 : job->column_scale.storage ? 3 : 2;
 }
 

@@ -104,15 +104,14 @@ void tide_add_norm_forward_cpu(const add_norm_job *job) {
 // What one block of rows works in. `total` is the gradient of a row of the sum.
 typedef struct {
   double *total, *normed, *spare;
-  double *shares[BIAS2_SHARE + 1];
+  double *sums[BIAS2_GRAD + 1];
 } workspace;
 
 // Takes one output's gradient, which is in `spare`, back through its weight and bias.
-static void through_weight(const workspace *w, int64_t columns, const double *weight, int weight_share,
-                           int bias_share) {
+static void through_weight(const workspace *w, int64_t columns, const double *weight, int weight_grad, int bias_grad) {
   for (int64_t i = 0; i < columns; i++) {
-    w->shares[weight_share][i] += w->spare[i] * w->normed[i];
-    w->shares[bias_share][i] += w->spare[i];
+    w->sums[weight_grad][i] += w->spare[i] * w->normed[i];
+    w->sums[bias_grad][i] += w->spare[i];
     w->total[i] += w->spare[i] * weight[i];
   }
 }
@@ -126,10 +125,10 @@ static void through_norm(const add_norm_job *job, const column_terms *terms, con
   tide_load_row(statistics, &job->statistics, row);
   for (int64_t i = 0; i < columns; i++) normed[i] = normalised(normed[i], statistics);
   tide_load_row(w->spare, &job->y, y_row);
-  through_weight(w, columns, terms->weight, WEIGHT_SHARE, BIAS_SHARE);
+  through_weight(w, columns, terms->weight, WEIGHT_GRAD, BIAS_GRAD);
   if (job->y2.storage) {
     tide_load_row(w->spare, &job->y2, y_row);
-    through_weight(w, columns, terms->weight2, WEIGHT2_SHARE, BIAS2_SHARE);
+    through_weight(w, columns, terms->weight2, WEIGHT2_GRAD, BIAS2_GRAD);
   }
   for (int64_t i = 0; i < columns; i++) mean_grad += total[i], mean_product += total[i] * normed[i];
   mean_grad = job->centred ? mean_grad / (double)columns : 0;
@@ -152,22 +151,22 @@ static void through_sum(const add_norm_job *job, const column_terms *terms, cons
   tide_drop(total, columns, job->dropout, x_row * columns);
   if (job->column_scale.storage) {
     tide_load_row(spare, &job->saved_x, x_row);
-    for (int64_t i = 0; i < columns; i++) w->shares[COLUMN_SCALE_SHARE][i] += total[i] * row_scale * spare[i];
+    for (int64_t i = 0; i < columns; i++) w->sums[COLUMN_SCALE_GRAD][i] += total[i] * row_scale * spare[i];
   }
   for (int64_t i = 0; i < columns; i++) total[i] *= row_scale * terms->scale[i];
   tide_store_row(&job->x, x_row, total);
 }
 
 void tide_add_norm_backward_cpu(add_norm_job *job) {
-  int64_t columns = job->columns, blocks = tide_min(job->rows, MAX_BLOCKS), shares = add_norm_shares(job);
-  job->partials = tide_zeros(TIDE_CPU, TIDE_F64, TIDE_SHAPE(shares, blocks, columns));
+  int64_t columns = job->columns, blocks = tide_min(job->rows, MAX_BLOCKS), grads = add_norm_column_grads(job);
+  job->partials = tide_zeros(TIDE_CPU, TIDE_F64, TIDE_SHAPE(grads, blocks, columns));
   column_terms terms = terms_of(job);
   double *buffers = tide_thread_buffers(3 * columns), *partials = (double *)job->partials.data;
 #pragma omp parallel for if (job->rows * columns >= TIDE_PARALLEL_WORK)
   for (int64_t block = 0; block < blocks; block++) {
     double *buffer = tide_my_buffer(buffers, 3 * columns);
     workspace w = {buffer, buffer + columns, buffer + 2 * columns};
-    for (int64_t share = 0; share < shares; share++) w.shares[share] = partials + (share * blocks + block) * columns;
+    for (int64_t grad = 0; grad < grads; grad++) w.sums[grad] = partials + (grad * blocks + block) * columns;
     for (int64_t row = block; row < job->rows; row += blocks) {
       through_norm(job, &terms, &w, row);
       through_sum(job, &terms, &w, row);

@@ -13,10 +13,10 @@ TIDE_SHARED void apply_weight(Values &y, const Values &sum, REAL mean, REAL scal
 
 constexpr REAL LEAST_NORMAL = is_same<REAL, f32> ? 0x1p-126 : 0x1p-1022;
 
-// Teams that share a warp or a barrier must all take a branch that sums across a team, or none.
-TIDE_SHARED bool any_team_nearby(bool takes_branch) {
-  if (TEAM < WARP) return __any_sync(ALL_LANES, takes_branch);
-  return TEAM > WARP && TEAMS > 1 ? __syncthreads_or(takes_branch) : takes_branch;
+// Rows that share a warp or a barrier must all take a branch that sums across threads, or none.
+TIDE_SHARED bool any_row_nearby(bool takes_branch) {
+  if (ROW_THREADS < WARP) return __any_sync(ALL_LANES, takes_branch);
+  return ROW_THREADS > WARP && BLOCK_ROWS > 1 ? __syncthreads_or(takes_branch) : takes_branch;
 }
 
 // For the rare row whose sums overflow or underflow: measures it again, scaled by a power of two to about 1.
@@ -24,23 +24,23 @@ template <class Each>
 TIDE_SHARED void measure_scaled(const add_norm_params &p, bool wanted, REAL &mean, REAL &scale, Each each_value) {
   REAL largest = LEAST_NORMAL, centre = 0, squares = 0;
   each_value([&](REAL x) { largest = fmax(largest, fabs(x)); });
-  int exponent = ilogb(team_max<TEAM>(largest));
-  REAL factor = ldexp(REAL(1), -exponent), share = 1 / REAL(p.columns);
+  int exponent = ilogb(team_max<ROW_THREADS>(largest));
+  REAL factor = ldexp(REAL(1), -exponent), per_column = 1 / REAL(p.columns);
 #pragma unroll 1
   for (int pass = 0; CENTRED && pass < 2; pass++) { // the second finds the rounding error of the first
     REAL offset = 0;
     each_value([&](REAL x) { offset += x * factor - centre; });
-    centre += team_sum<TEAM>(offset) * share;
+    centre += team_sum<ROW_THREADS>(offset) * per_column;
   }
   each_value([&](REAL x) { squares += (x * factor - centre) * (x * factor - centre); });
-  REAL deviation = ldexp(sqrt(team_sum<TEAM>(squares) * share), exponent);
+  REAL deviation = ldexp(sqrt(team_sum<ROW_THREADS>(squares) * per_column), exponent);
   if (wanted) mean = ldexp(centre, exponent), scale = 1 / hypot(deviation, sqrt(REAL(p.eps)));
 }
 
 KERNEL(add_norm_forward, add_norm_params, THREADS) {
-  i64 row = i64(blockIdx.x) * TEAMS + threadIdx.x / TEAM;
+  i64 row = i64(blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
   bool active = row < p.rows;
-  Place at = place_of(p, row, active);
+  RowInfo at = row_info(p, row, active);
   Values sum[SLOTS];
   auto make_sum = [&](int slot, i64 column) {
     Values residual, x2;
@@ -53,9 +53,9 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
       UNROLL for (int i = 0; i < WIDTH; i++) sum[slot][i] += x2[i];
     }
     UNROLL for (int i = 0; i < WIDTH; i++) sum[slot][i] += residual[i];
-    widen(sum[slot], narrow<SUM>(sum[slot]));
+    widen(sum[slot], narrow<SUM>(sum[slot])); // normalise the rounded sum, which is what backward will read
   };
-  if (CACHED) each_vector(p, active, make_sum);
+  if (CACHED) each_vector(p, active, make_sum); // in a pass of its own, so that no load waits behind a store
 
   REAL mean = 0, variance = 0;
   each_vector(p, active, [&](int slot, i64 column) {
@@ -63,15 +63,15 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
     if (p.sum.data) store<SUM>(p.sum.data, row * p.columns + column, sum[slot]);
     UNROLL for (int i = 0; i < WIDTH; i++) mean += sum[slot][i];
   });
-  mean = CENTRED ? team_sum<TEAM>(mean) / REAL(p.columns) : 0;
+  mean = CENTRED ? team_sum<ROW_THREADS>(mean) / REAL(p.columns) : 0;
   each_vector(p, active, [&](int slot, i64 column) {
     if (!CACHED) make_sum(slot, column);
     UNROLL for (int i = 0; i < WIDTH; i++) variance += (sum[slot][i] - mean) * (sum[slot][i] - mean);
   });
-  variance = team_sum<TEAM>(variance) / REAL(p.columns) + REAL(p.eps);
+  variance = team_sum<ROW_THREADS>(variance) / REAL(p.columns) + REAL(p.eps);
   REAL scale = rsqrt(variance);
   bool out_of_range = active && !(variance >= LEAST_NORMAL && variance < INFINITY);
-  if (any_team_nearby(out_of_range)) {
+  if (any_row_nearby(out_of_range)) {
     // Loops over a copy in local memory, as unrolled ones would raise the whole kernel's registers.
     REAL copy[SLOTS * WIDTH];
     int copied = 0;
@@ -90,7 +90,7 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
     });
   }
   REAL statistics[] = {mean, scale};
-  if (active && threadIdx.x % TEAM == 0) store<REAL>(p.statistics, 2 * row, statistics);
+  if (active && threadIdx.x % ROW_THREADS == 0) store<REAL>(p.statistics, 2 * row, statistics);
 
   each_vector(p, active && at.has_y, [&](int slot, i64 column) {
     if (!CACHED) make_sum(slot, column);

@@ -2,50 +2,51 @@
 #include "kernels/add_norm/add_norm.h"
 #include "kernels/add_norm/params.h"
 
-enum { WIDTH = TIDE_DROPOUT_GROUP, MAX_TEAM = 512, MAX_FORWARD_TURNS = 4, MAX_BACKWARD_TURNS = 2 };
-enum { FORWARD_BLOCK = 128, BACKWARD_BLOCK = 384 }; // threads, unless one team has more
+enum { WIDTH = TIDE_DROPOUT_GROUP, MAX_ROW_THREADS = 512, MAX_FORWARD_VECTORS = 4, MAX_BACKWARD_VECTORS = 2 };
+enum { FORWARD_BLOCK = 128, BACKWARD_BLOCK = 384 }; // threads, unless one row takes more
 
-// How a row is dealt out: each of `team` threads takes `turns` vectors, or with 0 turns loops and reads again.
+// How a row is dealt out: each of `row_threads` takes `vectors` of it, or with 0 loops and reads again.
 typedef struct {
-  int64_t width, team, turns, threads;
+  int64_t width, row_threads, vectors, threads;
 } row_plan;
 
-static int64_t team_for(int64_t vectors) {
-  return vectors < TIDE_WARP ? tide_power_of_two_above(vectors) : tide_ceil_div(vectors, TIDE_WARP) * TIDE_WARP;
+static int64_t round_up_threads(int64_t count) {
+  return count < TIDE_WARP ? tide_power_of_two_above(count) : tide_ceil_div(count, TIDE_WARP) * TIDE_WARP;
 }
 
 static row_plan plan_rows(const add_norm_job *job, bool backward) {
-  row_plan plan = {WIDTH, MAX_TEAM, 0, 0};
+  row_plan plan = {WIDTH, MAX_ROW_THREADS, 0, 0};
   const tide_tensor *tensors[] = {&job->x,       &job->residual, &job->sum,         &job->y,  &job->grad_sum,
                                   &job->weight,  &job->bias,     &job->x2,          &job->y2, &job->saved_x,
                                   &job->weight2, &job->bias2,    &job->column_scale};
   for (size_t i = 0; i < sizeof tensors / sizeof(tide_tensor *); i++)
     if (!tide_moves_in_vectors(tensors[i], WIDTH)) plan.width = 1;
-  int64_t vectors = job->columns / plan.width, least_slots = INT64_MAX;
-  int64_t most_turns = plan.width == 1 ? 8 : backward ? MAX_BACKWARD_TURNS : MAX_FORWARD_TURNS;
-  if (job->statistics.dtype == TIDE_F64) most_turns /= 2;
-  // The fewest idle threads. On a tie, forward takes the smaller team, and backward, short of registers, the larger.
-  for (int64_t turns = 1; turns <= most_turns; turns++) {
-    int64_t team = team_for(tide_ceil_div(vectors, turns)), slots = team * turns;
-    if (team > MAX_TEAM || slots > least_slots - backward || (turns > 1 && team < TIDE_WARP / 2)) continue;
-    least_slots = slots, plan.team = team, plan.turns = turns;
+  int64_t row_vectors = job->columns / plan.width, least_slots = INT64_MAX;
+  int64_t max_vectors = plan.width == 1 ? 8 : backward ? MAX_BACKWARD_VECTORS : MAX_FORWARD_VECTORS;
+  if (job->statistics.dtype == TIDE_F64) max_vectors /= 2;
+  // The fewest idle threads. On a tie, forward takes fewer for a row, and backward, short of registers, more.
+  for (int64_t vectors = 1; vectors <= max_vectors; vectors++) {
+    int64_t row_threads = round_up_threads(tide_ceil_div(row_vectors, vectors)), slots = row_threads * vectors;
+    if (row_threads > MAX_ROW_THREADS || slots > least_slots - backward || (vectors > 1 && row_threads < TIDE_WARP / 2))
+      continue;
+    least_slots = slots, plan.row_threads = row_threads, plan.vectors = vectors;
   }
-  // Two turns of two outputs need the registers that a team of BACKWARD_BLOCK has, so a wider row is read again.
-  if (backward && job->weight2.storage && plan.width > 1 && plan.turns > 1) {
-    bool fits = plan.team <= BACKWARD_BLOCK;
-    plan.team = fits ? BACKWARD_BLOCK : MAX_TEAM;
-    plan.turns = fits ? plan.turns : 0;
+  // Two vectors of two outputs need the registers that a block of BACKWARD_BLOCK has, so a wider row is read again.
+  if (backward && job->weight2.storage && plan.width > 1 && plan.vectors > 1) {
+    bool fits = plan.row_threads <= BACKWARD_BLOCK;
+    plan.row_threads = fits ? BACKWARD_BLOCK : MAX_ROW_THREADS;
+    plan.vectors = fits ? plan.vectors : 0;
   }
   int64_t block = backward && job->statistics.dtype == TIDE_F32 ? BACKWARD_BLOCK : FORWARD_BLOCK;
-  plan.threads = plan.team * tide_max(1, block / plan.team);
+  plan.threads = plan.row_threads * tide_max(1, block / plan.row_threads);
   return plan;
 }
 
 // Blocks of the backward kernel on each multiprocessor. Two fit only where a thread holds little.
 static int64_t resident_blocks(const add_norm_job *job, row_plan plan) {
-  bool plain = add_norm_shares(job) == 2 && !job->x2.storage && !add_norm_scales_rows(job) &&
+  bool plain = add_norm_column_grads(job) == 2 && !job->x2.storage && !add_norm_scales_rows(job) &&
                !job->input_rows.storage && !job->output_rows.storage;
-  return plain && plan.turns * plan.width <= WIDTH && job->statistics.dtype == TIDE_F32 ? 2 : 1;
+  return plain && plan.vectors * plan.width <= WIDTH && job->statistics.dtype == TIDE_F32 ? 2 : 1;
 }
 
 static add_norm_params params_of(const add_norm_job *job) {
@@ -78,23 +79,24 @@ static add_norm_params params_of(const add_norm_job *job) {
 
 void tide_add_norm_gpu(add_norm_job *job, bool backward) {
   row_plan plan = plan_rows(job, backward);
-  int64_t blocks = tide_ceil_div(job->rows, plan.threads / plan.team), resident = resident_blocks(job, plan);
+  int64_t blocks = tide_ceil_div(job->rows, plan.threads / plan.row_threads), resident = resident_blocks(job, plan);
   if (backward) {
     blocks = tide_min(blocks, tide_gpu()->multiprocessors * resident);
     job->partials =
-        tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(add_norm_shares(job), blocks, job->columns));
+        tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(add_norm_column_grads(job), blocks, job->columns));
   }
-  tide_kernel kernel = {
-      backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
-      backward ? "add_norm_backward" : "add_norm_forward",
-      {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual), TIDE_TYPE("SUM", job->sum_dtype),
-       TYPE_OR_NONE("GRAD_SUM", job->grad_sum), TYPE_OR_NONE("WEIGHT", job->weight), TYPE_OR_NONE("BIAS", job->bias),
-       TIDE_TYPE("REAL", job->statistics.dtype), TIDE_INT("CENTRED", job->centred),
-       TIDE_INT("DROPOUT", job->dropout.key != NULL), TIDE_INT("WIDTH", plan.width), TIDE_INT("TEAM", plan.team),
-       TIDE_INT("TURNS", plan.turns), TIDE_INT("THREADS", plan.threads), TIDE_INT("RESIDENT", resident)},
-      .blocks = blocks,
-      .threads = (int)plan.threads,
-      .tuned = plan.width > 1};
+  tide_kernel kernel = {backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
+                        backward ? "add_norm_backward" : "add_norm_forward",
+                        {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual),
+                         TIDE_TYPE("SUM", job->sum_dtype), TYPE_OR_NONE("GRAD_SUM", job->grad_sum),
+                         TYPE_OR_NONE("WEIGHT", job->weight), TYPE_OR_NONE("BIAS", job->bias),
+                         TIDE_TYPE("REAL", job->statistics.dtype), TIDE_INT("CENTRED", job->centred),
+                         TIDE_INT("DROPOUT", job->dropout.key != NULL), TIDE_INT("WIDTH", plan.width),
+                         TIDE_INT("ROW_THREADS", plan.row_threads), TIDE_INT("VECTORS", plan.vectors),
+                         TIDE_INT("THREADS", plan.threads), TIDE_INT("RESIDENT", resident)},
+                        .blocks = blocks,
+                        .threads = (int)plan.threads,
+                        .tuned = plan.width > 1};
   TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),

@@ -4,7 +4,7 @@
 #include "kernels/common/philox.h"
 
 // The gradients that are summed down the columns. The parallel form has no column scale, so the two use one place.
-enum { WEIGHT_SHARE, BIAS_SHARE, WEIGHT2_SHARE, BIAS2_SHARE, COLUMN_SCALE_SHARE = WEIGHT2_SHARE };
+enum { WEIGHT_GRAD, BIAS_GRAD, WEIGHT2_GRAD, BIAS2_GRAD, COLUMN_SCALE_GRAD = WEIGHT2_GRAD };
 
 // Tensors are [rows,columns] with dense rows, and NULL where absent. With a map, x or y has its own number of rows.
 typedef struct {
@@ -12,7 +12,7 @@ typedef struct {
   tide_strided grad_sum;
   const void *weight, *bias;
   void *statistics; // [rows,2]: the mean, and 1 over the standard deviation
-  void *partials;   // [shares,blocks,columns]: each block's share of those gradients
+  void *partials;   // [gradients,blocks,columns]: each block's part of those gradients
   int64_t rows, columns;
   double eps;
   tide_dropout dropout; // counts x's elements, and then x2's

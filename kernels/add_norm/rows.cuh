@@ -1,6 +1,6 @@
-// How both add_norm kernels walk a row. A TEAM of threads owns it, and each takes every TEAM-th vector of WIDTH
-// elements. With TURNS above 0 that many vectors cover the row and stay in registers. A wider row has TURNS 0, and is
-// read again for each pass.
+// How both add_norm kernels walk a row. ROW_THREADS threads own it, and take its vectors of WIDTH elements in turn, so
+// that their loads coalesce. With VECTORS above 0, that many for each thread cover the row and stay in registers. A
+// wider row has VECTORS 0, and is read again for each pass.
 #pragma once
 #include "kernels/add_norm/params.h"
 #include "kernels/common/dropout.cuh"
@@ -8,19 +8,20 @@
 struct None;
 template <class T> constexpr bool given = !is_same<T, None>;
 
-constexpr int TEAMS = THREADS / TEAM, SLOTS = TURNS > 0 ? TURNS : 1;
-constexpr bool CACHED = TURNS > 0;
+constexpr int BLOCK_ROWS = THREADS / ROW_THREADS, SLOTS = VECTORS > 0 ? VECTORS : 1;
+constexpr bool CACHED = VECTORS > 0;
 using Values = REAL[WIDTH];
 
 // Calls visit(slot, column) for this thread's vectors.
 template <class Visit> TIDE_SHARED void each_vector(const add_norm_params &p, bool active, Visit visit) {
-  int first = threadIdx.x % TEAM * WIDTH;
+  int first = threadIdx.x % ROW_THREADS * WIDTH;
   if constexpr (CACHED) {
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
-      if (active && first + turn * TEAM * WIDTH < int(p.columns)) visit(turn, first + turn * TEAM * WIDTH);
+    UNROLL for (int slot = 0; slot < VECTORS; slot++) {
+      if (active && first + slot * ROW_THREADS * WIDTH < int(p.columns))
+        visit(slot, first + slot * ROW_THREADS * WIDTH);
     }
   } else {
-    for (i64 column = first; active && column < p.columns; column += TEAM * WIDTH) visit(0, column);
+    for (i64 column = first; active && column < p.columns; column += ROW_THREADS * WIDTH) visit(0, column);
   }
 }
 
@@ -51,14 +52,14 @@ TIDE_SHARED REAL normalised(REAL x, REAL mean, REAL scale) {
 }
 
 // Where a row of the sum lies in x and y, and what scales it. Without maps, the flags are constants.
-struct Place {
+struct RowInfo {
   i64 x_row, y_row;
   bool has_x, has_y;
   REAL row_scale;
 };
 
-TIDE_SHARED Place place_of(const add_norm_params &p, i64 row, bool active) {
-  Place at = {row, row, true, true, 1};
+TIDE_SHARED RowInfo row_info(const add_norm_params &p, i64 row, bool active) {
+  RowInfo at = {row, row, true, true, 1};
   if (INPUT_ROWS) at.x_row = active ? p.input_rows[row] : -1, at.has_x = at.x_row >= 0;
   if (OUTPUT_ROWS) at.y_row = active ? p.output_rows[row] : -1, at.has_y = at.y_row >= 0;
   if (ROW_SCALE && active && at.has_x)
@@ -67,7 +68,7 @@ TIDE_SHARED Place place_of(const add_norm_params &p, i64 row, bool active) {
 }
 
 // The steps from x or x2 to the sum. Each is linear and elementwise, so the gradients take the same ones.
-TIDE_SHARED void scale_and_drop_row(Values &values, const add_norm_params &p, const Place &at, i64 column) {
+TIDE_SHARED void scale_and_drop_row(Values &values, const add_norm_params &p, const RowInfo &at, i64 column) {
   UNROLL for (int i = 0; ROW_SCALE && i < WIDTH; i++) values[i] *= at.row_scale;
   if (DROPOUT) drop(values, p.dropout, at.x_row * p.columns + column);
 }

@@ -21,14 +21,14 @@ typedef struct {
 } job;
 
 static void forward_row(const job *j, const double *logits, int64_t target, double *statistics) {
-  double most = -INFINITY, sum = 0;
-  for (int64_t i = 0; i < j->params.classes; i++) most = fmax(most, logits[i]);
-  if (most == -INFINITY) most = 0; // a fully masked row: as in softmax, its probabilities are 0
-  for (int64_t i = 0; i < j->params.classes; i++) sum += exp(logits[i] - most);
+  double largest = -INFINITY, sum = 0;
+  for (int64_t i = 0; i < j->params.classes; i++) largest = fmax(largest, logits[i]);
+  if (largest == -INFINITY) largest = 0; // a fully masked row: as in softmax, its probabilities are 0
+  for (int64_t i = 0; i < j->params.classes; i++) sum += exp(logits[i] - largest);
   if (sum == 0) sum = 1;
-  statistics[ROW_LOSS] = most - logits[target] + log(sum);
+  statistics[ROW_LOSS] = largest - logits[target] + log(sum);
   statistics[ROW_COUNTED] = 1;
-  statistics[ROW_MOST] = most;
+  statistics[ROW_MAX] = largest;
   statistics[ROW_LOG_SUM] = log(sum);
 }
 
@@ -53,8 +53,7 @@ static void cross_entropy_cpu(const job *j) {
     double grad = j->grad.storage ? tide_read(&j->grad, row * j->grad.stride[0]) : 1;
     counted &= grad != 0; // a loss that was masked afterwards may be NaN
     for (int64_t i = 0; i < p->classes; i++)
-      values[i] =
-          counted ? grad * (exp(values[i] - statistics[ROW_MOST] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
+      values[i] = counted ? grad * (exp(values[i] - statistics[ROW_MAX] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
     tide_store_row(&j->out, row, values);
   }
 }
@@ -77,14 +76,16 @@ static void run(job *j, int64_t ignore) {
   }
   // To read a row twice, few may be in flight, so that they stay in the L2 cache.
   bool forward = !j->grad.storage, backward = j->out.storage;
-  int64_t team = classes <= 2048 ? TIDE_WARP : forward && backward && classes > 16384 ? 2 * TIDE_THREADS : TIDE_THREADS;
-  int64_t threads = tide_max(team, TIDE_THREADS);
+  int64_t row_threads = classes <= 2048                          ? TIDE_WARP
+                        : forward && backward && classes > 16384 ? 2 * TIDE_THREADS
+                                                                 : TIDE_THREADS;
+  int64_t threads = tide_max(row_threads, TIDE_THREADS);
   tide_kernel kernel = {"kernels/cross_entropy/cross_entropy.cu",
                         "cross_entropy",
                         {TIDE_TYPE("T", j->logits.dtype), TIDE_TYPE("REAL", j->statistics.dtype),
-                         TIDE_TYPE("TARGET", j->targets.dtype), TIDE_INT("TEAM", team), TIDE_INT("FORWARD", forward),
-                         TIDE_INT("BACKWARD", backward)},
-                        .blocks = tide_ceil_div(rows, threads / team),
+                         TIDE_TYPE("TARGET", j->targets.dtype), TIDE_INT("ROW_THREADS", row_threads),
+                         TIDE_INT("THREADS", threads), TIDE_INT("FORWARD", forward), TIDE_INT("BACKWARD", backward)},
+                        .blocks = tide_ceil_div(rows, threads / row_threads),
                         .threads = (int)threads,
                         .tuned = true};
   tide_launch(&kernel, &j->params);

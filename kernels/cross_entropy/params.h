@@ -4,7 +4,7 @@
 #include "kernels/common/shared.h"
 
 // Rows of the statistics. The largest logit and the logarithm stay apart, as their sum would round the logarithm away.
-enum { ROW_LOSS, ROW_COUNTED, ROW_MOST, ROW_LOG_SUM, ROW_STATISTICS };
+enum { ROW_LOSS, ROW_COUNTED, ROW_MAX, ROW_LOG_SUM, ROW_STATISTICS };
 
 typedef struct {
   tide_strided logits, out;   // [rows,classes]; out is the logits' gradient, and may be the logits

@@ -15,7 +15,7 @@ typedef struct {
   int64_t *indices;
   int64_t before, length, after, pieces, piece_length;
   double divisor;
-  int team, accumulate, root;
+  int lanes, accumulate, root;
 } reduce_params;
 
 // Whether value a at index i beats b at j as a maximum or minimum. NaN beats all numbers, and the first wins a tie.

@@ -13,11 +13,11 @@ static void reduce_gpu(const reduction *r, const int64_t *x_indices) {
 
   int64_t columns = before * after / (along ? 1 : width), loads = along ? length / width : length;
   int64_t wanted = tide_ceil_div(tide_full_gpu_threads() / 2, columns);
-  // Along the memory order a team reads one run. Across it, eight columns side by side keep whole cache lines in use.
-  int64_t team = along ? tide_max(tide_min(wanted, loads / 4), tide_min(loads, TIDE_WARP)) : tide_min(wanted, loads);
+  // Along the memory order the lanes read one run. Across it, eight columns side by side keep whole cache lines in use.
+  int64_t lanes = along ? tide_max(tide_min(wanted, loads / 4), tide_min(loads, TIDE_WARP)) : tide_min(wanted, loads);
   int64_t side_by_side = along ? 1 : tide_min(8, tide_power_of_two_above(columns));
-  team = tide_min(tide_power_of_two_above(team), REDUCE_THREADS / side_by_side);
-  int64_t pieces = loads / team <= LOADS_PER_THREAD ? 1 : tide_min(tide_ceil_div(wanted, team), loads / team / 8);
+  lanes = tide_min(tide_power_of_two_above(lanes), REDUCE_THREADS / side_by_side);
+  int64_t pieces = loads / lanes <= LOADS_PER_THREAD ? 1 : tide_min(tide_ceil_div(wanted, lanes), loads / lanes / 8);
   int64_t piece_length = tide_ceil_div(tide_ceil_div(length, pieces), 8) * 8;
   if (pieces > 1) pieces = tide_ceil_div(length, piece_length);
 
@@ -40,21 +40,21 @@ static void reduce_gpu(const reduction *r, const int64_t *x_indices) {
                           r->centres,
                           pass.values.data,
                           (int64_t *)pass.indices.data,
-                          before,
-                          length,
-                          after,
-                          pieces,
-                          piece_length,
-                          pass.divisor,
-                          (int)team,
-                          pass.accumulate,
-                          r->root};
+                          .before = before,
+                          .length = length,
+                          .after = after,
+                          .pieces = pieces,
+                          .piece_length = piece_length,
+                          .divisor = pass.divisor,
+                          .lanes = (int)lanes,
+                          .accumulate = pass.accumulate,
+                          .root = r->root};
   tide_kernel kernel = {"kernels/reduce/reduce.cu",
                         "reduce",
                         {TIDE_INT("KIND", r->kind), TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums),
                          TIDE_TYPE("OUT", pass.values.dtype), TIDE_INT("ALONG", along), TIDE_INT("WIDTH", width),
                          TIDE_INT("INDEXED", r->indices.storage != NULL), TIDE_INT("CENTRED", r->centres != NULL)},
-                        .blocks = tide_ceil_div(columns, REDUCE_THREADS / team) * pieces,
+                        .blocks = tide_ceil_div(columns, REDUCE_THREADS / lanes) * pieces,
                         .threads = REDUCE_THREADS};
   tide_launch(&kernel, &params);
   if (pieces > 1) reduce_gpu(&rest, params.indices);

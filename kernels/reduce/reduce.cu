@@ -1,7 +1,7 @@
 // Reduces the middle axis of [before,length,after], in pieces.
 //
-// A team of threads shares one column of one piece. With ALONG, the team's threads are neighbours and a vector holds
-// WIDTH entries of that column. Without it, neighbouring threads take neighbouring columns, WIDTH at a time.
+// `lanes` threads share one column of one piece. With ALONG, they are neighbours and a vector holds WIDTH entries of
+// that column. Without it, neighbouring threads take neighbouring columns, WIDTH at a time. Either way loads coalesce.
 #include "kernels/common/device.cuh"
 #include "kernels/reduce/unbounded.h"
 
@@ -26,19 +26,21 @@ TIDE_SHARED Partial combine(Partial a, Partial b) {
 
 KERNEL(reduce, reduce_params, REDUCE_THREADS) {
   constexpr int OUTPUTS = ALONG ? 1 : WIDTH, STEP = ALONG ? WIDTH : 1, BATCH = 4;
-  int teams = REDUCE_THREADS / p.team, mate_distance = ALONG ? 1 : teams;
-  int member = ALONG ? threadIdx.x % p.team : threadIdx.x / teams;
+  int block_columns = REDUCE_THREADS / p.lanes, lane_stride = ALONG ? 1 : block_columns;
+  int lane = ALONG ? threadIdx.x % p.lanes : threadIdx.x / block_columns;
   unsigned groups = gridDim.x / unsigned(p.pieces), piece = blockIdx.x / groups;
-  i64 column = (i64(blockIdx.x % groups) * teams + (ALONG ? threadIdx.x / p.team : threadIdx.x % teams)) * OUTPUTS;
+  i64 column =
+      (i64(blockIdx.x % groups) * block_columns + (ALONG ? threadIdx.x / p.lanes : threadIdx.x % block_columns)) *
+      OUTPUTS;
   i64 slab = column / p.after, inner = column - slab * p.after;
   i64 base = slab * p.x.stride[0] + inner * p.x.stride[2];
   i64 end = slab < p.before ? tide_min(p.length, (piece + 1) * p.piece_length) : 0;
 
   ACC centres[OUTPUTS];
   UNROLL for (int i = 0; i < OUTPUTS; i++) centres[i] = CENTRED && slab < p.before ? p.centres[column + i] : 0;
-  Partial partial[WIDTH];
+  Partial partial[WIDTH]; // one for each place in a vector, so that no addition waits for its neighbour
   UNROLL for (int i = 0; i < WIDTH; i++) partial[i] = identity();
-  auto absorb = [&](const Vector<X, WIDTH> &vector, i64 at) {
+  auto accumulate_vector = [&](const Vector<X, WIDTH> &vector, i64 at) {
     ACC values[WIDTH];
     widen(values, vector);
     UNROLL for (int i = 0; i < WIDTH; i++) {
@@ -48,31 +50,33 @@ KERNEL(reduce, reduce_params, REDUCE_THREADS) {
       partial[i] = combine(partial[i], {KIND == REDUCE_SQUARES ? value * value : value, index});
     }
   };
-  i64 at = piece * p.piece_length + member * STEP, step = p.team * STEP;
+  i64 at = piece * p.piece_length + lane * STEP, step = p.lanes * STEP;
+  // The loads of a batch go out before any is used, as one at a time would leave the memory idle.
   for (; at + (BATCH - 1) * step < end; at += BATCH * step) {
     Vector<X, WIDTH> vectors[BATCH];
     UNROLL for (int k = 0; k < BATCH; k++) vectors[k] =
         fetch<X, WIDTH>(p.x.data, base + (at + k * step) * p.x.stride[1]);
-    UNROLL for (int k = 0; k < BATCH; k++) absorb(vectors[k], at + k * step);
+    UNROLL for (int k = 0; k < BATCH; k++) accumulate_vector(vectors[k], at + k * step);
   }
-  for (; at < end; at += step) absorb(fetch<X, WIDTH>(p.x.data, base + at * p.x.stride[1]), at);
+  for (; at < end; at += step) accumulate_vector(fetch<X, WIDTH>(p.x.data, base + at * p.x.stride[1]), at);
   UNROLL for (int i = OUTPUTS; i < WIDTH; i++) partial[0] = combine(partial[0], partial[i]);
 
+  // A tree over the lanes. Each level has its own slots, so one barrier for each is enough.
   __shared__ ACC values[OUTPUTS][REDUCE_THREADS];
   __shared__ i64 indices[OUTPUTS][INDEXED ? REDUCE_THREADS : 1];
-  for (int half = p.team / 2; half > 0; half /= 2) {
+  for (int half = p.lanes / 2; half > 0; half /= 2) {
     UNROLL for (int i = 0; i < OUTPUTS; i++) {
-      if (member < half || member >= 2 * half) continue;
+      if (lane < half || lane >= 2 * half) continue;
       values[i][threadIdx.x] = partial[i].value;
       if (INDEXED) indices[i][threadIdx.x] = partial[i].index;
     }
     __syncthreads();
-    int mate = threadIdx.x + half * mate_distance;
+    int partner = threadIdx.x + half * lane_stride;
     UNROLL for (int i = 0; i < OUTPUTS; i++) {
-      if (member < half) partial[i] = combine(partial[i], {values[i][mate], INDEXED ? indices[i][mate] : 0});
+      if (lane < half) partial[i] = combine(partial[i], {values[i][partner], INDEXED ? indices[i][partner] : 0});
     }
   }
-  if (member > 0 || slab >= p.before) return;
+  if (lane > 0 || slab >= p.before) return;
 
   i64 first_output = (slab * p.pieces + piece) * p.after + inner;
   auto write = [&](int i, ACC value) {

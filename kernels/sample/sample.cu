@@ -1,6 +1,6 @@
 // Draws one class from a row of logits in each block, by the method in sample.c.
 //
-// Shares  The row's 16-byte vectors are dealt out to the threads in turn, and each thread deals its own to SLOTS slots.
+// Layout  The row's 16-byte vectors are dealt out to the threads in turn, and each thread deals its own to SLOTS slots.
 //         The first pass finds every slot's largest logit. Later passes read only the slots that can matter.
 // Top-k   The k-th largest of the threads' maxima is a floor for the k-th logit, and leaves few slots. Radix selection
 //         among them finds that logit.
@@ -16,20 +16,20 @@ constexpr int WIDTH = 16 / sizeof(T), SLOTS = 16, ROUND = THREADS * WIDTH, BINS 
 using Key = Choose<is_same<T, f64>, uint64_t, uint32_t>;
 constexpr int KEY_BITS = is_same<T, f16> ? 24 : 8 * sizeof(T), UNUSED_BITS = 8 * sizeof(Key) - KEY_BITS;
 constexpr Key SIGN = Key(1) << (KEY_BITS - 1), ALL_BITS = SIGN | (SIGN - 1);
-union Pun {
+union Bits {
   REAL logit;
   Key bits;
 };
 
 TIDE_SHARED Key key_of(REAL logit) {
-  Key bits = Pun{logit == 0 ? REAL(0) : logit}.bits >> UNUSED_BITS;
+  Key bits = Bits{logit == 0 ? REAL(0) : logit}.bits >> UNUSED_BITS;
   return bits ^ (bits & SIGN ? ALL_BITS : SIGN);
 }
 
 TIDE_SHARED REAL logit_of(Key key) {
-  Pun pun;
-  pun.bits = (key ^ (key & SIGN ? SIGN : ALL_BITS)) << UNUSED_BITS;
-  return pun.logit;
+  Bits both;
+  both.bits = (key ^ (key & SIGN ? SIGN : ALL_BITS)) << UNUSED_BITS;
+  return both.logit;
 }
 
 // Both keep a NaN.
@@ -60,15 +60,15 @@ struct Selected {
   int wanted; // how many of the k largest have that key
 };
 
-// The k-th largest of the logits, at least k in number, that the threads' `offer` hand to its argument.
-template <class Offer> TIDE_SHARED REAL kth_largest(int k, Offer offer) {
+// The k-th largest of the logits, at least k in number, that the threads' `each_logit` hand to its argument.
+template <class Offer> TIDE_SHARED REAL kth_largest(int k, Offer each_logit) {
   __shared__ int counts[BINS];
   __shared__ Selected next;
   Selected found = {0, k};
   for (int shift = KEY_BITS - 8; shift >= 0; shift -= 8) {
     if (threadIdx.x < BINS) counts[threadIdx.x] = 0;
     __syncthreads();
-    offer([&](REAL logit) {
+    each_logit([&](REAL logit) {
       Key key = key_of(logit);
       if (key >> shift >> 8 == found.key) atomicAdd(&counts[key >> shift & (BINS - 1)], 1);
     });
@@ -97,7 +97,7 @@ template <class Offer> TIDE_SHARED REAL kth_largest(int k, Offer offer) {
 }
 
 // The classes that outrank a place in the order.
-struct Cut {
+struct Threshold {
   REAL logit;
   int index;
   TIDE_SHARED bool keeps(REAL other, int at) const { return other > logit || (other == logit && at < index); }
@@ -118,7 +118,7 @@ struct Row {
   }
 
   // Fills slot_largest, and gives the largest of this thread's share.
-  TIDE_SHARED REAL survey() {
+  TIDE_SHARED REAL find_maxima() {
     constexpr int BATCH = 4; // loads in flight
     REAL largest = -INFINITY;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) slot_largest[slot] = -INFINITY;
@@ -142,7 +142,7 @@ struct Row {
   template <class Visit> TIDE_SHARED void each(REAL least, Visit visit) const {
     unsigned slots = 0;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) slots |= unsigned(slot_largest[slot] >= least) << slot;
-    for (; slots; slots &= slots - 1) {
+    for (; slots; slots &= slots - 1) { // a mask, as indexing slot_largest in a loop would put it in local memory
       for (int first = (__ffs(slots) - 1) * ROUND + threadIdx.x * WIDTH; first < classes; first += SLOTS * ROUND) {
         REAL values[WIDTH];
         widen(values, vector_at(first));
@@ -152,7 +152,7 @@ struct Row {
   }
 };
 
-TIDE_SHARED Cut top_k_cut(const Row &row, int k, REAL own_largest) {
+TIDE_SHARED Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
   REAL least = k <= THREADS ? kth_largest(k, [&](auto count) { count(own_largest); }) : -INFINITY;
   REAL kth = kth_largest(k, [&](auto count) {
     row.each(least, [&](REAL logit, int) {
@@ -163,7 +163,7 @@ TIDE_SHARED Cut top_k_cut(const Row &row, int k, REAL own_largest) {
 }
 
 // An item's place in a race: higher for an earlier arrival, 0 for no weight, and with the item in its low half.
-TIDE_SHARED uint64_t arrival(const tide_key &key, int draw, int item, REAL weight) {
+TIDE_SHARED uint64_t race_score(const tide_key &key, int draw, int item, REAL weight) {
   if (!(weight > 0)) return 0;
   float wait = -log1pf((sample_bits(key, blockIdx.x, draw, item).word[0] + 0.5F) * -0x1p-32F);
   return uint64_t(__float_as_uint(__fdividef(weight, wait)) + 1) << 32 | uint32_t(item);
@@ -176,17 +176,20 @@ TIDE_SHARED int winner(uint64_t place) {
 KERNEL(sample, sample_params, THREADS, 1) {
   const tide_key key = *p.key;
   Row row = {static_cast<const T *>(p.logits.data) + blockIdx.x * p.logits.stride[0], p.classes};
-  REAL own_largest = row.survey(), largest = across_block(own_largest, [](REAL a, REAL b) { return larger(a, b); });
+  REAL own_largest = row.find_maxima(),
+       largest = across_block(own_largest, [](REAL a, REAL b) { return larger(a, b); });
   if (!(largest > -INFINITY && largest < INFINITY)) {
     if (threadIdx.x == 0) tide_report(p.fault, blockIdx.x + 1, p.rows), p.out[blockIdx.x] = 0;
     return;
   }
-  Cut cut = p.top_k < p.classes ? top_k_cut(row, p.top_k, own_largest) : Cut{-INFINITY, 0};
+  Threshold threshold = p.top_k < p.classes ? top_k_threshold(row, p.top_k, own_largest) : Threshold{-INFINITY, 0};
   REAL scale = p.scale, allowed = 0;
-  auto weight = [&](REAL logit, int at) { return cut.keeps(logit, at) ? power_of_two(scale * (logit - largest)) : 0; };
+  auto weight = [&](REAL logit, int at) {
+    return threshold.keeps(logit, at) ? power_of_two(scale * (logit - largest)) : 0;
+  };
   for (int draw = 0;; draw += 2) {
     REAL own = 0;
-    row.each(cut.logit, [&](REAL logit, int at) { own += weight(logit, at); });
+    row.each(threshold.logit, [&](REAL logit, int at) { own += weight(logit, at); });
     if (p.top_p < 1) {
       REAL total = across_block(own, [](REAL a, REAL b) { return a + b; });
       if (draw == 0)
@@ -194,14 +197,14 @@ KERNEL(sample, sample_params, THREADS, 1) {
       else if (total <= allowed)
         break;
     }
-    int owner = winner(arrival(key, draw, threadIdx.x, own));
+    int owner = winner(race_score(key, draw, threadIdx.x, own));
     uint64_t place = 0;
     for (i64 at = threadIdx.x / WIDTH * ROUND + owner * WIDTH + threadIdx.x % WIDTH; at < p.classes;
          at += THREADS / WIDTH * ROUND)
-      place = max(place, arrival(key, draw + 1, at, weight(load_one<T, REAL>(row.logits, at), at)));
+      place = max(place, race_score(key, draw + 1, at, weight(load_one<T, REAL>(row.logits, at), at)));
     int chosen = winner(place);
-    cut = {load_one<T, REAL>(row.logits, chosen), chosen};
+    threshold = {load_one<T, REAL>(row.logits, chosen), chosen};
     if (p.top_p >= 1) break;
   }
-  if (threadIdx.x == 0) p.out[blockIdx.x] = cut.index;
+  if (threadIdx.x == 0) p.out[blockIdx.x] = threshold.index;
 }

@@ -2,7 +2,7 @@
 #include "kernels/common/host.h"
 #include "kernels/scan/params.h"
 
-enum { LEAST_TURNS = 16 }; // of a team, for a piece to be worth the second pass
+enum { MIN_ITERATIONS = 16 }; // of the loop, for a piece to be worth the second pass
 
 static void scan_cpu(const tide_tensor *x, const tide_tensor *out, bool reverse) {
   int64_t length = x->shape[1], after = x->shape[2];
@@ -23,18 +23,19 @@ static void scan_cpu(const tide_tensor *x, const tide_tensor *out, bool reverse)
 
 static void scan_gpu(const tide_tensor *x, const tide_tensor *out, bool reverse) {
   int64_t length = x->shape[1], columns = x->shape[0] * x->shape[2];
-  int64_t team = x->shape[2] < TIDE_WARP / 4 && length > TIDE_WARP / 4 ? TIDE_WARP : 1;
-  int64_t pieces = tide_max(1, tide_min(tide_full_gpu_threads() / (columns * team), length / (team * LEAST_TURNS)));
+  int64_t lanes = x->shape[2] < TIDE_WARP / 4 && length > TIDE_WARP / 4 ? TIDE_WARP : 1;
+  int64_t pieces =
+      tide_max(1, tide_min(tide_full_gpu_threads() / (columns * lanes), length / (lanes * MIN_ITERATIONS)));
   tide_dtype sums = tide_accumulator(x->dtype);
   scan_params params = {tide_strided_of(x),   .before = x->shape[0], .length = length,
                         .after = x->shape[2], .pieces = pieces,      .piece_length = tide_ceil_div(length, pieces),
                         .reverse = reverse};
-  tide_kernel kernel = {
-      "kernels/scan/scan.cu",
-      "scan",
-      {TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums), TIDE_TYPE("OUT", out->dtype), TIDE_INT("TEAM", team)},
-      .blocks = tide_ceil_div(columns * pieces * team, TIDE_THREADS),
-      .threads = TIDE_THREADS};
+  tide_kernel kernel = {"kernels/scan/scan.cu",
+                        "scan",
+                        {TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums), TIDE_TYPE("OUT", out->dtype),
+                         TIDE_INT("LANES", lanes), TIDE_INT("THREADS", TIDE_THREADS)},
+                        .blocks = tide_ceil_div(columns * pieces * lanes, TIDE_THREADS),
+                        .threads = TIDE_THREADS};
   if (pieces > 1) {
     tide_tensor totals = tide_empty(TIDE_CUDA, sums, TIDE_SHAPE(x->shape[0], pieces, x->shape[2]));
     params.totals = totals.data;

@@ -89,6 +89,8 @@ local function add_norm_backward(node, grad, grad_sum)
 end
 
 ---sum = dropout(x * row_scale * column_scale) + residual, and y = norm(sum) * weight + bias, over the last dimension.
+---For LayerNorm, norm(sum) is `c / (c:square():mean(-1, {keepdim = true}) + eps):sqrt()`, where c is
+---`sum - sum:mean(-1, {keepdim = true})`; for RMSNorm, c is the sum itself.
 ---The gradients of the weight, bias and column scale repeat bit for bit.
 ---
 ---The two maps of rows have the sum's shape without its width, and count from 0 through all the leading dimensions of
@@ -98,6 +100,7 @@ end
 ---Example:
 ---    local x, residual = tide.randn {2, 8}, tide.randn {2, 8}
 ---    local y, sum = tide.add_norm(x, tide.ones {8}, {kind = "rms", residual = residual, return_sum = true})
+---    assert(y:allclose(sum / (sum:square():mean(-1, {keepdim = true}) + 1e-5):sqrt()) and sum:allclose(x + residual))
 ---    -- A branch that ran on rows 0 and 3 of 4:
 ---    y = tide.add_norm(x, nil, {residual = tide.randn {4, 8}, input_rows = tide.tensor {0, -1, -1, 1}:to "i32"})
 ---@param x tide.Tensor [...,width]
@@ -166,7 +169,7 @@ local function parallel_backward(node, grad, grad2, grad_sum)
 end
 
 ---sum = dropout(x1) + dropout(x2) + residual, y1 = norm(sum) * weight1 + bias1, and y2 = norm(sum) * weight2 + bias2.
----For blocks whose attention and MLP run side by side. The two dropout masks are independent.
+---For blocks whose attention and MLP run side by side. norm is as in `add_norm`; the two dropout masks are independent.
 ---@param x1 tide.Tensor [...,width]
 ---@param x2? tide.Tensor of x1's shape and dtype; a first block leaves it out
 ---@param weight1? tide.Tensor [width]

@@ -22,11 +22,14 @@ local function cross_entropy_backward(node, grad)
   return kernels.cross_entropy_backward(grad, logits, targets, statistics, options)
 end
 
----The negative log-probability of each target under the softmax of its logits; by default, their mean.
+---The negative log-probability of each target under the softmax of its logits; by default, their mean. In simple ops,
+---`-logits:log_softmax():pick(targets):mean()`.
 ---
 ---Example:
 ---    local logits = tide.randn({4, 10}, {requires_grad = true})
----    tide.cross_entropy(logits, tide.arange(4)):backward()
+---    local loss = tide.cross_entropy(logits, tide.arange(4))
+---    assert(loss:allclose(-logits:log_softmax():pick(tide.arange(4)):mean()))
+---    loss:backward()
 ---@param logits tide.Tensor [...,classes]
 ---@param targets tide.Tensor [...], class ids from 0
 ---@param options? tide.CrossEntropyOptions

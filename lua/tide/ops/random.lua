@@ -98,6 +98,7 @@ local function dropout_backward(node, grad)
 end
 
 ---Zeros each element with the given probability, and scales the others by 1 / (1 - probability).
+---In simple ops, `tide.rand(x:shape()):ge(probability):where(x / (1 - probability), 0)`.
 ---It always drops; nn.Dropout follows the training mode.
 ---@param x tide.Tensor
 ---@param probability number
@@ -154,7 +155,9 @@ end
 ---@field generator? tide.Generator by default the one that `tide.seed` seeds
 
 ---Draws one class from the softmax of each row of logits. A logit of -inf is never drawn. Unless the temperature is 0,
----a row with a NaN or +inf, or with only -inf, is an error.
+---a row with a NaN or +inf, or with only -inf, is an error. In simple ops, for a row with no ties, it draws as this does:
+---`p = (logits / temperature):softmax()`, sorted from the largest, cut to its first `top_k` and divided by its sum; and
+---then `(p:cumsum() - p):lt(top_p):where(p, 0):multinomial()`.
 ---
 ---Example:
 ---    local ids = tide.randn {2, 100}:sample {temperature = 0.8, top_k = 40, top_p = 0.9}

@@ -38,7 +38,7 @@ local spread_options = check.options {keepdim = "boolean", correction = "number"
 ---@param options any
 ---@return any dim
 ---@return any options
-local function shifted(dim, options)
+local function dim_and_options(dim, options)
   if options == nil and type(dim) == "table" and dim[1] == nil then
     return nil, dim
   end
@@ -74,22 +74,22 @@ end
 ---@param grad tide.Tensor
 ---@return tide.Tensor
 local function reduction_backward(node, grad)
-  return kernels.expand(node.spread(kernels.reshape(grad, node.kept), node), node.shape)
+  return kernels.expand(node.gradient(kernels.reshape(grad, node.kept), node), node.shape)
 end
 
 ---@param name string
----@param spread? fun(grad: tide.Tensor, node: tide.Node): tide.Tensor the gradient of x, or one that broadcasts to it
+---@param gradient? fun(grad: tide.Tensor, node: tide.Node): tide.Tensor the gradient of x, or one that broadcasts to it
 ---@param saves? boolean whether that reads x
 ---@return tide.Reduction
-local function reduction(name, spread, saves)
+local function reduction(name, gradient, saves)
   local kernel = kernels[name]
   return function(x, dim, options)
-    dim, options = shifted(dim, options)
+    dim, options = dim_and_options(dim, options)
     local result, indices = kernel(x, dim, options)
-    if spread and tracks(x) then
+    if gradient and tracks(x) then
       local kept, count, dims = kept_shape(x, dim)
       autograd.record(result, {
-        name = name, backward = reduction_backward, spread = spread, saved = saves and {x} or nil,
+        name = name, backward = reduction_backward, gradient = gradient, saved = saves and {x} or nil,
         shape = x:shape(), kept = kept, count = count, dims = dims,
       }, x)
     end
@@ -104,7 +104,7 @@ end
 ---@param grad tide.Tensor
 ---@param node tide.Node
 ---@return tide.Tensor
-local function spread_over_extremes(grad, node)
+local function extreme_gradient(grad, node)
   local x = node.saved[1]
   local hits = x:eq(kernels[node.name](x, node.dims, KEEP)):logical_or(x:isnan())
   return hits:where(grad / hits:sum(node.dims, KEEP), 0)
@@ -114,7 +114,7 @@ end
 ---@param grad tide.Tensor
 ---@param node tide.Node
 ---@return tide.Tensor
-local function spread_over_factors(grad, node)
+local function product_gradient(grad, node)
   local zeros = node.saved[1]:eq(0)
   local factors = zeros:where(1, node.saved[1])
   local product = kernels.mul_backward(factors:prod(node.dims, {keepdim = true, dtype = "f64"}), grad)
@@ -138,13 +138,13 @@ ops.mean = reduction("mean", function(grad, node)
 end)
 ---The product over dim: one dimension, a list, or by default all. Integers and booleans give i64.
 ---@type tide.Sum
-ops.prod = reduction("prod", spread_over_factors, true)
+ops.prod = reduction("prod", product_gradient, true)
 ---The largest value over dim: one dimension, a list, or by default all. NaN beats every number.
 ---@type tide.Extreme
-ops.max = reduction("max", spread_over_extremes, true)
+ops.max = reduction("max", extreme_gradient, true)
 ---The smallest value over dim: one dimension, a list, or by default all. NaN beats every number.
 ---@type tide.Extreme
-ops.min = reduction("min", spread_over_extremes, true)
+ops.min = reduction("min", extreme_gradient, true)
 ---The first place of the largest value, from 0, over dim: one dimension, a list, or by default all.
 ---@type tide.Reduce
 ops.argmax = reduction "argmax"
@@ -160,7 +160,7 @@ ops.argmin = reduction "argmin"
 local function composed(name, read_options, reduce)
   return function(x, dim, options)
     check.tensor(name, "x", x)
-    dim, options = shifted(dim, options)
+    dim, options = dim_and_options(dim, options)
     options = read_options(name, options)
     local _, count, dims = kept_shape(x, dim)
     local result = reduce(x, dims, count, options)
@@ -262,7 +262,7 @@ end
 ---@param options? {reverse: boolean?} `reverse` sums from the end
 ---@return tide.Tensor
 function ops.cumsum(x, dim, options)
-  dim, options = shifted(dim, options)
+  dim, options = dim_and_options(dim, options)
   local y = kernels.cumsum(x, dim, options)
   if tracks(x) then
     autograd.record(y, {backward = cumsum_backward, dim = dim, reverse = options and options.reverse}, x)

@@ -27,12 +27,13 @@ local function normalizer(name)
   end
 end
 
----exp(x) divided by its sum along dim, by default the last.
+---exp(x) divided by its sum along dim, by default the last, without overflow. A row of only -inf gives zeros.
 ---
 ---Example:
----    print(tide.tensor {1, 2, 3}:softmax())
+---    local x = tide.randn {2, 3}
+---    assert(x:softmax():allclose(x:exp() / x:exp():sum(-1, {keepdim = true})))
 ops.softmax = normalizer "softmax"
----The logarithm of `softmax` along dim, by default the last, without overflow.
+---The logarithm of `softmax` along dim, by default the last: `x - x:logsumexp(dim, {keepdim = true})`.
 ops.log_softmax = normalizer "log_softmax"
 
 return {ops = ops}
