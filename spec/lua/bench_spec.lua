@@ -179,6 +179,14 @@ describe("a run of tide.bench", function()
     assert.is_false(run_of({other = 1}):compare(before).ok)
   end)
 
+  support.on_cpu("compares with a stored run of version 1", function()
+    local path = "spec/fixtures/bench_1.json"
+    local stored = bench.load(path).results[1]
+    assert.same({"exp", 5}, {stored.name, stored.samples})
+    assert.is_true(run_of {exp = stored.seconds}:compare(path).ok)
+    assert.same({"exp"}, run_of {exp = 1}:compare(path).regressions)
+  end)
+
   support.on_cpu("calls no change within either run's spread a regression", function()
     local function compare(seconds, old_spread, new_spread)
       local before, now, path = run_of {case = 100}, run_of {case = seconds}, support.temporary_file()

@@ -155,9 +155,10 @@ end
 ---@field generator? tide.Generator by default the one that `tide.seed` seeds
 
 ---Draws one class from the softmax of each row of logits. A logit of -inf is never drawn. Unless the temperature is 0,
----a row with a NaN or +inf, or with only -inf, is an error. In simple ops, for a row with no ties, it draws as this does:
----`p = (logits / temperature):softmax()`, sorted from the largest, cut to its first `top_k` and divided by its sum; and
----then `(p:cumsum() - p):lt(top_p):where(p, 0):multinomial()`.
+---a row with a NaN or +inf, or with only -inf, is an error.
+---
+---In simple ops: let p be `(logits / temperature):softmax()`, sorted downwards, cut to the `top_k` and divided by
+---its sum. The draw is then `(p:cumsum() - p):lt(top_p):where(p, 0):multinomial()`.
 ---
 ---Example:
 ---    local ids = tide.randn {2, 100}:sample {temperature = 0.8, top_k = 40, top_p = 0.9}
