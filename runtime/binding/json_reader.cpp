@@ -19,7 +19,7 @@ namespace {
 
 using rapidjson::SizeType;
 
-enum { MAX_DEPTH = 1000, LONGEST_CHARACTER = 4 };
+enum { MAX_DEPTH = 1000, LONGEST_CHARACTER = 4, EXACT_DIGITS = 16 };
 enum { ARRAY_METATABLE = 1, NUMBER_METATABLE }; // the upvalues
 enum Mode { PLAIN, UNIQUE, VERBATIM };
 
@@ -49,6 +49,9 @@ struct Builder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> {
   bool Bool(bool value) { return lua_pushboolean(lua, value), store(); }
   bool String(const char *text, SizeType length, bool) { return lua_pushlstring(lua, text, length), store(); }
   bool RawNumber(const char *text, SizeType length, bool) {
+    if (mode != VERBATIM && length < EXACT_DIGITS &&
+        strspn(text, "0123456789") == length) // spares a string for each id
+      return lua_pushnumber(lua, static_cast<double>(strtoll(text, nullptr, 10))), store();
     lua_pushlstring(lua, text, length);
     if (mode == VERBATIM) {
       lua_newtable(lua), lua_insert(lua, -2), lua_setfield(lua, -2, "text"), mark(NUMBER_METATABLE);

@@ -10,7 +10,7 @@ static const char TABLES[] = "tide.tokenizer_tables";
 // The arguments and result of what runs under tide_protect.
 typedef struct {
   tide_tokenizer *t;
-  const char *text, *left, *right;
+  const char *text, *right;
   size_t length;
   int64_t id;
   tide_token token;
@@ -30,7 +30,7 @@ static int free_tables(lua_State *lua) { return tide_free_tokenizer(lua_touserda
   }
 STEP(add_to_vocabulary, tide_add_to_vocabulary(r->t, r->id, r->text))
 STEP(finish_vocabulary, tide_finish_vocabulary(r->t))
-STEP(add_merge, tide_add_merge(r->t, r->left, r->right, r->text))
+STEP(add_merge, tide_add_merge(r->t, r->text, r->length, r->right))
 STEP(add_split, tide_add_split(r->t, r->text))
 STEP(add_token, tide_add_token(r->t, r->id, r->token))
 
@@ -64,6 +64,19 @@ enum { SETTINGS = 1, RESULT, LIST, ITEM };
   lua_settop(lua, RESULT), lua_getfield(lua, SETTINGS, name);                                                          \
   for (int i = 1; lua_settop(lua, LIST), lua_rawgeti(lua, LIST, i), !lua_isnil(lua, ITEM); i++)
 
+// The item is "left right" or {"left", "right"}.
+static bool read_merge(lua_State *lua, request *r) {
+  if (lua_type(lua, ITEM) == LUA_TSTRING) {
+    r->text = token_text(lua, ITEM), r->length = strcspn(r->text, " "), r->right = r->text + r->length + 1;
+    return r->text[r->length] == ' ';
+  }
+  if (!lua_istable(lua, ITEM) || lua_objlen(lua, ITEM) != 2) return false;
+  lua_rawgeti(lua, ITEM, 1), lua_rawgeti(lua, ITEM, 2);
+  if (lua_type(lua, -2) != LUA_TSTRING || lua_type(lua, -1) != LUA_TSTRING) return false;
+  r->text = token_text(lua, -2), r->length = strlen(r->text), r->right = token_text(lua, -1);
+  return true;
+}
+
 // (settings): the tables, the number of ids, and whether every byte has one. It raises the reason for a refusal.
 static int build(lua_State *lua) {
   lua_settop(lua, SETTINGS);
@@ -77,10 +90,7 @@ static int build(lua_State *lua) {
   }
   run_step(lua, finish_vocabulary, &r);
   FOR_EACH_ITEM("merges") {
-    lua_rawgeti(lua, ITEM, 1), lua_rawgeti(lua, ITEM, 2);
-    r.left = token_text(lua, -2), r.right = token_text(lua, -1);
-    lua_pushvalue(lua, -2), lua_pushvalue(lua, -2), lua_concat(lua, 2);
-    r.text = lua_tostring(lua, -1);
+    if (!read_merge(lua, &r)) lua_pushfstring(lua, "merge %d is not a pair of tokens", i), lua_error(lua);
     run_step(lua, add_merge, &r);
   }
   FOR_EACH_ITEM("patterns") r.text = token_text(lua, ITEM), run_step(lua, add_split, &r);

@@ -55,7 +55,7 @@ typedef struct {
 // Call these in this order. The tokenizer starts as zeros, and must be freed whether or not they fail.
 void tide_add_to_vocabulary(tide_tokenizer *t, int64_t id, const char *spelled);
 void tide_finish_vocabulary(tide_tokenizer *t);
-void tide_add_merge(tide_tokenizer *t, const char *left, const char *right, const char *joined);
+void tide_add_merge(tide_tokenizer *t, const char *left, size_t left_length, const char *right);
 void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token);
 void tide_add_split(tide_tokenizer *t, const char *pattern);
 void tide_free_tokenizer(tide_tokenizer *t);

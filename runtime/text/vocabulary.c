@@ -103,9 +103,13 @@ static int32_t merge_part(const tide_tokenizer *t, const char *spelled) {
   return id;
 }
 
-void tide_add_merge(tide_tokenizer *t, const char *left, const char *right, const char *joined) {
+void tide_add_merge(tide_tokenizer *t, const char *left, size_t left_length, const char *right) {
   reserve_pairs(&t->merges, 1);
-  tide_pair pair = {merge_part(t, left), merge_part(t, right), .id = merge_part(t, joined)};
+  char *joined = memcpy(tide_scratch(left_length + strlen(right) + 1), left, left_length);
+  joined[left_length] = '\0';
+  tide_pair pair = {merge_part(t, joined), merge_part(t, right)};
+  memcpy(joined + left_length, right, strlen(right) + 1);
+  pair.id = merge_part(t, joined);
   pair.value = (int32_t)++t->merges.count;
   *tide_find_pair(&t->merges, pair.left, pair.right) = pair;
 }

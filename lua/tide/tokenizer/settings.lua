@@ -38,7 +38,7 @@ local ADDED_TOKEN = {
 ---@field patterns string[] each splits the pieces that the one before made
 ---@field prefix_space_at? integer how many patterns come before the prefix space, if there is one
 ---@field vocabulary table<string, integer>
----@field merges string[][] pairs
+---@field merges (string|string[])[] "left right", or a pair
 ---@field byte_level? boolean
 ---@field ignore_merges? boolean
 ---@field unk_token? string
@@ -185,13 +185,6 @@ function Settings:read_model(model)
   self:check("model", model, MODELS[self:check_typed("model", model, MODELS)], "vocab", "merges")
   self.vocabulary, self.merges = model.vocab, model.merges
   self.ignore_merges, self.unk_token = model.ignore_merges, model.unk_token
-  for i, merge in ipairs(self.merges) do
-    local pair = type(merge) == "string" and {merge:match("^(.-) (.*)$")} or merge
-    if not (type(pair) == "table" and #pair == 2 and type(pair[1]) == "string" and type(pair[2]) == "string") then
-      self.refuse("merge %d is not a pair of tokens", i)
-    end
-    self.merges[i] = pair
-  end
 end
 
 ---@param file any a decoded tokenizer.json
