@@ -17,7 +17,7 @@ typedef struct {
   const void *generator;
   const char *score, *visible, *traced_bounds, *traced_numbers;
   tide_tensors traced_tensors;
-  bool traced_bends, traced_by_head, traced_gathers;
+  bool traced_derivative, traced_by_head, traced_gathers;
 } attention_args;
 
 static bool is_packed(const attention_args *a) { return a->offsets || a->q_offsets || a->k_offsets; }
@@ -70,38 +70,24 @@ static tide_tensor as_given(const tide_tensor *x, const tide_tensor *like) {
   return like->rank == 3 ? tide_select(&view, 0, 0) : view;
 }
 
-static const int32_t *counts(const tide_tensor *x, const char *name, int64_t length) {
-  if (!x) return NULL;
-  tide_check_dtype(x, name, TIDE_I32);
-  tide_check_sizes(x, name, 1, &length);
-  return (const int32_t *)tide_contiguous(x).data;
-}
-
 static void read_sequences(const attention_args *a, attention_job *job) {
   attention_params *p = &job->params;
-  int64_t sequences = job->q.shape[0];
-  if (is_packed(a)) {
-    if (a->offsets ? a->q_offsets || a->k_offsets : !a->q_offsets || !a->k_offsets)
-      tide_fail("give either offsets, or both q_offsets and k_offsets");
-    const tide_tensor *offsets = a->offsets ? a->offsets : a->q_offsets;
-    if (offsets->rank != 1 || offsets->shape[0] < 1 || offsets->shape[0] > ATTENTION_MAX_ROWS)
-      tide_fail("offsets must be [sequences+1], got %s", TIDE_SHAPE_TEXT(offsets));
-    sequences = offsets->shape[0] - 1;
-    p->q_offsets = counts(offsets, a->offsets ? "offsets" : "q_offsets", sequences + 1);
-    p->k_offsets = a->offsets ? p->q_offsets : counts(a->k_offsets, "k_offsets", sequences + 1);
-  }
-  p->sequences = (int)sequences;
-  p->q_lengths = counts(a->q_lengths, "q_lengths", sequences);
-  p->k_lengths = counts(a->k_lengths, "k_lengths", sequences);
-  p->bad_offsets = tide_fault_site_for(job->q.device, "offsets holds %lld, but must start at 0, never fall, and stay "
-                                                      "within the %lld rows");
-  p->bad_lengths = tide_fault_site_for(job->q.device, "q_lengths or k_lengths holds %lld, for %lld rows");
+  if (is_packed(a) && (a->offsets ? a->q_offsets || a->k_offsets : !a->q_offsets || !a->k_offsets))
+    tide_fail("give either offsets, or both q_offsets and k_offsets");
+  const tide_tensor *q_offsets = a->offsets ? a->offsets : a->q_offsets;
+  p->queries = tide_named_sequences(job->q.shape[0], job->q.shape[1], q_offsets, a->offsets ? "offsets" : "q_offsets",
+                                    a->q_lengths, "q_lengths");
+  if (a->k_offsets) tide_check_sizes(a->k_offsets, "k_offsets", 1, q_offsets->shape);
+  p->keys = tide_named_sequences(job->k.shape[0], job->k.shape[1], a->offsets ? a->offsets : a->k_offsets, "k_offsets",
+                                 a->k_lengths, "k_lengths");
+  p->queries.bad_lengths.format = "q_lengths holds %lld, for %lld rows";
+  p->keys.bad_lengths.format = "k_lengths holds %lld, for %lld rows";
 }
 
 static tide_tensor over_scores(const tide_tensor *x, const char *name, const attention_job *job) {
   int64_t shape[] = {job->q.shape[0], job->q.shape[2], job->q.shape[1], job->k.shape[1]};
   tide_tensor view = {0};
-  int packed = job->params.q_offsets != NULL;
+  int packed = job->params.queries.offsets != NULL;
   if (x && !tide_try_expand(x, 4, shape, &view))
     tide_fail("%s %s must broadcast to the scores' %s", name, TIDE_SHAPE_TEXT(x),
               tide_sizes_text(4 - packed, shape + packed).chars);
@@ -135,8 +121,8 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   if (!a->alibi) return;
   tide_check_floating(a->alibi, "alibi");
   tide_tensor slopes = tide_cast(a->alibi, tide_accumulator(job->q.dtype));
-  if (!tide_try_expand(&slopes, TIDE_SHAPE(p->sequences, p->heads), &job->alibi))
-    tide_fail("alibi must be [H] or [B,H], here [%d] or [%d,%d], got %s", p->heads, p->sequences, p->heads,
+  if (!tide_try_expand(&slopes, TIDE_SHAPE(p->queries.count, p->heads), &job->alibi))
+    tide_fail("alibi must be [H] or [B,H], here [%d] or [%d,%d], got %s", p->heads, p->queries.count, p->heads,
               TIDE_SHAPE_TEXT(a->alibi));
 }
 
@@ -150,7 +136,7 @@ static void read_functions(const attention_args *a, attention_job *job) {
   attention_functions *functions = &job->params.functions;
   code->score = lasting(a->score, device), code->visible = lasting(a->visible, device);
   code->bounds = lasting(a->traced_bounds, device);
-  code->bends = a->traced_bends, code->by_head = a->traced_by_head, code->gathers = a->traced_gathers;
+  code->has_derivative = a->traced_derivative, code->by_head = a->traced_by_head, code->gathers = a->traced_gathers;
   code->tensor_count = (int)tide_min(a->traced_tensors.count, ATTENTION_MAX_CAPTURES);
   functions->bad_index = tide_fault_site_for(device, "score or visible reads index %lld of a dimension of size %lld; "
                                                      "indices count from 0");
@@ -183,8 +169,6 @@ static attention_job start_job(const attention_args *a) {
                        .force_mma = a->family};
   job.params = (attention_params){.heads = (int)job.q.shape[2],
                                   .kv_heads = (int)job.k.shape[2],
-                                  .q_rows = (int)job.q.shape[1],
-                                  .k_rows = (int)job.k.shape[1],
                                   .head_size = (int)job.q.shape[3],
                                   .value_size = (int)job.v.shape[3],
                                   .splits = 1};
@@ -194,25 +178,14 @@ static attention_job start_job(const attention_args *a) {
   return job;
 }
 
-static attention_rows rows_of(const tide_tensor *x) {
-  return (attention_rows){x->data, x->stride[0], x->stride[1], x->stride[2]};
-}
-
-static attention_grid grid_of(const tide_tensor *x) {
-  return (attention_grid){x->data, x->stride[0], x->stride[1], x->stride[2], x->stride[3]};
-}
-
-attention_params attention_params_of(const attention_job *job) {
-  attention_params p = job->params;
-  p.q = rows_of(&job->q), p.k = rows_of(&job->k), p.v = rows_of(&job->v), p.out = rows_of(&job->out);
-  p.dq = rows_of(&job->dq), p.dk = rows_of(&job->dk), p.dv = rows_of(&job->dv), p.grad = rows_of(&job->grad);
-  p.bias = grid_of(&job->bias), p.mask = grid_of(&job->mask), p.mask_cells = grid_of(&job->mask_cells);
-  p.bias_grad = grid_of(&job->bias_grad), p.alibi = grid_of(&job->alibi);
-  p.statistics = job->statistics.data, p.lse = job->lse.data, p.lse_grad = job->lse_grad.data;
-  return p;
-}
-
 static void run(attention_job *job) {
+  attention_params *p = &job->params;
+  p->q = attention_rows_of(&job->q), p->k = attention_rows_of(&job->k), p->v = attention_rows_of(&job->v);
+  p->dq = attention_rows_of(&job->dq), p->dk = attention_rows_of(&job->dk), p->dv = attention_rows_of(&job->dv);
+  p->out = attention_rows_of(&job->out), p->grad = attention_rows_of(&job->grad);
+  p->bias = attention_grid_of(&job->bias), p->bias_grad = attention_grid_of(&job->bias_grad);
+  p->mask = attention_grid_of(&job->mask), p->alibi = attention_grid_of(&job->alibi);
+  p->statistics = job->statistics.data, p->lse = job->lse.data, p->lse_grad = job->lse_grad.data;
   if (job->q.device == TIDE_CUDA)
     tide_attention_gpu(job);
   else
@@ -243,7 +216,7 @@ static void attention_forward(const attention_args *a, tide_tensor *results) {
       TIDE_OPTION(q_lengths), TIDE_OPTION(k_lengths), TIDE_OPTION(splits), TIDE_OPTION(deterministic),                 \
       TIDE_OPTION(return_lse), TIDE_OPTION(return_mask), TIDE_OPTION(family, .choices = families),                     \
       TIDE_OPTION(generator), TIDE_OPTION(score), TIDE_OPTION(visible), TIDE_OPTION(traced_bounds),                    \
-      TIDE_OPTION(traced_numbers), TIDE_OPTION(traced_tensors), TIDE_OPTION(traced_bends),                             \
+      TIDE_OPTION(traced_numbers), TIDE_OPTION(traced_tensors), TIDE_OPTION(traced_derivative),                        \
       TIDE_OPTION(traced_by_head), TIDE_OPTION(traced_gathers)
 TIDE_OP(attention_forward, attention_args, TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v), TIDE_OPTIONAL(key), SHARED_PARAMETERS)
 

@@ -66,7 +66,7 @@ template <class Item, class... Index> TIDE_SHARED Bounds bound_read(Reader &read
   unsigned first = 0, last = 0, axis = 0;
   for (Bounds all[] = {indices...}; Bounds index : all) {
     unsigned size = x.sizes[axis++];
-    if (index.low < 0 || index.high >= size) return reader.strayed = true, Bounds{};
+    if (index.low < 0 || index.high >= size) return reader.out_of_range = true, Bounds{};
     first = first * size + unsigned(index.low), last = last * size + unsigned(index.high);
   }
   if (is_floating<Item> || last - first >= MOST_ELEMENTS) return {};

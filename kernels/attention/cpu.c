@@ -32,9 +32,9 @@ static double product(const task *t, const double *q, int key) {
   const attention_params *p = t->p;
   double value = p->scale * tide_dot(q, t->k + (int64_t)key * p->head_size, p->head_size);
   if (p->softcap == 0) return value;
-  double squashed = tanh(value / p->softcap);
-  t->slopes[key] = 1 - squashed * squashed;
-  return p->softcap * squashed;
+  double capped = tanh(value / p->softcap);
+  t->slopes[key] = 1 - capped * capped;
+  return p->softcap * capped;
 }
 
 static double biased(const task *t, double value, int key) {
@@ -71,24 +71,24 @@ static double dropout_factor(const task *t, int key) {
 }
 
 // Fills the weights, slopes and factors, and gives the largest score and the sum of exponentials.
-static void weigh(const task *t, const double *q, double statistics[2]) {
-  double most = -INFINITY, sum = 0;
+static void softmax_row(const task *t, const double *q, double statistics[2]) {
+  double row_max = -INFINITY, sum = 0;
   find_scores(t, q);
-  for (int key = t->seen.first; key < t->seen.end; key++) most = fmax(most, t->weights[key]);
+  for (int key = t->seen.first; key < t->seen.end; key++) row_max = fmax(row_max, t->weights[key]);
   for (int key = t->seen.first; key < t->seen.end; key++)
-    sum += t->weights[key] = exp(t->weights[key] - (most == -INFINITY ? 0 : most));
+    sum += t->weights[key] = exp(t->weights[key] - (row_max == -INFINITY ? 0 : row_max));
   for (int key = t->seen.first; key < t->seen.end; key++) {
     t->weights[key] /= sum == 0 ? 1 : sum;
     t->factors[key] = dropout_factor(t, key);
   }
-  statistics[0] = most, statistics[1] = sum;
+  statistics[0] = row_max, statistics[1] = sum;
 }
 
 static void forward_query(const task *t) {
   const attention_job *job = t->job;
   double q[ATTENTION_MAX_HEAD_SIZE], out[ATTENTION_MAX_HEAD_SIZE] = {0}, statistics[2];
   load_query(t, q, &job->q);
-  weigh(t, q, statistics);
+  softmax_row(t, q, statistics);
   for (int key = t->seen.first; key < t->seen.end; key++)
     add_scaled(out, t->weights[key] * t->factors[key], t->v + (int64_t)key * t->p->value_size, t->p->value_size);
   store_query(t, &job->out, out);
@@ -104,7 +104,7 @@ static void backward_query(const task *t) {
   double q[ATTENTION_MAX_HEAD_SIZE], grad[ATTENTION_MAX_HEAD_SIZE], dq[ATTENTION_MAX_HEAD_SIZE] = {0}, statistics[2];
   load_query(t, q, &job->q);
   load_query(t, grad, &job->grad);
-  weigh(t, q, statistics);
+  softmax_row(t, q, statistics);
   double mean =
       job->lse_grad.storage ? -tide_read(&job->lse_grad, attention_statistic_offset(p, &t->s, t->head, t->query)) : 0;
   for (int key = t->seen.first; key < t->seen.end; key++) {
@@ -152,9 +152,9 @@ static void run_task(task *t, bool backward) {
 }
 
 void tide_attention_cpu(const attention_job *job) {
-  attention_params p = attention_params_of(job);
+  const attention_params p = job->params;
   bool backward = job->grad.storage;
-  int64_t sequences = p.sequences + (p.q_offsets != NULL), keys = 0, width = p.head_size + p.value_size;
+  int64_t sequences = p.queries.count + (p.queries.offsets != NULL), keys = 0, width = p.head_size + p.value_size;
   for (int index = 0; index < sequences; index++) keys = tide_max(keys, attention_sequence_at(&p, index).k.owned);
   tide_raise_fault(TIDE_CPU);
   int64_t room = keys * ((backward ? 2 : 1) * width + 3);

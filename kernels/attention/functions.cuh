@@ -1,4 +1,4 @@
-// The user's `score` and `visible`, whose bodies lua/tide/ops/attention_functions.lua writes.
+// The user's `score` and `visible`, whose bodies lua/tide/trace/attention_code.lua writes.
 #pragma once
 #include "kernels/attention/params.h"
 #include "kernels/elementwise/math.cuh"
@@ -16,15 +16,15 @@ struct Inside {
   unsigned index;
 };
 
-// Values that `score` reads by batch and head alone. A kernel may note them once for a tile, and recall them after.
-struct Steady {
+// Values that `score` reads by batch and head alone. A kernel may load them once for a tile, and reuse them.
+struct Hoisted {
   static constexpr int SLOTS = 2;
-  enum { UNUSED, NOTING, RECALLING } mode;
+  enum { UNUSED, SAVING, REUSING } mode;
   float values[SLOTS];
 
   TIDE_SHARED float operator()(int slot, float read) {
-    if (slot < SLOTS && mode == NOTING) values[slot] = read;
-    return slot < SLOTS && mode == RECALLING ? values[slot] : read;
+    if (slot < SLOTS && mode == SAVING) values[slot] = read;
+    return slot < SLOTS && mode == REUSING ? values[slot] : read;
   }
 };
 
@@ -32,15 +32,15 @@ struct Steady {
 // functions for padding and for hidden scores, so only the caller can tell whether that is a fault.
 struct Reader {
   const attention_functions &functions;
-  Steady steady = {};
-  bool strayed = false;
+  Hoisted hoisted = {};
+  bool out_of_range = false;
   i64 index = 0, size = 0;
 
   TIDE_SHARED unsigned inside(Inside given, unsigned) { return given.index; }
 
   template <class Index> TIDE_SHARED unsigned inside(Index given, unsigned count) {
     Choose<sizeof given == 8, uint64_t, unsigned> wide = given;
-    index = wide >= count ? given : index, size = wide >= count ? count : size, strayed |= wide >= count;
+    index = wide >= count ? given : index, size = wide >= count ? count : size, out_of_range |= wide >= count;
     return min(wide, decltype(wide)(count - 1));
   }
 
@@ -52,7 +52,7 @@ struct Reader {
   }
 
   TIDE_SHARED void report() const {
-    if (strayed) tide_report(functions.bad_index, index, size);
+    if (out_of_range) tide_report(functions.bad_index, index, size);
   }
 };
 
@@ -66,6 +66,6 @@ TIDE_SHARED Changed change_score(Reader &reader, float score, Place at) { SCORE_
 TIDE_SHARED bool is_visible(Reader &reader, Place at) { VISIBLE_CODE; }
 
 TIDE_SHARED bool is_visible(const attention_functions &functions, Place at) {
-  Reader unchecked = {functions}; // routes.cu has reported the faults
+  Reader unchecked = {functions}; // step_lists.cu has reported the faults
   return is_visible(unchecked, at);
 }

@@ -38,8 +38,8 @@ TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
     RowTerms t = terms(i / 4, i % 4);
     float &score = scores[i / 4][i % 4];
-    score = is_half<T> ? fast_exp2(fmaf(score - t.most, to_log2, -t.log2_sum))
-                       : fast_exp2((score - t.most) * to_log2) * t.over_sum;
+    score = is_half<T> ? fast_exp2(fmaf(score - t.row_max, to_log2, -t.log2_sum))
+                       : fast_exp2((score - t.row_max) * to_log2) * t.over_sum;
   }
   await_grads();
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
@@ -57,8 +57,8 @@ TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS
     each_place<KEY_ROWS, BLOCKS>(p.bias_grad, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
       if (used) atomicAdd(static_cast<float *>(p.bias_grad.data) + offset, grads[block][i]);
     });
-  UNROLL for (int i = 0; i < 4 * BLOCKS && (SOFTCAP || SCORE_BENDS); i++) {
+  UNROLL for (int i = 0; i < 4 * BLOCKS && (SOFTCAP || SCORE_DERIVATIVE); i++) {
     float &grad = grads[i / 4][i % 4];
-    grad = SCORE_BENDS && grad == 0 ? 0 : grad * slopes[i / 4][i % 4]; // a hidden score's slope may be NaN
+    grad = SCORE_DERIVATIVE && grad == 0 ? 0 : grad * slopes[i / 4][i % 4]; // a hidden score's slope may be NaN
   }
 }

@@ -1,25 +1,11 @@
 // Chooses tiles for the wgmma kernels, and describes their inputs to the copy engine.
-#include "kernels/attention/gpu.h"
 #include "kernels/attention/hopper_params.h"
+#include "kernels/attention/launch.h"
 
 enum { STRIP = 16, PANEL = 64, GROUP_ROWS = 64, WARPGROUP = 128, ELEMENT_BYTES = 2, BOOKKEEPING_BYTES = 3 << 10 };
 enum { SECTION_BYTES = 20 << 20 }; // of the tensors that a section's tiles all walk, to fit the L2 cache
 
 static int64_t in_panels(int64_t size) { return tide_ceil_div(size, PANEL) * PANEL; }
-
-static bool has_plain_strides(const tide_tensor *x) {
-  return !tide_repeats_elements(x) && tide_span(x) < INT64_C(1) << 38;
-}
-
-// Short sequences would leave these kernels' tiles mostly empty.
-bool attention_suits_hopper(const attention_job *job) {
-  const attention_params *p = &job->params;
-  int64_t queries = p->q_offsets ? p->q_rows / tide_max(p->sequences, 1) : p->q_rows;
-  return tide_gpu()->architecture == 90 && !job->force_mma && tide_is_half(job->q.dtype) && !job->mask.storage &&
-         queries > GROUP_ROWS / 2 && p->k_rows > 0 && has_plain_strides(&job->q) && has_plain_strides(&job->k) &&
-         has_plain_strides(&job->v) && (!job->grad.storage || has_plain_strides(&job->grad)) &&
-         tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS)) * p->heads < INT32_MAX;
-}
 
 // The dimensions are those of `source_of` in hopper.cuh. The map starts one whole length before x, which is never read.
 static void describe(tile_map *map, const tide_tensor *x, int64_t box_rows) {
@@ -33,13 +19,13 @@ static void describe(tile_map *map, const tide_tensor *x, int64_t box_rows) {
 static void launch_resident(const attention_job *job, tide_kernel *kernel, hopper_params *h, bool by_key,
                             int64_t tile_rows, int64_t step, int64_t unit_bytes) {
   attention_params *p = &h->attention;
-  attention_find_routes(
+  attention_list_steps(
       job, p, attention_tiles(p, by_key, tile_rows),
       (attention_tiling){by_key, (int)tile_rows, (int)step, by_key ? p->heads / p->kv_heads : 1, 1, h->overhang});
-  int64_t entries = p->q_offsets ? 1 : p->sequences, units = entries * (by_key ? p->kv_heads : p->heads);
+  int64_t entries = p->queries.offsets ? 1 : p->queries.count, units = entries * (by_key ? p->kv_heads : p->heads);
   // Only tiles that differ in length gain from being sorted.
   bool uneven = job->code.visible || (p->right < ATTENTION_UNBOUNDED) != (p->left < ATTENTION_UNBOUNDED);
-  int64_t sections = p->q_offsets ? 1 : uneven ? tide_ceil_div(units * unit_bytes, SECTION_BYTES) : units;
+  int64_t sections = p->queries.offsets ? 1 : uneven ? tide_ceil_div(units * unit_bytes, SECTION_BYTES) : units;
   h->units = (unsigned)units;
   h->units_per_section = (unsigned)tide_ceil_div(units, sections);
   h->tiles_per_unit = (unsigned)(attention_tiles(p, by_key, tile_rows) / entries);
@@ -47,46 +33,42 @@ static void launch_resident(const attention_job *job, tide_kernel *kernel, hoppe
   tide_launch(kernel, h);
 }
 
-bool attention_forward_hopper(const attention_job *job) {
+void attention_hopper_forward(const attention_job *job) {
   const attention_params *p = &job->params;
-  bool needs_splits =
-      attention_tiles(p, false, INT64_C(2) * GROUP_ROWS) * p->heads * 4 <= tide_gpu()->multiprocessors &&
-      p->k_rows >= 2048;
-  if (job->splits ? job->splits > 1 : needs_splits) return false;
   int64_t size = in_panels(p->head_size), value_size = in_panels(p->value_size),
           pair_bytes = (size + value_size) * ELEMENT_BYTES;
   tide_kernel kernel = attention_kernel(job, "kernels/attention/hopper_forward.cu", "attention_forward");
   // Narrow heads are bound by the softmax, which a third warpgroup helps to hide, if its taller tiles waste little.
-  bool narrow = size == PANEL && value_size == PANEL, long_enough = p->q_rows >= 1024;
+  bool narrow = size == PANEL && value_size == PANEL, long_enough = p->queries.rows >= 1024;
   int64_t groups =
-      narrow && long_enough && kernel.tuned && !p->dropout.key && !p->q_offsets && !job->code.gathers ? 3 : 2;
+      narrow && long_enough && kernel.tuned && !p->dropout.key && !p->queries.offsets && !job->code.gathers ? 3 : 2;
 
   int64_t rows = groups * GROUP_ROWS, keys = size + value_size > 320 || value_size > 128 ? 80 : 128;
   int64_t stages = narrow ? 4 : 2, q_bytes = rows * size * ELEMENT_BYTES;
   int64_t bytes = stages * keys * pair_bytes + BOOKKEEPING_BYTES,
-          q_stages = bytes + 2 * q_bytes <= tide_gpu()->shared_bytes ? 2 : 1;
+          q_stages = bytes + 2 * q_bytes <= HOPPER_SHARED_BYTES ? 2 : 1;
 
-  hopper_params h = {.attention = attention_params_of(job)};
+  hopper_params h = {.attention = *p};
   // Causal tiles of 192 line up with the end, so that the spare rows fall where keys are few. Those that the first two
   // tiles share are computed twice, to the same bits.
   if (groups == 3 && (p->right == 0 || job->code.visible) && p->left == ATTENTION_UNBOUNDED)
-    h.overhang = (int)((rows - p->q_rows % rows) % rows / GROUP_ROWS * GROUP_ROWS);
+    h.overhang = (int)((rows - p->queries.rows % rows) % rows / GROUP_ROWS * GROUP_ROWS);
   describe(&h.q, &job->q, rows), describe(&h.k, &job->k, keys), describe(&h.v, &job->v, keys),
       describe(&h.out, &job->out, STRIP);
 
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("GROUPS", groups),
               TIDE_INT("KEYS", keys), TIDE_INT("STAGES", stages), TIDE_INT("Q_STAGES", q_stages));
-  kernel.threads = (int)(groups + 1) * WARPGROUP, kernel.shared_bytes = (int)(bytes + q_stages * q_bytes);
-  launch_resident(job, &kernel, &h, false, rows, keys, tide_ceil_div(p->k_rows * pair_bytes * p->kv_heads, p->heads));
-  return true;
+  kernel.threads = (int)(groups + 1) * WARPGROUP;
+  tide_give_shared(&kernel, bytes + q_stages * q_bytes);
+  launch_resident(job, &kernel, &h, false, rows, keys,
+                  tide_ceil_div(p->keys.rows * pair_bytes * p->kv_heads, p->heads));
 }
 
-bool attention_backward_hopper(const attention_job *job) {
+void attention_hopper_one_pass(const attention_job *job) {
   const attention_params *p = &job->params;
   int64_t size = in_panels(tide_max(p->head_size, p->value_size)), queries = HOPPER_BACKWARD_TILE / size;
-  if (job->deterministic || p->softcap > 0 || size > 128) return false;
-  int64_t tiles = attention_tiles(p, false, queries), terms_floats = 4 * queries + 4; // a TileTerms
-  hopper_params h = {.attention = attention_params_of(job), .query_tiles = (unsigned)tiles};
+  int64_t tiles = attention_tiles(p, false, queries), terms_floats = HOPPER_TERMS_FLOATS(queries);
+  hopper_params h = {.attention = *p, .query_tiles = (unsigned)tiles};
   h.terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p->heads, tiles, terms_floats)).data;
   h.dq_sums = (float *)tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p->heads, tiles, HOPPER_BACKWARD_TILE)).data;
   describe(&h.q, &job->q, queries), describe(&h.grad, &job->grad, queries);
@@ -102,29 +84,30 @@ bool attention_backward_hopper(const attention_job *job) {
 
   tide_kernel kernel = attention_kernel(job, "kernels/attention/hopper_backward.cu", "attention_backward");
   TIDE_DEFINE(&kernel, TIDE_INT("D", size));
-  kernel.threads = 3 * WARPGROUP, kernel.shared_bytes = tide_gpu()->shared_bytes;
+  kernel.threads = 3 * WARPGROUP, kernel.shared_bytes = HOPPER_SHARED_BYTES;
   // For each query: itself and its output's gradient in half precision, and its sums in f32.
   launch_resident(job, &kernel, &h, true, HOPPER_BACKWARD_KEYS, queries,
-                  p->q_rows * size * 8 * (p->heads / p->kv_heads));
+                  p->queries.rows * size * 8 * (p->heads / p->kv_heads));
 
   rows.entry = "attention_finish";
   tide_launch(&rows, &h);
-  return true;
 }
 
-void attention_passes_hopper(const attention_job *job) {
-  const attention_params *p = &job->params;
+void attention_hopper_three_passes(const attention_job *job) {
+  attention_params params = attention_prepare_rows(job, NULL), *p = &params;
+  p->dq = job->params.dq;
   int64_t size = tide_max(tide_power_of_two_above(tide_max(p->head_size, p->value_size)), PANEL);
   for (int pass = PASS_DV; pass <= PASS_DQ; pass++) {
     bool by_key = pass != PASS_DQ;
     int64_t queries = by_key ? GROUP_ROWS : HOPPER_BACKWARD_KEYS, keys = by_key ? HOPPER_BACKWARD_KEYS : GROUP_ROWS;
-    hopper_params h = {.attention = attention_params_of(job)};
+    hopper_params h = {.attention = *p};
     describe(&h.q, &job->q, queries), describe(&h.grad, &job->grad, queries);
     describe(&h.k, &job->k, keys), describe(&h.v, &job->v, keys);
     tide_kernel kernel = attention_kernel(job, "kernels/attention/hopper_passes.cu", "attention_backward");
     TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("PASS", pass));
-    kernel.threads = 3 * WARPGROUP, kernel.shared_bytes = tide_gpu()->shared_bytes;
-    int64_t group = p->heads / p->kv_heads, walked_rows = by_key ? p->q_rows * group : tide_ceil_div(p->k_rows, group);
+    kernel.threads = 3 * WARPGROUP, kernel.shared_bytes = HOPPER_SHARED_BYTES;
+    int64_t group = p->heads / p->kv_heads,
+            walked_rows = by_key ? p->queries.rows * group : tide_ceil_div(p->keys.rows, group);
     launch_resident(job, &kernel, &h, by_key, HOPPER_BACKWARD_KEYS, GROUP_ROWS, walked_rows * 2 * size * ELEMENT_BYTES);
   }
 }

@@ -11,19 +11,19 @@ TIDE_SHARED void pass_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::
 // A map has its rows twice over: the second dimension ends with the last used row, and the fourth says where that is.
 // So rows past it lie outside the map, and arrive as zeros without being read.
 TIDE_SHARED Source source_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
-  const attention_span &span = keys ? s.k : s.q;
-  return {(keys ? p.k_rows : p.q_rows) - span.used + first, head, span.start + span.used, s.batch};
+  const tide_sequence &span = keys ? s.k : s.q;
+  return {(keys ? p.keys.rows : p.queries.rows) - span.used + first, head, span.start + span.used, s.batch};
 }
 
 TIDE_SHARED Source target_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
-  const attention_span &span = keys ? s.k : s.q;
-  return {(keys ? p.k_rows : p.q_rows) - span.owned + first, head, span.start + span.owned, s.batch};
+  const tide_sequence &span = keys ? s.k : s.q;
+  return {(keys ? p.keys.rows : p.queries.rows) - span.owned + first, head, span.start + span.owned, s.batch};
 }
 
 // One tile of one head, and the run of the other side that it reaches. No steps means that the work has run out.
 struct Work {
   attention_sequence s;
-  int first, head, start, steps; // with VISIBLE, `start` is where its route is
+  int first, head, start, steps; // with VISIBLE, `start` is where its step list is
   attention_range inner;         // the columns that all its rows reach, for a tile of 128
 };
 
@@ -42,13 +42,13 @@ TIDE_SHARED void each_work(const hopper_params &h, Work &work, Visit visit) {
     unsigned unit = before + place % units, entries = h.units / heads;
     if (BIAS_WIDTH > 0) unit = unit % entries * heads + unit / entries; // those that share a bias run together
     unsigned number = unit / heads * h.tiles_per_unit + place / units;
-    if (VISIBLE) work.start = route_of(p, number, unit % heads);
+    if (VISIBLE) work.start = step_list_of(p, number, unit % heads);
     Tile tile = find_tile(p, BY_KEY, number, ROWS, !BY_KEY);
     if (tile.first >= (BY_KEY ? tile.s.k : tile.s.q).owned) continue;
     work.s = tile.s, work.first = max(tile.first - h.overhang, 0), work.head = unit % heads;
     asm volatile("" ::: "memory"); // the loading thread has few registers, so it reads these back from shared memory
     if (VISIBLE) {
-      work.steps = max(p.routes.data[work.start], 1);
+      work.steps = max(p.step_lists.data[work.start], 1);
     } else {
       attention_range reach = reach_of_rows(p, work.s, BY_KEY, work.first, work.first + ROWS - 1);
       constexpr int UNIT = BY_KEY ? STEP : 16; // the tiles that dq is summed in, or dropout's blocks
@@ -67,12 +67,12 @@ TIDE_SHARED void each_step(const attention_params &p, const Work &work, Visit vi
   auto read = [](int value) { return WHOLE_WARP ? uniform(value) : value; };
   int heads = BY_KEY ? p.heads / p.kv_heads : 1, start = read(work.start), end = start + read(work.steps) * STEP;
   if constexpr (VISIBLE) {
-    int steps = read(work.steps), entry = route_entry(p, start, 0, STEP);
+    int steps = read(work.steps), entry = step_list_entry(p, start, 0, STEP);
 #pragma unroll 1
     for (int head = read(work.head) * heads, index = 0; heads > 0;) {
       Step step = step_of(read(entry));
       if (++index == steps) index = 0;
-      entry = route_entry(p, start, index, STEP); // a step early, to hide the wait
+      entry = step_list_entry(p, start, index, STEP); // a step early, to hide the wait
       visit(head, step);
       if (index == 0) head++, heads--;
     }

@@ -26,8 +26,7 @@ struct Shared {
   Ring<STAGES> query_ring;
   Work drawn, work[2];
 };
-
-static_assert(sizeof(Shared) <= 227 << 10, "the launch gives a block all of Hopper's shared memory, and no more");
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
 
 TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
@@ -88,7 +87,7 @@ TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned 
   };
   auto subtract_huge = [&] {
     if (!huge) return;
-    UNROLL for (int i = 0; i < PART / 2; i++) scores[i / 4][i % 4] -= term(terms.most, i / 4, i % 4);
+    UNROLL for (int i = 0; i < PART / 2; i++) scores[i / 4][i % 4] -= term(terms.row_max, i / 4, i % 4);
   };
   auto await_grads = [&] { pin(scores), await_products<0>(), pin(grads); };
   differentiate<true>(scores, grads, p, kept, work.s, rows, first + at, at_edge, BIAS_WIDTH > 0 && p.bias_grad.data,

@@ -24,9 +24,9 @@ struct Shared {
   Source next_values; // they are needed a step after their keys
   Work drawn;
   Work work[WORK_SLOTS]; // arrives with the queries, and outlives them by a tile
-  int entries[STAGES];   // of the route; each arrives with its keys
+  int entries[STAGES];   // of the step list; each arrives with its keys
 };
-static_assert(WORK_SLOTS >= Q_STAGES + 2);
+static_assert(sizeof(Shared) <= SHARED_BYTES && WORK_SLOTS >= Q_STAGES + 2);
 
 TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
@@ -46,7 +46,7 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
     Source keys = source_of(p, work.s, true, VISIBLE ? 0 : work.start, work.head / (p.heads / p.kv_heads));
 #pragma unroll 1
     for (int left = work.steps; left > 0; left--, step++, keys.row += KEYS) {
-      int entry = VISIBLE ? route_entry(p, work.start, work.steps - left, KEYS) : 0;
+      int entry = VISIBLE ? step_list_entry(p, work.start, work.steps - left, KEYS) : 0;
       if (VISIBLE) keys.row = source_of(p, work.s, true, step_of(entry).first, 0).row;
       Barrier &loaded = shared.k_ring.await_free(step);
       if (VISIBLE) shared.entries[step % STAGES] = entry;
@@ -68,14 +68,14 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
   unsigned tile = ~0U, step = 0;
   attention_range inner;
   tide_key dropout_key = DROPOUT ? *p.dropout.key : tide_key{};
-  float scores[KEYS / 8][4], out[DV / 8][4] = {}, shrink[2];
+  float scores[KEYS / 8][4], out[DV / 8][4] = {}, rescale[2];
   Fragments<KEYS> weights;
   Softmax softmax, finished;
 
   bool sending = false;
   // What `score` needs first stays in registers, as nothing else can run while a step waits for it.
   int first_row = 0, shift = 0;
-  Steady steady = {};
+  Hoisted hoisted = {};
 
   auto finish_sending = [&] {
     if (!sending) return;
@@ -90,9 +90,9 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     key = uniform(work.start), left = uniform(work.steps), finished = softmax, softmax = {};
     if (SCORE && left > 0) {
       first_row = uniform(work.first + strip), shift = uniform(work.s.shift);
-      Reader reader = {p.functions, {Steady::NOTING}};
+      Reader reader = {p.functions, {Hoisted::SAVING}};
       change_score(reader, 0, {work.s.index, work.head});
-      steady = reader.steady;
+      hoisted = reader.hoisted;
     }
     if (VISIBLE) return left > 0;
     inner = common_reach(p, work.s, false, work.first + strip, work.first + strip + 15);
@@ -111,7 +111,7 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     begin_products();
     multiply_scores(out, weights, shared.v[(step - 1) % STAGES], adds);
   };
-  auto weigh_scores = [&] {
+  auto softmax_of_scores = [&] {
     pin(scores);
     shared.k_ring.release(step);
     if (--left == 0 && !STAGED) shared.q_ring.release(tile);
@@ -119,9 +119,9 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     const Work &work = shared.work[tile % WORK_SLOTS];
     auto [first, hides] = VISIBLE ? step_of(key) : Step{key, key < inner.first || key + KEYS > inner.end};
     attention_sequence own = work.s;
-    own.shift = shift, steady.mode = Steady::RECALLING;
-    return weigh(scores, softmax, shrink, p, dropout_key, SCORE ? own : work.s,
-                 strip_rows(SCORE ? first_row : work.first + strip, work.head), first, hides, steady);
+    own.shift = shift, hoisted.mode = Hoisted::REUSING;
+    return softmax_step(scores, softmax, rescale, p, dropout_key, SCORE ? own : work.s,
+                        strip_rows(SCORE ? first_row : work.first + strip, work.head), first, hides, hoisted);
   };
   auto store_output = [&] {
     const Work &work = shared.work[(tile - 1) % WORK_SLOTS];
@@ -143,7 +143,7 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
   start_scores();
   if (TURNS) pass_turn_to((group + 1) % GROUPS);
   await_products<0>();
-  weigh_scores();
+  softmax_of_scores();
   bool adds = false; // the weights are not the first of their tile
   for (;;) {
     weights.take(scores);
@@ -156,7 +156,7 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     start_output(adds);
     if (TURNS) pass_turn_to((group + 1) % GROUPS);
     await_products<1>();
-    bool moved = weigh_scores();
+    bool moved = softmax_of_scores();
     pin(scores);
     await_products<0>();
     pin(out);
@@ -164,7 +164,7 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     if (fresh)
       store_output();
     else if (moved)
-      scale_rows(out, shrink);
+      scale_rows(out, rescale);
     adds = !fresh;
   }
   start_output(adds);

@@ -6,6 +6,9 @@
 
 enum { HOPPER_BACKWARD_KEYS = 128, HOPPER_BACKWARD_TILE = 8192 }; // the tile: queries times head size
 
+enum { HOPPER_SHARED_BYTES = 227 << 10 };                // the tiles are made for this much shared memory
+#define HOPPER_TERMS_FLOATS(queries) (4 * (queries) + 4) // in a TileTerms
+
 enum { PASS_DV, PASS_DK, PASS_DQ };
 
 typedef struct {

@@ -10,19 +10,18 @@
 
 constexpr bool BY_KEY = PASS != PASS_DQ;
 constexpr int OWNED = HOPPER_BACKWARD_KEYS, WALKED = GROUP_ROWS, WARPS = 8;
-constexpr int OWNED_TILES = PASS == PASS_DV ? 1 : 2, BRIEF_STAGES = D > 128 && PASS != PASS_DV ? 1 : 2;
+constexpr int OWNED_TILES = PASS == PASS_DV ? 1 : 2, EARLY_STAGES = D > 128 && PASS != PASS_DV ? 1 : 2;
 
 struct Shared {
   Panels<OWNED, D> owned[OWNED_TILES]; // keys and values, or queries and the output's gradient
-  Panels<WALKED, D> summed[2], brief[BRIEF_STAGES];
+  Panels<WALKED, D> summed[2], early[EARLY_STAGES];
   RowTerms terms[2][WALKED]; // by key; they come with `summed`
   Ring<1> owned_ring;
   Ring<2> summed_ring;
-  Ring<BRIEF_STAGES> brief_ring;
+  Ring<EARLY_STAGES> early_ring;
   Work drawn, work[2];
 };
-
-static_assert(sizeof(Shared) <= 227 << 10, "the launch gives a block all of Hopper's shared memory, and no more");
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
 
 TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
@@ -38,12 +37,12 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
       int first = columns.first;
       Source rows = source_of(p, work.s, !BY_KEY, first, BY_KEY ? head : head / (p.heads / p.kv_heads));
       int terms_bytes = BY_KEY ? max(min(work.s.q.used - first, WALKED), 0) * sizeof(RowTerms) : 0;
-      Barrier &brief_loaded = shared.brief_ring.await_free(step);
-      brief_loaded.arrive_expecting(sizeof shared.brief[0]);
-      shared.brief[step % BRIEF_STAGES].fetch(PASS == PASS_DV   ? h.q
+      Barrier &early_loaded = shared.early_ring.await_free(step);
+      early_loaded.arrive_expecting(sizeof shared.early[0]);
+      shared.early[step % EARLY_STAGES].fetch(PASS == PASS_DV   ? h.q
                                               : PASS == PASS_DK ? h.grad
                                                                 : h.v,
-                                              rows, brief_loaded);
+                                              rows, early_loaded);
       Barrier &loaded = shared.summed_ring.await_free(step);
       loaded.arrive_expecting(sizeof shared.summed[0] + terms_bytes);
       shared.summed[step % 2].fetch(PASS == PASS_DV ? h.grad : PASS == PASS_DK ? h.q : h.k, rows, loaded);
@@ -78,16 +77,16 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
     each_step<BY_KEY, WALKED, true>(p, work, [&](int head, Step columns) {
       int first = columns.first;
       float scores[WALKED / 8][4], grads[WALKED / 8][4] = {};
-      shared.brief_ring.await_loaded(step);
+      shared.early_ring.await_loaded(step);
       begin_products();
       multiply_rows(PASS == PASS_DV ? scores : grads, shared.owned[OWNED_TILES - 1], group * GROUP_ROWS,
-                    shared.brief[step % BRIEF_STAGES]);
+                    shared.early[step % EARLY_STAGES]);
       shared.summed_ring.await_loaded(step);
       if (PASS != PASS_DV)
         begin_products(), multiply_rows(scores, shared.owned[0], group * GROUP_ROWS, shared.summed[step % 2]);
       bool at_edge = VISIBLE ? columns.hides : uniform(first < work.inner.first || first + WALKED > work.inner.end);
       await_products<OWNED_TILES - 1>();
-      shared.brief_ring.release(step);
+      shared.early_ring.release(step);
       await_products<0>();
       pin(scores);
       if (PASS != PASS_DV) pin(grads);
@@ -112,7 +111,7 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
     });
     shared.owned_ring.release(tile);
 
-    const attention_span &own = BY_KEY ? s.k : s.q;
+    const tide_sequence &own = BY_KEY ? s.k : s.q;
     UNROLL for (int r = 0; r < 2; r++) {
       int position = work.first + strip + 8 * r + lane_row();
       T *row = row_at<T>(PASS == PASS_DV ? p.dv : PASS == PASS_DK ? p.dk : p.dq, s, own.start + position, work.head);
@@ -125,6 +124,6 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
 KERNEL(attention_backward, hopper_params, 3 * WARPGROUP, 1) {
   extern __shared__ Shared shared[];
   divide_roles<2>(
-      [&] { shared->owned_ring.start(WARPS), shared->summed_ring.start(WARPS), shared->brief_ring.start(WARPS); },
+      [&] { shared->owned_ring.start(WARPS), shared->summed_ring.start(WARPS), shared->early_ring.start(WARPS); },
       [&] { load(p, *shared); }, [&](int group) { compute(p.attention, *shared, group); });
 }

@@ -42,7 +42,7 @@ KERNEL(attention_prepare, hopper_params, THREADS) {
   terms.log2_sum[place] = sees ? log2f(statistics.y) + (huge ? 0 : offset) : INFINITY;
   terms.lse_grad[place] = sees && a.lse_grad ? load_one<f32, float>(a.lse_grad, row) : 0;
   terms.mean[place] = sees ? means[threadIdx.x] - terms.lse_grad[place] : 0;
-  terms.most[place] = sees ? statistics.x : 0;
+  terms.row_max[place] = sees ? statistics.x : 0;
   if (threadIdx.x == 0) terms.huge = huge;
 }
 

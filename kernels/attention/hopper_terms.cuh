@@ -4,16 +4,17 @@
 
 constexpr int QUERIES = HOPPER_BACKWARD_TILE / D;
 
-// RowTerms, with `most` folded into `log2_sum` unless the tile has a huge one. Of each 16 queries, the four that one
+// RowTerms, with `row_max` folded into `log2_sum` unless the tile has a huge one. Of each 16 queries, the four that one
 // lane has as columns lie together.
 struct alignas(16) TileTerms {
-  float log2_sum[QUERIES], mean[QUERIES], most[QUERIES], lse_grad[QUERIES];
+  float log2_sum[QUERIES], mean[QUERIES], row_max[QUERIES], lse_grad[QUERIES];
   int huge;
 
   static TIDE_SHARED int place(int query) {
     return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
   }
 };
+static_assert(sizeof(TileTerms) == HOPPER_TERMS_FLOATS(QUERIES) * sizeof(float));
 
 // A tile of dq is two squares of 64 x 64, one for each warpgroup, side by side or one above the other. A warp's sums
 // lie together, in the order of its registers.
@@ -25,7 +26,8 @@ TIDE_SHARED int square_row(int group) { return D == PANEL ? group * PANEL : 0; }
 TIDE_SHARED int square_column(int group) { return D == PANEL ? 0 : group * PANEL; }
 
 TIDE_SHARED int query_tile_index(const hopper_params &h, const attention_sequence &s, int head, int first) {
-  unsigned earlier = PACKED ? s.q.start / QUERIES + s.index : s.index * ((h.attention.q_rows + QUERIES - 1) / QUERIES);
+  unsigned earlier =
+      PACKED ? s.q.start / QUERIES + s.index : s.index * ((h.attention.queries.rows + QUERIES - 1) / QUERIES);
   return head * h.query_tiles + earlier + first / QUERIES;
 }
 

@@ -9,7 +9,7 @@ struct Work {
 };
 
 TIDE_SHARED Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
-  unsigned tiles = blocks / heads, per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / p.sequences;
+  unsigned tiles = blocks / heads, per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / p.queries.count;
   return {block / (per_sequence * heads) * per_sequence + block % per_sequence, block / per_sequence % heads};
 }
 
@@ -20,10 +20,10 @@ struct Plan {
   attention_range reach, inner; // the columns that any of its rows reach, and that all do
 };
 
-// With VISIBLE, a block counts its columns along its route, from 0. This gives the real ones for a step.
+// With VISIBLE, a block counts its columns along its step list, from 0. This gives the real ones for a step.
 template <int COLUMNS> TIDE_SHARED Step step_at(const attention_params &p, Work work, int column) {
   if (!VISIBLE) return {column, false};
-  return step_of(route_entry(p, route_of(p, work.tile, work.head), column / COLUMNS, COLUMNS));
+  return step_of(step_list_entry(p, step_list_of(p, work.tile, work.head), column / COLUMNS, COLUMNS));
 }
 
 // In shared memory, where it takes no registers from the main loop. With `group`, a position has that many rows.
@@ -35,7 +35,7 @@ TIDE_SHARED const Plan &plan_block(const attention_params &p, bool by_key, Work 
     int top = tile.first / group, bottom = (tile.first + rows - 1) / group;
     plan = {tile.s, tile.first, int(work.head) * group, reach_of_rows(p, tile.s, by_key, top, bottom),
             common_reach(p, tile.s, by_key, top, bottom)};
-    if (VISIBLE) plan.reach = {0, p.routes.data[route_of(p, work.tile, work.head)] * step};
+    if (VISIBLE) plan.reach = {0, p.step_lists.data[step_list_of(p, work.tile, work.head)] * step};
   }
   __syncthreads();
   return plan;

@@ -17,7 +17,7 @@ template <int ROWS> struct Pair {
   SharedTile<ROWS, DV> values;
 
   TIDE_SHARED void fetch(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
-    attention_span span = keys ? s.k : s.q;
+    tide_sequence span = keys ? s.k : s.q;
     const attention_rows &x = keys ? p.k : p.q, &y = keys ? p.v : p.grad;
     heads.fetch(row_at<T>(x, s, span.start + first, head), x.row, span.used - first, p.head_size);
     values.fetch(row_at<T>(y, s, span.start + first, head), y.row, span.used - first, p.value_size);
@@ -30,6 +30,7 @@ struct Shared {
   RowTerms terms[STAGES][WALKED];
   SharedTile<OWNED, WALKED> score_grads; // allocated only with ADDS_DQ
 };
+static_assert(sizeof(Shared) - (ADDS_DQ ? 0 : sizeof(Shared::score_grads)) == SHARED_BYTES);
 
 TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, const Shared &shared, int first,
                         int head) {
@@ -67,7 +68,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
       half = threadIdx.x / WARP % HALVES;
   Work work = find_work(p, blockIdx.x, gridDim.x, BY_KEY ? p.kv_heads : p.heads);
   const auto &[s, first, own_head, reach, inner] = plan_block(p, BY_KEY, work, OWNED, WALKED);
-  const attention_span &own = BY_KEY ? s.k : s.q;
+  const tide_sequence &own = BY_KEY ? s.k : s.q;
   if (first >= own.owned) return;
   int start = uniform(reach.first / WALKED * WALKED), first_head = uniform(BY_KEY ? own_head * group : own_head);
   int end = uniform(reach.end), end_head = start >= end ? first_head : first_head + (BY_KEY ? group : 1);

@@ -16,10 +16,11 @@ struct Shared {
   SharedTile<KEYS, D> k;
   SharedTile<KEYS, DV> v;
 };
+static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // Waits for the tile that is on its way, and starts to refill the other. A warp that is alone, as in decoding, needs no
 // barrier to know that the other is free, so it starts first and never leaves memory idle.
-template <class Refill> TIDE_SHARED void hand_over(Refill refill) {
+template <class Refill> TIDE_SHARED void await_and_refill(Refill refill) {
   if (WARPS > 1) return await_copies(), refill();
   __syncwarp();
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -29,7 +30,7 @@ template <class Refill> TIDE_SHARED void hand_over(Refill refill) {
 }
 
 TIDE_SHARED i64 statistics_per_part(const attention_params &p) {
-  return i64(PACKED ? 1 : p.sequences) * p.heads * p.q_rows;
+  return i64(PACKED ? 1 : p.queries.count) * p.heads * p.queries.rows;
 }
 
 KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
@@ -75,18 +76,18 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   for (int key = start, next; key < end; key = next) {
     next = shown_from(key + KEYS);
     Step step = step_at<KEYS>(p, work, key);
-    hand_over([&] { fetch_keys(shared->v, p.v, p.value_size, key); });
+    await_and_refill([&] { fetch_keys(shared->v, p.v, p.value_size, key); });
     float scores[STRIPS][KEYS / 8][4] = {};
     multiply_rows(scores, shared->q, warp_row, shared->k, 0);
-    hand_over([&] {
+    await_and_refill([&] {
       if (next < end) fetch_keys(shared->k, p.k, p.head_size, next);
     });
 
     UNROLL for (int m = 0; m < STRIPS; m++) {
-      float shrink[2];
+      float rescale[2];
       bool at_edge = VISIBLE ? step.hides : key < inner.first || key + KEYS > inner.end;
-      if (weigh(scores[m], softmax[m], shrink, p, dropout_key, s, rows_of(m), step.first, at_edge))
-        scale_rows(out[m], shrink);
+      if (softmax_step(scores[m], softmax[m], rescale, p, dropout_key, s, rows_of(m), step.first, at_edge))
+        scale_rows(out[m], rescale);
     }
     multiply_scores(out, scores, shared->v, 0, 0);
   }
@@ -108,12 +109,14 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
 // One warp merges one query's parts, whose outputs are in `grad` and statistics in `row_terms`.
 KERNEL(attention_combine, attention_params, WARP) {
   i64 index = blockIdx.x, token = index / p.heads, count = statistics_per_part(p);
-  i64 row = (token / p.q_rows * p.heads + index % p.heads) * p.q_rows + token % p.q_rows;
+  i64 row = (token / p.queries.rows * p.heads + index % p.heads) * p.queries.rows + token % p.queries.rows;
   const float2 *parts = static_cast<const float2 *>(p.row_terms) + row;
-  float most = -INFINITY, sum = 0;
-  for (int part = threadIdx.x; part < p.splits; part += WARP) most = fmaxf(most, parts[part * count].x);
-  most = team_max<WARP>(most);
-  auto weight = [&](float2 part) { return part.y == 0 ? 0 : part.y * fast_exp2((part.x - most) * score_to_log2(p)); };
+  float row_max = -INFINITY, sum = 0;
+  for (int part = threadIdx.x; part < p.splits; part += WARP) row_max = fmaxf(row_max, parts[part * count].x);
+  row_max = team_max<WARP>(row_max);
+  auto weight = [&](float2 part) {
+    return part.y == 0 ? 0 : part.y * fast_exp2((part.x - row_max) * score_to_log2(p));
+  };
   for (int part = threadIdx.x; part < p.splits; part += WARP) sum += weight(parts[part * count]);
   sum = team_sum<WARP>(sum);
   for (int column = 4 * threadIdx.x; column < p.value_size; column += 4 * WARP) {
@@ -126,6 +129,6 @@ KERNEL(attention_combine, attention_params, WARP) {
     }
     store<T>(p.out.data, index * p.value_size + column, out);
   }
-  if (threadIdx.x == 0) store_statistics(p, row, 0, most, sum);
+  if (threadIdx.x == 0) store_statistics(p, row, 0, row_max, sum);
 }
 #endif

@@ -1,9 +1,10 @@
-// What every attention kernel is given, and the rules that the CPU and the GPU share: which rows belong to a sequence,
-// which keys a query sees, and which scores dropout keeps.
+// What every attention kernel is given, and the rules that the CPU and the GPU share: which keys a query sees, and
+// which scores dropout keeps.
 #ifndef TIDE_ATTENTION_PARAMS_H
 #define TIDE_ATTENTION_PARAMS_H
 
 #include "kernels/common/philox.h"
+#include "kernels/common/sequences.h"
 
 enum {
   ATTENTION_MAX_HEAD_SIZE = 256,
@@ -44,25 +45,23 @@ typedef struct {
 typedef struct {
   int32_t *data;
   int heads, room; // heads is 1 if the function ignores them
-} attention_routes;
+} attention_step_lists;
 
 typedef struct {
   attention_rows q, k, v, out, grad, dq, dk, dv;
   attention_grid bias, mask, bias_grad, alibi;
-  attention_grid mask_cells; // whether the mask shows anything in each square of ATTENTION_MASK_CELL
-  const int32_t *q_offsets, *k_offsets, *q_lengths, *k_lengths;
+  attention_grid mask_cells;    // whether the mask shows anything in each square of ATTENTION_MASK_CELL
+  tide_sequences queries, keys; // both are packed, or neither
   // Each [B,H,Lq]. A row's largest score and its sum of exponentials stay apart: beside a huge score, the logarithm of
   // the sum would be rounded away.
   void *statistics, *lse, *lse_grad;
   void *row_terms; // what backward needs of each query: see RowTerms
-  int sequences, heads, kv_heads, q_rows, k_rows, head_size, value_size;
+  int splits, heads, kv_heads, head_size, value_size;
   int left, right, top_left; // causal is right = 0
-  int splits;
   double scale, softcap;
   float scale_f32, scale_log2; // scale, and scale * log2(e), ready for the hot loops
   tide_dropout dropout;
-  tide_fault_site bad_offsets, bad_lengths;
-  attention_routes routes;
+  attention_step_lists step_lists;
   attention_functions functions;
 } attention_params;
 
@@ -77,52 +76,24 @@ typedef struct {
 typedef struct {
   attention_params attention;
   attention_tiling tiling;
-} routes_params;
+} step_lists_params;
 
 typedef struct {
   attention_grid mask;
   bool *cells; // [batch entries,heads,down,across]
   int64_t heads, down, across;
   int q_rows, k_rows;
-} survey_params;
-
-// One side of a sequence. Rows from `used` up to `owned` are never read, and their results are 0.
-typedef struct {
-  int start, used, owned;
-} attention_span;
+} mask_cells_params;
 
 typedef struct {
   int index, batch;
-  attention_span q, k;
+  tide_sequence q, k;
   int shift; // query i lines up with key i + shift
 } attention_sequence;
 
-// Packed input has one more sequence, with nothing used, which owns the rows past the last offset.
-TIDE_SHARED attention_span attention_span_of(const attention_params *p, const int32_t *offsets, const int32_t *lengths,
-                                             int rows, int index) {
-  attention_span span = {0, rows, rows};
-  if (offsets) {
-    bool spare = index == p->sequences;
-    int start = offsets[index], end = spare ? rows : offsets[index + 1];
-    bool bad_start = start < 0 || start > rows || (index == 0 && start != 0);
-    if (bad_start || end < start || end > rows) {
-      tide_report(p->bad_offsets, bad_start ? start : end, rows);
-      start = end = 0;
-    }
-    span.start = start, span.owned = end - start, span.used = spare ? 0 : span.owned;
-  }
-  if (lengths && index < p->sequences) {
-    int length = lengths[index];
-    if (length < 0 || length > span.owned) tide_report(p->bad_lengths, length, span.owned);
-    span.used = length < 0 || length > span.owned ? 0 : length;
-  }
-  return span;
-}
-
 TIDE_SHARED attention_sequence attention_sequence_at(const attention_params *p, int index) {
-  attention_sequence s = {index, p->q_offsets ? 0 : index,
-                          attention_span_of(p, p->q_offsets, p->q_lengths, p->q_rows, index),
-                          attention_span_of(p, p->k_offsets, p->k_lengths, p->k_rows, index), 0};
+  attention_sequence s = {index, tide_batch_entry(&p->queries, index), tide_sequence_at(&p->queries, index),
+                          tide_sequence_at(&p->keys, index), 0};
   s.shift = p->top_left ? 0 : s.k.used - s.q.used;
   return s;
 }
@@ -152,7 +123,7 @@ TIDE_SHARED int64_t attention_grid_offset(const attention_grid *x, const attenti
 
 TIDE_SHARED int64_t attention_statistic_offset(const attention_params *p, const attention_sequence *s, int head,
                                                int query) {
-  return ((int64_t)s->batch * p->heads + head) * p->q_rows + s->q.start + query;
+  return ((int64_t)s->batch * p->heads + head) * p->queries.rows + s->q.start + query;
 }
 
 // One draw serves the eight scores of a 16 x 16 block that one lane of a tensor core holds: word (2 b + a) has those

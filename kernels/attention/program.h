@@ -14,7 +14,7 @@ typedef struct {
   double *scores, *slopes;
 } attention_row;
 
-// Reads what lua/tide/ops/attention_code.lua writes, and gives NULL for no text.
+// Reads what lua/tide/trace/attention_code.lua writes, and gives NULL for no text.
 const attention_program *attention_read_program(const attention_job *job, const char *text);
 void attention_run_visible(const attention_program *program, const attention_row *row); // clears `shown`
 void attention_run_score(const attention_program *program, const attention_row *row);   // multiplies `slopes`

@@ -6,9 +6,9 @@
 KERNEL(attention_prepare, attention_params, 256) {
   constexpr int WIDTH = 16 / sizeof(T);
   i64 index = global_thread() / TEAM, token = index / p.heads;
-  int head = index - token * p.heads, batch = token / p.q_rows, query = token - i64(batch) * p.q_rows;
+  int head = index - token * p.heads, batch = token / p.queries.rows, query = token - i64(batch) * p.queries.rows;
   int member = threadIdx.x % TEAM;
-  bool active = batch < (p.q_offsets ? 1 : p.sequences);
+  bool active = batch < (p.queries.offsets ? 1 : p.queries.count);
   float mean = 0;
   for (int column = member * WIDTH; active && column < p.value_size; column += TEAM * WIDTH) {
     float out[WIDTH], grad[WIDTH];
@@ -20,7 +20,7 @@ KERNEL(attention_prepare, attention_params, 256) {
   for (int column = member * 4; active && p.dq.data && column < p.head_size; column += TEAM * 4)
     static_cast<float4 *>(p.dq.data)[(index * p.head_size + column) / 4] = {};
   if (!active || member > 0) return;
-  i64 row = (i64(batch) * p.heads + head) * p.q_rows + query;
+  i64 row = (i64(batch) * p.heads + head) * p.queries.rows + query;
   float2 statistics = static_cast<const float2 *>(p.statistics)[row];
   float lse_grad = p.lse_grad ? static_cast<const float *>(p.lse_grad)[row] : 0, sum = statistics.y;
   static_cast<RowTerms *>(p.row_terms)[row] =

@@ -11,8 +11,7 @@
 TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
 
 // The sequence that tile number `tile` of a head belongs to, and the tile's first row in it. A sequence's tiles are
-// numbered from the end if `last_first`. In packed input, sequence i has numbers from offsets[i] / rows + i on, which
-// leaves spare ones: they get a row past those owned.
+// numbered from the end if `last_first`. The numbers that packed input leaves unused get a row past those owned.
 struct Tile {
   attention_sequence s;
   int first;
@@ -22,21 +21,14 @@ TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile
                            int group = 1) {
   int index = 0, count = 0;
   if (PACKED) {
-    if (tile <= p.sequences) attention_sequence_at(&p, tile); // a search through bad offsets could miss them
-    const i32 *offsets = by_key ? p.k_offsets : p.q_offsets;
-    for (int last = p.sequences; index < last;) {
-      int middle = (index + last + 1) / 2;
-      if (unsigned(offsets[middle]) / rows + middle <= tile)
-        index = middle;
-      else
-        last = middle - 1;
-    }
+    if (tile <= p.queries.count) attention_sequence_at(&p, tile); // a search through bad offsets could miss them
+    index = tide_bisect(by_key ? p.keys.offsets : p.queries.offsets, p.queries.count, tile, rows, 1);
   } else {
-    count = ((by_key ? p.k_rows : p.q_rows) * group + rows - 1) / rows;
+    count = ((by_key ? p.keys.rows : p.queries.rows) * group + rows - 1) / rows;
     index = tile / count;
   }
   Tile found = {attention_sequence_at(&p, index)};
-  attention_span span = by_key ? found.s.k : found.s.q;
+  tide_sequence span = by_key ? found.s.k : found.s.q;
   unsigned place = tile - (PACKED ? span.start / rows + index : index * count);
   if (PACKED) count = (span.owned + rows - 1) / rows;
   found.first = (place >= count ? count : last_first ? count - 1 - place : place) * rows;
@@ -58,9 +50,9 @@ TIDE_SHARED attention_range common_reach(const attention_params &p, const attent
   return {attention_reach(&p, &s, by_key, last).first, attention_reach(&p, &s, by_key, first).end};
 }
 
-// Where a tile's route is. It has the tile's count of steps there.
-TIDE_SHARED int route_of(const attention_params &p, unsigned tile, unsigned head) {
-  return (tile * p.routes.heads + (p.routes.heads > 1 ? head : 0)) * (p.routes.room + 1);
+// Where a tile's step list is. It has the tile's count of steps there.
+TIDE_SHARED int step_list_of(const attention_params &p, unsigned tile, unsigned head) {
+  return (tile * p.step_lists.heads + (p.step_lists.heads > 1 ? head : 0)) * (p.step_lists.room + 1);
 }
 
 struct Step {
@@ -68,10 +60,10 @@ struct Step {
   bool hides;
 };
 
-// Step `index` of a route. Past the route's end it is junk, but safe to read.
-TIDE_SHARED int route_entry(const attention_params &p, int route, int index, int columns) {
-  int listed = min(index, p.routes.room - 1);
-  return __ldg(p.routes.data + route + 1 + listed) + (index - listed) * columns;
+// Step `index` of a step list. Past the step list's end it is junk, but safe to read.
+TIDE_SHARED int step_list_entry(const attention_params &p, int list, int index, int columns) {
+  int listed = min(index, p.step_lists.room - 1);
+  return __ldg(p.step_lists.data + list + 1 + listed) + (index - listed) * columns;
 }
 
 TIDE_SHARED Step step_of(int entry) { return {entry & ~1, bool(entry & 1)}; }
@@ -85,7 +77,7 @@ TIDE_SHARED Rows strip_rows(int first, int head) {
   return {{first + lane_row(), first + lane_row() + 8}, {head, head}};
 }
 
-TIDE_SHARED float squash(float x) {
+TIDE_SHARED float fast_tanh(float x) {
   if constexpr (is_same<T, bf16>) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
@@ -120,10 +112,10 @@ TIDE_SHARED Place place_of(const attention_sequence &s, const Rows &rows, int fi
   return {s.index, rows.head[r], row + s.shift, column + across, origin, diagonal};
 }
 
-// An index that strays is a fault only for a score that is seen.
+// An index out of range is a fault only for a score that is seen.
 template <int BLOCKS>
-TIDE_SHARED void report_strays(const attention_params &p, const attention_sequence &s, const Rows &rows,
-                               int first_key) {
+TIDE_SHARED void report_bad_indices(const attention_params &p, const attention_sequence &s, const Rows &rows,
+                                    int first_key) {
   UNROLL for (int r = 0; r < 2; r++) {
     attention_range reach = attention_reach(&p, &s, false, rows.position[r]);
 #pragma unroll 1
@@ -144,14 +136,14 @@ TIDE_SHARED void report_strays(const attention_params &p, const attention_sequen
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
                                const attention_sequence &s, const Rows &rows, int first_column,
-                               const Steady &steady = {}) {
+                               const Hoisted &hoisted = {}) {
   if (!PRESCALED) return false;
   float cap = p.softcap, scale = SOFTCAP ? p.scale / p.softcap : p.scale_f32;
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) {
-    float &score = scores[i / 4][i % 4], squashed = squash(score * scale);
-    score = SOFTCAP ? cap * squashed : score * scale, slopes[i / 4][i % 4] = 1 - squashed * squashed;
+    float &score = scores[i / 4][i % 4], capped = fast_tanh(score * scale);
+    score = SOFTCAP ? cap * capped : score * scale, slopes[i / 4][i % 4] = 1 - capped * capped;
   }
-  Reader reader = {p.functions, steady};
+  Reader reader = {p.functions, hoisted};
   UNROLL for (int i = 0; i < 4 * BLOCKS && SCORE; i++) {
     float &score = scores[i / 4][i % 4], &slope = slopes[i / 4][i % 4];
     Changed changed =
@@ -166,8 +158,8 @@ TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
       UNROLL for (int c = 0; c < WIDTH; c++) scores[block][i + c] += bias[c];
     });
   UNROLL for (int r = 0; r < 2 && ALIBI; r++) {
-    float slope =
-        load_one<f32, float>(p.alibi.data, min(s.index, p.sequences - 1) * p.alibi.batch + rows.head[r] * p.alibi.head);
+    float slope = load_one<f32, float>(p.alibi.data,
+                                       min(s.index, p.queries.count - 1) * p.alibi.batch + rows.head[r] * p.alibi.head);
     float ahead = first_column + lane_column() - rows.position[r] + (KEY_ROWS ? s.shift : -s.shift);
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) scores[i / 2][2 * r + i % 2] -=
         slope * fabsf(ahead + (i / 2 * 8 + i % 2));
@@ -176,7 +168,7 @@ TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
     each_place<KEY_ROWS, BLOCKS>(p.mask, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
       if (used && !load_one<bool, bool>(p.mask.data, offset)) scores[block][i] = -INFINITY;
     });
-  return reader.strayed;
+  return reader.out_of_range;
 }
 
 // Whether the mask shows anything of a tile of up to 128 x 128. The whole warp must call it.
@@ -238,26 +230,26 @@ TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, co
   }
 }
 
-TIDE_SHARED void store_statistics(const attention_params &p, i64 row, i64 part, float most, float sum) {
-  static_cast<float2 *>(p.statistics)[part + row] = {most, sum};
+TIDE_SHARED void store_statistics(const attention_params &p, i64 row, i64 part, float row_max, float sum) {
+  static_cast<float2 *>(p.statistics)[part + row] = {row_max, sum};
   if (p.lse)
-    static_cast<float *>(p.lse)[row] = sum == 0 ? -INFINITY : most * (PRESCALED ? 1 : float(p.scale)) + logf(sum);
+    static_cast<float *>(p.lse)[row] = sum == 0 ? -INFINITY : row_max * (PRESCALED ? 1 : float(p.scale)) + logf(sum);
 }
 
-// One fused multiply-add leaves the rounding error of most * to_log2 in an exponent. Past this, `most` is subtracted
-// first.
+// One fused multiply-add leaves the rounding error of row_max * to_log2 in an exponent. Past this, `row_max` is
+// subtracted first.
 constexpr float HUGE_EXPONENT = 1024;
 
-// The running softmax of this lane's two rows. `most` need only be near the largest score, so it moves only when a
+// The running softmax of this lane's two rows. `row_max` need only be near the largest score, so it moves only when a
 // weight would pass 2^HEADROOM, and after the first keys that is rare.
 struct Softmax {
   static constexpr float HEADROOM = 6;
-  float most[2] = {-INFINITY, -INFINITY}, sum[2] = {}; // the sum is of this lane's columns, until finish
+  float row_max[2] = {-INFINITY, -INFINITY}, sum[2] = {}; // the sum is of this lane's columns, until finish
 
-  TIDE_SHARED float base(int r) const { return most[r] == -INFINITY ? 0 : most[r]; }
+  TIDE_SHARED float base(int r) const { return row_max[r] == -INFINITY ? 0 : row_max[r]; }
 
-  // Turns scores into weights. If it returns true, for the whole warp, earlier sums must be scaled by `shrink`.
-  template <int BLOCKS> TIDE_SHARED bool step(float (&s)[BLOCKS][4], float to_log2, float (&shrink)[2]) {
+  // Turns scores into weights. If it returns true, for the whole warp, earlier sums must be scaled by `rescale`.
+  template <int BLOCKS> TIDE_SHARED bool step(float (&s)[BLOCKS][4], float to_log2, float (&rescale)[2]) {
     float top[2], offset[2];
     bool unusual = false;
     UNROLL for (int r = 0; r < 2; r++) {
@@ -265,14 +257,14 @@ struct Softmax {
       UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
                                                           odd = fmaxf(odd, s[block][2 * r + 1]);
       top[r] = fmaxf(even, odd), offset[r] = base(r) * to_log2;
-      unusual |= (top[r] - most[r]) * to_log2 > HEADROOM || fabsf(offset[r]) > HUGE_EXPONENT;
+      unusual |= (top[r] - row_max[r]) * to_log2 > HEADROOM || fabsf(offset[r]) > HUGE_EXPONENT;
     }
     bool moves = !is_half<T> || __any_sync(ALL_LANES, unusual);
     if (moves) {
       UNROLL for (int r = 0; r < 2; r++) {
-        float before = most[r];
-        most[r] = across_row(fmaxf(top[r], before), [](float a, float b) { return fmaxf(a, b); });
-        sum[r] *= shrink[r] = fast_exp2((before - base(r)) * to_log2);
+        float before = row_max[r];
+        row_max[r] = across_row(fmaxf(top[r], before), [](float a, float b) { return fmaxf(a, b); });
+        sum[r] *= rescale[r] = fast_exp2((before - base(r)) * to_log2);
         offset[r] = base(r) * to_log2;
       }
       if (!is_half<T> || __any_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > HUGE_EXPONENT)) {
@@ -296,20 +288,22 @@ struct Softmax {
       float kept_scale = DROPOUT ? float(p.dropout.scale) : 1;
       factor[r] = total == 0 ? 0 : is_half<T> ? __fdividef(kept_scale, total) : kept_scale / total;
       if (lane_column() == 0 && rows.position[r] < s.q.owned)
-        store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, most[r], total);
+        store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, row_max[r],
+                         total);
     }
   }
 };
 
 // The forward pass's whole step, from raw products to the weights that dropout keeps. Returns as Softmax::step does.
 template <int BLOCKS>
-TIDE_SHARED bool weigh(float (&scores)[BLOCKS][4], Softmax &softmax, float (&shrink)[2], const attention_params &p,
-                       tide_key key, const attention_sequence &s, const Rows &rows, int first_key, bool at_edge,
-                       const Steady &steady = {}) {
+TIDE_SHARED bool softmax_step(float (&scores)[BLOCKS][4], Softmax &softmax, float (&rescale)[2],
+                              const attention_params &p, tide_key key, const attention_sequence &s, const Rows &rows,
+                              int first_key, bool at_edge, const Hoisted &hoisted = {}) {
   float slopes[BLOCKS][4];
-  if (change_scores<false>(scores, slopes, p, s, rows, first_key, steady)) report_strays<BLOCKS>(p, s, rows, first_key);
+  if (change_scores<false>(scores, slopes, p, s, rows, first_key, hoisted))
+    report_bad_indices<BLOCKS>(p, s, rows, first_key);
   if (at_edge) hide_unreached<false>(scores, p, s, rows, first_key);
-  bool moved = softmax.step(scores, score_to_log2(p), shrink);
+  bool moved = softmax.step(scores, score_to_log2(p), rescale);
   UNROLL for (int block = 0; block < BLOCKS && DROPOUT; block += 2)
       each_dropout_choice<false>(p, key, s, rows, first_key + 8 * block, [&](int i, bool kept) {
         if (!kept) scores[block + i / 4][i % 4] = 0;

@@ -20,7 +20,7 @@ static inline void conv_store(const conv_params *p, void *data, int64_t offset, 
 static const char *const activations[] = {"silu", NULL};
 
 typedef struct {
-  const tide_tensor *x, *weight, *bias, *offsets, *sequence_ids, *positions, *state, *grad, *final_grad;
+  const tide_tensor *x, *weight, *bias, *offsets, *lengths, *sequence_ids, *positions, *state, *grad, *final_grad;
   tide_tensor *running_state, *weight_grad, *bias_grad;
   int activation;
   bool return_state;
@@ -114,7 +114,7 @@ static conv_job start_job(const conv_args *a, int missing_axis) {
                         .length = x.shape[1],
                         .channels = x.shape[2],
                         .width = weight->shape[1],
-                        .sequences = x.shape[0],
+                        .sequences = tide_sequences_of(x.shape[0], x.shape[1], a->offsets, a->lengths),
                         .silu = a->activation >= 0,
                         .dtype = (int)x.dtype};
   return job;
@@ -123,7 +123,7 @@ static conv_job start_job(const conv_args *a, int missing_axis) {
 static tide_strided state_of(const conv_job *job, const tide_tensor *state, const char *name) {
   if (state) {
     tide_check_same_dtype(state, name, &job->x, "x");
-    tide_check_sizes(state, name, TIDE_SHAPE(job->p.sequences, job->p.width - 1, job->p.channels));
+    tide_check_sizes(state, name, TIDE_SHAPE(job->p.sequences.count, job->p.width - 1, job->p.channels));
   }
   return tide_strided_of(state);
 }
@@ -142,20 +142,14 @@ static void mark_sequences(const conv_args *a, conv_job *job) {
     tide_fail("give only one of offsets, sequence_ids and positions");
   if (labelled && (a->state || a->return_state || a->final_grad))
     tide_fail("a state needs offsets, as sequence_ids and positions do not say how many sequences there are");
-  if (a->offsets) {
-    tide_check_dtype(a->offsets, "offsets", TIDE_I32);
-    if (a->offsets->rank != 1 || a->offsets->shape[0] < 1 || a->offsets->shape[0] > INT32_MAX)
-      tide_fail("offsets must be [sequences+1], got %s", TIDE_SHAPE_TEXT(a->offsets));
-    p->offsets = (const int32_t *)tide_contiguous(a->offsets).data, p->sequences = a->offsets->shape[0] - 1;
-    p->bad_offsets = tide_fault_site_for(job->device, "offsets holds %lld, but must start at 0, never fall, and stay "
-                                                      "within the %lld rows");
-  }
+  if (labelled && a->lengths)
+    tide_fail("lengths cannot go with sequence_ids or positions, which mark their own padding");
   p->ids = labels_of(job, a->sequence_ids, "sequence_ids"), p->positions = labels_of(job, a->positions, "positions");
   p->state = state_of(job, a->state, "state"), p->final_grad = state_of(job, a->final_grad, "final_grad");
-  if (!a->offsets && !labelled && !a->state) return;
+  if (!a->offsets && !a->lengths && !labelled && !a->state) return;
   p->places = (conv_place *)tide_empty(job->device, TIDE_I32, TIDE_SHAPE(p->batch, p->length, 2)).data;
   p->seen = (uint8_t *)tide_empty(job->device, TIDE_U8, TIDE_SHAPE(p->batch, p->length)).data;
-  RUN_PLAIN(job, conv_mark, tide_max(p->batch * p->length, a->offsets ? p->sequences + 1 : 0));
+  RUN_PLAIN(job, conv_mark, tide_max(p->batch * p->length, a->offsets || a->lengths ? p->sequences.count + 1L : 0));
 }
 
 static tide_tensor empty_in_layout(const conv_job *job) {
@@ -191,11 +185,11 @@ static conv_job start_sequences(const conv_args *a, tide_tensor *results) {
   return job;
 }
 
-static int64_t state_count(const conv_params *p) { return p->sequences * (p->width - 1) * p->channels; }
+static int64_t state_count(const conv_params *p) { return p->sequences.count * (p->width - 1) * p->channels; }
 
 static tide_tensor new_carry(conv_job *job) {
   tide_tensor carry =
-      tide_empty(job->device, job->x.dtype, TIDE_SHAPE(job->p.sequences, job->p.width - 1, job->p.channels));
+      tide_empty(job->device, job->x.dtype, TIDE_SHAPE(job->p.sequences.count, job->p.width - 1, job->p.channels));
   job->p.carry = tide_strided_of(&carry);
   return carry;
 }
@@ -215,7 +209,8 @@ static void causal_conv1d_forward(const conv_args *a, tide_tensor *results) {
 }
 
 #define FILTER_OPTIONS TIDE_OPTION(bias), TIDE_OPTION(activation, .choices = activations, .fallback = -1)
-#define SEQUENCE_OPTIONS TIDE_OPTION(offsets), TIDE_OPTION(sequence_ids), TIDE_OPTION(positions), TIDE_OPTION(state)
+#define SEQUENCE_OPTIONS                                                                                               \
+  TIDE_OPTION(offsets), TIDE_OPTION(lengths), TIDE_OPTION(sequence_ids), TIDE_OPTION(positions), TIDE_OPTION(state)
 TIDE_OP(causal_conv1d_forward, conv_args, TIDE_ARG(x), TIDE_ARG(weight), FILTER_OPTIONS, SEQUENCE_OPTIONS,
         TIDE_OPTION(return_state))
 
@@ -232,7 +227,7 @@ static void causal_conv1d_backward(const conv_args *a, tide_tensor *results) {
 
   int64_t count = tide_count(a->x), tuned_parts = 0;
   int64_t plain_parts = !job.tuned ? tide_ceil_div(p->batch * p->length, CONV_PART_TOKENS)
-                        : a->state ? p->sequences
+                        : a->state ? p->sequences.count
                                    : 0;
   tide_kernel kernel = job.tuned ? plan_tuned(&job, true, &tuned_parts) : (tide_kernel){0};
   int64_t parts = plain_parts + tuned_parts;
@@ -272,4 +267,4 @@ static void causal_conv1d_update(const conv_args *a, tide_tensor *results) {
   RUN_PLAIN(&job, conv_update, tide_count(a->x));
 }
 TIDE_OP(causal_conv1d_update, conv_args, TIDE_ARG(x), TIDE_PARAMETER("state", running_state), TIDE_ARG(weight),
-        FILTER_OPTIONS)
+        FILTER_OPTIONS, TIDE_OPTION(lengths))

@@ -1,7 +1,7 @@
 #ifndef TIDE_CAUSAL_CONV1D_PARAMS_H
 #define TIDE_CAUSAL_CONV1D_PARAMS_H
 
-#include "kernels/common/shared.h"
+#include "kernels/common/sequences.h"
 
 enum { CONV_WARPS = 4, CONV_PLAIN_THREADS = 256, CONV_MAX_TUNED_WIDTH = 4 };
 enum { CONV_PART_TOKENS = 256 }; // in one share of the plain pass's weight gradient
@@ -18,17 +18,16 @@ typedef struct {
   const void *weight, *bias;             // real, dense and aligned
   void *weight_parts, *bias_parts;       // real [parts,C,width] and [parts,C]: shares of their gradients
   void *slopes;                          // real [B,L,C]: the gradient before the activation, if it is kept
-  const int32_t *offsets;
+  tide_sequences sequences;
   const int64_t *ids, *positions; // [B,L]
-  conv_place *places;             // [B,L], if there are several sequences in a row or there is a state
+  conv_place *places;             // [B,L], if a row has padding or several sequences, or there is a state
   uint8_t *seen;                  // [B,L]: the taps that the tuned kernels apply to a token; 0 leaves it out
-  int64_t batch, length, channels, width, sequences;
+  int64_t batch, length, channels, width;
   int64_t chunk, chunks; // a warp of a tuned kernel takes `chunk` tokens, and a row has `chunks` of them
   int64_t items;         // of a plain pass
   bool edges;            // a plain pass visits only the ends of the sequences
   bool silu;
   int dtype; // of x
-  tide_fault_site bad_offsets;
 } conv_params;
 
 #endif

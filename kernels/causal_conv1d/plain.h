@@ -41,13 +41,11 @@ TIDE_SHARED void conv_set(const conv_params *p, const tide_strided *x, conv_at a
   conv_store(p, x->data, conv_offset(x, at), value);
 }
 
-// Empty if its offsets are bad.
-TIDE_SHARED conv_span conv_span_of(const conv_params *p, int64_t sequence) {
-  conv_span span = {p->offsets ? 0 : sequence, 0, p->offsets ? 0 : p->length};
-  if (p->offsets) {
-    int64_t start = p->offsets[sequence], end = p->offsets[sequence + 1];
-    if (start >= 0 && start <= end && end <= p->length) span.start = start, span.length = end - start;
-  }
+// The rows in use. A whole batch entry may have more than a tide_sequence can count.
+TIDE_SHARED conv_span conv_span_of(const conv_params *p, int64_t index) {
+  const tide_sequences *all = &p->sequences;
+  tide_sequence s = tide_sequence_at(all, (int)index);
+  conv_span span = {tide_batch_entry(all, (int)index), s.start, all->offsets || all->lengths ? s.used : p->length};
   return span;
 }
 
@@ -57,23 +55,13 @@ TIDE_SHARED conv_place conv_place_of(const conv_params *p, conv_at at) {
   return place;
 }
 
-TIDE_SHARED conv_place conv_place_by_offsets(const conv_params *p, int64_t token) {
-  conv_place place = {-1, 0};
-  if (p->sequences == 0) return place;
-  for (int64_t above = p->sequences; above - place.sequence > 1;) {
-    int64_t middle = (place.sequence + above) / 2;
-    if (p->offsets[middle] <= token)
-      place.sequence = (int32_t)middle;
-    else
-      above = middle;
-  }
-  conv_span span = conv_span_of(p, place.sequence);
-  if (token >= span.start && token < span.start + span.length)
-    place.behind = (int32_t)tide_min(token - span.start, p->width - 1);
+TIDE_SHARED conv_place conv_place_in_sequence(const conv_params *p, int64_t item) {
+  tide_token token = tide_token_at(&p->sequences, (int)(item / p->length), (int)(item % p->length));
+  conv_place place = {(int32_t)tide_min(token.position, p->width - 1), token.sequence};
   return place;
 }
 
-TIDE_SHARED conv_place conv_place_in_row(const conv_params *p, int64_t item) {
+TIDE_SHARED conv_place conv_place_by_labels(const conv_params *p, int64_t item) {
   const int64_t *labels = p->ids ? p->ids : p->positions;
   int64_t most = tide_min(item % p->length, p->width - 1);
   conv_place place = {labels && labels[item] < 0 ? -1 : 0, (int32_t)(item / p->length)};
@@ -84,15 +72,13 @@ TIDE_SHARED conv_place conv_place_in_row(const conv_params *p, int64_t item) {
   return place;
 }
 
-// An item is both a token to place and an offset to check.
+// An item is both a sequence to check and a token to place.
 TIDE_SHARED void conv_mark(const conv_params *p, int64_t item) {
-  if (p->offsets && item <= p->sequences) {
-    int64_t offset = p->offsets[item];
-    if (item == 0 ? offset != 0 : offset < p->offsets[item - 1] || offset > p->length)
-      tide_report(p->bad_offsets, offset, p->length);
-  }
+  const tide_sequences *all = &p->sequences;
+  if (item <= all->count) tide_sequence_at(all, (int)item);
   if (item >= p->batch * p->length) return;
-  conv_place place = p->places[item] = p->offsets ? conv_place_by_offsets(p, item) : conv_place_in_row(p, item);
+  conv_place place = all->offsets || all->lengths ? conv_place_in_sequence(p, item) : conv_place_by_labels(p, item);
+  p->places[item] = place;
   bool reads_state = p->state.data && place.behind < p->width - 1;
   p->seen[item] = reads_state ? 0 : (uint8_t)(place.behind + 1);
 }
@@ -213,8 +199,9 @@ TIDE_SHARED void conv_weight_grad(const conv_params *p, int64_t item) {
 // One token of one channel, which then joins the state.
 TIDE_SHARED void conv_update(const conv_params *p, int64_t item) {
   conv_at at = conv_split(p, item, 1);
-  conv_set(p, &p->out, at, conv_activate(p, conv_sum(p, at, conv_place_of(p, at))));
-  for (int64_t slot = 0; slot < p->width - 1; slot++)
+  bool used = tide_sequence_at(&p->sequences, (int)at.row).used;
+  conv_set(p, &p->out, at, used ? conv_activate(p, conv_sum(p, at, conv_place_of(p, at))) : 0);
+  for (int64_t slot = 0; used && slot < p->width - 1; slot++)
     conv_set(p, &p->state, conv_moved(at, slot),
              slot < p->width - 2 ? conv_get(p, &p->state, conv_moved(at, slot + 1)) : conv_get(p, &p->x, at));
 }

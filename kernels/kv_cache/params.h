@@ -1,7 +1,7 @@
 #ifndef TIDE_KV_CACHE_PARAMS_H
 #define TIDE_KV_CACHE_PARAMS_H
 
-#include "kernels/common/shared.h"
+#include "kernels/common/sequences.h"
 
 enum { KV_RESERVE_THREADS = 1024, KV_COPY_THREADS = 256 };
 
@@ -11,39 +11,50 @@ typedef struct {
   int64_t stride[4];
 } kv_rows;
 
-// The rows of the cache that one batch entry's chunk goes to.
-typedef struct {
-  int32_t first, count;
-} kv_span;
-
 typedef struct {
   kv_rows k, v, cache_k, cache_v;
-  tide_strided lengths, used; // i32 [B]: rows in the cache, and rows of the chunk that count (absent for all)
-  kv_span *spans;
-  int64_t batch, rows, capacity;
-  tide_fault_site bad_length, bad_used, full;
+  tide_sequences chunk;       // one for each batch entry of the cache
+  tide_strided lengths;       // i32 [B]: the rows in the cache
+  tide_strided state_lengths; // i32 [B]: the tokens in a model's recurrent states, if it has any
+  const int32_t *kept;        // [B]: to truncate, the most rows that stay
+  int32_t *starts, *counts;   // [B]: the rows of the cache that each sequence goes to
+  int64_t capacity;
+  tide_fault_site bad_length, bad_kept, rewound, full;
 } kv_params;
 
-TIDE_SHARED int32_t *kv_length(const kv_params *p, int64_t entry) {
-  return (int32_t *)p->lengths.data + entry * p->lengths.stride[0];
-}
+TIDE_SHARED int32_t *kv_entry(const tide_strided *x, int entry) { return (int32_t *)x->data + entry * x->stride[0]; }
 
-// Fills in an entry's span, or reports why it has none.
-TIDE_SHARED bool kv_find_span(const kv_params *p, int64_t entry) {
-  int64_t first = *kv_length(p, entry);
-  int64_t count = p->used.data ? ((const int32_t *)p->used.data)[entry * p->used.stride[0]] : p->rows;
-  if (first < 0 || first > p->capacity) {
-    tide_report(p->bad_length, first, p->capacity);
-  } else if (count < 0 || count > p->rows) {
-    tide_report(p->bad_used, count, p->rows);
-  } else if (first + count > p->capacity) {
-    tide_report(p->full, first + count, p->capacity);
+// Fills in an entry's start and count, or reports why it has none.
+TIDE_SHARED bool kv_find_room(const kv_params *p, int entry) {
+  int64_t length = *kv_entry(&p->lengths, entry), start = p->kept ? tide_min(length, p->kept[entry]) : length;
+  bool emptied = p->kept && start == 0; // the caller then clears the states
+  tide_sequence s;
+  if (!tide_find_sequence(&p->chunk, entry, &s)) return false;
+  if (length < 0 || length > p->capacity) {
+    tide_report(p->bad_length, length, p->capacity);
+  } else if (start < 0) {
+    tide_report(p->bad_kept, start, length);
+  } else if (p->state_lengths.data && !emptied && start != *kv_entry(&p->state_lengths, entry)) {
+    tide_report(p->rewound, start, *kv_entry(&p->state_lengths, entry));
+  } else if (start + s.used > p->capacity) {
+    tide_report(p->full, start + s.used, p->capacity);
   } else {
-    kv_span span = {(int32_t)first, (int32_t)count};
-    p->spans[entry] = span;
+    p->starts[entry] = (int32_t)start, p->counts[entry] = s.used;
     return true;
   }
   return false;
+}
+
+TIDE_SHARED void kv_advance(const kv_params *p, int entry) {
+  int32_t end = p->starts[entry] + p->counts[entry];
+  *kv_entry(&p->lengths, entry) = end;
+  if (p->state_lengths.data) *kv_entry(&p->state_lengths, entry) = end;
+}
+
+// How many of a sequence's rows to copy. Room may have been reserved by another call, so it is not trusted.
+TIDE_SHARED int kv_rows_to_copy(const kv_params *p, int entry) {
+  int64_t start = p->starts[entry], count = p->counts[entry];
+  return start >= 0 && count >= 0 && start + count <= p->capacity ? (int)count : 0;
 }
 
 #endif

@@ -2,7 +2,8 @@
 #include "kernels/common/device.cuh"
 #include "kernels/linear_attention/params.h"
 
-KERNEL(linear_decay_grad, linear_decay_params, LINEAR_PIECE) {
+// It waits on memory, so four resident blocks gain more than the registers that the compiler would like.
+KERNEL(linear_decay_grad, linear_decay_params, LINEAR_PIECE, 4) {
   __shared__ float changes[LINEAR_PIECE];
   int thread = threadIdx.x, head = blockIdx.x / p.splits % p.heads;
   linear_sequence s = linear_sequence_at(&p.sequences, blockIdx.x / p.splits / p.heads);

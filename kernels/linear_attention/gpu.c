@@ -1,7 +1,8 @@
 // Chooses tiles and splits for the scan, and brings its operands into the layout that it takes.
+#include "kernels/common/tiles.h"
 #include "kernels/linear_attention/linear_attention.h"
 
-enum { STRIP = 16, LEAST_SIZE = 64, ROW_PADDING_BYTES = 16, RESERVED_SHARED_BYTES = 1024, MAX_SPLITS = 64 };
+enum { STRIP = 16, LEAST_SIZE = 64, RESERVED_SHARED_BYTES = 1024, MAX_SPLITS = 64 };
 
 // x, or a copy whose rows are whole aligned vectors.
 static tide_tensor in_vectors(const tide_tensor *x, int64_t width) {
@@ -20,15 +21,16 @@ static linear_states states_from(const tide_tensor *x, int64_t row) {
                          {x->stride[0], x->stride[1], x->stride[2], x->stride[3]}};
 }
 
-// Of `Shared` in scan.cu.
+// Of `Shared` in scan.cu, which asserts it.
 static int64_t shared_bytes(int64_t chunk, int64_t size, int64_t warps, int64_t element, bool states_only) {
-  int64_t key_row = size * element + ROW_PADDING_BYTES, value_row = warps * STRIP * element + ROW_PADDING_BYTES;
-  int64_t stage = (states_only ? 1 : chunk) * key_row + chunk * (key_row + value_row + 4 * (int64_t)sizeof(float));
-  return 2 * (stage + TIDE_VECTOR_BYTES) + chunk * (chunk * element + ROW_PADDING_BYTES);
+  int64_t tiles = tide_tile_bytes(chunk + (states_only ? 1 : chunk), size, element) +
+                  tide_tile_bytes(chunk, warps * STRIP, element);
+  int64_t decays = (4 * chunk + 4) * (int64_t)sizeof(float);
+  return 2 * (tiles + decays) + tide_tile_bytes(chunk, chunk, element);
 }
 
 // Splitting reads k and v twice, so it pays only when much of the GPU would be idle.
-static int64_t choose_splits(const linear_sequences *all, int64_t blocks, int64_t resident) {
+static int64_t choose_splits(const tide_sequences *all, int64_t blocks, int64_t resident) {
   int64_t multiprocessors = tide_gpu()->multiprocessors;
   if (3 * blocks > 2 * multiprocessors) return 1;
   int64_t most = tide_min(resident * multiprocessors / blocks, tide_min(all->rows / LINEAR_PIECE, MAX_SPLITS));
@@ -43,7 +45,7 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
   while (chunk > STRIP && shared_bytes(chunk, size, warps, element, false) > room) chunk /= 2;
   int64_t bytes = shared_bytes(chunk, size, warps, element, false);
   p->slices = (int)tide_ceil_div(p->value_size, warps * STRIP);
-  int64_t blocks = p->sequences.count * p->heads * p->slices;
+  int64_t blocks = (int64_t)p->sequences.count * p->heads * p->slices;
   int64_t resident = tide_max(1, tide_min(room / (bytes + RESERVED_SHARED_BYTES), 8 / warps));
   p->splits = (int)choose_splits(&p->sequences, blocks, resident);
   blocks *= p->splits;
@@ -64,8 +66,8 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
                            TIDE_INT("STATES_ONLY", states_only)},
                           .blocks = blocks,
                           .threads = (int)warps * TIDE_WARP,
-                          .shared_bytes = (int)shared_bytes(tokens, size, warps, element, states_only),
                           .tuned = size <= (half ? 128 : 64)};
+    tide_give_shared(&kernel, shared_bytes(tokens, size, warps, element, states_only));
     tide_launch(&kernel, p);
   }
 }

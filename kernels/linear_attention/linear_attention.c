@@ -6,7 +6,7 @@
 enum { MAX_ROWS = 1 << 30 };
 
 typedef struct {
-  const tide_tensor *q, *k, *v, *decay, *offsets, *state, *grad, *state_grad;
+  const tide_tensor *q, *k, *v, *decay, *offsets, *lengths, *state, *grad, *state_grad;
   tide_tensor *changed_state;
   double scale, eps;
   bool normalize, return_state, wants_decay_grad;
@@ -53,18 +53,6 @@ static void check_inputs(const linear_args *a, layout kind) {
   if (!(a->eps >= 0 && isfinite(a->eps))) tide_fail("eps must be finite and at least 0, got %g", a->eps);
 }
 
-static linear_sequences checked_sequences(const tide_tensor *offsets, const tide_tensor *q) {
-  linear_sequences all = {.count = q->shape[0], .rows = (int)q->shape[1]};
-  if (!offsets) return all;
-  tide_check_dtype(offsets, "offsets", TIDE_I32);
-  if (offsets->rank != 1 || offsets->shape[0] == 0)
-    tide_fail("offsets must be [sequences+1], got %s", TIDE_SHAPE_TEXT(offsets));
-  all.offsets = (const int32_t *)tide_contiguous(offsets).data, all.count = offsets->shape[0] - 1;
-  all.bad_offsets = tide_fault_site_for(
-      q->device, "offsets must start at 0, never fall and stay within the rows, got %lld with %lld rows");
-  return all;
-}
-
 static tide_tensor with_ones(const tide_tensor *v, tide_dtype dtype) {
   int64_t width = v->shape[3];
   tide_tensor wider = tide_empty(v->device, dtype, TIDE_SHAPE(v->shape[0], v->shape[1], v->shape[2], width + 1));
@@ -88,7 +76,8 @@ static linear_scan checked_scan(const linear_args *a, layout kind) {
   // A long sum of keys, and a gradient divided by it, would leave the range of f16.
   tide_dtype dtype = a->normalize && a->q->dtype == TIDE_F16 ? TIDE_F32 : a->q->dtype;
   tide_tensor q = with_all_axes(a->q, kind), k = with_all_axes(a->k, kind), v = with_all_axes(a->v, kind);
-  linear_scan scan = {.sequences = checked_sequences(a->offsets, &q), .read_scale = a->scale, .write_scale = 1};
+  linear_scan scan = {tide_sequences_of(q.shape[0], q.shape[1], a->offsets, a->lengths), .read_scale = a->scale,
+                      .write_scale = 1};
   scan.q = tide_cast(&q, dtype), scan.k = tide_cast(&k, dtype), scan.v = a->normalize ? with_ones(&v, dtype) : v;
   if (a->decay) scan.decay = with_all_axes(a->decay, kind);
   scan.initial = checked_state(kind == ONE_TOKEN ? a->changed_state : a->state, "state", &scan);
@@ -103,7 +92,7 @@ static tide_tensor run_scan(linear_scan *scan, int64_t heads, tide_dtype dtype) 
   const tide_tensor *q = &scan->q;
   scan->out = tide_empty(q->device, dtype, TIDE_SHAPE(q->shape[0], q->shape[1], heads, scan->v.shape[3]));
   bool empty = scan->sequences.count == 0 || q->shape[3] == 0 || scan->v.shape[3] == 0;
-  if (empty || scan->sequences.offsets) tide_fill(&scan->out, 0);
+  if (empty || scan->sequences.offsets || scan->sequences.lengths) tide_fill(&scan->out, 0);
   if (!empty) (q->device == TIDE_CUDA ? linear_scan_gpu : linear_scan_cpu)(scan);
   return scan->out;
 }
@@ -160,7 +149,7 @@ static tide_tensor decay_grad(const linear_scan *forward, const linear_scan *for
 static void linear_attention_backward(const linear_args *a, tide_tensor *results) {
   layout kind = a->offsets ? PACKED : BATCHED;
   const linear_scan forward = checked_scan(a, kind);
-  const linear_sequences *all = &forward.sequences;
+  const tide_sequences *all = &forward.sequences;
   tide_check_floating(a->grad, "grad");
   tide_check_sizes(a->grad, "grad", a->v->rank, forward.v.shape + (kind == PACKED));
   tide_tensor given = with_all_axes(a->grad, kind), grad = tide_cast(&given, forward.q.dtype);
@@ -177,8 +166,7 @@ static void linear_attention_backward(const linear_args *a, tide_tensor *results
   for_k.q = forward.v, for_k.k = grad, for_k.v = forward.q, for_k.initial = transposed_state(&for_v.initial);
   if (a->state) results[4] = for_v.final = new_states(&forward, all->count, heads, a->state->dtype);
   if (for_decay) {
-    int64_t pieces =
-        kind == PACKED ? all->rows / LINEAR_PIECE + all->count : all->count * tide_ceil_div(all->rows, LINEAR_PIECE);
+    int64_t pieces = tide_tile_count(all, LINEAR_PIECE);
     for_q.checkpoints = new_states(&for_q, pieces, heads, real);
     for_k.checkpoints = new_states(&for_k, pieces, heads, real);
   }
@@ -198,7 +186,8 @@ static void linear_attention_backward(const linear_args *a, tide_tensor *results
 }
 
 #define INPUTS TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v)
-#define STEP_OPTIONS TIDE_OPTION(scale, .fallback = 1), TIDE_OPTION(decay), TIDE_OPTION(normalize), TIDE_OPTION(eps)
+#define STEP_OPTIONS                                                                                                   \
+  TIDE_OPTION(scale, .fallback = 1), TIDE_OPTION(decay), TIDE_OPTION(normalize), TIDE_OPTION(eps), TIDE_OPTION(lengths)
 #define OPTIONS STEP_OPTIONS, TIDE_OPTION(offsets), TIDE_OPTION(state), TIDE_OPTION(return_state)
 TIDE_OP(linear_attention_forward, linear_args, INPUTS, OPTIONS)
 TIDE_OP(linear_attention_backward, linear_args, TIDE_ARG(grad), INPUTS, TIDE_OPTIONAL(state_grad),

@@ -8,7 +8,7 @@
 // For each token: S *= exp(decay); S += write_scale k^T v; out = read_scale q S.
 // In reverse, tokens are taken from the last, and each one's decay comes after its output.
 typedef struct {
-  linear_sequences sequences;
+  tide_sequences sequences;
   tide_tensor q, k, v;        // [B,L,a divisor of H,size]
   tide_tensor decay;          // [B,L,H], or none
   tide_tensor out;            // [B,L,H,Dv], contiguous; rows outside the sequences must start as 0
@@ -21,7 +21,7 @@ typedef struct {
 // At a piece's first token, the decay's gradient is the dot product of the state and its gradient. From one token to
 // the next it changes by k.dk - q.dq. Starting afresh in each piece keeps rounding errors from piling up.
 typedef struct {
-  linear_sequences sequences;
+  tide_sequences sequences;
   tide_tensor q, k, dq, dk;        // the gradients are contiguous and unrounded, with H heads
   tide_tensor states, state_grads; // checkpoints
   tide_tensor out;                 // [B,L,H]

@@ -1,35 +1,21 @@
 #ifndef TIDE_LINEAR_ATTENTION_PARAMS_H
 #define TIDE_LINEAR_ATTENTION_PARAMS_H
 
-#include "kernels/common/shared.h"
+#include "kernels/common/sequences.h"
 
 // Sequences are cut into pieces of this many tokens, from their start. A split takes whole pieces, and the decay's
 // gradient starts afresh in each.
 enum { LINEAR_PIECE = 256 };
 
 typedef struct {
-  const int32_t *offsets; // NULL unless packed
-  tide_fault_site bad_offsets;
-  int64_t count;
-  int rows; // of a batch entry
-} linear_sequences;
-
-typedef struct {
-  int64_t batch, first_piece; // the pieces of all sequences are numbered together, with gaps if they are packed
+  int64_t batch, first_piece; // pieces are numbered as tiles are in sequences.h
   int start, length;
 } linear_sequence;
 
-// One with bad offsets is reported, and is empty.
-TIDE_SHARED linear_sequence linear_sequence_at(const linear_sequences *all, int64_t index) {
-  linear_sequence s = {index, index * tide_ceil_div(all->rows, LINEAR_PIECE), 0, all->rows};
-  if (!all->offsets) return s;
-  int start = all->offsets[index], end = all->offsets[index + 1];
-  bool bad_start = start < 0 || start > all->rows || (index == 0 && start != 0);
-  if (bad_start || end < start || end > all->rows) {
-    tide_report(all->bad_offsets, bad_start ? start : end, all->rows);
-    start = end = 0;
-  }
-  s.batch = 0, s.first_piece = start / LINEAR_PIECE + index, s.start = start, s.length = end - start;
+TIDE_SHARED linear_sequence linear_sequence_at(const tide_sequences *all, int index) {
+  tide_sequence rows = tide_sequence_at(all, index);
+  linear_sequence s = {tide_batch_entry(all, index), tide_first_tile(all, index, rows.start, LINEAR_PIECE), rows.start,
+                       rows.used};
   return s;
 }
 
@@ -51,7 +37,7 @@ typedef struct {
 } linear_states;
 
 typedef struct {
-  linear_sequences sequences;
+  tide_sequences sequences;
   linear_rows q, k, v, decay, out;
   linear_states initial, final, checkpoints;
   float *part_states, *part_decays; // what each block's split adds to the state, and the factor that it applies
@@ -61,7 +47,7 @@ typedef struct {
 } linear_scan_params;
 
 typedef struct {
-  linear_sequences sequences;
+  tide_sequences sequences;
   linear_rows q, k, dq, dk, out;
   const float *states, *state_grads; // [pieces,H,state_size]
   int64_t state_size;

@@ -41,6 +41,7 @@ struct Shared {
   Stage stages[2];
   SharedTile<CHUNK, CHUNK> scores;
 };
+static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // One warp calls it, each lane with the decays of two neighbouring tokens.
 TIDE_SHARED void sum_decays(Stage &stage, float2 decays, const linear_scan_params &p) {

@@ -3,32 +3,32 @@
 #include "kernels/packed_positions/params.h"
 
 typedef struct {
-  const tide_tensor *offsets;
+  const tide_tensor *offsets, *start;
   int64_t total, context;
 } positions_args;
 
-static void packed_positions(const positions_args *a, tide_tensor *results) {
-  const tide_tensor *offsets = a->offsets;
-  tide_check_dtype(offsets, "offsets", TIDE_I32);
-  if (offsets->rank != 1 || offsets->shape[0] == 0)
-    tide_fail("offsets must be [sequences+1], got %s", TIDE_SHAPE_TEXT(offsets));
-  if (a->total < 0 || a->total > INT32_MAX) tide_fail("total must be from 0 to 2^31 - 1, got %" PRId64, a->total);
-  if (a->context < 1) tide_fail("context must be at least 1, got %" PRId64, a->context);
-  results[0] = tide_empty(offsets->device, TIDE_I32, 1, &a->total);
+tide_tensor tide_packed_positions(const tide_tensor *offsets, int64_t total, const tide_tensor *start,
+                                  int64_t context) {
+  if (total < 0 || total > INT32_MAX) tide_fail("total must be from 0 to 2^31 - 1, got %" PRId64, total);
+  if (context < 1) tide_fail("context must be at least 1, got %" PRId64, context);
+  tide_sequences packed = tide_sequences_of(1, total, offsets, NULL);
+  tide_tensor positions = tide_empty(offsets->device, TIDE_I32, 1, &total);
   positions_params p = {
-      .offsets = tide_strided_of(offsets),
-      .positions = (int32_t *)results[0].data,
-      .sequences = offsets->shape[0] - 1,
-      .total = a->total,
-      .context = a->context,
-      .too_long = tide_fault_site_for(offsets->device, "a sequence has %lld tokens, more than the context of %lld")};
+      packed, tide_counts(start, "start", packed.count), (int32_t *)positions.data, context,
+      tide_fault_site_for(offsets->device, "a sequence has %lld tokens, more than the context of %lld")};
+  int64_t items = tide_max(total, packed.count + 1);
   if (offsets->device == TIDE_CPU) {
-    for (int64_t row = 0; row < p.total; row++) find_position(&p, row);
-  } else if (p.total > 0) {
+    for (int64_t item = 0; item < items; item++) find_position(&p, item);
+  } else {
     tide_kernel kernel = {"kernels/packed_positions/packed_positions.cu", "packed_positions",
-                          .blocks = tide_ceil_div(p.total, POSITIONS_THREADS), .threads = POSITIONS_THREADS};
+                          .blocks = tide_ceil_div(items, POSITIONS_THREADS), .threads = POSITIONS_THREADS};
     tide_launch(&kernel, &p);
   }
+  return positions;
 }
-TIDE_OP(packed_positions, positions_args, TIDE_ARG(offsets), TIDE_ARG(total),
+
+static void packed_positions(const positions_args *a, tide_tensor *results) {
+  results[0] = tide_packed_positions(a->offsets, a->total, a->start, a->context);
+}
+TIDE_OP(packed_positions, positions_args, TIDE_ARG(offsets), TIDE_ARG(total), TIDE_OPTION(start),
         TIDE_OPTION(context, .fallback = INT32_MAX))

@@ -2,6 +2,4 @@
 #include "kernels/common/device.cuh"
 #include "kernels/packed_positions/params.h"
 
-KERNEL(packed_positions, positions_params, POSITIONS_THREADS) {
-  if (global_thread() < p.total) find_position(&p, global_thread());
-}
+KERNEL(packed_positions, positions_params, POSITIONS_THREADS) { find_position(&p, global_thread()); }

@@ -1,11 +1,12 @@
 // Rotary embedding. Its gradient is the same rotation the other way.
 #include "kernels/common/host.h"
+#include "kernels/packed_positions/params.h"
 #include "kernels/rotary/params.h"
 
 enum { DEFAULT_BASE = 10000 };
 
 typedef struct {
-  const tide_tensor *x, *positions, *frequencies;
+  const tide_tensor *x, *offsets, *positions, *frequencies;
   tide_operand start;
   double base;  // -INFINITY if left out
   int64_t size; // INT64_MIN if left out
@@ -150,11 +151,23 @@ static tide_tensor turned(const rotary_args *a, double direction) {
   return out;
 }
 
-static void rotary_forward(const rotary_args *a, tide_tensor *results) { results[0] = turned(a, 1); }
-static void rotary_backward(const rotary_args *a, tide_tensor *results) { results[0] = turned(a, -1); }
+// Offsets become positions, which take in a start for each sequence.
+static tide_tensor turned_in_sequences(const rotary_args *a, double direction) {
+  if (!a->offsets) return turned(a, direction);
+  if (a->positions) tide_fail("give only one of offsets and positions");
+  if (a->x->rank != 3) tide_fail("x must be [total,H,D], as offsets are given, got %s", TIDE_SHAPE_TEXT(a->x));
+  tide_tensor positions = tide_packed_positions(a->offsets, a->x->shape[0], a->start.tensor, INT32_MAX);
+  rotary_args placed = *a;
+  placed.positions = &positions, placed.start.tensor = NULL;
+  return turned(&placed, direction);
+}
+
+static void rotary_forward(const rotary_args *a, tide_tensor *results) { results[0] = turned_in_sequences(a, 1); }
+static void rotary_backward(const rotary_args *a, tide_tensor *results) { results[0] = turned_in_sequences(a, -1); }
 
 #define OPTIONS                                                                                                        \
-  TIDE_OPTION(interleaved), TIDE_OPTION(positions), TIDE_OPTION(start), TIDE_OPTION(frequencies),                      \
-      TIDE_OPTION(base, .fallback = -INFINITY), TIDE_OPTION(size, .fallback = (double)INT64_MIN)
+  TIDE_OPTION(interleaved), TIDE_OPTION(offsets), TIDE_OPTION(positions), TIDE_OPTION(start),                          \
+      TIDE_OPTION(frequencies), TIDE_OPTION(base, .fallback = -INFINITY),                                              \
+      TIDE_OPTION(size, .fallback = (double)INT64_MIN)
 TIDE_OP(rotary_forward, rotary_args, TIDE_ARG(x), OPTIONS)
 TIDE_OP(rotary_backward, rotary_args, TIDE_PARAMETER("grad", x), OPTIONS)

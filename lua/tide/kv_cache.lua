@@ -6,6 +6,7 @@ local check = require "tide.check"
 local create = require("tide.ops.create").functions
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
+local sequences = require "tide.sequences"
 
 local kernels = native.kernels
 
@@ -13,6 +14,8 @@ local kernels = native.kernels
 ---@field k tide.Tensor [B,capacity,Hkv,D]
 ---@field v tide.Tensor [B,capacity,Hkv,Dv]
 ---@field lengths tide.Tensor i32 [B], the rows in use; those after them are never read
+---@field owner? tide.ModelCache that of the model whose block this serves, which has the lengths and advances them
+---@field reserved? tide.Tensor i32 [B], the rows that the owner has set aside for the next append
 local KVCache = {}
 KVCache.__index = KVCache
 
@@ -31,29 +34,51 @@ local check_config = check.options {
 }
 
 ---Writes a chunk after each entry's rows. If any entry has no room, that is an error and no entry changes.
----@param k tide.Tensor [B,L,Hkv,D]
----@param v tide.Tensor [B,L,Hkv,Dv]
----@param options? {lengths: tide.Tensor?} i32 [B], the leading rows of the chunk to take; by default all
+---@param k tide.Tensor [B,L,Hkv,D], or packed [total,Hkv,D] with a sequence for each entry
+---@param v tide.Tensor likewise, with Dv
+---@param options? tide.Sequences padding is left out
 ---@return tide.KVCache self
 function KVCache:append(k, v, options)
   if autograd.tracks(k, v) then
     check.fail("kv_cache_append: k or v requires a gradient, but none passes through a cache; "
       .. "append inside tide.no_grad, or use :detach()")
   end
-  kernels.kv_cache_append(self.k, self.v, self.lengths, k, v, options)
+  if not self.owner then
+    kernels.kv_cache_append(self.k, self.v, self.lengths, k, v, options)
+    return self
+  elseif not self.reserved then -- the blocks are being called one by one, and this is the first
+    self.owner:reserve(k:size(-3), options or {})
+  end
+  kernels.kv_cache_write(self.k, self.v, self.lengths, self.reserved, k, v, options)
+  self.lengths, self.reserved = self.owner.lengths, nil
   return self
 end
 
 ---Attention over the rows in use. It is causal unless the options say otherwise, with q as the newest tokens.
----@param q tide.Tensor [B,Lq,H,D]
+---@param q tide.Tensor [B,Lq,H,D], or packed [total,H,D] with `offsets`
 ---@param options? tide.AttentionOptions after a chunk with `lengths`, give the same as `q_lengths`
----@return tide.Tensor out [B,Lq,H,Dv]
+---@return tide.Tensor out [B,Lq,H,Dv], or [total,H,Dv]
 ---@return tide.Tensor ... as from `tide.attention`
 function KVCache:attend(q, options)
   local merged = check.with_defaults("attend", {causal = true}, options)
   check.that(merged.k_lengths == nil, "attend", "k_lengths", "left out, as the cache has its own", merged.k_lengths)
   merged.k_lengths = self.lengths
-  return attention(q, self.k, self.v, merged)
+  if not merged.offsets then
+    return attention(q, self.k, self.v, merged)
+  end
+  -- The cache is packed too, if its entries are seen end to end: each owns `capacity` rows, and uses `lengths`.
+  local entries = kernels.empty({#self.k + 1}, "i32", self.k:device())
+  kernels.ramp(0, self.k:size(2), entries)
+  merged.q_offsets, merged.k_offsets, merged.offsets = merged.offsets, entries, nil
+  return attention(q, self.k:flatten(1, 2), self.v:flatten(1, 2), merged)
+end
+
+---Forgets each entry's rows past a length; a shorter entry stays as it is.
+---@param lengths integer|integer[]|tide.Tensor for all entries, or for each
+---@return tide.KVCache self
+function KVCache:truncate(lengths)
+  kernels.cache_truncate(self.lengths, self.k:size(2), sequences.lengths_like(lengths, self.lengths))
+  return self
 end
 
 ---Empties every entry.

@@ -171,9 +171,10 @@ describe("linear_attention", function()
       ["must divide those of v"] = {x, x, tide.ones {1, 4, 3, 8}},
       ["decay must have shape [1,4,2]"] = {x, x, x, {decay = x}},
       ["state must have shape [1,2,8,9]"] = {x, x, x, {state = tide.ones {1, 2, 8, 8}, normalize = true}},
-      ["got 5 with 4 rows"] = {packed, packed, packed, {offsets = i32 {0, 5}}},
-      ["got 2 with 4 rows"] = {packed, packed, packed, {offsets = i32 {0, 3, 2}}},
-      ["got 1 with 4 rows"] = {packed, packed, packed, {offsets = i32 {1, 4}}},
+      ["offsets holds 5, but must start at 0, never fall, and stay within the 4 rows"] =
+        {packed, packed, packed, {offsets = i32 {0, 5}}},
+      ["offsets holds 2,"] = {packed, packed, packed, {offsets = i32 {0, 3, 2}}},
+      ["offsets holds 1,"] = {packed, packed, packed, {offsets = i32 {1, 4}}},
     } do
       support.fails(function()
         tide.linear_attention(unpack(arguments))

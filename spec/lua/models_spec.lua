@@ -118,6 +118,64 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
       near(model(ids, {lengths = i32 {12, 1, 7}, last_only = true})[3], whole[3]:narrow(1, 7, 1), TOLERANCE)
     end)
 
+    on_both("gives packed chunks through a cache what it gives whole rows", function()
+      local model, ids = new_model(name), tide.randint(0, VOCAB, {3, 12})
+      local whole, cache = model(ids), model:new_cache {batch = 3, capacity = 12}
+      for _, last_only in ipairs {false, true} do
+        local used = {0, 0, 0}
+        for _, lengths in ipairs {{5, 0, 2}, {1, 0, 0}, {0, 4, 1}, {6, 8, 9}} do
+          local parts, offsets = {}, {0}
+          for row, length in ipairs(lengths) do
+            parts[row], offsets[row + 1] = ids[row]:narrow(1, used[row] + 1, length), offsets[row] + length
+          end
+          parts[4] = ids[1]:narrow(1, 1, used[1] % 2) -- padding, in some chunks
+          local logits = model(tide.cat(parts), {cache = cache, offsets = i32(offsets), last_only = last_only})
+          for row, length in ipairs(lengths) do
+            local count = last_only and math.min(length, 1) or length
+            local own = last_only and logits[row]:narrow(1, 1, count) or logits:narrow(1, offsets[row] + 1, count)
+            used[row] = used[row] + length
+            near(own, whole[row]:narrow(1, used[row] - count + 1, count), TOLERANCE)
+          end
+        end
+        assert.same(used, cache.lengths:totable())
+        cache:reset()
+      end
+    end)
+
+    on_both("goes on from a row that is emptied, and from one that is kept", function()
+      local model, ids = new_model(name), tide.randint(0, VOCAB, {2, 6})
+      local whole, cache = model(ids), model:new_cache {batch = 2, capacity = 8}
+      model(ids:narrow(2, 1, 4), {cache = cache})
+      local chunk = tide.stack {ids[1]:narrow(1, 1, 2), ids[2]:narrow(1, 5, 2)}
+      local expected = tide.stack {whole[1]:narrow(1, 1, 2), whole[2]:narrow(1, 5, 2)}
+      near(model(chunk, {cache = cache:truncate {0, 9}}), expected, TOLERANCE)
+    end)
+
+    for how, rewind in pairs {
+      truncate = function(cache) cache:truncate(2) end, lengths = function(cache) cache.lengths:sub_(3) end,
+    } do
+      on_both("is rewound through " .. how .. " in every block, or refuses if it has a recurrent state", function()
+        local model, ids = new_model(name, {layers = 4}), tide.randint(0, VOCAB, {2, 7})
+        local other = tide.cat({ids:narrow(2, 1, 2), (ids:narrow(2, 3, 2) + 1) % VOCAB}, 2)
+        local cache = model:new_cache {batch = 2, capacity = 9}
+        local step = tide.capture(function(id) return model(id, {cache = cache}) end)
+        for at = 1, 5 do
+          step(ids:narrow(2, at, 1))
+        end
+        if name ~= "Hybrid" then
+          rewind(cache)
+          local logits = tide.cat({step(other:narrow(2, 3, 1)), step(other:narrow(2, 4, 1))}, 2)
+          return near(logits, model(other):narrow(2, 3, 2), TOLERANCE)
+        end
+        fails(function()
+          rewind(cache)
+          return how == "lengths" and step(other:narrow(2, 3, 1))
+        end, "from 2 tokens", "recurrent state holds 5")
+        cache.lengths:add_(how == "lengths" and 3 or 0)
+        near(model(ids:narrow(2, 6, 2), {cache = cache}), model(ids):narrow(2, 6, 2), TOLERANCE)
+      end)
+    end
+
     on_both("decodes in a captured step", function()
       for dtype, tolerance in pairs {f32 = TOLERANCE, bf16 = 0.1} do
         local model, ids = new_model(name):to(dtype):eval(), tide.randint(0, VOCAB, {2, 8})
@@ -192,6 +250,48 @@ for _, name in ipairs {"GPT", "Llama", "Hybrid"} do
     end)
   end)
 end
+
+describe("a model's cache", function()
+  on_both("serves blocks that are called one by one", function()
+    local model, ids = new_model("Llama"), tide.randint(0, VOCAB, {2, 5})
+    local cache = model:new_cache {batch = 2, capacity = 5}
+    for at = 1, 4, 2 do
+      local chunk = ids:narrow(2, at, 2)
+      local layout, x, residual = model:layout(chunk, {cache = cache}), model:embed(chunk), nil
+      for i, block in ipairs(model.blocks) do
+        assert.same({at - 1, at - 1}, cache.blocks[i].lengths:totable())
+        x, residual = tide.no_grad(block, x, residual, layout, cache.blocks[i])
+        assert.is_true(rawequal(cache.lengths, cache.blocks[i].lengths))
+      end
+    end
+    near(model(ids:narrow(2, 5, 1), {cache = cache}), model(ids):narrow(2, 5, 1), TOLERANCE)
+  end)
+
+  on_both("forgets a chunk whose call failed, or refuses to go on if a recurrent state took it", function()
+    for _, name in ipairs {"Llama", "Hybrid"} do
+      local model, ids = new_model(name), tide.randint(0, VOCAB, {1, 5})
+      local cache, rest = model:new_cache {batch = 1, capacity = 5}, ids:narrow(2, 3, 3)
+      model(ids:narrow(2, 1, 2), {cache = cache})
+      model.blocks[2].forward = function() error("no memory") end
+      fails(function() model(rest, {cache = cache}) end, "no memory")
+      model.blocks[2].forward = nil
+      if name == "Llama" then
+        near(model(rest, {cache = cache}), model(ids):narrow(2, 3, 3), TOLERANCE)
+      else
+        fails(function() model(rest, {cache = cache}) end, "recurrent state")
+      end
+    end
+  end)
+
+  on_both("counts tokens with no attention, and has no capacity then", function()
+    local model, ids = new_model("Hybrid", {attention_every = 9}), tide.randint(0, VOCAB, {1, 5})
+    local cache = model:new_cache {batch = 1, capacity = 1}
+    model(ids:narrow(2, 1, 4), {cache = cache})
+    fails(function() cache:truncate(3) end, "truncate", "recurrent state holds 4")
+    near(model(ids:narrow(2, 5, 1), {cache = cache}), model(ids):narrow(2, 5, 1), TOLERANCE)
+    assert.same({5}, cache.lengths:totable())
+  end)
+end)
 
 describe("packed_positions", function()
   on_both("counts from the start of each sequence, and gives 0 after the last", function()

@@ -1,12 +1,22 @@
 -- What a model remembers of the tokens so far. It is all in tensors that change in place, so decoding captures.
+--
+-- There is one set of lengths. A call advances them once, by `reserve`, and each block then writes into that room.
 local check = require "tide.check"
+local sequences = require "tide.sequences"
+local tide = require "tide"
+local util = require "tide.util"
+
+local UNLIMITED = 2 ^ 31 - 1
 
 ---@class tide.ModelCache
 ---@field model tide.Module the one that made it
 ---@field batch integer
----@field capacity integer the most tokens in a row
----@field blocks table[] for each block, a tide.KVCache or a list of tensors that start as zeros
----@field lengths? tide.Tensor i32 [batch], the tokens in each row; only to read, and nil if no block has attention
+---@field capacity integer the most tokens in a row; only attention sets a limit
+---@field lengths tide.Tensor i32 [batch], the tokens in each row
+---@field blocks table[] for each block, a tide.KVCache, or its recurrent states: a list of [batch,...] tensors that
+---  start as zeros
+---@field kv_caches tide.KVCache[] those among the blocks
+---@field state_lengths? tide.Tensor the tokens in the recurrent states, if there are any. `lengths` must agree
 local Cache = {}
 Cache.__index = Cache
 
@@ -14,26 +24,107 @@ Cache.__index = Cache
 ---@return tide.ModelCache self
 function Cache:reset()
   for _, state in ipairs(self.blocks) do
-    if state.reset then
+    if state.reset and state.owner ~= self then
       state:reset()
     end
     for _, tensor in ipairs(state) do
       tensor:zero_()
     end
   end
+  self.lengths:zero_()
+  if self.state_lengths then
+    self.state_lengths:zero_()
+  end
   return self
 end
 
+---Forgets each row's tokens past a length; a shorter row stays as it is. A recurrent state, as Hybrid has, cannot be
+---rewound: there a row can only be kept whole or emptied, and any other length is an error that changes nothing.
+---
+---Example:
+---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
+---    local cache = model:new_cache {batch = 2, capacity = 64}
+---    model(tide.randint(0, 100, {2, 5}), {cache = cache})
+---    print(cache:truncate {3, 0}.lengths)
+---@param lengths integer|integer[]|tide.Tensor for all rows, or for each
+---@return tide.ModelCache self
+function Cache:truncate(lengths)
+  local states = {}
+  for i, state in ipairs(self.blocks) do
+    local by_row = state.owner == self or not state.reset
+    for _, tensor in ipairs(state) do
+      states[#states + 1], by_row = tensor, by_row and tensor:rank() > 0 and #tensor == self.batch
+    end
+    if not by_row then
+      check.fail("truncate: block %d caches neither a KVCache nor a list of [batch,...] tensors; use reset", i)
+    end
+  end
+  tide.kernels.cache_truncate(self.lengths, self.capacity, sequences.lengths_like(lengths, self.lengths),
+    self.state_lengths)
+  local emptied = states[1] and self.lengths:eq(0)
+  for _, tensor in ipairs(states) do
+    local rows_last = tensor:transpose(1, -1)
+    rows_last:copy_(rows_last:masked_fill(emptied, 0))
+  end
+  return self
+end
+
+---Advances the lengths past a chunk, in every row or in none. Until a block has appended the chunk, its own `lengths`
+---are the earlier ones.
+---@param self tide.ModelCache
+---@param rows integer the chunk's L, or its total
+---@param where tide.Sequences
+---@return tide.Tensor starts the earlier lengths
+---@return tide.Tensor counts how many tokens of each row enter; on the GPU all 0 if the chunk is refused
+local function reserve(self, rows, where)
+  local starts, counts = tide.kernels.cache_reserve(self.lengths, self.capacity, rows, self.state_lengths,
+    {offsets = where.offsets, lengths = where.lengths})
+  for _, kv_cache in ipairs(self.kv_caches) do
+    kv_cache.lengths, kv_cache.reserved = starts, counts
+  end
+  return starts, counts
+end
+
+---Calls `run(model, x, layout)` with room reserved for x. If that fails, as for want of memory, some blocks have not
+---seen the chunk, so the lengths go back.
+---@param self tide.ModelCache
+---@param run function
+---@param x tide.Tensor [B,L,width], or packed [total,width]
+---@param layout tide.Layout gets its `counts`
+---@return any ... what `run` gives
+local function appending(self, run, x, layout)
+  local starts, counts = reserve(self, x:size(-2), layout)
+  layout.counts = counts
+  return util.finally(function(ok)
+    for _, kv_cache in ipairs(self.kv_caches) do
+      kv_cache.lengths, kv_cache.reserved = self.lengths, nil
+    end
+    if not ok then
+      self.lengths:copy_(starts)
+    end
+  end, pcall(tide.no_grad, run, self.model, x, layout))
+end
+
 check.methods(Cache --[[@as table]], "a model's cache")
+Cache.reserve, Cache.appending = reserve, appending -- for KVCache and Decoder, and left out of the manual
 
 ---@param model tide.Module
 ---@param like {batch: integer, capacity: integer, dtype: tide.Dtype, device: tide.Device}
 ---@return tide.ModelCache
 return function(model, like)
-  local cache = setmetatable({model = model, batch = like.batch, capacity = like.capacity, blocks = {}}, Cache)
+  local cache = setmetatable({
+    model = model, batch = like.batch, capacity = UNLIMITED, blocks = {}, kv_caches = {},
+    lengths = tide.zeros({like.batch}, {dtype = "i32", device = like.device}),
+  }, Cache)
   for i, block in ipairs(model.blocks) do
-    cache.blocks[i] = block:new_cache(like)
-    cache.lengths = cache.lengths or cache.blocks[i].lengths
+    local state = block:new_cache(like)
+    cache.blocks[i] = state
+    if state and state.attend and state.k then
+      state.owner, state.lengths, cache.capacity = cache, cache.lengths, math.min(cache.capacity, state.k:size(2))
+      table.insert(cache.kv_caches, state)
+    elseif state and next(state) then
+      cache.state_lengths = cache.state_lengths or cache.lengths:clone()
+    end
   end
   return cache
 end

@@ -6,6 +6,7 @@
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local new_cache = require "tide.models.cache"
+local sequences = require "tide.sequences"
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -24,15 +25,14 @@ local util = require "tide.util"
 ---@field start_token? integer for generation; saved and loaded with the model
 ---@field end_tokens? integer[] likewise
 
----@class tide.DecoderOptions
----@field offsets? tide.Tensor i32 [sequences+1], for ids [total] that are packed documents
----@field cache? tide.ModelCache from `new_cache`, to which ids are appended. No gradient is recorded
----@field lengths? tide.Tensor i32 [B]: how many leading ids of each row are real; by default all
----@field last_only? boolean give the logits of each row's last real token alone
+---@class tide.DecoderOptions: tide.Sequences
+---@field cache? tide.ModelCache from `new_cache`, to whose rows the sequences are appended. No gradient is recorded
+---@field last_only? boolean give the logits of each sequence's last real token alone
 
 ---Where the tokens of one call lie.
 ---@class tide.Layout: tide.DecoderOptions
 ---@field positions? tide.Tensor [total]: each packed token's place in its document
+---@field counts? tide.Tensor i32 [B], with a cache: how many tokens of each sequence enter it
 
 local MAX_LAYERS = 10000
 local SHARED_TYPES = {
@@ -116,23 +116,23 @@ end
 function Decoder:layout(ids, options)
   local name, context = self.class_name, self.config.context
   options = forward_options(name, options)
-  local offsets, cache, lengths = options.offsets, options.cache, options.lengths
-  if offsets then
-    check.that(not (cache or lengths or options.last_only), name, "offsets", "given with no other option", offsets)
-    check.that(tide.is_tensor(ids) and ids:rank() == 1, name, "ids", "[total] when there are offsets", ids)
-    return {offsets = offsets, positions = tide.packed_positions(offsets, #ids, {context = context})}
-  end
-  local fits = tide.is_tensor(ids) and ids:rank() == 2 and ids:size(2) <= (context or math.huge)
-  check.that(fits, name, "ids", "[batch,length]" .. (context and " with a length of at most " .. context or ""), ids)
-  if lengths then
-    local per_row = lengths:dtype() == "i32" and lengths:rank() == 1 and #lengths == #ids
-    check.that(per_row, name, "lengths", ("i32 [%d], one for each row of ids"):format(#ids), lengths)
-  end
+  local offsets, cache = options.offsets, options.cache
+  local count = sequences.count(name, "ids", ids, options)
   if cache then
     check.that(cache.model == self, name, "cache", "from this model's new_cache", cache)
-    check.that(#ids == cache.batch, name, "ids", ("[%d,length], as the cache has that batch"):format(cache.batch), ids)
+    local expected = (offsets and "%d packed sequences" or "[%d,length]"):format(cache.batch)
+    check.that(count == cache.batch, name, "ids", expected .. ", as the cache has that batch", ids)
+  elseif offsets then
+    check.that(not (options.lengths or options.last_only), name, "offsets", "given with a cache, or no other option",
+      offsets)
   end
-  return {cache = cache, lengths = lengths, last_only = options.last_only}
+  local layout = util.merged(options)
+  if offsets then
+    layout.positions = tide.packed_positions(offsets, #ids, {context = context, start = cache and cache.lengths})
+  elseif context then
+    check.that(ids:size(2) <= context, name, "ids", "[batch,length] with a length of at most " .. context, ids)
+  end
+  return layout
 end
 
 ---What the first block takes. A model may override it.
@@ -142,22 +142,12 @@ function Decoder:embed(ids)
   return self.tokens(ids)
 end
 
----@param x tide.Tensor [B,L,width]
----@param lengths? tide.Tensor
----@return tide.Tensor # [B,1,width]
-local function last_tokens(x, lengths)
-  if not lengths or x:size(2) <= 1 then
-    return x:narrow(2, -1, 1)
-  end
-  return x:gather(2, (lengths - 1):clamp(0):reshape(#x, 1, 1):expand(#x, 1, x:size(3)))
-end
-
 ---@param self tide.Module
----@param ids tide.Tensor
+---@param x tide.Tensor the embeddings
 ---@param layout tide.Layout
 ---@return tide.Tensor # what the output layer takes
-local function features(self, ids, layout)
-  local x, residual = self:embed(ids, layout), nil
+local function features(self, x, layout)
+  local residual
   for i, block in ipairs(self.blocks) do
     if self.config.recompute and not layout.cache then
       x, residual = tide.recompute(block, x, residual, layout)
@@ -166,27 +156,27 @@ local function features(self, ids, layout)
     end
   end
   x = self.norm(x, Decoder.joining(x, residual, self.config.dropout))
-  return layout.last_only and last_tokens(x, layout.lengths) or x
+  return layout.last_only and sequences.last_tokens(x, layout) or x
 end
 
 ---@param self tide.Module
----@param ids tide.Tensor
+---@param x tide.Tensor the embeddings
 ---@param layout tide.Layout
 ---@return tide.Tensor
-local function logits(self, ids, layout)
-  local x = features(self, ids, layout)
+local function logits(self, x, layout)
+  x = features(self, x, layout)
   return self.output and self.output(x) or tide.linear(x, self.tokens.weight)
 end
 
 ---@param ids tide.Tensor [B,L], or [total] with `offsets`
 ---@param options? tide.DecoderOptions
----@return tide.Tensor logits [B,L,vocab], [total,vocab], or with `last_only` [B,1,vocab]
+---@return tide.Tensor logits [B,L,vocab], [total,vocab], or with `last_only` [sequences,1,vocab]
 function Decoder:forward(ids, options)
   local layout = self:layout(ids, options)
   if layout.cache then
-    return tide.no_grad(logits, self, ids, layout)
+    return layout.cache:appending(logits, tide.no_grad(self.embed, self, ids, layout), layout)
   end
-  return logits(self, ids, layout)
+  return logits(self, self:embed(ids, layout), layout)
 end
 
 ---The cross-entropy of the model's logits. It takes less time and memory than `cross_entropy(model(ids), targets)`,
@@ -206,7 +196,8 @@ function Decoder:loss(ids, targets, options)
   if self.forward ~= Decoder.forward or head and (head.forward ~= tide.nn.Linear.forward or head.bias) then
     return tide.cross_entropy(self(ids, packing), targets, {reduction = options.reduction, overwrite = true})
   end
-  local x = features(self, ids, self:layout(ids, packing))
+  local layout = self:layout(ids, packing)
+  local x = features(self, self:embed(ids, layout), layout)
   return tide.linear_cross_entropy(x, (head or self.tokens).weight, targets, {reduction = options.reduction})
 end
 

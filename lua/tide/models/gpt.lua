@@ -86,7 +86,7 @@ end
 function GPT:embed(ids, layout)
   local positions = layout.positions
   if layout.cache then -- padding may lie past the context; the cache refuses a real token there
-    positions = layout.cache.lengths:unsqueeze(2) + tide.arange(ids:size(2), {device = ids:device()})
+    positions = positions or layout.cache.lengths:unsqueeze(2) + tide.arange(ids:size(2), {device = ids:device()})
     positions = positions:clamp(0, self.config.context - 1)
   end
   return self.tokens(ids) + (positions and self.positions(positions) or self.positions.weight:narrow(1, 1, ids:size(2)))

@@ -4,6 +4,7 @@ local Llama = require "tide.models.llama"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local tide = require "tide"
+local util = require "tide.util"
 
 local nn = tide.nn
 
@@ -39,8 +40,8 @@ local function initial_log_rate(shape)
   return (1 + 15 * tide.rand(shape)):log()
 end
 
-local step_and_decay = tide.fuse(function(raw, bias, log_rate, real)
-  local step = (raw + bias):softplus() * real -- padding takes a step of 0, which leaves the state as it is
+local step_and_decay = tide.fuse(function(raw, bias, log_rate)
+  local step = (raw + bias):softplus()
   return step, -log_rate:exp() * step
 end)
 
@@ -91,14 +92,18 @@ function Mamba:new_cache(like)
   }
 end
 
----@param x tide.Tensor [B,L,channels]
----@param recent tide.Tensor [B,conv_width-1,channels]; becomes the last inputs before each row's padding
----@param taken tide.Tensor [B]
+---@param x tide.Tensor [...,channels]
+---@param where tide.Sequences
+---@param state? tide.Tensor changed in place
 ---@return tide.Tensor
-function Mamba:convolve_on(x, recent, taken)
-  local y = self.conv(x, {state = recent})
-  local rows = taken:unsqueeze(2) + tide.arange(recent:size(2), {device = x:device()})
-  recent:copy_(tide.cat({recent, x}, 2):gather(2, rows:unsqueeze(3):expand(recent:shape())))
+function Mamba:convolve(x, where, state)
+  if state and not where.offsets and x:size(2) == 1 then
+    return self.conv:update(x:squeeze(2), state, where):unsqueeze(2)
+  end
+  local y, final = self.conv(x, util.merged(where, {state = state, return_state = state ~= nil}))
+  if state then
+    state:copy_(final)
+  end
   return y
 end
 
@@ -106,34 +111,37 @@ end
 ---@param k tide.Tensor
 ---@param v tide.Tensor
 ---@param decay tide.Tensor
----@param state tide.Tensor changed in place
+---@param where tide.Sequences
+---@param state? tide.Tensor changed in place
 ---@return tide.Tensor
-local function attend_on(q, k, v, decay, state)
-  if q:size(2) == 1 then
-    local options = {decay = decay:squeeze(2)}
+local function attend(q, k, v, decay, where, state)
+  if state and not where.offsets and q:size(2) == 1 then
+    local options = {decay = decay:squeeze(2), lengths = where.lengths}
     return tide.linear_attention_update(q:squeeze(2), k:squeeze(2), v:squeeze(2), state, options):unsqueeze(2)
   end
-  local y, final = tide.linear_attention(q, k, v, {decay = decay, state = state, return_state = true})
-  state:copy_(final)
+  local options = util.merged(where, {decay = decay, state = state, return_state = state ~= nil})
+  local y, final = tide.linear_attention(q, k, v, options)
+  if state then
+    state:copy_(final)
+  end
   return y
 end
 
 ---@param x tide.Tensor [...,width]: the previous branch, or the embeddings
 ---@param residual? tide.Tensor nil in the first block
----@param layout tide.HybridLayout
+---@param layout tide.Layout
 ---@param cache? tide.Tensor[]
 ---@return tide.Tensor branch
 ---@return tide.Tensor residual
 function Mamba:forward(x, residual, layout, cache)
   x, residual = self.norm(x, Decoder.joining(x, residual))
   local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
-  local step, decay = step_and_decay(self.step(x), self.step_bias, self.log_rate, layout.real or 1)
-  qkv = cache and self:convolve_on(qkv, cache[1], layout.taken) or self.conv(qkv, {offsets = layout.offsets})
+  local step, decay = step_and_decay(self.step(x), self.step_bias, self.log_rate)
+  local where = {offsets = layout.offsets, lengths = cache and (layout.counts or layout.lengths)}
+  qkv = self:convolve(qkv, where, cache and cache[1])
   local q, k, v = unpack(qkv:split({self.keys, self.keys, self.inner}, -1))
   q, k, v = by_head(q, self.state_size), by_head(k, self.state_size), by_head(v, self.head_size)
-  local entering = weighted(v, step:unsqueeze(-1))
-  local y = cache and attend_on(q, k, entering, decay, cache[2])
-    or tide.linear_attention(q, k, entering, {decay = decay, offsets = layout.offsets})
+  local y = attend(q, k, weighted(v, step:unsqueeze(-1)), decay, where, cache and cache[2])
   return self.out(self.gated_norm(gated(y, v, self.skip, by_head(gate, self.head_size)):flatten(-2))), residual
 end
 
@@ -155,26 +163,6 @@ function Hybrid:init(config)
   end
   self.norm = nn.RMSNorm(config.width, {eps = config.eps})
   self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil
-end
-
----@class tide.HybridLayout: tide.Layout
----@field taken tide.Tensor with a cache, [B]: how many tokens of each row enter the states
----@field real tide.Tensor with a cache, bool [B,L,1]: which those are
-
----Adds which tokens enter a cache's states.
----@param ids tide.Tensor
----@param options? tide.DecoderOptions
----@return tide.HybridLayout
-function Hybrid:layout(ids, options)
-  local layout = Decoder.layout(self, ids, options)
-  local cache, length = layout.cache, ids:size(-1)
-  if cache then -- a chunk that attention's cache is going to refuse must not enter the states either
-    local lengths = layout.lengths or tide.full({#ids}, length, {dtype = "i32", device = ids:device()})
-    local room = cache.lengths and (cache.capacity - cache.lengths):clamp(0, length)
-    layout.taken = room and lengths * lengths:ge(0):logical_and(lengths:le(room)):all() or lengths
-    layout.real = tide.arange(length, {device = ids:device()}):lt(layout.taken:unsqueeze(2)):unsqueeze(3)
-  end
-  return layout
 end
 
 return Hybrid

@@ -25,8 +25,9 @@ local attention_options = check.options {
 ---@field out_std? number that of the output projection; by default `std`
 
 ---@class tide.AttentionLayerOptions: tide.AttentionOptions
----@field cache? tide.KVCache from `new_cache`. x is appended to it, or with `q_lengths` that many rows of each entry
----@field positions? tide.Tensor as for tide.rotary; by default they follow the cache, or restart at each offset
+---@field cache? tide.KVCache from `new_cache`. x is appended to it, or with `q_lengths` that many rows of each
+---  entry. Packed x has a sequence for each entry
+---@field positions? tide.Tensor as for tide.rotary; by default they restart at each offset, and follow the cache
 
 ---Self-attention, with one projection for q, k and v, and one for the output.
 local Attention = module.new_class("Attention")
@@ -61,10 +62,11 @@ end
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param positions? tide.Tensor
 ---@param start? tide.Tensor
+---@param offsets? tide.Tensor these three as for tide.rotary
 ---@return tide.Tensor q [...,heads,head_size]
 ---@return tide.Tensor k [...,kv_heads,head_size]
 ---@return tide.Tensor v likewise
-function Attention:project(x, positions, start)
+function Attention:project(x, positions, start, offsets)
   local qkv = self.qkv(x)
   local shape = qkv:shape()
   shape[#shape], shape[#shape + 1] = self.heads + 2 * self.kv_heads, self.head_size
@@ -72,7 +74,8 @@ function Attention:project(x, positions, start)
     return unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
   end
   local qk, v = unpack(qkv:reshape(shape):split({self.heads + self.kv_heads, self.kv_heads}, -2))
-  local q, k = unpack(self.rotary(qk, {positions = positions, start = start}):split({self.heads, self.kv_heads}, -2))
+  qk = self.rotary(qk, {positions = positions, start = start, offsets = offsets})
+  local q, k = unpack(qk:split({self.heads, self.kv_heads}, -2))
   return q, k, v
 end
 
@@ -86,13 +89,15 @@ function Attention:forward(x, options)
   local cache, positions = merged.cache, merged.positions
   merged.cache, merged.positions = nil, nil
   check.that(cache == nil or type(cache) == "table" and cache.attend, "Attention", "cache", "a KVCache", cache)
-  if self.rotary and merged.offsets and not positions then
-    positions = tide.packed_positions(merged.offsets, #x)
+  local q, k, v
+  if positions then
+    q, k, v = self:project(x, positions)
+  else
+    q, k, v = self:project(x, nil, cache and cache.lengths, merged.offsets)
   end
-  local q, k, v = self:project(x, positions, cache and not positions and cache.lengths or nil)
   local results
   if cache then
-    results = {cache:append(k, v, {lengths = merged.q_lengths}):attend(q, merged)}
+    results = {cache:append(k, v, {offsets = merged.offsets, lengths = merged.q_lengths}):attend(q, merged)}
   else
     results = {tide.attention(q, k, v, merged)}
   end

@@ -40,9 +40,11 @@ end
 ---One step of decoding, inside tide.no_grad.
 ---@param x tide.Tensor [B,C]
 ---@param state tide.Tensor [B,width-1,C], changed in place
+---@param options? tide.CausalConv1dUpdateOptions such as lengths
 ---@return tide.Tensor # [B,C]
-function CausalConv1d:update(x, state)
-  return tide.causal_conv1d_update(x, state, self.weight, {bias = self.bias, activation = self.activation})
+function CausalConv1d:update(x, state, options)
+  local merged = check.with_defaults("update", {bias = self.bias, activation = self.activation}, options)
+  return tide.causal_conv1d_update(x, state, self.weight, merged)
 end
 
 return CausalConv1d

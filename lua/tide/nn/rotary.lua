@@ -2,6 +2,7 @@
 local check = require "tide.check"
 local module = require "tide.nn.module"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.RopeScaling
 ---@field kind "linear"|"llama3"
@@ -11,7 +12,7 @@ local tide = require "tide"
 ---@field high_turns? number "llama3": pairs that turn more times than this are left alone
 
 local rotary_options = check.options {base = "number", scaling = "table"}
-local forward_options = check.options {positions = "tensor", start = "any"}
+local forward_options = check.options {offsets = "tensor", positions = "tensor", start = "any"}
 local SCALING_NUMBERS = {linear = {"factor"}, llama3 = {"factor", "original_context", "low_turns", "high_turns"}}
 
 ---@param name string
@@ -72,12 +73,11 @@ function Rotary:init(size, options)
 end
 
 ---@param x tide.Tensor [B,L,H,size], or packed [total,H,size]
----@param options? {positions: tide.Tensor?, start: integer|tide.Tensor|nil} as for tide.rotary
+---@param options? {offsets: tide.Tensor?, positions: tide.Tensor?, start: integer|tide.Tensor|nil} as for tide.rotary
 ---@return tide.Tensor
 function Rotary:forward(x, options)
   check.tensor("Rotary", "x", x)
-  options = forward_options("Rotary", options)
-  return x:rotary {frequencies = self.frequencies[x:device()], positions = options.positions, start = options.start}
+  return x:rotary(util.merged(forward_options("Rotary", options), {frequencies = self.frequencies[x:device()]}))
 end
 
 return Rotary

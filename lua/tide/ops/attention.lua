@@ -83,6 +83,12 @@ local function dropout_mask(q, k, key, options)
 end
 
 ---Softmax attention: each query's output is the values, weighted by the softmax of its scaled products with the keys.
+---For each head of each sequence, with `seen` from `causal`, `window`, `mask`, `visible` and the lengths, it is:
+---
+---    scores = scale * q:matmul(k:transpose())
+---    scores = score(softcap * (scores / softcap):tanh()) + bias - alibi * (query - key):abs()
+---    out = tide.where(seen, scores, -math.huge):softmax():dropout(dropout):matmul(v)
+---
 ---The functions `score` and `visible` are compiled into the kernels; docs/attention.md has their rules.
 ---
 ---Example:

@@ -1,7 +1,7 @@
 -- Traces attention's `score` and `visible`. Each call traces afresh, so nothing that they use goes stale.
 local autograd = require "tide.autograd"
 local check = require "tide.check"
-local code = require "tide.ops.attention_code"
+local code = require "tide.trace.attention_code"
 local native = require "tide.native"
 local trace = require "tide.trace"
 local util = require "tide.util"

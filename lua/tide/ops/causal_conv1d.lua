@@ -4,6 +4,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local engine = require "tide.autograd.engine"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -13,6 +14,8 @@ local ops = {}
 ---@class tide.CausalConv1dUpdateOptions
 ---@field bias? tide.Tensor [C], of any floating-point dtype
 ---@field activation? "silu" by default none
+---@field lengths? tide.Tensor i32 [sequences]: how many leading tokens of each are real. Padding gives 0, and stays out
+---  of the state
 
 ---@class tide.CausalConv1dOptions: tide.CausalConv1dUpdateOptions
 ---@field offsets? tide.Tensor i32 [sequences+1], for packed x; rows past the last offset give 0
@@ -34,21 +37,22 @@ local NO_OPTIONS = {}
 ---@return tide.Tensor? bias
 ---@return tide.Tensor? state
 local function causal_conv1d_backward(node, grad, final_grad)
-  local saved = assert(node.saved)
-  local x, weight = saved.x, saved.weight
+  local x, weight = unpack(node.saved, 1, 2)
   local real, device = dtypes.accumulator[x:dtype()], x:device()
   local weight_sums, weight_grad = engine.accumulator(node, 2, weight:shape(), real, device)
   local bias_sums, bias_grad = engine.accumulator(node, 3, {weight:size(1)}, real, device)
   grad = grad or kernels.expand(native.from_table(0, x:dtype(), device), x:shape())
-  local x_grad, state_grad = kernels.causal_conv1d_backward(grad, x, weight, {
-    bias = saved.bias, activation = node.activation, offsets = saved.offsets, sequence_ids = saved.sequence_ids,
-    positions = saved.positions, state = saved.state, final_grad = final_grad, weight_grad = weight_sums,
-    bias_grad = bias_sums,
-  })
+  local options = autograd.options_of(node)
+  options.final_grad, options.weight_grad, options.bias_grad = final_grad, weight_sums, bias_sums
+  local x_grad, state_grad = kernels.causal_conv1d_backward(grad, x, weight, options)
   return x_grad, weight_grad, bias_grad, state_grad
 end
 
----A short causal filter: y[t] = activation(bias + the sum over k of weight[k] * x[t - width + k]), per channel.
+---A short causal filter for each channel. With the state, or zeros, as the inputs before a sequence, it is:
+---
+---    past, y = tide.cat({state, x}, 2), bias
+---    for tap = 1, width do y = y + weight:select(2, tap) * past:narrow(2, tap, L) end
+---    y, state = activation(y), past:narrow(2, L + 1, width - 1)
 ---
 ---Example:
 ---    local y = tide.causal_conv1d(tide.randn {2, 16, 8}, tide.randn {8, 4}, {activation = "silu"})
@@ -60,13 +64,10 @@ end
 function ops.causal_conv1d(x, weight, options)
   local results, given = {kernels.causal_conv1d_forward(x, weight, options)}, options or NO_OPTIONS
   if autograd.tracks(x, weight, given.bias, given.state) then
-    autograd.record_many(results, {
-      name = "causal_conv1d", backward = causal_conv1d_backward, activation = given.activation,
-      saved = {
-        x = x, weight = weight, bias = given.bias, state = given.state, offsets = given.offsets,
-        sequence_ids = given.sequence_ids, positions = given.positions,
-      },
-    }, {x, weight, given.bias, given.state}, 4)
+    local saved = util.merged({x, weight}, given)
+    saved.return_state = nil
+    local node = {name = "causal_conv1d", backward = causal_conv1d_backward, saved = saved}
+    autograd.record_many(results, node, {x, weight, given.bias, given.state}, 4)
   end
   return unpack(results)
 end

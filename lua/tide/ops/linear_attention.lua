@@ -17,6 +17,8 @@ local ops = {}
 ---  it is at most 0, and -math.huge clears the state
 ---@field normalize? boolean divides by scale * q[t] . z[t] + eps, where z sums k as S does
 ---@field eps? number for `normalize`; by default 1e-6
+---@field lengths? tide.Tensor i32 [sequences]: how many leading tokens of each are real. Padding gives 0, and stays out
+---  of the state
 
 ---@class tide.LinearAttentionOptions: tide.LinearAttentionStepOptions
 ---@field offsets? tide.Tensor i32 [sequences+1], for packed input with no B; rows past the last offset give 0
@@ -50,7 +52,13 @@ local function finished(sums, dtype, options)
   return (sums:narrow(-1, 1, width) / (divisor + divisor:eq(0))):to(dtype) -- padding gives 0 even with no eps
 end
 
----Causal linear attention: out[t] = scale * q[t] S[t], where S[t] = exp(decay[t]) S[t-1] + k[t]^T v[t].
+---Causal linear attention. For each head of each sequence, with q[t], k[t] and v[t] as rows, and a state S of [D,Dv]
+---that starts as zeros, it is:
+---
+---    for t = 1, L do
+---      S = decay[t]:exp() * S + k[t]:transpose():matmul(v[t])
+---      out[t] = scale * q[t]:matmul(S)
+---    end
 ---
 ---Example:
 ---    local q, k, v = tide.randn {1, 8, 2, 16}, tide.randn {1, 8, 2, 16}, tide.randn {1, 8, 2, 16}

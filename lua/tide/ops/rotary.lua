@@ -13,9 +13,9 @@ local functions = {}
 
 ---@class tide.RotaryOptions
 ---@field interleaved? boolean pair neighbouring columns; by default column i pairs with column i + R/2
----@field positions? tide.Tensor integers, [L], [B,L] or packed [total]; by default 0 to L - 1. Packed input counts as
----  one batch entry, so give it positions that restart with each sequence
----@field start? integer|tide.Tensor added to the positions; a tensor is i32 [B]
+---@field offsets? tide.Tensor i32 [sequences+1], for packed x: positions then restart with each sequence
+---@field positions? tide.Tensor integers, [L], [B,L] or packed [total]; instead of `offsets`. By default 0 to L - 1
+---@field start? integer|tide.Tensor added to the positions; a tensor is i32 [B], or with `offsets` [sequences]
 ---@field frequencies? tide.Tensor f32 or f64 [R/2], in radians per position; instead of `base` and `size`
 ---@field base? number pair i, from 0, has the frequency base ^ (-2i / R); by default 10000
 ---@field size? integer R, the columns that are turned; by default D
@@ -29,7 +29,11 @@ local function rotary_backward(node, grad)
   return kernels.rotary_backward(grad, node.saved)
 end
 
----Turns each pair among a head's first R columns by its token's position times the pair's frequency.
+---Turns each pair among a head's first R columns by its token's position times the pair's frequency. With a and b the
+---two halves of those columns, or if `interleaved` the even and the odd ones, it is:
+---
+---    angle = (start + positions) * frequencies
+---    a, b = a * angle:cos() - b * angle:sin(), a * angle:sin() + b * angle:cos()
 ---
 ---Example:
 ---    local q = tide.randn {2, 16, 4, 8}:rotary {start = 100}
@@ -54,7 +58,8 @@ end
 ---    print(tide.packed_positions(tide.tensor({0, 3, 5}, {dtype = "i32"}), 6)) -- 0 1 2 0 1 0
 ---@param offsets tide.Tensor i32 [sequences+1]
 ---@param total integer the number of tokens
----@param options? {context: integer?} a sequence longer than `context` is an error
+---@param options? {context: integer?, start: tide.Tensor?} a sequence longer than `context` is an error; `start`,
+---  i32 [sequences], is added
 ---@return tide.Tensor # i32 [total]
 function functions.packed_positions(offsets, total, options)
   return (kernels.packed_positions(offsets, total, options))

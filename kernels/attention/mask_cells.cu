@@ -4,7 +4,7 @@
 
 static_assert(ATTENTION_MASK_CELL == WARP);
 
-KERNEL(attention_survey, survey_params, WARP) {
+KERNEL(attention_mask_cells, mask_cells_params, WARP) {
   i64 key = blockIdx.x % p.across * WARP + threadIdx.x, query = blockIdx.x / p.across % p.down * WARP;
   i64 plane = blockIdx.x / p.across / p.down;
   const bool *column = static_cast<const bool *>(p.mask.data) + plane / p.heads * p.mask.batch +

@@ -27,7 +27,7 @@ struct Patch {
                         between(keys.first, keys.end - 1));
       always &= visible.low > 0, ever |= visible.high > 0;
     }
-    return reader.strayed ? OPEN : always ? ALL : ever ? OPEN : NONE;
+    return reader.out_of_range ? OPEN : always ? ALL : ever ? OPEN : NONE;
   }
 
   // Of the scores that are within reach. The whole block must call it.
@@ -50,10 +50,10 @@ struct Patch {
   }
 };
 
-KERNEL(attention_find_routes, routes_params, THREADS, 2) {
+KERNEL(attention_list_steps, step_lists_params, THREADS, 2) {
   const attention_params &a = p.attention;
   const auto &[by_key, rows, step, heads, group, overhang] = p.tiling;
-  unsigned number = blockIdx.x / a.routes.heads, head = blockIdx.x % a.routes.heads;
+  unsigned number = blockIdx.x / a.step_lists.heads, head = blockIdx.x % a.step_lists.heads;
   Tile tile = find_tile(a, by_key, number, rows, !by_key, group);
   const attention_sequence &s = tile.s;
   int first = max(tile.first - overhang, 0), top = first / group, bottom = (first + rows - 1) / group;
@@ -68,8 +68,8 @@ KERNEL(attention_find_routes, routes_params, THREADS, 2) {
   };
 
   __shared__ Shown judged[THREADS];
-  int *route = a.routes.data + route_of(a, number, head), listed = 0, steps = 0;
-  if (threadIdx.x == 0) route[1] = 1; // Hopper's kernels take one step even if there is nothing to see
+  int *list = a.step_lists.data + step_list_of(a, number, head), listed = 0, steps = 0;
+  if (threadIdx.x == 0) list[1] = 1; // Hopper's kernels take one step even if there is nothing to see
   for (int start = reach.first / step * step; reach.first < reach.end && start < reach.end; start += THREADS * step) {
     __syncthreads();
     if (int column = start + threadIdx.x * step; column < reach.end) judged[threadIdx.x] = patch_at(column).judge();
@@ -77,12 +77,12 @@ KERNEL(attention_find_routes, routes_params, THREADS, 2) {
     for (int i = 0, column = start; i < THREADS && column < reach.end; i++, column += step) {
       Shown shown = judged[i];
       if (shown == OPEN) shown = by_key ? patch_at(column).try_all<true>() : patch_at(column).try_all<false>();
-      if (shown == NONE || listed == a.routes.room) continue;
-      bool full = ++listed == a.routes.room;
+      if (shown == NONE || listed == a.step_lists.room) continue;
+      bool full = ++listed == a.step_lists.room;
       bool hides = shown == SOME || full || column < inner.first || column + step > inner.end;
       steps += full ? (reach.end - column + step - 1) / step : 1;
-      if (threadIdx.x == 0) route[listed] = column + hides;
+      if (threadIdx.x == 0) list[listed] = column + hides;
     }
   }
-  if (threadIdx.x == 0) route[0] = steps;
+  if (threadIdx.x == 0) list[0] = steps;
 }

@@ -1,5 +1,5 @@
--- Writes out attention's traced `score` and `visible`: as CUDA for kernels/attention/functions.cuh and routes.cu, or as
--- a program for kernels/attention/program.c.
+-- Writes out attention's traced `score` and `visible`: as CUDA for kernels/attention/functions.cuh and step_lists.cu,
+-- or as a program for kernels/attention/program.c.
 local cuda = require "tide.trace.cuda"
 local trace = require "tide.trace"
 
@@ -110,8 +110,8 @@ local OWN = {
         arguments[axis + 1] = ("Inside{unsigned(%s)}"):format(arguments[axis + 1])
       end
     end
-        local text = ("reader.read<%s, %s>(%s)"):format(node.stored, node.dtype, table.concat(arguments, ", "))
-    return node.slot and ("reader.steady(%d, %s)"):format(node.slot, text) or text
+    local text = ("reader.read<%s, %s>(%s)"):format(node.stored, node.dtype, table.concat(arguments, ", "))
+    return node.slot and ("reader.hoisted(%d, %s)"):format(node.slot, text) or text
   end,
 }
 for _, input in ipairs {"batch", "head", "query", "key"} do
@@ -152,12 +152,12 @@ BOUNDED.logical_not, BOUNDED.logical_and, BOUNDED.logical_or = "not", "and", "or
 ---@param root tide.TraceNode
 ---@return string # the body of `bound_visible`
 local function bounds(root)
-  local nodes, varies, steady, name_of = trace.sorted {root}, depending_on({root}, "query", "key"), {}, {}
+  local nodes, varies, invariant, name_of = trace.sorted {root}, depending_on({root}, "query", "key"), {}, {}
   for _, node in ipairs(nodes) do
-    steady[#steady + 1] = not varies[node] and node or nil
+    invariant[#invariant + 1] = not varies[node] and node or nil
   end
-  local text, names = cuda.statements(steady, OWN)
-  for i, node in ipairs(steady) do
+  local text, names = cuda.statements(invariant, OWN)
+  for i, node in ipairs(invariant) do
     name_of[node] = is_real(node) and "Bounds{}" or ("exactly(%s)"):format(names[i])
   end
   for i, node in ipairs(nodes) do
@@ -193,7 +193,7 @@ local function write_cuda(traced, score, visible, fast)
   if visible then
     traced.traced_bounds, traced.traced_by_head = bounds(visible[1]), depending_on(visible, "head")[visible[1]]
   end
-    local varies, slots = depending_on(all, "query", "key"), 0
+  local varies, slots = depending_on(all, "query", "key"), 0
   for _, node in ipairs(trace.sorted(all)) do
     if node.op == "read" and varies[node] then
       traced.traced_gathers = true
@@ -205,7 +205,7 @@ local function write_cuda(traced, score, visible, fast)
   if score then
     local text, names = cuda.statements(score, OWN, fast)
     traced.score = ("%s return {float(%s), float(%s)}"):format(text, names[1], names[2])
-    traced.traced_bends = score[2].op ~= "constant" or score[2].number ~= 1
+    traced.traced_derivative = score[2].op ~= "constant" or score[2].number ~= 1
   end
   if visible then
     local text, names = cuda.statements(visible, OWN)

@@ -1,0 +1,27 @@
+// The ways to run a checked job on the GPU, among which gpu.c chooses, and the steps that they share.
+#ifndef TIDE_ATTENTION_LAUNCH_H
+#define TIDE_ATTENTION_LAUNCH_H
+
+#include "kernels/attention/attention.h"
+#include "kernels/common/tiles.h"
+
+void attention_mma_forward(const attention_job *job);
+void attention_mma_one_pass(const attention_job *job);
+void attention_mma_two_passes(const attention_job *job);
+void attention_hopper_forward(const attention_job *job);
+void attention_hopper_one_pass(const attention_job *job);
+void attention_hopper_three_passes(const attention_job *job);
+
+// A kernel with the constants of scores.cuh defined, to which a family adds its own.
+tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry);
+// If the job has `visible`, lists the steps that each of a kernel's tiles must take.
+void attention_list_steps(const attention_job *job, attention_params *p, int64_t tiles, attention_tiling tiling);
+// Gives the job's parameters with the RowTerms filled in, and as dq these f32 sums, cleared, or none.
+attention_params attention_prepare_rows(const attention_job *job, const tide_tensor *dq_sums);
+
+// How many tiles of `rows` cover the queries, or by key the keys, of one head.
+static inline int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows) {
+  return tide_tile_count(by_key ? &p->keys : &p->queries, (int)rows);
+}
+
+#endif
