@@ -38,6 +38,7 @@ describe("the files beside a tokenizer", function()
     })
     assert.same({NEW + 2, "<b>"}, {tokenizer.size, tokenizer:decode({NEW, NEW + 1}, {special = false})})
     support.fails(function() load {[CONFIG] = {added_tokens_decoder = {x = 1}}} end, CONFIG, "'x' is not a token")
+    support.fails(function() load {[CONFIG] = {pad_token = "a\0"}} end, CONFIG, "has a zero byte")
   end)
 
   support.on_cpu("add those of added_tokens.json, and the special tokens that any config names", function()

@@ -10,6 +10,7 @@ local MAIN, CONFIG, GENERATION = "tokenizer.json", "tokenizer_config.json", "gen
 local SPECIAL, ADDED, MODEL = "special_tokens_map.json", "added_tokens.json", "config.json"
 local TEMPLATES = "additional_chat_templates/"
 local ROLES = {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}
+local MAX_ADDED_BYTES = 1024 -- as in runtime/text/tokenizer.h
 local GENERIC_CLASS = "TokenizersBackend" -- transformers 5's name for PreTrainedTokenizerFast, which 4 does not know
 
 ---@class tide.TokenizerFolder
@@ -129,9 +130,13 @@ function Folder:add_tokens(settings)
   end
   ---@param given table
   ---@param special boolean
-  local function add(given, special)
+  ---@param source string the file to blame
+  local function add(given, special, source)
     local token = known[given.content]
-    if not token then
+    if #given.content > MAX_ADDED_BYTES or given.content:find("%z") then
+      files.refuser(LOAD, self.path .. source)("the token %s has a zero byte, or more than %d bytes",
+        native.describe(given.content), MAX_ADDED_BYTES)
+    elseif not token then
       token = {content = given.content, id = settings.vocabulary[given.content] or next_id}
       known[token.content], next_id = token, token.id == next_id and next_id + 1 or next_id
       table.insert(settings.added, token)
@@ -149,12 +154,12 @@ function Folder:add_tokens(settings)
   for _, token in ipairs(listed and self:numbered_tokens(CONFIG, "added_tokens_decoder", function(...) return ... end)
     or self:numbered_tokens(ADDED, nil, function(content, id) return id, content end)) do
     if listed or not known[token.content] then
-      add(token, token.special == true or is_named[token.content] == true)
+      add(token, token.special == true or is_named[token.content] == true, listed and CONFIG or ADDED)
     end
   end
   for _, token in ipairs(named) do
     if not known[token.content] then
-      add(token, true)
+      add(token, true, not listed and self.texts[SPECIAL] and CONFIG .. " or " .. SPECIAL or CONFIG)
     end
   end
 end
