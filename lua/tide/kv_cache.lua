@@ -47,7 +47,7 @@ function KVCache:append(k, v, options)
     kernels.kv_cache_append(self.k, self.v, self.lengths, k, v, options)
     return self
   elseif not self.reserved then -- the blocks are being called one by one, and this is the first
-    self.owner:reserve(k:size(-3), options or {})
+    sequences.reserve(self.owner, k:size(-3), options or {})
   end
   kernels.kv_cache_write(self.k, self.v, self.lengths, self.reserved, k, v, options)
   self.lengths, self.reserved = self.owner.lengths, nil
@@ -77,7 +77,7 @@ end
 ---@param lengths integer|integer[]|tide.Tensor for all entries, or for each
 ---@return tide.KVCache self
 function KVCache:truncate(lengths)
-  kernels.cache_truncate(self.lengths, self.k:size(2), sequences.lengths_like(lengths, self.lengths))
+  sequences.truncate(self, self.k:size(2), lengths)
   return self
 end
 

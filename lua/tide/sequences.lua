@@ -3,7 +3,7 @@
 local check = require "tide.check"
 local native = require "tide.native"
 
-local sequences = {}
+local kernels, sequences = native.kernels, {}
 
 ---@class tide.Sequences
 ---@field offsets? tide.Tensor i32 [sequences+1], for packed input with no B: where each sequence starts, then where the
@@ -41,24 +41,38 @@ function sequences.last_tokens(x, where)
   return x:narrow(2, -1, 1)
 end
 
----The lengths that a cache is truncated to.
----@param value any one for all, a list or a tensor
----@param current tide.Tensor i32 [B]
----@return tide.Tensor
-function sequences.lengths_like(value, current)
-  if native.is_tensor(value) then
-    return value:dtype() == "i64" and value:clamp(-1, 2 ^ 31 - 1):to("i32") or value
+---Advances a model's cache past a chunk, in every row or in none. Until a block has appended the chunk, its own
+---`lengths` are the earlier ones.
+---@param cache tide.ModelCache
+---@param rows integer the chunk's L, or its total
+---@param where tide.Sequences
+---@return tide.Tensor starts the earlier lengths
+---@return tide.Tensor counts how many tokens of each row enter; on the GPU all 0 if the chunk is refused
+function sequences.reserve(cache, rows, where)
+  local starts, counts = kernels.cache_reserve(cache.lengths, cache.capacity, rows, cache.state_lengths,
+    {offsets = where.offsets, lengths = where.lengths})
+  for _, kv_cache in ipairs(cache.kv_caches) do
+    kv_cache.lengths, kv_cache.reserved = starts, counts
   end
-  local lengths = native.kernels.empty({#current}, "i32", current:device())
-  if type(value) ~= "table" then
-    return lengths:fill_(math.min(check.integer("truncate", "lengths", value, 0), 2 ^ 31 - 1))
+  return starts, counts
+end
+
+---@param cache {lengths: tide.Tensor, state_lengths: tide.Tensor?}
+---@param capacity integer
+---@param kept any the most tokens that stay: one number for all rows, a list or a tensor
+function sequences.truncate(cache, capacity, kept)
+  local batch = #cache.lengths
+  if type(kept) == "table" then
+    check.that(#kept == batch, "truncate", "lengths", ("a list of %d, one for each row"):format(batch), kept)
+    for row = 1, batch do
+      check.integer("truncate", "each of lengths", kept[row], 0)
+    end
+    kept = native.from_table(kept, "i64", cache.lengths:device())
+  elseif not native.is_tensor(kept) then
+    kept = kernels.empty(batch, "i64", cache.lengths:device()):fill_(check.integer("truncate", "lengths", kept, 0))
   end
-  check.list("truncate", "lengths", value)
-  check.that(#value == #current, "truncate", "lengths", ("a list of %d, one for each row"):format(#current), value)
-  for row, length in ipairs(value) do
-    lengths[row]:fill_(math.min(check.integer("truncate", "each of lengths", length, 0), 2 ^ 31 - 1))
-  end
-  return lengths
+  kept = kept:dtype() == "i64" and kept:clamp(-1, capacity):to("i32") or kept
+  kernels.cache_truncate(cache.lengths, capacity, kept, cache.state_lengths)
 end
 
 return sequences

@@ -1,10 +1,9 @@
 -- What a model remembers of the tokens so far. It is all in tensors that change in place, so decoding captures.
 --
--- There is one set of lengths. A call advances them once, by `reserve`, and each block then writes into that room.
+-- There is one set of lengths. A call advances them once, and each block then writes into the room so reserved.
 local check = require "tide.check"
 local sequences = require "tide.sequences"
 local tide = require "tide"
-local util = require "tide.util"
 
 local UNLIMITED = 2 ^ 31 - 1
 
@@ -59,8 +58,7 @@ function Cache:truncate(lengths)
       check.fail("truncate: block %d caches neither a KVCache nor a list of [batch,...] tensors; use reset", i)
     end
   end
-  tide.kernels.cache_truncate(self.lengths, self.capacity, sequences.lengths_like(lengths, self.lengths),
-    self.state_lengths)
+  sequences.truncate(self, self.capacity, lengths)
   local emptied = states[1] and self.lengths:eq(0)
   for _, tensor in ipairs(states) do
     local rows_last = tensor:transpose(1, -1)
@@ -69,44 +67,7 @@ function Cache:truncate(lengths)
   return self
 end
 
----Advances the lengths past a chunk, in every row or in none. Until a block has appended the chunk, its own `lengths`
----are the earlier ones.
----@param self tide.ModelCache
----@param rows integer the chunk's L, or its total
----@param where tide.Sequences
----@return tide.Tensor starts the earlier lengths
----@return tide.Tensor counts how many tokens of each row enter; on the GPU all 0 if the chunk is refused
-local function reserve(self, rows, where)
-  local starts, counts = tide.kernels.cache_reserve(self.lengths, self.capacity, rows, self.state_lengths,
-    {offsets = where.offsets, lengths = where.lengths})
-  for _, kv_cache in ipairs(self.kv_caches) do
-    kv_cache.lengths, kv_cache.reserved = starts, counts
-  end
-  return starts, counts
-end
-
----Calls `run(model, x, layout)` with room reserved for x. If that fails, as for want of memory, some blocks have not
----seen the chunk, so the lengths go back.
----@param self tide.ModelCache
----@param run function
----@param x tide.Tensor [B,L,width], or packed [total,width]
----@param layout tide.Layout gets its `counts`
----@return any ... what `run` gives
-local function appending(self, run, x, layout)
-  local starts, counts = reserve(self, x:size(-2), layout)
-  layout.counts = counts
-  return util.finally(function(ok)
-    for _, kv_cache in ipairs(self.kv_caches) do
-      kv_cache.lengths, kv_cache.reserved = self.lengths, nil
-    end
-    if not ok then
-      self.lengths:copy_(starts)
-    end
-  end, pcall(tide.no_grad, run, self.model, x, layout))
-end
-
 check.methods(Cache --[[@as table]], "a model's cache")
-Cache.reserve, Cache.appending = reserve, appending -- for KVCache and Decoder, and left out of the manual
 
 ---@param model tide.Module
 ---@param like {batch: integer, capacity: integer, dtype: tide.Dtype, device: tide.Device}

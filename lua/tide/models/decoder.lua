@@ -173,10 +173,20 @@ end
 ---@return tide.Tensor logits [B,L,vocab], [total,vocab], or with `last_only` [sequences,1,vocab]
 function Decoder:forward(ids, options)
   local layout = self:layout(ids, options)
-  if layout.cache then
-    return layout.cache:appending(logits, tide.no_grad(self.embed, self, ids, layout), layout)
+  local cache = layout.cache
+  if not cache then
+    return logits(self, self:embed(ids, layout), layout)
   end
-  return logits(self, self:embed(ids, layout), layout)
+  local x, starts = tide.no_grad(self.embed, self, ids, layout), nil
+  starts, layout.counts = sequences.reserve(cache, x:size(-2), layout)
+  return util.finally(function(ok)
+    for _, kv_cache in ipairs(cache.kv_caches) do -- also those that did not append
+      kv_cache.lengths, kv_cache.reserved = cache.lengths, nil
+    end
+    if not ok then -- such as for want of memory: some blocks have not seen the chunk
+      cache.lengths:copy_(starts)
+    end
+  end, pcall(tide.no_grad, logits, self, x, layout))
 end
 
 ---The cross-entropy of the model's logits. It takes less time and memory than `cross_entropy(model(ids), targets)`,

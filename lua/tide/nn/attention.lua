@@ -89,12 +89,8 @@ function Attention:forward(x, options)
   local cache, positions = merged.cache, merged.positions
   merged.cache, merged.positions = nil, nil
   check.that(cache == nil or type(cache) == "table" and cache.attend, "Attention", "cache", "a KVCache", cache)
-  local q, k, v
-  if positions then
-    q, k, v = self:project(x, positions)
-  else
-    q, k, v = self:project(x, nil, cache and cache.lengths, merged.offsets)
-  end
+  local q, k, v = self:project(x, positions, not positions and cache and cache.lengths or nil,
+    not positions and merged.offsets or nil)
   local results
   if cache then
     results = {cache:append(k, v, {offsets = merged.offsets, lengths = merged.q_lengths}):attend(q, merged)}
