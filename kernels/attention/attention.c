@@ -46,21 +46,9 @@ static void check_heads(const attention_args *a) {
   if (q->device == TIDE_CUDA && q->dtype == TIDE_F64) tide_fail("q is f64, which runs only on cpu; use f32 on cuda");
 }
 
-static int64_t padded_size(const tide_tensor *x) {
-  int64_t unit = x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype) : 1;
-  return tide_ceil_div(x->shape[x->rank - 1], unit) * unit;
-}
-
-// x as [B,L,H,D] with dense heads; on the GPU, aligned and padded with zeros to whole vectors.
 static tide_tensor laid_out(const tide_tensor *x) {
   tide_tensor view = tide_with_batch(x);
-  int64_t size = view.shape[3], padded = padded_size(x), bytes = x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES : 1;
-  if (size == padded && tide_rows_aligned(&view, bytes)) return view;
-  tide_tensor copy = tide_empty(x->device, x->dtype, TIDE_SHAPE(view.shape[0], view.shape[1], view.shape[2], padded));
-  if (size != padded) tide_fill(&copy, 0);
-  tide_tensor part = tide_narrow(&copy, 3, 0, size);
-  tide_copy(&part, &view);
-  return copy;
+  return tide_in_vectors(&view, x->device == TIDE_CUDA ? TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype) : 1);
 }
 
 // Undoes laid_out, for a result whose last size and rank are those of `like`.
@@ -122,7 +110,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   tide_check_floating(a->alibi, "alibi");
   tide_tensor slopes = tide_cast(a->alibi, tide_accumulator(job->q.dtype));
   if (!tide_try_expand(&slopes, TIDE_SHAPE(p->queries.count, p->heads), &job->alibi))
-    tide_fail("alibi must be [H] or [B,H], here [%d] or [%d,%d], got %s", p->heads, p->queries.count, p->heads,
+    tide_fail("alibi must be [H] or [B,H], here [%d] or [%d,%d], got %s", p->heads, (int)p->queries.count, p->heads,
               TIDE_SHAPE_TEXT(a->alibi));
 }
 

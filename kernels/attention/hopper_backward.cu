@@ -74,7 +74,7 @@ TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned 
   bool huge = uniform(terms.huge),
        at_edge = VISIBLE ? columns.hides : uniform(first + at < work.inner.first || first + at + PART > work.inner.end);
   uint64_t kept = kept_bits<true, PART / 8>(p, work.s, rows, first + at);
-  await_products<1>();
+  await_products<1>(); // the exponentials need only the scores, and run while `grads` is still being made
   pin(scores);
 
   auto term = [&](const float *of_queries, int block, int i) {
@@ -121,14 +121,13 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
       shared.score_grads[step % 2].put_strip<QUERIES>(strip, [&](int i, int j) { return score_grads.at[i][j]; });
       pass_turn_to(1 - group);
 
-      if (group == 1) asm volatile("bar.sync 3, 128;" ::: "memory");
+      if (group == 1) asm volatile("bar.sync 3, 128;" ::: "memory"); // its dq reads what all its warps have just put
 
       begin_products();
       start_dq(step - 1 + group); // in a tile's first step, warpgroup 0 has none yet and drops the result
       multiply_scores(dk, score_grads, shared.q[step % STAGES], true);
       if (previous < 0 && tile > 0) await_stores(), shared.key_ring.release(tile - 1);
-      await_products<1>();
-
+      await_products<1>(); // dq was started first, so that its atomics run beside the product for dk
       pin(dq);
       if (group == 1 || previous >= 0) add_dq(h, group == 1 ? current : previous, dq);
       await_products<0>();

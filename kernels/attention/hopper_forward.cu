@@ -113,7 +113,7 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
   };
   auto softmax_of_scores = [&] {
     pin(scores);
-    shared.k_ring.release(step);
+    shared.k_ring.release(step); // before the softmax, so that the next keys load during it
     if (--left == 0 && !STAGED) shared.q_ring.release(tile);
     finish_sending();
     const Work &work = shared.work[tile % WORK_SLOTS];
@@ -151,11 +151,11 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     bool fresh = left == 0;
     step++, key += KEYS;
     if (fresh && !next_tile()) break;
-    step = uniform(step), tile = uniform(tile);
+    step = uniform(step), tile = uniform(tile); // in uniform registers, where the products take their addresses from
     start_scores();
     start_output(adds);
     if (TURNS) pass_turn_to((group + 1) % GROUPS);
-    await_products<1>();
+    await_products<1>(); // the scores alone, so that the values' product keeps the tensor cores busy under the softmax
     bool moved = softmax_of_scores();
     pin(scores);
     await_products<0>();
@@ -163,7 +163,7 @@ TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
     shared.v_ring.release(step - 1);
     if (fresh)
       store_output();
-    else if (moved)
+    else if (moved) // rare after the first keys, and it costs a multiply for every sum
       scale_rows(out, rescale);
     adds = !fresh;
   }

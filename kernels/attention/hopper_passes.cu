@@ -86,7 +86,7 @@ TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
         begin_products(), multiply_rows(scores, shared.owned[0], group * GROUP_ROWS, shared.summed[step % 2]);
       bool at_edge = VISIBLE ? columns.hides : uniform(first < work.inner.first || first + WALKED > work.inner.end);
       await_products<OWNED_TILES - 1>();
-      shared.early_ring.release(step);
+      shared.early_ring.release(step); // at once, as it may be the only buffer
       await_products<0>();
       pin(scores);
       if (PASS != PASS_DV) pin(grads);

@@ -9,7 +9,8 @@ struct Work {
 };
 
 TIDE_SHARED Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
-  unsigned tiles = blocks / heads, per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / p.queries.count;
+  unsigned tiles = blocks / heads,
+           per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / int(p.queries.count);
   return {block / (per_sequence * heads) * per_sequence + block % per_sequence, block / per_sequence % heads};
 }
 

@@ -110,7 +110,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
     bool copies_first = WARPS < 8 || warp_row < OWNED / 2;
     if (STAGES > 1 && copies_first) fetch(1 - stage, next_column, next_head);
     const Pair<WALKED> &walked = shared->walked[stage];
-#pragma unroll 1
+#pragma unroll 1 // one STEP of scores at a time is all that the registers hold beside the sums
     for (int at = 0; at < WALKED; at += STEP) {
       float scores[STRIPS][STEP / 8][4] = {}, grads[STRIPS][STEP / 8][4] = {};
       multiply_rows(scores, shared->owned.heads, warp_row, walked.heads, at);

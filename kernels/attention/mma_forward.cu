@@ -30,7 +30,7 @@ template <class Refill> TIDE_SHARED void await_and_refill(Refill refill) {
 }
 
 TIDE_SHARED i64 statistics_per_part(const attention_params &p) {
-  return i64(PACKED ? 1 : p.queries.count) * p.heads * p.queries.rows;
+  return i64(PACKED ? 1 : int(p.queries.count)) * p.heads * p.queries.rows;
 }
 
 KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
@@ -74,6 +74,7 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   Softmax softmax[STRIPS];
   float out[STRIPS][DV / 8][4] = {};
   for (int key = start, next; key < end; key = next) {
+    // k and v have one buffer each, which leaves room for more blocks: each is refilled while the other is multiplied.
     next = shown_from(key + KEYS);
     Step step = step_at<KEYS>(p, work, key);
     await_and_refill([&] { fetch_keys(shared->v, p.v, p.value_size, key); });
@@ -85,6 +86,7 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
 
     UNROLL for (int m = 0; m < STRIPS; m++) {
       float rescale[2];
+      // Testing each score's place is costly, and only steps on the edge of what the tile sees need it.
       bool at_edge = VISIBLE ? step.hides : key < inner.first || key + KEYS > inner.end;
       if (softmax_step(scores[m], softmax[m], rescale, p, dropout_key, s, rows_of(m), step.first, at_edge))
         scale_rows(out[m], rescale);

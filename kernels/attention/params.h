@@ -92,7 +92,7 @@ typedef struct {
 } attention_sequence;
 
 TIDE_SHARED attention_sequence attention_sequence_at(const attention_params *p, int index) {
-  attention_sequence s = {index, tide_batch_entry(&p->queries, index), tide_sequence_at(&p->queries, index),
+  attention_sequence s = {index, (int)tide_batch_entry(&p->queries, index), tide_sequence_at(&p->queries, index),
                           tide_sequence_at(&p->keys, index), 0};
   s.shift = p->top_left ? 0 : s.k.used - s.q.used;
   return s;

@@ -8,7 +8,7 @@ KERNEL(attention_prepare, attention_params, 256) {
   i64 index = global_thread() / TEAM, token = index / p.heads;
   int head = index - token * p.heads, batch = token / p.queries.rows, query = token - i64(batch) * p.queries.rows;
   int member = threadIdx.x % TEAM;
-  bool active = batch < (p.queries.offsets ? 1 : p.queries.count);
+  bool active = batch < (p.queries.offsets ? 1 : int(p.queries.count));
   float mean = 0;
   for (int column = member * WIDTH; active && column < p.value_size; column += TEAM * WIDTH) {
     float out[WIDTH], grad[WIDTH];

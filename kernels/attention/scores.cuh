@@ -21,8 +21,8 @@ TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile
                            int group = 1) {
   int index = 0, count = 0;
   if (PACKED) {
-    if (tile <= p.queries.count) attention_sequence_at(&p, tile); // a search through bad offsets could miss them
-    index = tide_bisect(by_key ? p.keys.offsets : p.queries.offsets, p.queries.count, tile, rows, 1);
+    if (tile <= int(p.queries.count)) attention_sequence_at(&p, tile); // a search through bad offsets could miss them
+    index = tide_bisect(by_key ? p.keys.offsets : p.queries.offsets, int(p.queries.count), tile, rows, 1);
   } else {
     count = ((by_key ? p.keys.rows : p.queries.rows) * group + rows - 1) / rows;
     index = tile / count;
@@ -60,7 +60,7 @@ struct Step {
   bool hides;
 };
 
-// Step `index` of a step list. Past the step list's end it is junk, but safe to read.
+// Step `index` of a step list. Past its end it is junk, but safe to read.
 TIDE_SHARED int step_list_entry(const attention_params &p, int list, int index, int columns) {
   int listed = min(index, p.step_lists.room - 1);
   return __ldg(p.step_lists.data + list + 1 + listed) + (index - listed) * columns;
@@ -158,8 +158,8 @@ TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
       UNROLL for (int c = 0; c < WIDTH; c++) scores[block][i + c] += bias[c];
     });
   UNROLL for (int r = 0; r < 2 && ALIBI; r++) {
-    float slope = load_one<f32, float>(p.alibi.data,
-                                       min(s.index, p.queries.count - 1) * p.alibi.batch + rows.head[r] * p.alibi.head);
+    float slope = load_one<f32, float>(p.alibi.data, min(s.index, int(p.queries.count) - 1) * p.alibi.batch +
+                                                         rows.head[r] * p.alibi.head);
     float ahead = first_column + lane_column() - rows.position[r] + (KEY_ROWS ? s.shift : -s.shift);
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) scores[i / 2][2 * r + i % 2] -=
         slope * fabsf(ahead + (i / 2 * 8 + i % 2));
@@ -253,12 +253,13 @@ struct Softmax {
     float top[2], offset[2];
     bool unusual = false;
     UNROLL for (int r = 0; r < 2; r++) {
-      float even = s[0][2 * r], odd = s[0][2 * r + 1];
+      float even = s[0][2 * r], odd = s[0][2 * r + 1]; // two chains, as each maximum waits for the last
       UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
                                                           odd = fmaxf(odd, s[block][2 * r + 1]);
       top[r] = fmaxf(even, odd), offset[r] = base(r) * to_log2;
       unusual |= (top[r] - row_max[r]) * to_log2 > HEADROOM || fabsf(offset[r]) > HUGE_EXPONENT;
     }
+    // One vote skips the shuffles and the rescaling in the usual step. f32 always moves, for its accuracy.
     bool moves = !is_half<T> || __any_sync(ALL_LANES, unusual);
     if (moves) {
       UNROLL for (int r = 0; r < 2; r++) {

@@ -88,17 +88,11 @@ static const void *dense(const tide_tensor *x, tide_dtype dtype) {
   return usable ? x->data : tide_clone(x, dtype).data;
 }
 
-// Gives x a dimension of size 1 at `axis` if it has only two.
-static tide_tensor with_three_dimensions(const tide_tensor *x, int axis) {
-  if (x->rank == 3) return *x;
-  return tide_reshape(x, TIDE_SHAPE(axis == 0 ? 1 : x->shape[0], axis == 0 ? x->shape[0] : 1, x->shape[1]));
-}
-
 static conv_job start_job(const conv_args *a, int missing_axis) {
   const tide_tensor *weight = a->weight;
   tide_check_floating(a->x, "x");
   tide_check_floating(weight, "weight");
-  tide_tensor x = with_three_dimensions(a->x, missing_axis);
+  tide_tensor x = a->x->rank == 3 ? *a->x : tide_with_axis(a->x, missing_axis);
   if (weight->rank != 2 || weight->shape[1] < 1 || weight->shape[1] > INT32_MAX)
     tide_fail("weight must be [C,width] with a width of at least 1, got %s", TIDE_SHAPE_TEXT(weight));
   if (weight->shape[0] != x.shape[2])
@@ -149,7 +143,7 @@ static void mark_sequences(const conv_args *a, conv_job *job) {
   if (!a->offsets && !a->lengths && !labelled && !a->state) return;
   p->places = (conv_place *)tide_empty(job->device, TIDE_I32, TIDE_SHAPE(p->batch, p->length, 2)).data;
   p->seen = (uint8_t *)tide_empty(job->device, TIDE_U8, TIDE_SHAPE(p->batch, p->length)).data;
-  RUN_PLAIN(job, conv_mark, tide_max(p->batch * p->length, a->offsets || a->lengths ? p->sequences.count + 1L : 0));
+  RUN_PLAIN(job, conv_mark, tide_max(p->batch * p->length, a->offsets || a->lengths ? p->sequences.count + 1 : 0));
 }
 
 static tide_tensor empty_in_layout(const conv_job *job) {
@@ -222,7 +216,7 @@ static void causal_conv1d_backward(const conv_args *a, tide_tensor *results) {
   tide_check_sizes(a->grad, "grad", a->x->rank, a->x->shape);
   tide_check_gradient_sums(a->weight_grad, "weight_grad", 2, a->weight->shape);
   tide_check_gradient_sums(a->bias_grad, "bias_grad", 1, a->weight->shape);
-  tide_tensor grad = with_three_dimensions(a->grad, 0);
+  tide_tensor grad = a->offsets ? tide_with_axis(a->grad, 0) : *a->grad;
   job.grad = in_layout(&job, &grad), p->grad = tide_strided_of(&job.grad);
 
   int64_t count = tide_count(a->x), tuned_parts = 0;
@@ -262,7 +256,7 @@ static void causal_conv1d_update(const conv_args *a, tide_tensor *results) {
   job.p.state = state_of(&job, a->running_state, "state");
   if (tide_may_overlap(&job.x, a->running_state)) job.x = tide_clone(&job.x, job.x.dtype);
   results[0] = tide_empty_like(a->x, a->x->dtype);
-  job.out = with_three_dimensions(&results[0], 1);
+  job.out = tide_with_axis(&results[0], 1);
   job.p.x = tide_strided_of(&job.x), job.p.out = tide_strided_of(&job.out);
   RUN_PLAIN(&job, conv_update, tide_count(a->x));
 }

@@ -57,6 +57,7 @@ TIDE_SHARED void forward(const conv_params &p, const Chunk &chunk) {
   for (int first = 0; first < chunk.count; first += BURST) {
     Items inputs[BURST];
     int seen[BURST];
+    // All the loads come first, clamped and not branched around: memory is the limit, so they must overlap.
     UNROLL for (int i = 0; i < BURST; i++) {
       int token = min(first + i, chunk.count - 1);
       inputs[i] = fetch_whole<X, WIDTH>(x, token * p.x.stride[1]), seen[i] = chunk.seen(p, token);

@@ -45,7 +45,7 @@ TIDE_SHARED void conv_set(const conv_params *p, const tide_strided *x, conv_at a
 TIDE_SHARED conv_span conv_span_of(const conv_params *p, int64_t index) {
   const tide_sequences *all = &p->sequences;
   tide_sequence s = tide_sequence_at(all, (int)index);
-  conv_span span = {tide_batch_entry(all, (int)index), s.start, all->offsets || all->lengths ? s.used : p->length};
+  conv_span span = {tide_batch_entry(all, index), s.start, all->offsets || all->lengths ? s.used : p->length};
   return span;
 }
 

@@ -1,4 +1,4 @@
-// What the host can check of sequences: dtypes and shapes.
+// The host's side of sequences: the checks of their dtypes and shapes, and the layouts that their kernels take.
 #include "kernels/common/sequences.h"
 
 #include "kernels/common/host.h"
@@ -17,11 +17,10 @@ tide_sequences tide_named_sequences(int64_t batch, int64_t rows, const tide_tens
   if (offsets && (offsets->rank != 1 || offsets->shape[0] < 1 || offsets->shape[0] > MAX_PACKED_SEQUENCES))
     tide_fail("%s must be [sequences+1], got %s", offsets_name, TIDE_SHAPE_TEXT(offsets));
   int64_t count = offsets ? offsets->shape[0] - 1 : batch;
-  if (count > INT32_MAX) tide_fail("the batch must be below 2^31, got %" PRId64, count);
-  if ((offsets || lengths) && rows > INT32_MAX)
-    tide_fail("with offsets or lengths, the rows must be below 2^31, got %" PRId64, rows);
-  tide_sequences all = {tide_counts(offsets, offsets_name, count + 1), tide_counts(lengths, lengths_name, count),
-                        (int)count, (int)tide_min(rows, INT32_MAX)};
+  if ((offsets || lengths) && tide_max(count, rows) > INT32_MAX)
+    tide_fail("with offsets or lengths, the batch and the rows must be below 2^31");
+  tide_sequences all = {tide_counts(offsets, offsets_name, count + 1), tide_counts(lengths, lengths_name, count), count,
+                        (int)tide_min(rows, INT32_MAX)};
   if (offsets)
     all.bad_offsets = tide_fault_site_for(
         offsets->device, "offsets holds %lld, but must start at 0, never fall, and stay within the %lld rows");
@@ -32,4 +31,25 @@ tide_sequences tide_named_sequences(int64_t batch, int64_t rows, const tide_tens
 
 tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor *offsets, const tide_tensor *lengths) {
   return tide_named_sequences(batch, rows, offsets, "offsets", lengths, "lengths");
+}
+
+tide_heads tide_heads_of(const tide_tensor *x) {
+  return (tide_heads){x->data, {x->stride[0], x->stride[1], x->stride[2], x->stride[3]}};
+}
+
+tide_tensor tide_with_axis(const tide_tensor *x, int axis) {
+  tide_tensor view = *x;
+  for (int i = view.rank++; i > axis; i--) view.shape[i] = x->shape[i - 1], view.stride[i] = x->stride[i - 1];
+  view.shape[axis] = 1, view.stride[axis] = 0;
+  return view;
+}
+
+tide_tensor tide_in_vectors(const tide_tensor *x, int64_t width) {
+  if (tide_moves_in_vectors(x, width)) return *x;
+  if (x->shape[3] % width == 0) return tide_clone(x, x->dtype);
+  int64_t columns = tide_ceil_div(x->shape[3], width) * width;
+  tide_tensor padded = tide_zeros(x->device, x->dtype, TIDE_SHAPE(x->shape[0], x->shape[1], x->shape[2], columns));
+  tide_tensor used = tide_narrow(&padded, 3, 0, x->shape[3]);
+  tide_copy(&used, x);
+  return padded;
 }

@@ -12,7 +12,8 @@
 
 typedef struct {
   const int32_t *offsets, *lengths; // [count+1] and [count]; each may be NULL
-  int count, rows;                  // rows is L, or the total
+  int64_t count;                    // fits an int if there are offsets or lengths
+  int rows;                         // L, or the total
   tide_fault_site bad_offsets, bad_lengths;
 } tide_sequences;
 
@@ -27,7 +28,7 @@ TIDE_SHARED bool tide_find_sequence(const tide_sequences *all, int index, tide_s
   bool sound = true;
   s->start = 0, s->used = s->owned = all->rows;
   if (all->offsets) {
-    bool spare = index == all->count;
+    bool spare = index == (int)all->count;
     int start = all->offsets[index], end = spare ? all->rows : all->offsets[index + 1];
     bool bad_start = start < 0 || start > all->rows || (index == 0 && start != 0);
     if (bad_start || end < start || end > all->rows) {
@@ -36,7 +37,7 @@ TIDE_SHARED bool tide_find_sequence(const tide_sequences *all, int index, tide_s
     }
     s->start = start, s->owned = end - start, s->used = spare ? 0 : s->owned;
   }
-  if (all->lengths && index < all->count) {
+  if (all->lengths && index < (int)all->count) {
     int length = all->lengths[index];
     if (length < 0 || length > s->owned) tide_report(all->bad_lengths, length, s->owned), sound = false;
     s->used = length < 0 || length > s->owned ? 0 : length;
@@ -50,11 +51,11 @@ TIDE_SHARED tide_sequence tide_sequence_at(const tide_sequences *all, int index)
   return s;
 }
 
-TIDE_SHARED int tide_batch_entry(const tide_sequences *all, int index) { return all->offsets ? 0 : index; }
+TIDE_SHARED int64_t tide_batch_entry(const tide_sequences *all, int64_t index) { return all->offsets ? 0 : index; }
 
 // Kernels cut each sequence into tiles from its start, and number all the tiles together. Packed sequence i has the
 // numbers from offsets[i] / tile_rows + i on, which needs no running sum but leaves some numbers unused.
-TIDE_SHARED int64_t tide_first_tile(const tide_sequences *all, int index, int start, int tile_rows) {
+TIDE_SHARED int64_t tide_first_tile(const tide_sequences *all, int64_t index, int start, int tile_rows) {
   return all->offsets ? start / tile_rows + index : index * tide_ceil_div(all->rows, tile_rows);
 }
 
@@ -81,11 +82,17 @@ typedef struct {
 
 // It checks only the sequence that it finds, so a caller that must report every bad offset visits them all too.
 TIDE_SHARED tide_token tide_token_at(const tide_sequences *all, int batch_entry, int row) {
-  int index = all->offsets ? tide_bisect(all->offsets, all->count, (unsigned)row, 1, 0) : batch_entry;
+  int index = all->offsets ? tide_bisect(all->offsets, (int)all->count, (unsigned)row, 1, 0) : batch_entry;
   tide_sequence s = tide_sequence_at(all, index);
   tide_token token = {index, row >= s.start && row - s.start < s.used ? row - s.start : -1};
   return token;
 }
+
+// [B,L,H,D], or the four dimensions of a state. Strides are in elements.
+typedef struct {
+  void *data;
+  int64_t stride[4];
+} tide_heads;
 
 #ifndef __CUDACC__
 #include <runtime/tide.h> // in angle brackets, or the kernel compiler would look for it among the kernels
@@ -95,6 +102,11 @@ tide_sequences tide_named_sequences(int64_t batch, int64_t rows, const tide_tens
                                     const tide_tensor *lengths, const char *lengths_name);
 tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor *offsets, const tide_tensor *lengths);
 const int32_t *tide_counts(const tide_tensor *x, const char *name, int64_t count); // of i32 [count], or NULL for none
+
+tide_heads tide_heads_of(const tide_tensor *x);
+tide_tensor tide_with_axis(const tide_tensor *x, int axis); // a view with a new dimension of size 1 there
+// x [B,L,H,D], or a copy whose heads are dense, aligned, and padded with zeros to whole vectors of `width`.
+tide_tensor tide_in_vectors(const tide_tensor *x, int64_t width);
 #endif
 
 #endif

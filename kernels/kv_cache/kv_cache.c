@@ -12,7 +12,7 @@ typedef struct {
 
 static kv_params start_params(const cache_args *a, int64_t batch, int64_t rows, int64_t capacity) {
   if (capacity > INT32_MAX) tide_fail("the capacity must be below 2^31, got %" PRId64, capacity);
-  if (rows < 0 || rows > INT32_MAX) tide_fail("a chunk must have from 0 to 2^31 - 1 rows, got %" PRId64, rows);
+  if (rows < 0 || tide_max(batch, rows) > INT32_MAX) tide_fail("a chunk's batch and rows must be from 0 to 2^31 - 1");
   if (a->offsets) tide_check_sizes(a->offsets, "offsets", TIDE_SHAPE(batch + 1));
   return (kv_params){.chunk = tide_sequences_of(batch, rows, a->offsets, a->lengths), .capacity = capacity};
 }
@@ -92,10 +92,6 @@ static tide_tensor apart_from_cache(const cache_args *a, const tide_tensor *x) {
   return tide_may_overlap(x, a->cache_k) || tide_may_overlap(x, a->cache_v) ? tide_clone(&view, x->dtype) : view;
 }
 
-static kv_rows rows_of(const tide_tensor *x) {
-  return (kv_rows){x->data, {x->stride[0], x->stride[1], x->stride[2], x->stride[3]}};
-}
-
 static void copy_cpu(const tide_tensor *cache, const tide_tensor *chunk, kv_params *p) {
   p->chunk.lengths = NULL; // they may be the cache's own, which have advanced
   for (int entry = 0; entry < p->chunk.count; entry++) {
@@ -116,7 +112,8 @@ static void write_chunk(const cache_args *a, kv_params *p, bool reserves) {
     if (!reserves || reserve_cpu(p)) copy_cpu(a->cache_k, &k, p), copy_cpu(a->cache_v, &v, p);
     return;
   }
-  p->k = rows_of(&k), p->v = rows_of(&v), p->cache_k = rows_of(a->cache_k), p->cache_v = rows_of(a->cache_v);
+  p->k = tide_heads_of(&k), p->v = tide_heads_of(&v);
+  p->cache_k = tide_heads_of(a->cache_k), p->cache_v = tide_heads_of(a->cache_v);
   const tide_tensor *moved[] = {&k, &v, a->cache_k, a->cache_v};
   int64_t width = TIDE_VECTOR_BYTES / tide_dtype_size(k.dtype);
   for (int i = 0; i < 4; i++)

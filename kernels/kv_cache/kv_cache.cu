@@ -10,7 +10,7 @@
 // A head's key and then its value, in vectors of WIDTH elements.
 constexpr i64 K_VECTORS = D / WIDTH, HEAD_VECTORS = K_VECTORS + DV / WIDTH;
 
-TIDE_SHARED i64 offset_in(const kv_rows &x, i64 entry, i64 row, i64 head, i64 vector) {
+TIDE_SHARED i64 offset_in(const tide_heads &x, i64 entry, i64 row, i64 head, i64 vector) {
   return entry * x.stride[0] + row * x.stride[1] + head * x.stride[2] + vector * (WIDTH > 1 ? WIDTH : x.stride[3]);
 }
 
@@ -26,7 +26,7 @@ TIDE_SHARED void copy_vector(const kv_params &p, i64 index) {
   unsigned position = row - (PACKED ? p.chunk.offsets[entry] : 0);
   if (position >= kv_rows_to_copy(&p, entry)) return;
   bool is_key = vector < K_VECTORS;
-  const kv_rows &from = is_key ? p.k : p.v, &to = is_key ? p.cache_k : p.cache_v;
+  const tide_heads &from = is_key ? p.k : p.v, &to = is_key ? p.cache_k : p.cache_v;
   if (!is_key) vector -= K_VECTORS;
   T values[WIDTH];
   load<T>(values, from.data, offset_in(from, batch, row, head, vector));

@@ -5,14 +5,8 @@
 
 enum { KV_RESERVE_THREADS = 1024, KV_COPY_THREADS = 256 };
 
-// [B,rows,H,size]
 typedef struct {
-  void *data;
-  int64_t stride[4];
-} kv_rows;
-
-typedef struct {
-  kv_rows k, v, cache_k, cache_v;
+  tide_heads k, v, cache_k, cache_v;
   tide_sequences chunk;       // one for each batch entry of the cache
   tide_strided lengths;       // i32 [B]: the rows in the cache
   tide_strided state_lengths; // i32 [B]: the tokens in a model's recurrent states, if it has any

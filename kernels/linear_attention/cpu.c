@@ -25,7 +25,7 @@ static void store_state(const tide_tensor *to, int64_t index, int head, const do
     tide_store(state_row(to, index, head, i), to->dtype, to->stride[3], state + i * to->shape[3], to->shape[3]);
 }
 
-static void scan_head(const linear_scan *scan, int sequence, int head, double *buffer) {
+static void scan_head(const linear_scan *scan, int64_t sequence, int head, double *buffer) {
   const tide_tensor *initial = &scan->initial;
   int64_t size = scan->q.shape[3], width = scan->v.shape[3];
   double *q = buffer, *k = q + size, *v = k + size, *out = v + width, *state = out + width;
@@ -58,13 +58,14 @@ static void scan_head(const linear_scan *scan, int sequence, int head, double *b
 
 void linear_scan_cpu(const linear_scan *scan) {
   bool idle = tide_count(&scan->out) == 0 && (!scan->final.storage || tide_count(&scan->final) == 0);
-  if (idle && !scan->sequences.offsets) return; // a batch with no elements may have any number of sequences
+  if (idle && !scan->sequences.offsets && !scan->sequences.lengths)
+    return; // a batch with no elements may have any number of sequences
   int64_t heads = scan->out.shape[2], size = scan->q.shape[3], width = scan->v.shape[3];
   int64_t count = 2 * (size + width) + size * width;
   double *buffers = tide_thread_buffers(count);
 #pragma omp parallel for schedule(dynamic) if (tide_count(&scan->out) * size >= TIDE_PARALLEL_WORK)
   for (int64_t task = 0; task < scan->sequences.count * heads; task++)
-    scan_head(scan, (int)(task / heads), (int)(task % heads), tide_my_buffer(buffers, count));
+    scan_head(scan, task / heads, (int)(task % heads), tide_my_buffer(buffers, count));
 }
 
 void linear_decay_grad_cpu(const linear_decay_job *job) {
@@ -74,7 +75,7 @@ void linear_decay_grad_cpu(const linear_decay_job *job) {
   double *buffers = tide_thread_buffers(2 * size);
 #pragma omp parallel for if (tide_count(&job->dq) >= TIDE_PARALLEL_WORK)
   for (int64_t task = 0; task < job->sequences.count * heads; task++) {
-    place at = {linear_sequence_at(&job->sequences, (int)(task / heads)), heads, (int)(task % heads)};
+    place at = {linear_sequence_at(&job->sequences, task / heads), heads, (int)(task % heads)};
     double *q = tide_my_buffer(buffers, 2 * size), *k = q + size, grad = 0;
     for (int row = 0; row < at.s.length; row++) {
       int64_t piece = at.s.first_piece + row / LINEAR_PIECE, offset = offset_of(&job->dq, &at, row);

@@ -4,21 +4,10 @@
 
 enum { STRIP = 16, LEAST_SIZE = 64, RESERVED_SHARED_BYTES = 1024, MAX_SPLITS = 64 };
 
-// x, or a copy whose rows are whole aligned vectors.
-static tide_tensor in_vectors(const tide_tensor *x, int64_t width) {
-  if (tide_moves_in_vectors(x, width)) return *x;
-  if (x->shape[3] % width == 0) return tide_clone(x, x->dtype);
-  int64_t columns = tide_ceil_div(x->shape[3], width) * width;
-  tide_tensor padded = tide_zeros(TIDE_CUDA, x->dtype, TIDE_SHAPE(x->shape[0], x->shape[1], x->shape[2], columns));
-  tide_tensor used = tide_narrow(&padded, 3, 0, x->shape[3]);
-  tide_copy(&used, x);
-  return padded;
-}
-
-static linear_states states_from(const tide_tensor *x, int64_t row) {
-  if (!x->storage) return (linear_states){0};
-  return (linear_states){(float *)x->data + row * x->stride[2],
-                         {x->stride[0], x->stride[1], x->stride[2], x->stride[3]}};
+static tide_heads states_from(const tide_tensor *x, int64_t row) {
+  tide_heads states = tide_heads_of(x);
+  if (x->storage) states.data = tide_element(x, row * x->stride[2]);
+  return states;
 }
 
 // Of `Shared` in scan.cu, which asserts it.
@@ -45,7 +34,7 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
   while (chunk > STRIP && shared_bytes(chunk, size, warps, element, false) > room) chunk /= 2;
   int64_t bytes = shared_bytes(chunk, size, warps, element, false);
   p->slices = (int)tide_ceil_div(p->value_size, warps * STRIP);
-  int64_t blocks = (int64_t)p->sequences.count * p->heads * p->slices;
+  int64_t blocks = p->sequences.count * p->heads * p->slices;
   int64_t resident = tide_max(1, tide_min(room / (bytes + RESERVED_SHARED_BYTES), 8 / warps));
   p->splits = (int)choose_splits(&p->sequences, blocks, resident);
   blocks *= p->splits;
@@ -76,7 +65,8 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
 void linear_scan_gpu(const linear_scan *scan) {
   int64_t width = TIDE_VECTOR_BYTES / tide_dtype_size(scan->q.dtype), heads = scan->out.shape[2];
   int64_t size = scan->q.shape[3], value_size = scan->v.shape[3], band = tide_is_half(scan->q.dtype) ? 256 : 128;
-  tide_tensor q = in_vectors(&scan->q, width), k = in_vectors(&scan->k, width), v = in_vectors(&scan->v, width);
+  tide_tensor q = tide_in_vectors(&scan->q, width), k = tide_in_vectors(&scan->k, width),
+              v = tide_in_vectors(&scan->v, width);
   tide_tensor decay = scan->decay.storage ? tide_cast(&scan->decay, TIDE_F32) : scan->decay;
   bool direct = scan->out.dtype == TIDE_F32 || (size <= band && value_size % width == 0);
   tide_tensor out = direct ? scan->out : tide_zeros(TIDE_CUDA, TIDE_F32, 4, scan->out.shape);
@@ -108,7 +98,7 @@ void linear_decay_grad_gpu(const linear_decay_job *job) {
   int64_t heads = job->out.shape[2], size = job->q.shape[3], blocks = job->sequences.count * heads;
   int64_t splits = tide_min(tide_ceil_div(job->sequences.rows, LINEAR_PIECE),
                             tide_ceil_div(4 * tide_full_gpu_threads() / LINEAR_PIECE, blocks));
-  tide_tensor q = in_vectors(&job->q, 1), k = in_vectors(&job->k, 1);
+  tide_tensor q = tide_in_vectors(&job->q, 1), k = tide_in_vectors(&job->k, 1);
   linear_decay_params p = {.sequences = job->sequences,
                            .q = linear_rows_of(&q, heads),
                            .k = linear_rows_of(&k, heads),

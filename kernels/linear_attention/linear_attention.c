@@ -16,11 +16,7 @@ typedef enum { BATCHED, PACKED, ONE_TOKEN } layout;
 
 // A view with the batch or the length that the layout leaves out.
 static tide_tensor with_all_axes(const tide_tensor *x, layout kind) {
-  if (kind == BATCHED) return *x;
-  int64_t shape[TIDE_MAX_RANK] = {1};
-  memcpy(shape + 1, x->shape, (size_t)x->rank * sizeof *shape);
-  tide_tensor view = tide_reshape(x, x->rank + 1, shape);
-  return kind == PACKED ? view : tide_transpose(&view, 0, 1);
+  return kind == BATCHED ? *x : tide_with_axis(x, kind == PACKED ? 0 : 1);
 }
 
 static tide_tensor as_result(const tide_tensor *x, layout kind, tide_dtype dtype) {

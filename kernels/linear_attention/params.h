@@ -12,8 +12,8 @@ typedef struct {
   int start, length;
 } linear_sequence;
 
-TIDE_SHARED linear_sequence linear_sequence_at(const tide_sequences *all, int index) {
-  tide_sequence rows = tide_sequence_at(all, index);
+TIDE_SHARED linear_sequence linear_sequence_at(const tide_sequences *all, int64_t index) {
+  tide_sequence rows = tide_sequence_at(all, (int)index);
   linear_sequence s = {tide_batch_entry(all, index), tide_first_tile(all, index, rows.start, LINEAR_PIECE), rows.start,
                        rows.used};
   return s;
@@ -30,17 +30,11 @@ TIDE_SHARED int64_t linear_row_offset(const linear_rows *x, const linear_sequenc
   return s->batch * x->batch + (s->start + row) * x->row + head / x->group * x->head;
 }
 
-// [sequences or pieces,H,D,Dv]
-typedef struct {
-  float *data;
-  int64_t stride[4];
-} linear_states;
-
 typedef struct {
   tide_sequences sequences;
   linear_rows q, k, v, decay, out;
-  linear_states initial, final, checkpoints;
-  float *part_states, *part_decays; // what each block's split adds to the state, and the factor that it applies
+  tide_heads initial, final, checkpoints; // f32 [sequences or pieces,H,D,Dv]
+  float *part_states, *part_decays;       // what each block's split adds to the state, and the factor that it applies
   int heads, size, value_size, slices, splits;
   float read_scale, write_scale;
   bool wide_out, adds_to_out; // out is f32; it holds the sums over earlier columns of q and k

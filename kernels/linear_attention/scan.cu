@@ -220,13 +220,14 @@ TIDE_SHARED void store_output(const linear_scan_params &p, const Output &out, i6
 
 // Loads or stores the warp's columns of a state, which start at `column`.
 template <bool STORE>
-TIDE_SHARED void move_state(State &state, const linear_scan_params &p, const linear_states &states, i64 index, int head,
+TIDE_SHARED void move_state(State &state, const linear_scan_params &p, const tide_heads &states, i64 index, int head,
                             int column) {
   if (!states.data) return;
   const i64 *stride = states.stride;
   constexpr int APART = is_half<T> ? 8 : 1;
   column += own_column(0);
-  float *first = states.data + index * stride[0] + head * stride[1] + lane_column() * stride[2] + column * stride[3];
+  float *first = static_cast<float *>(states.data) + index * stride[0] + head * stride[1] + lane_column() * stride[2] +
+                 column * stride[3];
   UNROLL for (int block = 0; block < D / 8; block++, first += 8 * stride[2]) {
     asm volatile("" : "+l"(first)); // or all the addresses are worked out early, and fill the registers
     UNROLL for (int i = 0; i < 4; i++) {
@@ -305,7 +306,7 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
     if (!STATES_ONLY) {
       make_scores(shared->scores, stage, warp, p.read_scale * p.write_scale);
       Output out = {};
-      read_state(out, state, stage, p.read_scale);
+      read_state(out, state, stage, p.read_scale); // needs no scores, so it fills the wait for the other warps'
       __syncthreads();
       add_own_chunk(out, shared->scores, stage, warp);
       store_output(p, out, linear_row_offset(&p.out, &s, row, head) + column, s.length - row, p.value_size - column);

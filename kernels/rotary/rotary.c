@@ -1,6 +1,5 @@
-// Rotary embedding. Its gradient is the same rotation the other way.
+// Rotary embedding, whose gradient is the same rotation the other way, and the positions of packed tokens.
 #include "kernels/common/host.h"
-#include "kernels/packed_positions/params.h"
 #include "kernels/rotary/params.h"
 
 enum { DEFAULT_BASE = 10000 };
@@ -19,6 +18,28 @@ typedef struct {
   int64_t pairs;
   double base, direction;
 } rotary_job;
+
+typedef struct {
+  const tide_tensor *offsets, *start;
+  int64_t total, context;
+} positions_args;
+
+static void packed_positions(const positions_args *a, tide_tensor *results) {
+  if (a->total < 0 || a->total > INT32_MAX) tide_fail("total must be from 0 to 2^31 - 1, got %" PRId64, a->total);
+  if (a->context < 1) tide_fail("context must be at least 1, got %" PRId64, a->context);
+  tide_device device = a->offsets->device;
+  tide_sequences packed = tide_sequences_of(1, a->total, a->offsets, NULL);
+  results[0] = tide_empty(device, TIDE_I32, 1, &a->total);
+  positions_params p = {packed, tide_counts(a->start, "start", packed.count), (int32_t *)results[0].data, a->context,
+                        tide_fault_site_for(device, "a sequence has %lld tokens, more than the context of %lld")};
+  int64_t items = tide_max(a->total, packed.count + 1);
+  tide_kernel kernel = {"kernels/rotary/positions.cu", "packed_positions",
+                        .blocks = tide_ceil_div(items, ROTARY_THREADS), .threads = ROTARY_THREADS};
+  if (device == TIDE_CUDA) tide_launch(&kernel, &p);
+  for (int64_t item = 0; device == TIDE_CPU && item < items; item++) find_position(&p, item);
+}
+TIDE_OP(packed_positions, positions_args, TIDE_ARG(offsets), TIDE_ARG(total), TIDE_OPTION(start),
+        TIDE_OPTION(context, .fallback = INT32_MAX))
 
 static tide_tensor checked_positions(const rotary_args *a, int64_t batch, int64_t length) {
   tide_tensor view = {0};
@@ -122,8 +143,7 @@ static void rotary_gpu(const rotary_args *a, const rotary_job *job) {
                         .blocks = x->shape[0] * tide_ceil_div(x->shape[1], tokens),
                         .threads = ROTARY_THREADS,
                         .tuned = true};
-  rotary_params p = {.x = x->data,
-                     .stride = {x->stride[0], x->stride[1], x->stride[2], x->stride[3]},
+  rotary_params p = {.x = tide_heads_of(x),
                      .out = job->out.data,
                      .positions = tide_strided_of(&job->positions),
                      .starts = tide_strided_of(a->start.tensor),
@@ -156,7 +176,8 @@ static tide_tensor turned_in_sequences(const rotary_args *a, double direction) {
   if (!a->offsets) return turned(a, direction);
   if (a->positions) tide_fail("give only one of offsets and positions");
   if (a->x->rank != 3) tide_fail("x must be [total,H,D], as offsets are given, got %s", TIDE_SHAPE_TEXT(a->x));
-  tide_tensor positions = tide_packed_positions(a->offsets, a->x->shape[0], a->start.tensor, INT32_MAX);
+  tide_tensor positions;
+  packed_positions(&(positions_args){a->offsets, a->start.tensor, a->x->shape[0], INT32_MAX}, &positions);
   rotary_args placed = *a;
   placed.positions = &positions, placed.start.tensor = NULL;
   return turned(&placed, direction);

@@ -41,8 +41,8 @@ template <Index PARTS> TIDE_SHARED Place place_of(Index index) {
 }
 
 TIDE_SHARED i64 x_offset(const rotary_params &p, Tile tile, Place at, i64 column) {
-  return tile.batch * p.stride[0] + (tile.first + at.token) * p.stride[1] + at.head * p.stride[2] +
-         column * (WIDTH > 1 ? 1 : p.stride[3]);
+  return tile.batch * p.x.stride[0] + (tile.first + at.token) * p.x.stride[1] + at.head * p.x.stride[2] +
+         column * (WIDTH > 1 ? 1 : p.x.stride[3]);
 }
 
 TIDE_SHARED i64 out_offset(const rotary_params &p, Tile tile, Place at, i64 column) {
@@ -103,7 +103,7 @@ template <Index VECTORS> TIDE_SHARED void pass_through(const rotary_params &p, T
       Place at = place_of<VECTORS>(index);
       i64 column = 2 * PAIRS + at.part * WIDTH;
       T values[WIDTH];
-      load<T>(values, p.x, x_offset(p, tile, at, column));
+      load<T>(values, p.x.data, x_offset(p, tile, at, column));
       store<T>(p.out, out_offset(p, tile, at, column), values);
     }
   }
@@ -120,7 +120,7 @@ KERNEL(rotary, rotary_params, ROTARY_THREADS) {
     UNROLL for (int i = 0; i < THREAD_PIECES; i++) {
       Place at = place_of<HEAD_PIECES>(min(mine + i * ROTARY_THREADS, count - 1));
       UNROLL for (int v = 0; v < PIECE_VECTORS; v++) {
-        pieces[i][v] = fetch<T, WIDTH>(p.x, x_offset(p, tile, at, column_of(at.part, v)));
+        pieces[i][v] = fetch<T, WIDTH>(p.x.data, x_offset(p, tile, at, column_of(at.part, v)));
       }
     }
     if (done == 0) {

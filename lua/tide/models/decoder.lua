@@ -177,8 +177,9 @@ function Decoder:forward(ids, options)
   if not cache then
     return logits(self, self:embed(ids, layout), layout)
   end
-  local x, starts = tide.no_grad(self.embed, self, ids, layout), nil
-  starts, layout.counts = sequences.reserve(cache, x:size(-2), layout)
+  local x = tide.no_grad(self.embed, self, ids, layout)
+  local starts, counts = sequences.reserve(cache, x:size(-2), layout)
+  layout.counts = counts
   return util.finally(function(ok)
     for _, kv_cache in ipairs(cache.kv_caches) do -- also those that did not append
       kv_cache.lengths, kv_cache.reserved = cache.lengths, nil
