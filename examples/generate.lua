@@ -21,9 +21,9 @@ for row, text in ipairs(args.prompt) do
 end
 local model = tide.models.load(args.folder, {dtype = args.dtype})
 
-local unknown, probe = {}, tokenizer:stream() -- a model's vocabulary is often padded beyond its tokenizer's
+local unknown = {} -- a model's vocabulary is often padded beyond its tokenizer's
 for id = 0, model.config.vocab - 1 do
-  unknown[#unknown + 1] = (id >= tokenizer.size or not pcall(probe, id)) and id or nil
+  unknown[#unknown + 1] = tokenizer:decode {id} == "" and id or nil
 end
 
 -- Control characters other than tab and newline could drive the terminal, so they are spelled out.

@@ -77,6 +77,8 @@
 ---@field process_ended fun(id: integer|string): boolean
 ---@field is_terminal fun(file: file*): boolean
 ---@field process_id fun(): integer
+---@field open_gzip fun(start: string): userdata a reader, given what was read of the file so far
+---@field read_gzip fun(reader: userdata, file: file*): string?, string? nil alone at the end
 ---@field json_decode fun(text: string, mode?: "unique"|"verbatim"): any, string? "unique" refuses a repeated key
 ---@field json_quote fun(text: string): string? nil if the text is not UTF-8
 ---Graphs.
@@ -120,9 +122,10 @@
 ---@field mark_documents fun(x: tide.Tensor, rows: integer, size: integer, id: integer, most: integer): integer, integer
 ---Tokenizers.
 ---@field build_tokenizer fun(settings: tide.TokenizerSettings): userdata, integer, boolean raises a bare reason
----@field encode_text fun(tables: userdata, text: string, special: boolean): tide.Tensor
+---@field encode_text fun(tables: userdata, text: string, special: boolean, ...: any): tide.Tensor, integer, boolean
 ---@field token_bytes fun(tables: userdata, id: any): string?, boolean?
 ---@field token_id fun(tables: userdata, spelled: string): integer?
+---@field valid_utf8 fun(bytes: string): integer, boolean how many are, and whether the rest starts a character
 ---@field repair_utf8 fun(bytes: string, more: boolean): string, string
 ---Ranks.
 ---@field launched_as fun(): integer, integer, integer the rank, the size and the local rank, without starting MPI
