@@ -90,6 +90,7 @@ local cache = append(tide.KVCache(shape))
 add {
   {generator, "load_state", generator:state()}, {generator, "key", "cpu"}, {"KVCache", shape, use = append},
   {cache, "attend", heads:detach()}, {cache, "append", few:detach(), few:detach(), {lengths = lengths}},
+  {cache, "truncate", {64, 64}}, {cache, "attend", packed:detach(), {offsets = offsets}},
 }
 
 local norm = tide.nn.RMSNorm(8)
@@ -113,7 +114,8 @@ for _, class in ipairs {"GPT", "Llama", "Hybrid"} do
   add {
     {"models." .. class, config, use = on(index)}, {model, index, {lengths = lengths, last_only = true}},
     {model, index:flatten(), {offsets = offsets}}, {model, "loss", index, index},
-    {model, "new_cache", {batch = 2, capacity = 4}},
+    {model, "new_cache", {batch = 2, capacity = 4}}, {model:new_cache {batch = 2, capacity = 4}, "truncate", lengths},
+    {model, index:flatten(), {cache = model:new_cache {batch = 2, capacity = 16}, offsets = offsets}},
     {model, index, {cache = model:new_cache {batch = 2, capacity = 16}}},
     {"generate", model, {{1, 2}, {3}}, {max_tokens = 2, banned = {0}}}, {"models.save", model, class},
     {"models.load", class},
