@@ -8,6 +8,7 @@
 ---@field memory integer bytes
 
 ---@class tide.ElementwiseFunction
+---@field help? string if it is public
 ---@field inputs integer
 ---@field rule "promote"|"real"|"test"|"select"|"convert"
 ---@field dtypes_for fun(...: tide.TraceNode|number|nil): result: tide.Dtype, common: tide.Dtype, compute: tide.Dtype

@@ -17,7 +17,7 @@ enum { MAP_INPUTS = 3, MAP_CHUNK = 512 }; // of a function in the table
 enum { MAP_MAX_INPUTS = 21, MAP_MAX_OPERANDS = MAP_MAX_INPUTS + TIDE_MAX_RESULTS, MAP_MAX_NUMBERS = 128 };
 
 typedef struct {
-  const char *name;
+  const char *name, *help; // the help is empty unless it is public
   int inputs;
   map_rule rule;
   // Its expressions over a chunk, whose first element is number `first` of the output.

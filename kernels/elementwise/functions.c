@@ -24,10 +24,10 @@ typedef struct {
 #define INPUTS_2 INPUTS_1, TIDE_PARAMETER("y", input[1])
 #define INPUTS_3 INPUTS_2, TIDE_PARAMETER("z", input[2])
 
-#define FUNCTION(name, inputs, rule, real_expression, integer_expression)                                              \
+#define FUNCTION(name, inputs, rule, real_expression, integer_expression, ...)                                         \
   LOOP(name##_on_reals, double, inputs, real_expression)                                                               \
   LOOP(name##_on_integers, int64_t, inputs, integer_expression)                                                        \
-  const map_function map_##name = {#name, inputs, rule, name##_on_reals, name##_on_integers};                          \
+  const map_function map_##name = {#name, "" __VA_ARGS__, inputs, rule, name##_on_reals, name##_on_integers};          \
   static void apply_##name(const map_args *args, tide_tensor *results) {                                               \
     tide_tensor result = tide_map(&map_##name, args->input, args->target);                                             \
     if (!args->target) results[0] = result;                                                                            \

@@ -50,7 +50,7 @@ template <class Number, bool FAST> struct Math {
 
 #include "kernels/elementwise/formulas.h"
 
-#define FUNCTION(name, inputs, rule, real_expression, integer_expression)                                              \
+#define FUNCTION(name, inputs, rule, real_expression, integer_expression, ...)                                         \
   TIDE_SHARED Number map_##name(Number x, Number y = 0, Number z = 0, Number index = 0) {                              \
     [[maybe_unused]] Number g = (inputs) == 2 ? y : z;                                                                 \
     if constexpr (is_floating<Number>)                                                                                 \

@@ -40,6 +40,7 @@ TIDE_BINDING(elementwise) {
   for (const map_function *const *function = map_functions; *function; function++) {
     lua_newtable(lua);
     tide_set_number(lua, "inputs", (*function)->inputs);
+    if (*(*function)->help) tide_set_text(lua, "help", (*function)->help);
     tide_set_text(lua, "rule", rules[(*function)->rule]);
     lua_pushlightuserdata(lua, (void *)*function);
     lua_pushcclosure(lua, dtypes_for, 1);

@@ -16,6 +16,8 @@ local tide = require "tide"
 
 local describe = {}
 
+annotations.add("build/kernel_types.lua", (require "tide.help.kernel_types"))
+
 local TOP_LEVEL = {"^ops%.", "^functions%.", "^function native%.", "^function Tensor:"}
 local OPTIONS_NAMES = {options = true, config = true, definition = true, ["..."] = true}
 local PUBLIC_CLASSES = {"tide", "tide.Ops", "tide.Functions"}

@@ -15,8 +15,6 @@ local shape_if_broadcast = autograd.shape_if_broadcast
 local ops = {}
 
 ---@alias tide.Operand tide.Tensor|number
----@alias tide.Unary fun(x: tide.Tensor): tide.Tensor
----@alias tide.Binary fun(x: tide.Operand, y: tide.Operand): tide.Tensor
 
 ---@param node tide.Node
 ---@param grad tide.Tensor
@@ -76,36 +74,9 @@ local defined = setmetatable({}, {
   end,
 })
 
----@param name string
----@return tide.Unary
-local function unary(name)
-  return defined[name]
+for name, about in pairs(native.elementwise) do
+  ops[name] = about.help and defined[name]
 end
-
----@param name string
----@return tide.Binary
-local function binary(name)
-  return defined[name]
-end
-
-ops.neg, ops.abs, ops.square, ops.sqrt = unary "neg", unary "abs", unary "square", unary "sqrt"
-ops.rsqrt, ops.reciprocal, ops.erf = unary "rsqrt", unary "reciprocal", unary "erf"
-ops.exp, ops.expm1 = unary "exp", unary "expm1"
-ops.log, ops.log2, ops.log10, ops.log1p = unary "log", unary "log2", unary "log10", unary "log1p"
-ops.sin, ops.cos, ops.tan = unary "sin", unary "cos", unary "tan"
-ops.asin, ops.acos, ops.atan = unary "asin", unary "acos", unary "atan"
-ops.sinh, ops.cosh, ops.tanh = unary "sinh", unary "cosh", unary "tanh"
-ops.relu, ops.elu, ops.silu = unary "relu", unary "elu", unary "silu"
-ops.sigmoid, ops.softplus = unary "sigmoid", unary "softplus"
-ops.sign, ops.floor, ops.ceil = unary "sign", unary "floor", unary "ceil"
-ops.round, ops.trunc, ops.logical_not = unary "round", unary "trunc", unary "logical_not"
-ops.isnan, ops.isinf, ops.isfinite = unary "isnan", unary "isinf", unary "isfinite"
-
-ops.add, ops.sub, ops.mul, ops.div = binary "add", binary "sub", binary "mul", binary "div"
-ops.mod, ops.floor_divide, ops.atan2 = binary "mod", binary "floor_divide", binary "atan2"
-ops.maximum, ops.minimum, ops.eq, ops.ne = binary "maximum", binary "minimum", binary "eq", binary "ne"
-ops.lt, ops.le, ops.gt, ops.ge = binary "lt", binary "le", binary "gt", binary "ge"
-ops.logical_and, ops.logical_or, ops.logical_xor = binary "logical_and", binary "logical_or", binary "logical_xor"
 
 ---@param value any
 ---@return boolean # whether it is a tensor, or stands for one
@@ -113,7 +84,7 @@ local function is_tensor(value)
   return native.is_tensor(value) or is_traced(value)
 end
 
-local gelus = {none = unary "gelu", tanh = unary "gelu_tanh"}
+local gelus = {none = defined.gelu, tanh = defined.gelu_tanh}
 local gelu_options = check.options "ops.gelu"
 
 ---x times the normal distribution's integral up to x; or, with `approximate = "tanh"`, its usual approximation.

@@ -90,7 +90,14 @@ local function in_place(name)
   end
 end
 
-ops.add_, ops.sub_, ops.mul_, ops.div_ = in_place "add", in_place "sub", in_place "mul", in_place "div"
+---Adds y to x in place, and gives x.
+ops.add_ = in_place "add"
+---Subtracts y from x in place, and gives x.
+ops.sub_ = in_place "sub"
+---Multiplies x by y in place, and gives x.
+ops.mul_ = in_place "mul"
+---Divides x by y in place, and gives x.
+ops.div_ = in_place "div"
 
 ---`clamp`, in place.
 ---@param x tide.Tensor
