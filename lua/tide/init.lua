@@ -34,7 +34,7 @@ local tide = {
 -- Each gives `ops`, `functions` or both. Every module in lua/tide/ops/ joins them.
 local modules = {"tide.autograd.api", "tide.kv_cache", "tide.dlpack"}
 for name in pairs(package.preload) do
-  modules[#modules + 1] = not name:find("%.attention_") and name:match("^tide%.ops%.[%w_]+$") or nil
+  modules[#modules + 1] = name:match("^tide%.ops%.[%w_]+$")
 end
 table.sort(modules)
 

@@ -28,10 +28,7 @@ KVCache.__index = KVCache
 ---@field dtype? tide.Dtype by default f32
 ---@field device? tide.Device by default the default device
 
-local check_config = check.options {
-  batch = "number", capacity = "number", heads = "number", size = "number", value_size = "number", dtype = "string",
-  device = "string",
-}
+local check_config = check.options "tide.KVCacheConfig"
 
 ---Writes a chunk after each entry's rows. If any entry has no room, that is an error and no entry changes.
 ---@param k tide.Tensor [B,L,Hkv,D], or packed [total,Hkv,D] with a sequence for each entry

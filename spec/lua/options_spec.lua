@@ -67,9 +67,10 @@ describe("options that an annotation declares", function()
     assert.equal("dtype", annotations.options("tide.CreateOptions")[1].name)
   end)
 
-  support.on_cpu("are found for every checker in the library", function()
+  support.on_cpu("are found for every checker in the library, which keeps no list of its own", function()
     local count = 0
     for path, source in pairs(require "tide.sources") do
+      assert.is_nil(source:match("check%.options %b{}"), path)
       for name in source:gmatch('check%.option[%a_]+ "([^"]+)"') do
         local fields = annotations.options(annotations.last_parameter(name, path) or name, path)
         assert.is_truthy(fields[1], path .. " " .. name)

@@ -15,8 +15,8 @@ Text.__index = Text
 local CHARACTER = "[^\128-\191][\128-\191]*"
 local IDS_PER_TABLE = 2 ^ 20
 
-local text_options = check.options {validation = "number", device = "string"}
-local batch_options = check.options {generator = "table", split = "boolean"}
+local text_options = check.options "open_text"
+local batch_options = check.options "Text:batch"
 
 ---Reads UTF-8 text, plain or gzipped, and holds out its end for validation.
 ---@param paths string|string[] a file, or several to join

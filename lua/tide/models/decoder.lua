@@ -15,9 +15,9 @@ local util = require "tide.util"
 ---@field layers integer the number of blocks, at most 10000
 ---@field heads integer of attention
 ---@field width integer of the residual
----@field context? integer the longest sequence, document or cache; by default no limit
----@field hidden? integer the width inside the MLP; by default 4 * width in GPT, and elsewhere 8/3 * width rounded up
----  to a multiple of 64
+---@field context? tide.PositiveInteger the longest sequence, document or cache; by default no limit
+---@field hidden? tide.PositiveInteger the width inside the MLP; by default 4 * width in GPT, and elsewhere 8/3 * width
+---  rounded up to a multiple of 64
 ---@field eps? number of the norms; by default 1e-5
 ---@field tied? boolean whether the token embedding is also the output layer; by default it is
 ---@field recompute? boolean keep only each block's inputs for backward, and run the block again there. It may be set on
@@ -35,37 +35,27 @@ local util = require "tide.util"
 ---@field counts? tide.Tensor i32 [B], with a cache: how many tokens of each sequence enter it
 
 local MAX_LAYERS = 10000
-local SHARED_TYPES = {
-  vocab = "number", layers = "number", heads = "number", width = "number", context = "number", hidden = "number",
-  eps = "number", tied = "boolean", recompute = "boolean", start_token = "number", end_tokens = "table",
-}
-local forward_options = check.options {offsets = "tensor", cache = "table", lengths = "tensor", last_only = "boolean"}
-local loss_options = check.options {offsets = "tensor", reduction = "string"}
-local cache_options = check.options {batch = "number", capacity = "number"}
+local SHARED_TYPES = check.option_types "tide.DecoderConfig"
+local forward_options = check.options "tide.DecoderOptions"
+local loss_options = check.options "Decoder:loss"
+local cache_options = check.options "Decoder:new_cache"
 
 ---The parent class of the models.
 local Decoder = tide.nn.Module("Decoder")
 
 ---Checks a config, and keeps a copy with its defaults as `self.config`.
 ---@param config tide.DecoderConfig
----@param types table<string, string> of the model's own keys; a "size" is an integer above 0
+---@param types table<string, string> of the model's own keys, as `check.option_types` gives them; a "size" is an
+---  integer above 0
 ---@param defaults table
 ---@return table
 function Decoder:configure(config, types, defaults)
-  local name, known = self.class_name, util.merged(SHARED_TYPES)
-  for key, kind in pairs(types) do
-    known[key] = kind == "size" and "number" or kind
-  end
+  local name, known = self.class_name, util.merged(SHARED_TYPES, types)
   local copy = util.merged({eps = 1e-5, tied = true}, defaults, check.options(known)(name, config))
   for _, key in ipairs {"vocab", "layers", "heads", "width"} do
     check.integer(name, key, copy[key], 1)
   end
   check.number(name, "layers", copy.layers, 1, MAX_LAYERS)
-  for _, key in ipairs(check.sorted_keys(copy)) do
-    if types[key] == "size" or key == "context" or key == "hidden" then
-      check.integer(name, key, copy[key], 1)
-    end
-  end
   check.integer(name, "start_token", copy.start_token or 0, 0)
   check.list(name, "end_tokens", copy.end_tokens or {})
   for _, id in ipairs(copy.end_tokens or {}) do

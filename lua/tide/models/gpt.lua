@@ -6,7 +6,7 @@ local tide = require "tide"
 local nn, joining = tide.nn, Decoder.joining
 
 ---@class tide.GPTConfig: tide.DecoderConfig
----@field context integer the longest sequence; required
+---@field context tide.PositiveInteger the longest sequence; required
 ---@field activation? string a name that nn.MLP knows; by default "gelu_tanh"
 ---@field dropout? number on each branch's output
 ---@field attention_dropout? number by default `dropout`
@@ -14,10 +14,7 @@ local nn, joining = tide.nn, Decoder.joining
 ---@field bias? boolean whether linear layers and norms have one; by default they do
 
 local STD = 0.02
-local TYPES = {
-  activation = "string", dropout = "number", attention_dropout = "number", embedding_dropout = "number",
-  bias = "boolean",
-}
+local TYPES = check.option_types "tide.GPTConfig"
 
 local Block = nn.Module("Block")
 

@@ -9,21 +9,18 @@ local util = require "tide.util"
 local nn = tide.nn
 
 ---@class tide.HybridConfig: tide.DecoderConfig
----@field attention_every? integer each block whose number is a multiple of this has attention; by default 2
----@field window? integer the tokens that attention sees, its own included; by default 256
----@field kv_heads? integer by default as many as heads
----@field head_size? integer in both kinds of block; by default width / heads
+---@field attention_every? tide.PositiveInteger blocks whose number is a multiple of this have attention; by default 2
+---@field window? tide.PositiveInteger the tokens that attention sees, its own included; by default 256
+---@field kv_heads? tide.PositiveInteger by default as many as heads
+---@field head_size? tide.PositiveInteger in both kinds of block; by default width / heads
 ---@field rope_base? number by default 10000
----@field expand? integer a Mamba block has this many times `heads`; by default 2
----@field groups? integer the heads of its q and k; by default 1
----@field state_size? integer their size; by default 64
----@field conv_width? integer by default 4
+---@field expand? tide.PositiveInteger a Mamba block has this many times `heads`; by default 2
+---@field groups? tide.PositiveInteger the heads of its q and k; by default 1
+---@field state_size? tide.PositiveInteger their size; by default 64
+---@field conv_width? tide.PositiveInteger by default 4
 
 local STD, F32 = 0.02, {f32 = true}
-local TYPES = {
-  attention_every = "size", window = "size", kv_heads = "size", head_size = "size", rope_base = "number",
-  expand = "size", groups = "size", state_size = "size", conv_width = "size",
-}
+local TYPES = check.option_types "tide.HybridConfig"
 local DEFAULTS = {
   attention_every = 2, window = 256, rope_base = 10000, expand = 2, groups = 1, state_size = 64, conv_width = 4,
 }

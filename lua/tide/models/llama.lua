@@ -1,12 +1,13 @@
 -- A Llama-style decoder: RMSNorm, rotary positions, grouped heads and SwiGLU. decoder.lua runs the blocks.
+local check = require "tide.check"
 local Decoder = require "tide.models.decoder"
 local tide = require "tide"
 
 local nn, joining = tide.nn, Decoder.joining
 
 ---@class tide.LlamaConfig: tide.DecoderConfig
----@field kv_heads? integer by default as many as heads
----@field head_size? integer by default width / heads
+---@field kv_heads? tide.PositiveInteger by default as many as heads
+---@field head_size? tide.PositiveInteger by default width / heads
 ---@field rope_base? number by default 10000
 ---@field rope_scaling? tide.RopeScaling `{kind = "linear", factor}`, or
 ---  `{kind = "llama3", factor, original_context, low_turns, high_turns}`
@@ -15,10 +16,7 @@ local nn, joining = tide.nn, Decoder.joining
 ---@field mlp_bias? boolean likewise for the MLP
 
 local STD = 0.02
-local TYPES = {
-  kv_heads = "size", head_size = "size", rope_base = "number", rope_scaling = "table", attention_dropout = "number",
-  attention_bias = "boolean", mlp_bias = "boolean",
-}
+local TYPES = check.option_types "tide.LlamaConfig"
 
 local swiglu = tide.fuse(function(gate, up)
   return gate:silu() * up

@@ -6,10 +6,7 @@ local Rotary = require "tide.nn.rotary"
 local tide = require "tide"
 local util = require "tide.util"
 
-local attention_options = check.options {
-  width = "number", heads = "number", kv_heads = "number", head_size = "number", causal = "boolean", window = "table",
-  rotary = "table", dropout = "number", bias = "boolean", std = "number", out_std = "number",
-}
+local attention_options = check.options "tide.AttentionConfig"
 
 ---@class tide.AttentionConfig
 ---@field width integer of the input and the output

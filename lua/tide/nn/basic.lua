@@ -6,9 +6,9 @@ local tide = require "tide"
 ---@class tide.nn
 local nn = {}
 
-local linear_options = check.options {bias = "boolean", std = "number"}
-local embedding_options = check.options {std = "number"}
-local norm_options = check.options {eps = "number", bias = "boolean"}
+local linear_options = check.options "nn.Linear:init"
+local embedding_options = check.options "nn.Embedding:init"
+local norm_options = check.options "nn.LayerNorm:init"
 
 ---@param std number
 ---@return fun(shape: integer[]): tide.Tensor

@@ -3,7 +3,7 @@ local check = require "tide.check"
 local module = require "tide.nn.module"
 local tide = require "tide"
 
-local check_options = check.options {bias = "boolean", activation = "string"}
+local check_options = check.options "CausalConv1d:init"
 
 ---A short causal filter for each channel. Its weights stay f32 in a half-precision model.
 local CausalConv1d = module.new_class("CausalConv1d")

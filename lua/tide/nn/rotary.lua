@@ -11,8 +11,8 @@ local util = require "tide.util"
 ---@field low_turns? number "llama3": pairs that turn fewer times than this in the original context get the whole factor
 ---@field high_turns? number "llama3": pairs that turn more times than this are left alone
 
-local rotary_options = check.options {base = "number", scaling = "table"}
-local forward_options = check.options {offsets = "tensor", positions = "tensor", start = "any"}
+local rotary_options = check.options "Rotary:init"
+local forward_options = check.options "Rotary:forward"
 local SCALING_NUMBERS = {linear = {"factor"}, llama3 = {"factor", "original_context", "low_turns", "high_turns"}}
 
 ---@param name string

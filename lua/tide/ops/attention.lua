@@ -107,7 +107,7 @@ end
 function ops.attention(q, k, v, options)
   local given = type(options) == "table" and options or NO_OPTIONS
   if given.score ~= nil or given.visible ~= nil then
-    given = require("tide.ops.attention_functions")(q, given)
+    given = require("tide.trace.attention_functions")(q, given)
     options = given
   end
   local key = generator.dropout_key("attention", q, options)

@@ -15,12 +15,10 @@ local functions = {}
 ---@class tide.RandomOptions: tide.CreateOptions
 ---@field generator? tide.Generator by default the one that `tide.seed` seeds
 
-local create_options = check.options {
-  dtype = "string", device = "string", requires_grad = "boolean", generator = "table",
-}
-local dropout_options = check.options {generator = "table"}
-local multinomial_options = check.options {replacement = "boolean", generator = "table"}
-local sample_options = check.options {temperature = "number", top_k = "number", top_p = "number", generator = "table"}
+local create_options = check.options "tide.RandomOptions"
+local dropout_options = check.options "ops.dropout"
+local multinomial_options = check.options "ops.multinomial"
+local sample_options = check.options "tide.SampleOptions"
 
 functions.Generator = generator.new
 

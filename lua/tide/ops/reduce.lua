@@ -30,8 +30,8 @@ local ops = {}
 ---@alias tide.Spread fun(x: tide.Tensor, dim?: tide.Dims, options?: tide.SpreadOptions): tide.Tensor
 
 local KEEP = {keepdim = true}
-local keep_options = check.options {keepdim = "boolean"}
-local spread_options = check.options {keepdim = "boolean", correction = "number"}
+local keep_options = check.options "tide.ReduceOptions"
+local spread_options = check.options "tide.SpreadOptions"
 
 ---Lets the options stand where `dim` is left out.
 ---@param dim any

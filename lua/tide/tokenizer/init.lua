@@ -8,8 +8,8 @@ local read_settings = require "tide.tokenizer.settings"
 local LOAD = "tokenizer.load"
 local LEAST_PART_BYTES = 2 ^ 16
 
-local encode_options = check.options {start = "boolean", finish = "boolean", special = "boolean"}
-local decode_options = check.options {special = "boolean"}
+local encode_options = check.options "tide.EncodeOptions"
+local decode_options = check.options "Tokenizer:decode"
 
 ---@class tide.tokenizer
 local tokenizer = {}
