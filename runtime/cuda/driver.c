@@ -11,6 +11,7 @@ enum { LEAST_ARCHITECTURE = 80 };
 tide_driver_symbols tide_driver;
 CUstream tide_stream;
 bool tide_compile_only, tide_emulating;
+const char *_Atomic tide_link_error;
 
 static CUdevice card;
 static tide_gpu_info info;
@@ -139,6 +140,11 @@ void tide_gpu_download(void *to, const void *from, size_t bytes) {
   if (tide_compile_only) memset(to, 0, bytes);
   if (bytes) TIDE_DRIVER(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, tide_stream);
   tide_synchronize();
+}
+
+void tide_nccl_check(void) {
+  const char *cause = tide_link_error;
+  if (cause) tide_fail(TIDE_BROKEN_LINK, cause);
 }
 
 void tide_gpu_wait(void) {

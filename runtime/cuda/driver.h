@@ -32,6 +32,10 @@ extern CUstream tide_stream;
 extern bool tide_compile_only;
 extern bool tide_emulating; // the card stands in for an older one, so kernels go through that one's PTX
 
+// NCCL's watchdog thread sets this to the cause, and tide_nccl_check raises it.
+extern const char *_Atomic tide_link_error;
+#define TIDE_BROKEN_LINK "NCCL lost its link to another rank: %s. NCCL_DEBUG=WARN says more"
+
 // Makes the ranks agree before each replay of the graph that is being recorded.
 void tide_graph_note_transfers(uint64_t digest);
 void tide_graphs_destroy(void); // all of them, as the process ends

@@ -43,11 +43,9 @@ static CUevent forked, joined;
 static bool running; // there are transfers that the main stream has not waited for
 
 enum { POLL_NANOSECONDS = 50 * 1000 * 1000, STUCK_SECONDS = 2 };
-#define BROKEN_LINK "NCCL lost its link to another rank: %s. NCCL_DEBUG=WARN says more"
 
 static pthread_t watchdog;
 static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER; // an abort frees the communicator
-static atomic_int link_error;
 static atomic_bool disconnecting;
 
 static void *watch_for_errors(void *unused) {
@@ -59,13 +57,13 @@ static void *watch_for_errors(void *unused) {
     int failure = nccl.CommGetAsyncError(communicator, &error);
     if (failure) error = failure;
   }
-  link_error = error;
+  tide_link_error = nccl.GetErrorString(error);
   if (pthread_mutex_timedlock(&in_use, &(struct timespec){time(NULL) + STUCK_SECONDS, 0}) != 0) {
     // The main thread is stuck inside NCCL, where no error can be raised. The launcher ends the other ranks.
-    fprintf(stderr, "tide: rank %d: " BROKEN_LINK "\n", tide_launched_as()->rank, nccl.GetErrorString(error));
+    fprintf(stderr, "tide: rank %d: " TIDE_BROKEN_LINK "\n", tide_launched_as()->rank, tide_link_error);
     _exit(1);
   }
-  pthread_mutex_unlock(&in_use); // whoever takes it next sees link_error
+  pthread_mutex_unlock(&in_use); // whoever takes it next sees tide_link_error
   nccl.CommAbort(communicator);  // ends the kernels at once, but returns only when their graphs are gone
   return NULL;
 }
@@ -77,10 +75,6 @@ static void start_watchdog(void) {
   int failure = pthread_create(&watchdog, NULL, watch_for_errors, NULL);
   pthread_sigmask(SIG_SETMASK, &usual, NULL);
   if (failure) communicator = NULL, tide_fail("cannot start the thread that watches NCCL");
-}
-
-void tide_nccl_check(void) {
-  if (link_error) tide_fail(BROKEN_LINK, nccl.GetErrorString(link_error));
 }
 
 static void check(int result, const char *call) {
@@ -152,7 +146,7 @@ void tide_nccl_start(const tide_transfer *transfers, int64_t count, uint64_t dig
   TIDE_DRIVER(cuStreamWaitEvent, stream, forked, 0);
   running = true;
   pthread_mutex_lock(&in_use);
-  int result = link_error ? 0 : enqueue_group(transfers, count);
+  int result = tide_link_error ? 0 : enqueue_group(transfers, count);
   pthread_mutex_unlock(&in_use);
   tide_nccl_check();
   check(result, "make a transfer");
