@@ -3,6 +3,7 @@
 #include "kernels/add_norm/add_norm.h"
 
 #include "kernels/add_norm/params.h"
+#include "kernels/reduce/reduce.h"
 
 enum { LAYER, RMS };
 static const char *const kinds[] = {"layer", "rms", NULL};

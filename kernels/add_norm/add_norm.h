@@ -1,7 +1,7 @@
 #ifndef TIDE_ADD_NORM_H
 #define TIDE_ADD_NORM_H
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 
 // The fields are those of add_norm_params. A missing tensor has no storage.
 typedef struct {

@@ -4,7 +4,7 @@
 #define TIDE_ATTENTION_H
 
 #include "kernels/attention/params.h"
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 
 // `score` and `visible`, as CUDA or for the CPU as programs, or NULL.
 typedef struct {

@@ -4,7 +4,7 @@
 #define TIDE_ATTENTION_PARAMS_H
 
 #include "kernels/common/philox.h"
-#include "kernels/common/sequences.h"
+#include "kernels/sequences/sequences.h"
 
 enum {
   ATTENTION_MAX_HEAD_SIZE = 256,

@@ -16,6 +16,7 @@ static inline void conv_store(const conv_params *p, void *data, int64_t offset, 
 }
 
 #include "kernels/causal_conv1d/plain.h"
+#include "kernels/reduce/reduce.h"
 
 static const char *const activations[] = {"silu", NULL};
 

@@ -1,7 +1,7 @@
 #ifndef TIDE_CAUSAL_CONV1D_PARAMS_H
 #define TIDE_CAUSAL_CONV1D_PARAMS_H
 
-#include "kernels/common/sequences.h"
+#include "kernels/sequences/sequences.h"
 
 enum { CONV_WARPS = 4, CONV_PLAIN_THREADS = 256, CONV_MAX_TUNED_WIDTH = 4 };
 enum { CONV_PART_TOKENS = 256 }; // in one share of the plain pass's weight gradient

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "runtime/ranks.h"
 
 static const char *const COMBINERS[] = {"sum", "max", "min", NULL};

@@ -1,4 +1,4 @@
-// What the host side of every op uses: the runtime, common checks, and the ops that others are built from.
+// What the host side of every op uses: the runtime, common checks, and helpers that run no kernel.
 #ifndef TIDE_HOST_H
 #define TIDE_HOST_H
 
@@ -29,21 +29,7 @@ void tide_check_gradient_sums(const tide_tensor *sums, const char *name, int ran
 const tide_key *tide_key_of(const tide_tensor *key);
 tide_dropout tide_dropout_of(double probability, const tide_tensor *key);
 
-void tide_copy(const tide_tensor *to, const tide_tensor *from); // broadcasts and converts, on one device
-void tide_fill(const tide_tensor *x, double value);
-tide_tensor tide_zeros(tide_device device, tide_dtype dtype, int rank, const int64_t *shape);
-tide_tensor tide_clone(const tide_tensor *x, tide_dtype dtype); // contiguous
-// These give x itself or a view of it where they can, and else a copy.
-tide_tensor tide_contiguous(const tide_tensor *x);
-tide_tensor tide_cast(const tide_tensor *x, tide_dtype dtype);
-tide_tensor tide_reshape(const tide_tensor *x, int rank, const int64_t *shape);
-tide_tensor tide_around(const tide_tensor *x, int axis); // [before,axis,after]
-tide_tensor tide_rows(const tide_tensor *x);             // [everything else,last], with dense rows
-
 tide_tensor tide_with_batch(const tide_tensor *x); // packed [total,H,D] as [1,total,H,D]; any other x as it is
-
-// Sums the middle axis of [before,length,after] into `sums`, which is contiguous.
-void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate);
 
 tide_strided tide_strided_of(const tide_tensor *x); // of no tensor too
 // Whether kernels may move the last axis `width` elements at a time. True for no tensor.

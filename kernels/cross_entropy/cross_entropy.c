@@ -1,7 +1,9 @@
 // Cross-entropy of logits against class ids. The logits are read once each way, and never widened in memory.
 #include "kernels/cross_entropy/params.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/matmul/matmul.h"
+#include "kernels/reduce/reduce.h"
 
 enum { MEAN, SUM, NONE };
 enum { CHUNK_BYTES = 1 << 30, CHUNK_ROWS_UNIT = 256 }; // of the logits that linear_cross_entropy holds at once

@@ -1,4 +1,5 @@
 // Copies, and the layouts that may need one.
+#include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 
 void tide_copy(const tide_tensor *to, const tide_tensor *from) {

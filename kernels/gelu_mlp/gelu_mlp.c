@@ -1,6 +1,8 @@
 // The parts of an MLP that Hopper does in one kernel each. The caller does the other products.
+#include "kernels/elementwise/copy.h"
 #include "kernels/gelu_mlp/params.h"
 #include "kernels/matmul/matmul.h"
+#include "kernels/reduce/reduce.h"
 
 enum { WIDTH = 8, ELEMENT_BYTES = 2, MOST_ROWS = 1 << 30, MOST_HIDDEN = 1 << 16 };
 // With fewer rows or more inputs, cuBLASLt and a separate GELU were timed as faster.

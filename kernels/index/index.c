@@ -1,6 +1,6 @@
 // Reading and writing by index: gather, index_select, embedding, and their inverses. Indices count from 0. A bad one is
 // reported and skipped, and reads as 0.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/index/params.h"
 
 typedef enum { GATHER, SCATTER, SCATTER_ADD } movement;

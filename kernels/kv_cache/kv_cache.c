@@ -1,5 +1,5 @@
 // Changes a cache's lengths, and appends keys and values in place. If any batch entry is refused, nothing changes.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/kv_cache/params.h"
 
 enum { MAX_FUSED_VECTORS = 2 * KV_RESERVE_THREADS }; // more are worth a second launch

@@ -1,7 +1,7 @@
 #ifndef TIDE_KV_CACHE_PARAMS_H
 #define TIDE_KV_CACHE_PARAMS_H
 
-#include "kernels/common/sequences.h"
+#include "kernels/sequences/sequences.h"
 
 enum { KV_RESERVE_THREADS = 1024, KV_COPY_THREADS = 256 };
 

@@ -2,6 +2,7 @@
 //
 // With `normalize`, v gets a column of ones, and the kernels give the unrounded sums, [...,Dv+1]. The caller divides.
 #include "kernels/linear_attention/linear_attention.h"
+#include "kernels/reduce/reduce.h"
 
 enum { MAX_ROWS = 1 << 30 };
 

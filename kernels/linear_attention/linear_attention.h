@@ -2,7 +2,7 @@
 #ifndef TIDE_LINEAR_ATTENTION_H
 #define TIDE_LINEAR_ATTENTION_H
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/linear_attention/params.h"
 
 // For each token: S *= exp(decay); S += write_scale k^T v; out = read_scale q S.

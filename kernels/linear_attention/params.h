@@ -1,7 +1,7 @@
 #ifndef TIDE_LINEAR_ATTENTION_PARAMS_H
 #define TIDE_LINEAR_ATTENTION_PARAMS_H
 
-#include "kernels/common/sequences.h"
+#include "kernels/sequences/sequences.h"
 
 // Sequences are cut into pieces of this many tokens, from their start. A split takes whole pieces, and the decay's
 // gradient starts afresh in each.

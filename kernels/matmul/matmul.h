@@ -2,7 +2,7 @@
 #ifndef TIDE_MATMUL_H
 #define TIDE_MATMUL_H
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 
 void tide_check_linear(const tide_tensor *x, const tide_tensor *weight, const tide_tensor *bias);
 

@@ -1,5 +1,6 @@
 // Optimiser steps over many tensors at once. All that changes between steps lives on the device, so a step replays.
 #include "kernels/optimizer/optimizer.h"
+#include "kernels/reduce/reduce.h"
 
 #include <float.h>
 

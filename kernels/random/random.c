@@ -1,5 +1,5 @@
 // Random fills, dropout and weighted draws. Each takes a key, which fixes every number that it draws.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/random/params.h"
 
 enum { CHUNK = 512 };

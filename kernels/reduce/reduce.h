@@ -1,7 +1,7 @@
 #ifndef TIDE_REDUCE_H
 #define TIDE_REDUCE_H
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/reduce/params.h"
 
 typedef struct {
@@ -15,5 +15,8 @@ typedef struct {
 } reduction;
 
 void tide_reduce_cpu(const reduction *r);
+
+// Sums the middle axis of [before,length,after] into `sums`, which is contiguous.
+void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate);
 
 #endif

@@ -1,7 +1,7 @@
 #ifndef TIDE_ROTARY_PARAMS_H
 #define TIDE_ROTARY_PARAMS_H
 
-#include "kernels/common/sequences.h"
+#include "kernels/sequences/sequences.h"
 
 enum { ROTARY_THREADS = 256, ROTARY_THREAD_VECTORS = 4 };
 enum { ROTARY_MAX_ANGLES = 2048 }; // that a block keeps in shared memory

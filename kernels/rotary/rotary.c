@@ -1,5 +1,5 @@
 // Rotary embedding, whose gradient is the same rotation the other way, and the positions of packed tokens.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/rotary/params.h"
 
 enum { DEFAULT_BASE = 10000 };

@@ -5,7 +5,7 @@
 // top-p keeps, so the result has the right distribution, after about 1 + ln(1 / top_p) draws.
 #include <float.h>
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/sample/params.h"
 
 enum { MAX_CLASSES = 1 << 30 };

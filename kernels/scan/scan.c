@@ -1,5 +1,5 @@
 // Cumulative sums.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/scan/params.h"
 
 enum { MIN_ITERATIONS = 16 }; // of the loop, for a piece to be worth the second pass

@@ -1,5 +1,5 @@
 // Softmax and log-softmax along one dimension. A row of only -inf is fully masked: its probabilities are 0.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/softmax/params.h"
 
 static void forward_row(double *x, int64_t length, bool logarithm) {

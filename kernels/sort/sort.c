@@ -1,7 +1,7 @@
 // The order that sorts a dimension. Equal values keep their order.
 #include <stdlib.h>
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "kernels/sort/params.h"
 
 typedef struct {

@@ -1,5 +1,5 @@
 // New tensors, and copies of old ones.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 
 typedef struct {
   tide_integers shape;

@@ -1,5 +1,5 @@
 // Ops that give another view of the same storage.
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 
 typedef struct {
   const tide_tensor *x;

@@ -1,5 +1,5 @@
 -- Where sequences lie in a tensor, as the options of ops, layers and models say it. The kernels' side of this is
--- kernels/common/sequences.h, which checks the values.
+-- kernels/sequences/sequences.h, which checks the values.
 local check = require "tide.check"
 local native = require "tide.native"
 

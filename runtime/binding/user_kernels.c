@@ -1,4 +1,5 @@
 // Launches and times the kernels that tide.kernel writes. Their one parameter is a list of 8-byte words.
+#include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 #include "runtime/binding/binding.h"
 

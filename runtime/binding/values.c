@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 #include "runtime/binding/binding.h"
 
 enum { MAX_TABLE_ENTRIES = 1 << 26 }; // half of what one LuaJIT array holds

@@ -1,7 +1,7 @@
 // The host's side of sequences: the checks of their dtypes and shapes, and the layouts that their kernels take.
-#include "kernels/common/sequences.h"
+#include "kernels/sequences/sequences.h"
 
-#include "kernels/common/host.h"
+#include "kernels/elementwise/copy.h"
 
 enum { MAX_PACKED_SEQUENCES = 1 << 29 }; // so that sums of their numbers fit an int
 
