@@ -10,6 +10,7 @@ local native = require "tide.native"
 ---@field Progress tide.Progress
 ---@field train tide.train
 ---@field anomaly fun(fn: function, ...: any): ...
+---@field capture fun(fn: function): function
 ---@field bench tide.bench
 ---@field plot tide.plot
 ---@field profile fun(fn: function, options?: table): tide.Profile
@@ -28,22 +29,23 @@ local tide = {
   gpu = native.gpu,
   memory = native.memory,
   trim_memory = native.trim_memory,
-  capture = require "tide.capture",
 }
 
 -- Each gives `ops`, `functions` or both. Every module in lua/tide/ops/ joins them.
-local modules = {"tide.autograd.api", "tide.kv_cache", "tide.dlpack"}
+local modules = {"tide.autograd.api"}
 for name in pairs(package.preload) do
   modules[#modules + 1] = name:match("^tide%.ops%.[%w_]+$")
 end
 table.sort(modules)
 
+-- A name stands for its module, or for the one of the module's `functions` that it names.
 local LOADED_ON_USE = {
   anomaly = "tide.anomaly", bench = "tide.bench", data = "tide.data", dist = "tide.dist", fuse = "tide.fuse",
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
   optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
   recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
-  save = "tide.safetensors", load = "tide.safetensors",
+  capture = "tide.capture", KVCache = "tide.kv_cache", save = "tide.safetensors", load = "tide.safetensors",
+  to_dlpack = "tide.dlpack", from_dlpack = "tide.dlpack",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",
