@@ -283,6 +283,14 @@ describe("a model's cache", function()
     end
   end)
 
+  on_cpu("will not truncate a state whose rows it cannot find", function()
+    local model = new_model("Llama")
+    for _, state in ipairs {{sums = tide.ones {2}}, {tide.ones {3, 2}}, {reset = print}} do
+      model.blocks[2].new_cache = function() return state end
+      fails(function() model:new_cache {batch = 2, capacity = 4}:truncate(0) end, "truncate: block 2", "use reset")
+    end
+  end)
+
   on_both("counts tokens with no attention, and has no capacity then", function()
     local model, ids = new_model("Hybrid", {attention_every = 9}), tide.randint(0, VOCAB, {1, 5})
     local cache = model:new_cache {batch = 1, capacity = 1}

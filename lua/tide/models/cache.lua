@@ -22,8 +22,8 @@ Cache.__index = Cache
 ---Forgets every token.
 ---@return tide.ModelCache self
 function Cache:reset()
-  for _, state in ipairs(self.blocks) do
-    if state.reset and state.owner ~= self then
+  for _, state in pairs(self.blocks) do
+    if state.reset then
       state:reset()
     end
     for _, tensor in ipairs(state) do
@@ -49,8 +49,8 @@ end
 ---@return tide.ModelCache self
 function Cache:truncate(lengths)
   local states = {}
-  for i, state in ipairs(self.blocks) do
-    local by_row = state.owner == self or not state.reset
+  for i, state in pairs(self.blocks) do
+    local by_row = state.owner == self or not state.reset and (#state > 0 or not next(state))
     for _, tensor in ipairs(state) do
       states[#states + 1], by_row = tensor, by_row and tensor:rank() > 0 and #tensor == self.batch
     end
@@ -83,7 +83,7 @@ return function(model, like)
     if state and state.attend and state.k then
       state.owner, state.lengths, cache.capacity = cache, cache.lengths, math.min(cache.capacity, state.k:size(2))
       table.insert(cache.kv_caches, state)
-    elseif state and next(state) then
+    elseif state and (type(state) ~= "table" or next(state)) then
       cache.state_lengths = cache.state_lengths or cache.lengths:clone()
     end
   end
