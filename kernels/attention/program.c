@@ -108,7 +108,7 @@ static void apply(const program_line *line, const chunk *values, chunk *out, int
 }
 
 // Rounds or wraps the results as their dtype does.
-static void settle(const program_line *line, chunk *out, int count) {
+static void round_to_dtype(const program_line *line, chunk *out, int count) {
   if (line->on_reals && line->dtype == TIDE_F64) return;
   int64_t stored[MAP_CHUNK];
   if (line->on_reals)
@@ -130,7 +130,7 @@ static const chunk *run_chunk(const attention_program *program, const attention_
     if (line->kind == SCORE) memcpy(out->reals, row->scores + first, (size_t)count * sizeof(double));
     if (line->kind == READ) read_tensor(program->job, line, values, out, row->shown + first, count);
     if (line->kind == FUNCTION) apply(line, values, out, count);
-    settle(line, out, count);
+    round_to_dtype(line, out, count);
   }
   return out - 1;
 }

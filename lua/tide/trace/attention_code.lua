@@ -98,7 +98,7 @@ end
 ---@type table<string, fun(node: tide.TraceNode, ...: string): string>
 local OWN = {
   score = function() return "score" end,
-  quick = function(node, x, y) return (node.text:gsub("%$(%a)", {x = x, y = y})) end,
+  rewritten = function(node, x, y) return (node.text:gsub("%$(%a)", {x = x, y = y})) end,
   number = function(node)
     return ("reader.functions.%s[%d]"):format(is_real(node) and "reals" or "integers", node.detail)
   end,
@@ -118,25 +118,25 @@ for _, input in ipairs {"batch", "head", "query", "key"} do
   OWN[input] = function() return "at." .. input end
 end
 
-local QUICK = {at_least = "max($x, i32($y))", at_most = "min($x, i32($y))"}
-local QUICK_DIVISIONS = { -- by a positive constant
+local CLAMPS_32 = {at_least = "max($x, i32($y))", at_most = "min($x, i32($y))"}
+local DIVISIONS_32 = { -- by a positive constant
   floor_divide = "$x / i32($y) - ($x % i32($y) < 0)", mod = "$x % i32($y) + ($x % i32($y) < 0) * i32($y)",
 }
 local RAMPS = {["at.ahead"] = "at.ramp($%s)", ["-at.ahead"] = "at.ramp(-$%s)"} -- products with a distance
 
 ---Puts quicker text in place of some operations, which the compiler would leave in 64 bits or fail to share.
 ---@param roots tide.TraceNode[]
-local function quicken(roots)
+local function peephole(roots)
   for _, node in ipairs(trace.sorted(roots)) do
     local x, y = node[1], node[2]
     if node.common == "i32" and y and x.dtype == "i32" then
       local distance = node.op == "sub" and ({keyquery = "at.ahead", querykey = "-at.ahead"})[x.op .. y.op]
-      node.text = distance or QUICK[node.op] or y.op == "constant" and y.number > 0 and QUICK_DIVISIONS[node.op]
+      node.text = distance or CLAMPS_32[node.op] or y.op == "constant" and y.number > 0 and DIVISIONS_32[node.op]
     elseif node.op == "mul" and node.common == "f32" then
       node.text = RAMPS[y.text] and RAMPS[y.text]:format("x") or RAMPS[x.text] and RAMPS[x.text]:format("y")
     end
     if node.text then
-      node.op, node.was, node.common = "quick", node.op, nil
+      node.op, node.was, node.common = "rewritten", node.op, nil
     end
   end
 end
@@ -201,7 +201,7 @@ local function write_cuda(traced, score, visible, fast)
       node.slot, slots = slots, slots + 1
     end
   end
-  quicken(all)
+  peephole(all)
   if score then
     local text, names = cuda.statements(score, OWN, fast)
     traced.score = ("%s return {float(%s), float(%s)}"):format(text, names[1], names[2])
