@@ -1,8 +1,8 @@
 // Draws one class from each row of logits, with no sort. Classes rank by logit, and equal ones by lower index.
 //
-// Top-k selects the k-th logit, and keeps all that reach it. Top-p needs no threshold: a draw stands if the classes
-// that outrank it weigh less than top_p of the whole, and is otherwise repeated among just those. They include all that
-// top-p keeps, so the result has the right distribution, after about 1 + ln(1 / top_p) draws.
+// Top-k selects the k-th logit. Top-p needs no threshold: a draw stands if the classes that outrank it weigh less than
+// top_p of the whole, and is otherwise repeated among just those. They include all that top-p keeps, so the result
+// has the right distribution, after about 1 + ln(1 / top_p) draws.
 #include <float.h>
 
 #include "kernels/elementwise/copy.h"
@@ -35,8 +35,12 @@ static double weigh(const sample_params *p, const double *logits, double largest
   double least = -INFINITY, total = 0;
   if (p->top_k < p->classes)
     least = kth_largest(memcpy(weights, logits, p->classes * sizeof *logits), p->classes, p->top_k);
-  for (int i = 0; i < p->classes; i++)
-    total += weights[i] = logits[i] >= least ? exp2(p->scale * (logits[i] - largest)) : 0;
+  int ties = p->top_k;
+  for (int i = 0; i < p->classes; i++) ties -= logits[i] > least;
+  for (int i = 0; i < p->classes; i++) {
+    bool kept = logits[i] > least || (logits[i] == least && ties-- > 0);
+    total += weights[i] = kept ? exp2(p->scale * (logits[i] - largest)) : 0;
+  }
   return total;
 }
 

@@ -3,7 +3,7 @@
 // Layout  The row's 16-byte vectors are dealt out to the threads in turn, and each thread deals its own to SLOTS slots.
 //         The first pass finds every slot's largest logit. Later passes read only the slots that can matter.
 // Top-k   The k-th largest of the threads' maxima is a floor for the k-th logit, and leaves few slots. Radix selection
-//         among them finds that logit.
+//         among them finds that logit, and then the index of the last tie to keep.
 // Draws   Each candidate arrives after an exponential wait at its weight's rate, and the first wins. One such race
 //         picks a thread, and a second a class in its share.
 // Sums have a fixed order and the only atomics count, so a key fixes the result. Classes past the end read as -inf.
@@ -57,19 +57,19 @@ template <class Item, class Combine> TIDE_SHARED Item across_block(Item value, C
 
 struct Selected {
   Key key;
-  int wanted; // how many of the k largest have that key
+  int wanted, equal; // how many of the k largest have that key, and how many of all
 };
 
-// The k-th largest of the logits, at least k in number, that the threads' `each_logit` hand to its argument.
-template <class Offer> TIDE_SHARED REAL kth_largest(int k, Offer each_logit) {
+// The k-th largest of the keys, of `bits` bits and at least k in number, that the threads' `each_key` hand to its
+// argument.
+template <class Offer> TIDE_SHARED Selected select_largest(int k, int bits, Offer each_key) {
   __shared__ int counts[BINS];
   __shared__ Selected next;
-  Selected found = {0, k};
-  for (int shift = KEY_BITS - 8; shift >= 0; shift -= 8) {
+  Selected found = {0, k, 0};
+  for (int shift = (bits - 1) / 8 * 8; shift >= 0; shift -= 8) {
     if (threadIdx.x < BINS) counts[threadIdx.x] = 0;
     __syncthreads();
-    each_logit([&](REAL logit) {
-      Key key = key_of(logit);
+    each_key([&](Key key) {
       if (key >> shift >> 8 == found.key) atomicAdd(&counts[key >> shift & (BINS - 1)], 1);
     });
     __syncthreads();
@@ -86,14 +86,14 @@ template <class Offer> TIDE_SHARED REAL kth_largest(int k, Offer each_logit) {
       UNROLL for (int i = 0; i < RUN; i++) {
         int count = counts[top - i];
         if (above < found.wanted && found.wanted <= above + count)
-          next = {found.key << 8 | Key(top - i), found.wanted - above};
+          next = {found.key << 8 | Key(top - i), found.wanted - above, count};
         above += count;
       }
     }
     __syncthreads();
     found = next;
   }
-  return logit_of(found.key);
+  return found;
 }
 
 // The classes that outrank a place in the order.
@@ -153,13 +153,21 @@ struct Row {
 };
 
 TIDE_SHARED Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
-  REAL least = k <= THREADS ? kth_largest(k, [&](auto count) { count(own_largest); }) : -INFINITY;
-  REAL kth = kth_largest(k, [&](auto count) {
+  REAL least = -INFINITY;
+  if (k <= THREADS) least = logit_of(select_largest(k, KEY_BITS, [&](auto count) { count(key_of(own_largest)); }).key);
+  Selected last = select_largest(k, KEY_BITS, [&](auto count) {
     row.each(least, [&](REAL logit, int) {
-      if (logit >= least) count(logit);
+      if (logit >= least) count(key_of(logit));
     });
   });
-  return {kth, row.classes};
+  least = logit_of(last.key);
+  if (last.wanted == last.equal || least == -INFINITY) return {least, row.classes};
+  Selected tie = select_largest(last.wanted, 32 - __clz(row.classes), [&](auto count) {
+    row.each(least, [&](REAL logit, int at) {
+      if (logit == least) count(row.classes - at);
+    });
+  });
+  return {least, row.classes - int(tie.key) + 1};
 }
 
 // An item's place in a race: higher for an earlier arrival, 0 for no weight, and with the item in its low half.

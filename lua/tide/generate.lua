@@ -66,7 +66,7 @@ local function sampling_of(options)
       or options.seed and tide.Generator(check.integer("generate", "seed", options.seed, 0)),
   }
   -- Unlike argmax, a draw among one class reports NaN logits.
-  return sampling.temperature == 0 and {top_k = 1, top_p = 0, generator = tide.Generator()} or sampling
+  return sampling.temperature == 0 and {top_k = 1, generator = tide.Generator()} or sampling
 end
 
 ---@class tide.GenerateJob

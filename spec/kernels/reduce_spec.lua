@@ -111,6 +111,14 @@ describe("reductions", function()
     assert.same({1, 0, 0}, tide.tensor {3e38, -3e38, -math.huge}:softmax():totable())
   end)
 
+  on_both("var, std and logsumexp let their input change before backward", function()
+    for _, name in ipairs {"var", "std", "logsumexp"} do
+      local x = tide.randn({5}, {requires_grad = true})
+      local copy = x:clone()
+      support.near(tide.grad(copy:div_(copy[name](copy)):sum(), x), tide.grad((x / x[name](x)):sum(), x), 1e-5, name)
+    end
+  end)
+
   on_both("sort and topk are stable, with NaN as the largest", function()
     support.agrees("sort", "f64", tide.sort, along(function(line)
       table.sort(line)

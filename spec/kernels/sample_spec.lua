@@ -12,9 +12,8 @@ local function reference(logits, options)
   table.sort(order, function(a, b)
     return logits[a] > logits[b] or logits[a] == logits[b] and a < b
   end)
-  local least = logits[order[math.min(options.top_k or #logits, #logits)]]
-  for place, id in ipairs(order) do
-    weights[place] = logits[id] >= least and math.exp((logits[id] - logits[order[1]]) / (options.temperature or 1)) or 0
+  for place = 1, math.min(options.top_k or #logits, #logits) do
+    weights[place] = math.exp((logits[order[place]] - logits[order[1]]) / (options.temperature or 1))
     total = total + weights[place]
   end
   local shares, ahead = {}, 0
@@ -94,23 +93,22 @@ describe("sample", function()
     end
   end)
 
-  on_both("keeps every tie with the k-th, and no class past those that hold top_p", function()
+  on_both("keeps exactly the right ids, and of equal ones the lowest", function()
     for _, dtype in ipairs(support.FLOATS) do
       local row = tide.tensor({-1, 0, -0.0, 0.5, 0, -1, -1 / 0, -0.0}, {dtype = dtype})
       assert.same({3}, drawn_ids(row, {top_k = 1}))
       assert.same({3}, drawn_ids(row, {top_p = 0}))
-      assert.same({1, 2, 3, 4, 7}, drawn_ids(row, {top_k = 3}))
-      assert.same({0, 1, 2, 3, 4, 5, 7}, drawn_ids(row, {top_k = 6}))
+      assert.same({1, 2, 3}, drawn_ids(row, {top_k = 3}))
+      assert.same({0, 1, 2, 3, 4, 7}, drawn_ids(row, {top_k = 6}))
       assert.same({0, 1, 2, 3, 4, 5, 7}, drawn_ids(row, {top_k = 99, top_p = 1}))
       assert.same({0, 1}, drawn_ids(tide.zeros({4}, {dtype = dtype}), {top_p = 0.5}))
       assert.same({0, 1, 2}, drawn_ids(tide.zeros({4}, {dtype = dtype}), {top_p = 0.501}))
       assert.same({0, 1, 2, 3, 4, 5, 6}, drawn_ids(tide.zeros({100}, {dtype = dtype}), {top_p = 0.07}))
-      assert.same({0}, drawn_ids(tide.zeros({4}, {dtype = dtype}), {top_k = 1, top_p = 0}))
-      assert.same({0, 1, 2, 3}, drawn_ids(tide.zeros({8}, {dtype = dtype}), {top_k = 4, top_p = 0.49}))
+      assert.same({0, 1}, drawn_ids(tide.zeros({8}, {dtype = dtype}), {top_k = 4, top_p = 0.49}))
       local long = tide.full({4500}, -2, {dtype = dtype})
       long:narrow(1, 300, 5, 1000):fill_(-1.5)
-      assert.same({299, 1299, 2299, 3299, 4299}, drawn_ids(long, {top_k = 3}))
-      assert.same({299, 1299}, drawn_ids(long, {top_k = 3, top_p = 0.4}))
+      assert.same({0, 1, 299, 1299, 2299, 3299, 4299}, drawn_ids(long, {top_k = 7}))
+      assert.same({299, 1299, 2299}, drawn_ids(long, {top_k = 3}))
     end
     assert.same({0, 3}, drawn_ids(tide.tensor {0.3, 0.1, 0.1, 0.5}:log(), {top_p = 0.8}))
     assert.same({1}, drawn_ids(tide.tensor({1, 1 + 2 ^ -50}, {dtype = "f64"}), {top_k = 1}))
@@ -156,6 +154,6 @@ describe("sample", function()
     fails(function() logits:sample {temperature = -1} end, "sample: temperature")
     fails(function() tide.zeros {2, 0}:sample() end, "sample: logits must be [...,classes]")
     fails(function() logits[1]:sample() end, "sample: logits must be [...,classes]")
-    assert.equal(0, logits:sample {top_p = 0}:item())
+    assert.equal(0, logits:sample {top_k = 1}:item())
   end)
 end)

@@ -147,7 +147,7 @@ end
 
 ---@class tide.SampleOptions
 ---@field temperature? number divides the logits; by default 1. At 0, the likeliest class is taken
----@field top_k? integer keeps only this many of the likeliest classes, and any that equal the last of them
+---@field top_k? integer keeps only this many of the likeliest classes; of equal ones, those with lower ids
 ---@field top_p? number from 0 to 1: of those, keeps the fewest of the likeliest that hold this probability, and at
 ---  least one; of equal ones, those with lower ids
 ---@field generator? tide.Generator by default the one that `tide.seed` seeds

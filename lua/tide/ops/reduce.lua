@@ -212,7 +212,7 @@ local function squares(name, centred, root)
     local exact, means = kernels.sum_squares(x, dims, settings)
     local result = kernels.clone(exact, floating_dtype(x))
     if tracks(x) then
-      local saved = {x, means or false, root and exact}
+      local saved = {centred and kernels.clone(x) or x, means or false, root and exact} -- so `x:div_(x:std())` works
       autograd.record(result, {name = name, backward = squares_backward, saved = saved, divisor = divisor}, x)
     end
     return result
