@@ -15,9 +15,9 @@ add_project_arguments('-fwrapv', '-fno-exceptions', '-fno-rtti', '-DNDEBUG', lan
 patterns = {
   'core': 'runtime/*.c kernels/*/*.c',
   'cuda': 'runtime/cuda/*.c',
-  'binding': 'runtime/binding/*.c runtime/binding/*.cpp runtime/text/*.c',
-  'module': 'runtime/module/*.c',
-  'program': 'runtime/program/*.c',
+  'binding': 'lua/binding/*.c lua/binding/*.cpp runtime/text/*.c',
+  'module': 'lua/module/*.c',
+  'program': 'lua/program/*.c',
   'no_cuda': 'runtime/no_cuda/*.c',
   'tide_kernel_sources': 'runtime/fault.h runtime/dtype_table.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
   'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua',
@@ -94,7 +94,7 @@ if not lua_module_only
   foreach name : ['luajit-5.1', 'pcre2-8', 'z', 'edit', 'tinfo', 'bsd', 'md']
     built_in += cc.find_library(name, static: true)
   endforeach
-  # All of OpenMP, so that OpenBLAS shares it, and starts after runtime/program/threads.c has chosen its defaults.
+  # All of OpenMP, so that OpenBLAS shares it, and starts after lua/program/threads.c has chosen its defaults.
   openmp = cc.get_id() == 'gcc' ? ['-Wl,--whole-archive,-l:libgomp.a,--no-whole-archive'] : []
   program = executable('tide', found['program'], link_whole: [core, binding], export_dynamic: true,
                        dependencies: [system, lua_headers, built_in], link_args: openmp, kwargs: linking, install: true)

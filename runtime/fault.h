@@ -14,15 +14,15 @@ typedef struct {
 } tide_fault_site;
 
 #ifdef __CUDACC__
-#define TIDE_SHARED __device__ __forceinline__
+#define TIDE_INLINE __device__ __forceinline__
 #define TIDE_CLAIM(flag) (atomicExch(flag, 1) == 0)
 #else
-#define TIDE_SHARED static inline
+#define TIDE_INLINE static inline
 #define TIDE_CLAIM(flag) (__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED) == 0)
 #endif
 
 // The first report stands until it has been raised.
-TIDE_SHARED void tide_report(tide_fault_site site, long long value, long long limit) {
+TIDE_INLINE void tide_report(tide_fault_site site, long long value, long long limit) {
   if (*(volatile int *)&site.record->raised || !TIDE_CLAIM(&site.record->raised)) return;
   site.record->op = site.op;
   site.record->format = site.format;

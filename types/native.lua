@@ -1,5 +1,5 @@
 ---@meta tide.native
--- What runtime/binding/ gives Lua.
+-- What lua/binding/ gives Lua.
 
 ---@class tide.GpuInfo
 ---@field name string

@@ -1,5 +1,5 @@
 ---@meta tide.sources
--- What runtime/binding/preload.c gives the tide program: the text of each built-in Lua file, by its path.
+-- What lua/binding/preload.c gives the tide program: the text of each built-in Lua file, by its path.
 
 ---@type table<string, string>
 local sources = {}

@@ -1,5 +1,5 @@
 ---@meta tide.terminal
--- What runtime/program/ gives the tide program.
+-- What lua/program/ gives the tide program.
 
 local terminal = {}
 

@@ -10,7 +10,7 @@ static_assert(CACHED || BLOCK_ROWS == 1, "an uncached row sums straight into its
 static_assert(!given<WEIGHT2> || !given<COLUMN_SCALE>, "their gradients have one place");
 
 // Adds the column sums of the block's other rows to its first's, two at a time to bound the shared memory.
-TIDE_SHARED void gather_sums(ColumnSums &column_sums) {
+TIDE_INLINE void gather_sums(ColumnSums &column_sums) {
   __shared__ REAL of_thread[2][WIDTH][BLOCK_ROWS > 1 ? THREADS : 1];
   UNROLL for (int slot = 0; slot < SLOTS && BLOCK_ROWS > 1; slot++) {
     UNROLL for (int first = 0; first < GRADS; first += 2) {
@@ -31,7 +31,7 @@ TIDE_SHARED void gather_sums(ColumnSums &column_sums) {
 }
 
 // The gradient of the normalised sum.
-TIDE_SHARED void weighted_gradient(Values &weighted, const Values (&grad)[OUTPUTS], const add_norm_params &p,
+TIDE_INLINE void weighted_gradient(Values &weighted, const Values (&grad)[OUTPUTS], const add_norm_params &p,
                                    i64 column) {
   Values weight;
   load_or<WEIGHT>(weight, p.weight, column, 1);

@@ -3,7 +3,7 @@
 #include "kernels/add_norm/rows.cuh"
 
 template <class Weight, class Bias>
-TIDE_SHARED void apply_weight(Values &y, const Values &sum, REAL mean, REAL scale, const void *weights,
+TIDE_INLINE void apply_weight(Values &y, const Values &sum, REAL mean, REAL scale, const void *weights,
                               const void *biases, i64 column) {
   Values weight;
   load_or<Weight>(weight, weights, column, 1);
@@ -14,14 +14,14 @@ TIDE_SHARED void apply_weight(Values &y, const Values &sum, REAL mean, REAL scal
 constexpr REAL LEAST_NORMAL = is_same<REAL, f32> ? 0x1p-126 : 0x1p-1022;
 
 // Rows that share a warp or a barrier must all take a branch that sums across threads, or none.
-TIDE_SHARED bool any_row_nearby(bool takes_branch) {
+TIDE_INLINE bool any_row_nearby(bool takes_branch) {
   if (ROW_THREADS < WARP) return __any_sync(ALL_LANES, takes_branch);
   return ROW_THREADS > WARP && BLOCK_ROWS > 1 ? __syncthreads_or(takes_branch) : takes_branch;
 }
 
 // For the rare row whose sums overflow or underflow: measures it again, scaled by a power of two to about 1.
 template <class Each>
-TIDE_SHARED void measure_scaled(const add_norm_params &p, bool wanted, REAL &mean, REAL &scale, Each each_value) {
+TIDE_INLINE void measure_scaled(const add_norm_params &p, bool wanted, REAL &mean, REAL &scale, Each each_value) {
   REAL largest = LEAST_NORMAL, centre = 0, squares = 0;
   each_value([&](REAL x) { largest = fmax(largest, fabs(x)); });
   int exponent = ilogb(team_max<ROW_THREADS>(largest));

@@ -12,7 +12,7 @@ typedef struct {
 } row_map_params;
 
 // Marks the row that an entry names as taken, or reports the entry and makes it -1.
-TIDE_SHARED void claim_row(const row_map_params *p, int64_t entry) {
+TIDE_INLINE void claim_row(const row_map_params *p, int64_t entry) {
   int64_t row = p->map[entry];
   bool inside = row >= 0 && row < p->rows;
   if (row == -1 || (inside && TIDE_CLAIM(&p->claimed[row]))) return;

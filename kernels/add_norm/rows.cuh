@@ -13,7 +13,7 @@ constexpr bool CACHED = VECTORS > 0;
 using Values = REAL[WIDTH];
 
 // Calls visit(slot, column) for this thread's vectors.
-template <class Visit> TIDE_SHARED void each_vector(const add_norm_params &p, bool active, Visit visit) {
+template <class Visit> TIDE_INLINE void each_vector(const add_norm_params &p, bool active, Visit visit) {
   int first = threadIdx.x % ROW_THREADS * WIDTH;
   if constexpr (CACHED) {
     UNROLL for (int slot = 0; slot < VECTORS; slot++) {
@@ -25,7 +25,7 @@ template <class Visit> TIDE_SHARED void each_vector(const add_norm_params &p, bo
   }
 }
 
-template <class T> TIDE_SHARED void load_or(Values &to, const void *base, i64 offset, REAL otherwise) {
+template <class T> TIDE_INLINE void load_or(Values &to, const void *base, i64 offset, REAL otherwise) {
   if constexpr (given<T>) {
     load<T>(to, base, offset);
   } else {
@@ -33,12 +33,12 @@ template <class T> TIDE_SHARED void load_or(Values &to, const void *base, i64 of
   }
 }
 
-template <class T> TIDE_SHARED void store_if_given(void *base, i64 offset, const Values &from) {
+template <class T> TIDE_INLINE void store_if_given(void *base, i64 offset, const Values &from) {
   if constexpr (given<T>) store<T>(base, offset, from);
 }
 
 template <class T>
-TIDE_SHARED void load_or_zero(bool present, Values &to, const tide_strided &from, i64 row, i64 column) {
+TIDE_INLINE void load_or_zero(bool present, Values &to, const tide_strided &from, i64 row, i64 column) {
   Vector<T, WIDTH> vector = {};
   if (present) vector = fetch<T, WIDTH>(from.data, row * from.stride[0] + column);
   widen(to, vector);
@@ -46,7 +46,7 @@ TIDE_SHARED void load_or_zero(bool present, Values &to, const tide_strided &from
 
 // (x - mean) * scale. The difference may overflow, but not its half, which takes as many instructions and one more
 // register. The parallel form's backward has none to spare, and would spill.
-TIDE_SHARED REAL normalised(REAL x, REAL mean, REAL scale) {
+TIDE_INLINE REAL normalised(REAL x, REAL mean, REAL scale) {
   if (!CENTRED || given<WEIGHT2>) return (x - mean) * scale;
   return fma(x, REAL(0.5), mean * REAL(-0.5)) * (scale + scale);
 }
@@ -58,7 +58,7 @@ struct RowInfo {
   REAL row_scale;
 };
 
-TIDE_SHARED RowInfo row_info(const add_norm_params &p, i64 row, bool active) {
+TIDE_INLINE RowInfo row_info(const add_norm_params &p, i64 row, bool active) {
   RowInfo at = {row, row, true, true, 1};
   if (INPUT_ROWS) at.x_row = active ? p.input_rows[row] : -1, at.has_x = at.x_row >= 0;
   if (OUTPUT_ROWS) at.y_row = active ? p.output_rows[row] : -1, at.has_y = at.y_row >= 0;
@@ -68,17 +68,17 @@ TIDE_SHARED RowInfo row_info(const add_norm_params &p, i64 row, bool active) {
 }
 
 // The steps from x or x2 to the sum. Each is linear and elementwise, so the gradients take the same ones.
-TIDE_SHARED void scale_and_drop_row(Values &values, const add_norm_params &p, const RowInfo &at, i64 column) {
+TIDE_INLINE void scale_and_drop_row(Values &values, const add_norm_params &p, const RowInfo &at, i64 column) {
   UNROLL for (int i = 0; ROW_SCALE && i < WIDTH; i++) values[i] *= at.row_scale;
   if (DROPOUT) drop(values, p.dropout, at.x_row * p.columns + column);
 }
 
-TIDE_SHARED void scale_columns(Values &values, const add_norm_params &p, i64 column) {
+TIDE_INLINE void scale_columns(Values &values, const add_norm_params &p, i64 column) {
   Values scale;
   load_or<COLUMN_SCALE>(scale, p.column_scale, column, 1);
   UNROLL for (int i = 0; given<COLUMN_SCALE> && i < WIDTH; i++) values[i] *= scale[i];
 }
 
-TIDE_SHARED void drop_second(Values &values, const add_norm_params &p, i64 row, i64 column) {
+TIDE_INLINE void drop_second(Values &values, const add_norm_params &p, i64 row, i64 column) {
   if (DROPOUT) drop(values, p.dropout, (p.rows + row) * p.columns + column);
 }

@@ -8,7 +8,7 @@ struct Place {
   int origin = key - query, offset = 0, ahead = origin + offset; // a lane's scores share the origin
 
   // slope * ahead, which takes one instruction where the offset is a constant.
-  TIDE_SHARED float ramp(float slope) const { return fmaf(slope, offset, slope * origin); }
+  TIDE_INLINE float ramp(float slope) const { return fmaf(slope, offset, slope * origin); }
 };
 
 // An index that is known to be in range.
@@ -22,7 +22,7 @@ struct Hoisted {
   enum { UNUSED, SAVING, REUSING } mode;
   float values[SLOTS];
 
-  TIDE_SHARED float operator()(int slot, float read) {
+  TIDE_INLINE float operator()(int slot, float read) {
     if (slot < SLOTS && mode == SAVING) values[slot] = read;
     return slot < SLOTS && mode == REUSING ? values[slot] : read;
   }
@@ -36,22 +36,22 @@ struct Reader {
   bool out_of_range = false;
   i64 index = 0, size = 0;
 
-  TIDE_SHARED unsigned inside(Inside given, unsigned) { return given.index; }
+  TIDE_INLINE unsigned inside(Inside given, unsigned) { return given.index; }
 
-  template <class Index> TIDE_SHARED unsigned inside(Index given, unsigned count) {
+  template <class Index> TIDE_INLINE unsigned inside(Index given, unsigned count) {
     Choose<sizeof given == 8, uint64_t, unsigned> wide = given;
     index = wide >= count ? given : index, size = wide >= count ? count : size, out_of_range |= wide >= count;
     return min(wide, decltype(wide)(count - 1));
   }
 
-  template <class Item, class To, class... Index> TIDE_SHARED To read(int tensor, Index... indices) {
+  template <class Item, class To, class... Index> TIDE_INLINE To read(int tensor, Index... indices) {
     const attention_capture &x = functions.captures[tensor];
     unsigned offset = 0, axis = 0;
     ((offset = offset * x.sizes[axis] + inside(indices, x.sizes[axis]), axis++), ...);
     return load_one<Item, To>(x.data, offset);
   }
 
-  TIDE_SHARED void report() const {
+  TIDE_INLINE void report() const {
     if (out_of_range) tide_report(functions.bad_index, index, size);
   }
 };
@@ -61,11 +61,11 @@ struct Changed {
 };
 
 #pragma nv_diag_suppress declared_but_not_referenced // query and key, where only their distance is used
-TIDE_SHARED Changed change_score(Reader &reader, float score, Place at) { SCORE_CODE; }
+TIDE_INLINE Changed change_score(Reader &reader, float score, Place at) { SCORE_CODE; }
 
-TIDE_SHARED bool is_visible(Reader &reader, Place at) { VISIBLE_CODE; }
+TIDE_INLINE bool is_visible(Reader &reader, Place at) { VISIBLE_CODE; }
 
-TIDE_SHARED bool is_visible(const attention_functions &functions, Place at) {
+TIDE_INLINE bool is_visible(const attention_functions &functions, Place at) {
   Reader unchecked = {functions}; // step_lists.cu has reported the faults
   return is_visible(unchecked, at);
 }

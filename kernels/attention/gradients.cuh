@@ -5,7 +5,7 @@
 
 // A bit for each of this lane's scores that dropout kept. Backward is short of registers, so the draws take turns.
 template <bool KEY_ROWS, int BLOCKS>
-TIDE_SHARED uint64_t kept_bits(const attention_params &p, const attention_sequence &s, const Rows &rows,
+TIDE_INLINE uint64_t kept_bits(const attention_params &p, const attention_sequence &s, const Rows &rows,
                                int first_column) {
   if (!DROPOUT) return ~0ULL;
   constexpr int PAIRS = BLOCKS < 4 ? 1 : 2;
@@ -28,7 +28,7 @@ TIDE_SHARED uint64_t kept_bits(const attention_params &p, const attention_sequen
 // terms(block, i) gives the RowTerms of that score's query. adjust() may change the scores before they are used, and
 // await_grads() comes before `grads` is first read.
 template <bool KEY_ROWS, int BLOCKS, class Terms, class Adjust, class Await>
-TIDE_SHARED void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS][4], const attention_params &p,
+TIDE_INLINE void differentiate(float (&scores)[BLOCKS][4], float (&grads)[BLOCKS][4], const attention_params &p,
                                uint64_t kept, const attention_sequence &s, const Rows &rows, int first_column,
                                bool at_edge, bool adds_bias_grad, Terms terms, Adjust adjust, Await await_grads) {
   float slopes[BLOCKS][4], to_log2 = score_to_log2(p), kept_scale = p.dropout.scale;

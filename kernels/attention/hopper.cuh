@@ -5,17 +5,17 @@
 #include "kernels/common/wgmma.cuh"
 
 // Warpgroups take turns, so that one's arithmetic runs beside another's matrix products.
-TIDE_SHARED void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-TIDE_SHARED void pass_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
+TIDE_INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+TIDE_INLINE void pass_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
 // A map has its rows twice over: the second dimension ends with the last used row, and the fourth says where that is.
 // So rows past it lie outside the map, and arrive as zeros without being read.
-TIDE_SHARED Source source_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
+TIDE_INLINE Source source_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
   const tide_sequence &span = keys ? s.k : s.q;
   return {(keys ? p.keys.rows : p.queries.rows) - span.used + first, head, span.start + span.used, s.batch};
 }
 
-TIDE_SHARED Source target_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
+TIDE_INLINE Source target_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
   const tide_sequence &span = keys ? s.k : s.q;
   return {(keys ? p.keys.rows : p.queries.rows) - span.owned + first, head, span.start + span.owned, s.batch};
 }
@@ -33,7 +33,7 @@ struct Work {
 __device__ unsigned tiles_drawn;
 
 template <bool BY_KEY, int ROWS, int STEP, class Visit>
-TIDE_SHARED void each_work(const hopper_params &h, Work &work, Visit visit) {
+TIDE_INLINE void each_work(const hopper_params &h, Work &work, Visit visit) {
   const attention_params &p = h.attention;
   unsigned total = h.units * h.tiles_per_unit, heads = BY_KEY ? p.kv_heads : p.heads;
   for (unsigned index = blockIdx.x; index < total; index = gridDim.x + atomicInc(&tiles_drawn, total - 1)) {
@@ -63,7 +63,7 @@ TIDE_SHARED void each_work(const hopper_params &h, Work &work, Visit visit) {
 
 // Calls visit(head, step) for each step of a tile. By key, those cover every head of queries that shares its keys.
 template <bool BY_KEY, int STEP, bool WHOLE_WARP = false, class Visit>
-TIDE_SHARED void each_step(const attention_params &p, const Work &work, Visit visit) {
+TIDE_INLINE void each_step(const attention_params &p, const Work &work, Visit visit) {
   auto read = [](int value) { return WHOLE_WARP ? uniform(value) : value; };
   int heads = BY_KEY ? p.heads / p.kv_heads : 1, start = read(work.start), end = start + read(work.steps) * STEP;
   if constexpr (VISIBLE) {
@@ -88,7 +88,7 @@ TIDE_SHARED void each_step(const attention_params &p, const Work &work, Visit vi
 // One thread starts the barriers. Then COMPUTING warpgroups compute, with most of the registers of one more, which
 // loads.
 template <int COMPUTING, class Start, class Load, class Compute>
-TIDE_SHARED void divide_roles(Start start, Load load, Compute compute) {
+TIDE_INLINE void divide_roles(Start start, Load load, Compute compute) {
   if (threadIdx.x == 0) start(), publish_shared();
   __syncthreads();
   int group = uniform(threadIdx.x / WARPGROUP);

@@ -28,7 +28,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
 
-TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
+TIDE_INLINE void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;
   each_work<true, KEYS, QUERIES>(h, shared.drawn, [&](const Work &work) {
@@ -52,13 +52,13 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   told.arrive();
 }
 
-TIDE_SHARED void add_dq(const hopper_params &h, int tile, const float (&sums)[PANEL / 8][4]) {
+TIDE_INLINE void add_dq(const hopper_params &h, int tile, const float (&sums)[PANEL / 8][4]) {
   UNROLL for (int block = 0; block < PANEL / 8; block++)
       atomic_add(&sums_of_warp(h, tile)->at[block][threadIdx.x % WARP].x, sums[block]);
 }
 
 // Makes the weights and the scores' gradients for PART of a step's queries, from `at` on.
-TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned tile, unsigned step, int group,
+TIDE_INLINE void score_part(const attention_params &p, Shared &shared, unsigned tile, unsigned step, int group,
                             int head, Step columns, int at, Fragments<QUERIES> &weights,
                             Fragments<QUERIES> &score_grads) {
   const Work &work = shared.work[tile % 2];
@@ -95,7 +95,7 @@ TIDE_SHARED void score_part(const attention_params &p, Shared &shared, unsigned 
   weights.take(scores, at), score_grads.take(grads, at);
 }
 
-TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
+TIDE_INLINE void compute(const hopper_params &h, Shared &shared, int group) {
   const attention_params &p = h.attention;
   int strip = group * GROUP_ROWS + strip_in_group();
   unsigned step = 0;

@@ -28,7 +28,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && WORK_SLOTS >= Q_STAGES + 2);
 
-TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
+TIDE_INLINE void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;
   Source &values = shared.next_values;
@@ -62,7 +62,7 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   told.arrive();
 }
 
-TIDE_SHARED void compute(const hopper_params &h, Shared &shared, int group) {
+TIDE_INLINE void compute(const hopper_params &h, Shared &shared, int group) {
   const attention_params &p = h.attention;
   int strip = group * GROUP_ROWS + strip_in_group(), key = 0, left = 0;
   unsigned tile = ~0U, step = 0;

@@ -23,7 +23,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
 
-TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
+TIDE_INLINE void load(const hopper_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;
   each_work<BY_KEY, OWNED, WALKED>(h, shared.drawn, [&](const Work &work) {
@@ -58,7 +58,7 @@ TIDE_SHARED void load(const hopper_params &h, Shared &shared) {
   told.arrive();
 }
 
-TIDE_SHARED void compute(const attention_params &p, Shared &shared, int group) {
+TIDE_INLINE void compute(const attention_params &p, Shared &shared, int group) {
   int strip = group * GROUP_ROWS + strip_in_group();
   unsigned step = 0;
   for (unsigned tile = 0;; tile++) {

@@ -5,16 +5,16 @@ constexpr int THREADS = 2 * WARPGROUP;
 
 // Finds the tile's terms, and clears its sums of dq. A query that is not used gets weights of 0.
 KERNEL(attention_prepare, hopper_params, THREADS) {
-  constexpr int TEAM = D / 8, TURNS = QUERIES * TEAM / THREADS;
+  constexpr int LANES = D / 8, TURNS = QUERIES * LANES / THREADS;
   const attention_params &a = p.attention;
-  int head = blockIdx.x % a.heads, column = threadIdx.x % TEAM * 8;
+  int head = blockIdx.x % a.heads, column = threadIdx.x % LANES * 8;
   Tile tile = find_tile(a, false, blockIdx.x / a.heads, QUERIES, false);
   const attention_sequence &s = tile.s;
   if (tile.first >= max(s.q.owned, 1)) return;
 
   Vector<T, 8> out[TURNS] = {}, grad[TURNS] = {};
   UNROLL for (int turn = 0; turn < TURNS; turn++) {
-    int query = tile.first + (turn * THREADS + threadIdx.x) / TEAM;
+    int query = tile.first + (turn * THREADS + threadIdx.x) / LANES;
     if (query >= s.q.used || column >= a.value_size) continue;
     out[turn] = fetch<T, 8>(row_at<T>(a.out, s, s.q.start + query, head), column);
     grad[turn] = fetch<T, 8>(row_at<T>(a.grad, s, s.q.start + query, head), column);
@@ -30,8 +30,8 @@ KERNEL(attention_prepare, hopper_params, THREADS) {
     float x[8], y[8], mean = 0;
     widen(x, out[turn]), widen(y, grad[turn]);
     UNROLL for (int i = 0; i < 8; i++) mean += x[i] * y[i];
-    mean = team_sum<TEAM>(mean);
-    if (column == 0) means[(turn * THREADS + threadIdx.x) / TEAM] = mean;
+    mean = team_sum<LANES>(mean);
+    if (column == 0) means[(turn * THREADS + threadIdx.x) / LANES] = mean;
   }
   bool sees = statistics.y != 0;
   float offset = sees ? statistics.x * score_to_log2(a) : 0;

@@ -10,7 +10,7 @@ struct alignas(16) TileTerms {
   float log2_sum[QUERIES], mean[QUERIES], row_max[QUERIES], lse_grad[QUERIES];
   int huge;
 
-  static TIDE_SHARED int place(int query) {
+  static TIDE_INLINE int place(int query) {
     return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
   }
 };
@@ -22,15 +22,15 @@ struct WarpSums {
   float4 at[PANEL / 8][WARP];
 };
 
-TIDE_SHARED int square_row(int group) { return D == PANEL ? group * PANEL : 0; }
-TIDE_SHARED int square_column(int group) { return D == PANEL ? 0 : group * PANEL; }
+TIDE_INLINE int square_row(int group) { return D == PANEL ? group * PANEL : 0; }
+TIDE_INLINE int square_column(int group) { return D == PANEL ? 0 : group * PANEL; }
 
-TIDE_SHARED int query_tile_index(const hopper_params &h, const attention_sequence &s, int head, int first) {
+TIDE_INLINE int query_tile_index(const hopper_params &h, const attention_sequence &s, int head, int first) {
   unsigned earlier =
       PACKED ? s.q.start / QUERIES + s.index : s.index * ((h.attention.queries.rows + QUERIES - 1) / QUERIES);
   return head * h.query_tiles + earlier + first / QUERIES;
 }
 
-TIDE_SHARED WarpSums *sums_of_warp(const hopper_params &h, i64 tile) {
+TIDE_INLINE WarpSums *sums_of_warp(const hopper_params &h, i64 tile) {
   return reinterpret_cast<WarpSums *>(h.dq_sums + tile * HOPPER_BACKWARD_TILE) + threadIdx.x / WARP;
 }

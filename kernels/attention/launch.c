@@ -52,11 +52,11 @@ attention_params attention_prepare_rows(const attention_job *job, const tide_ten
   p.row_terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(queries, 4)).data;
   p.dq = dq_sums ? attention_rows_of(dq_sums) : (attention_rows){0};
   int64_t vectors = tide_max(p.head_size, p.value_size) * tide_dtype_size(job->q.dtype) / TIDE_VECTOR_BYTES;
-  int64_t team = tide_min(tide_power_of_two_above(vectors), TIDE_WARP);
+  int64_t lanes = tide_min(tide_power_of_two_above(vectors), TIDE_WARP);
   tide_kernel kernel = {"kernels/attention/rows.cu",
                         "attention_prepare",
-                        {TIDE_TYPE("T", job->q.dtype), TIDE_INT("TEAM", team)},
-                        .blocks = tide_ceil_div(queries * team, TIDE_THREADS),
+                        {TIDE_TYPE("T", job->q.dtype), TIDE_INT("LANES", lanes)},
+                        .blocks = tide_ceil_div(queries * lanes, TIDE_THREADS),
                         .threads = TIDE_THREADS};
   tide_launch(&kernel, &p);
   return p;

@@ -8,7 +8,7 @@ struct Work {
   unsigned tile, head;
 };
 
-TIDE_SHARED Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
+TIDE_INLINE Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
   unsigned tiles = blocks / heads,
            per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / int(p.queries.count);
   return {block / (per_sequence * heads) * per_sequence + block % per_sequence, block / per_sequence % heads};
@@ -22,13 +22,13 @@ struct Plan {
 };
 
 // With VISIBLE, a block counts its columns along its step list, from 0. This gives the real ones for a step.
-template <int COLUMNS> TIDE_SHARED Step step_at(const attention_params &p, Work work, int column) {
+template <int COLUMNS> TIDE_INLINE Step step_at(const attention_params &p, Work work, int column) {
   if (!VISIBLE) return {column, false};
   return step_of(step_list_entry(p, step_list_of(p, work.tile, work.head), column / COLUMNS, COLUMNS));
 }
 
 // In shared memory, where it takes no registers from the main loop. With `group`, a position has that many rows.
-TIDE_SHARED const Plan &plan_block(const attention_params &p, bool by_key, Work work, int rows, int step,
+TIDE_INLINE const Plan &plan_block(const attention_params &p, bool by_key, Work work, int rows, int step,
                                    int group = 1) {
   __shared__ Plan plan;
   if (threadIdx.x == 0) {

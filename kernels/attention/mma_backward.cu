@@ -16,7 +16,7 @@ template <int ROWS> struct Pair {
   SharedTile<ROWS, D> heads;
   SharedTile<ROWS, DV> values;
 
-  TIDE_SHARED void fetch(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
+  TIDE_INLINE void fetch(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
     tide_sequence span = keys ? s.k : s.q;
     const attention_rows &x = keys ? p.k : p.q, &y = keys ? p.v : p.grad;
     heads.fetch(row_at<T>(x, s, span.start + first, head), x.row, span.used - first, p.head_size);
@@ -32,7 +32,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) - (ADDS_DQ ? 0 : sizeof(Shared::score_grads)) == SHARED_BYTES);
 
-TIDE_SHARED void add_dq(const attention_params &p, const attention_sequence &s, const Shared &shared, int first,
+TIDE_INLINE void add_dq(const attention_params &p, const attention_sequence &s, const Shared &shared, int first,
                         int head) {
   constexpr int COLUMNS = 32, ACROSS = D / COLUMNS, M = WALKED / 32 * ACROSS >= WARPS ? 2 : 1;
   int rows = s.q.used - first - lane_row();

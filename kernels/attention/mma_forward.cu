@@ -20,7 +20,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // Waits for the tile that is on its way, and starts to refill the other. A warp that is alone, as in decoding, needs no
 // barrier to know that the other is free, so it starts first and never leaves memory idle.
-template <class Refill> TIDE_SHARED void await_and_refill(Refill refill) {
+template <class Refill> TIDE_INLINE void await_and_refill(Refill refill) {
   if (WARPS > 1) return await_copies(), refill();
   __syncwarp();
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -29,7 +29,7 @@ template <class Refill> TIDE_SHARED void await_and_refill(Refill refill) {
   __syncwarp();
 }
 
-TIDE_SHARED i64 statistics_per_part(const attention_params &p) {
+TIDE_INLINE i64 statistics_per_part(const attention_params &p) {
   return i64(PACKED ? 1 : int(p.queries.count)) * p.heads * p.queries.rows;
 }
 

@@ -91,7 +91,7 @@ typedef struct {
   int shift; // query i lines up with key i + shift
 } attention_sequence;
 
-TIDE_SHARED attention_sequence attention_sequence_at(const attention_params *p, int index) {
+TIDE_INLINE attention_sequence attention_sequence_at(const attention_params *p, int index) {
   attention_sequence s = {index, (int)tide_batch_entry(&p->queries, index), tide_sequence_at(&p->queries, index),
                           tide_sequence_at(&p->keys, index), 0};
   s.shift = p->top_left ? 0 : s.k.used - s.q.used;
@@ -103,7 +103,7 @@ typedef struct {
 } attention_range;
 
 // The keys that query `position` sees or, by key, the queries that see key `position`.
-TIDE_SHARED attention_range attention_reach(const attention_params *p, const attention_sequence *s, bool by_key,
+TIDE_INLINE attention_range attention_reach(const attention_params *p, const attention_sequence *s, bool by_key,
                                             int position) {
   int centre = by_key ? position - s->shift : position + s->shift, limit = by_key ? s->q.used : s->k.used;
   int back = by_key ? p->right : p->left, ahead = by_key ? p->left : p->right;
@@ -112,23 +112,23 @@ TIDE_SHARED attention_range attention_reach(const attention_params *p, const att
   return range;
 }
 
-TIDE_SHARED int64_t attention_row_offset(const attention_rows *x, int batch, int row, int head) {
+TIDE_INLINE int64_t attention_row_offset(const attention_rows *x, int batch, int row, int head) {
   return batch * x->batch + row * x->row + head * x->head;
 }
 
-TIDE_SHARED int64_t attention_grid_offset(const attention_grid *x, const attention_sequence *s, int head, int query,
+TIDE_INLINE int64_t attention_grid_offset(const attention_grid *x, const attention_sequence *s, int head, int query,
                                           int key) {
   return s->batch * x->batch + head * x->head + (s->q.start + query) * x->query + (s->k.start + key) * x->key;
 }
 
-TIDE_SHARED int64_t attention_statistic_offset(const attention_params *p, const attention_sequence *s, int head,
+TIDE_INLINE int64_t attention_statistic_offset(const attention_params *p, const attention_sequence *s, int head,
                                                int query) {
   return ((int64_t)s->batch * p->heads + head) * p->queries.rows + s->q.start + query;
 }
 
 // One draw serves the eight scores of a 16 x 16 block that one lane of a tensor core holds: word (2 b + a) has those
 // of query 8 a + lane / 4, and keys 8 b + 2 (lane % 4) and the next.
-TIDE_SHARED tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_head, int query_block, int key_block,
+TIDE_INLINE tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_head, int query_block, int key_block,
                                              int lane) {
   key.offset += (uint64_t)sequence_head << 32;
   return tide_philox(key, (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane),

@@ -8,7 +8,7 @@
 #include "kernels/attention/functions.cuh"
 #include "kernels/common/strips.cuh"
 
-TIDE_SHARED float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
+TIDE_INLINE float score_to_log2(const attention_params &p) { return PRESCALED ? LOG2E : p.scale_log2; }
 
 // The sequence that tile number `tile` of a head belongs to, and the tile's first row in it. A sequence's tiles are
 // numbered from the end if `last_first`. The numbers that packed input leaves unused get a row past those owned.
@@ -17,7 +17,7 @@ struct Tile {
   int first;
 };
 
-TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile, int rows, bool last_first,
+TIDE_INLINE Tile find_tile(const attention_params &p, bool by_key, unsigned tile, int rows, bool last_first,
                            int group = 1) {
   int index = 0, count = 0;
   if (PACKED) {
@@ -36,7 +36,7 @@ TIDE_SHARED Tile find_tile(const attention_params &p, bool by_key, unsigned tile
 }
 
 // The columns that any of the rows from `first` to `last` reaches.
-TIDE_SHARED attention_range reach_of_rows(const attention_params &p, const attention_sequence &s, bool by_key,
+TIDE_INLINE attention_range reach_of_rows(const attention_params &p, const attention_sequence &s, bool by_key,
                                           int first, int last) {
   last = min(last, (by_key ? s.k.used : s.q.used) - 1);
   if (last < first) return {0, 0};
@@ -44,14 +44,14 @@ TIDE_SHARED attention_range reach_of_rows(const attention_params &p, const atten
 }
 
 // The columns that all of them reach. Tiles inside this range need no hiding.
-TIDE_SHARED attention_range common_reach(const attention_params &p, const attention_sequence &s, bool by_key, int first,
+TIDE_INLINE attention_range common_reach(const attention_params &p, const attention_sequence &s, bool by_key, int first,
                                          int last) {
   if (last >= (by_key ? s.k.used : s.q.used)) return {0, 0};
   return {attention_reach(&p, &s, by_key, last).first, attention_reach(&p, &s, by_key, first).end};
 }
 
 // Where a tile's step list is. It has the tile's count of steps there.
-TIDE_SHARED int step_list_of(const attention_params &p, unsigned tile, unsigned head) {
+TIDE_INLINE int step_list_of(const attention_params &p, unsigned tile, unsigned head) {
   return (tile * p.step_lists.heads + (p.step_lists.heads > 1 ? head : 0)) * (p.step_lists.room + 1);
 }
 
@@ -61,23 +61,23 @@ struct Step {
 };
 
 // Step `index` of a step list. Past its end it is junk, but safe to read.
-TIDE_SHARED int step_list_entry(const attention_params &p, int list, int index, int columns) {
+TIDE_INLINE int step_list_entry(const attention_params &p, int list, int index, int columns) {
   int listed = min(index, p.step_lists.room - 1);
   return __ldg(p.step_lists.data + list + 1 + listed) + (index - listed) * columns;
 }
 
-TIDE_SHARED Step step_of(int entry) { return {entry & ~1, bool(entry & 1)}; }
+TIDE_INLINE Step step_of(int entry) { return {entry & ~1, bool(entry & 1)}; }
 
 // This lane's two rows of a strip.
 struct Rows {
   int position[2], head[2];
 };
 
-TIDE_SHARED Rows strip_rows(int first, int head) {
+TIDE_INLINE Rows strip_rows(int first, int head) {
   return {{first + lane_row(), first + lane_row() + 8}, {head, head}};
 }
 
-TIDE_SHARED float fast_tanh(float x) {
+TIDE_INLINE float fast_tanh(float x) {
   if constexpr (is_same<T, bf16>) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
@@ -89,7 +89,7 @@ TIDE_SHARED float fast_tanh(float x) {
 // only if the query and key are used. With WIDTH 2, which needs dense keys as columns, a call stands for two
 // neighbours.
 template <bool KEY_ROWS, int BLOCKS, int WIDTH = 1, class Visit>
-TIDE_SHARED void each_place(const attention_grid &grid, const attention_sequence &s, const Rows &rows, int first_column,
+TIDE_INLINE void each_place(const attention_grid &grid, const attention_sequence &s, const Rows &rows, int first_column,
                             Visit visit) {
   int column = first_column + lane_column();
   i64 step = WIDTH == 2 ? 1 : KEY_ROWS ? grid.query : grid.key;
@@ -103,7 +103,7 @@ TIDE_SHARED void each_place(const attention_grid &grid, const attention_sequence
 
 // The place of this lane's score i in row r.
 template <bool KEY_ROWS>
-TIDE_SHARED Place place_of(const attention_sequence &s, const Rows &rows, int first_column, int r, int i) {
+TIDE_INLINE Place place_of(const attention_sequence &s, const Rows &rows, int first_column, int r, int i) {
   int row = rows.position[r], column = first_column + lane_column();
   int across = i / 2 * 8 + i % 2, diagonal = across - (row - rows.position[0]);
   int origin = column - rows.position[0] + (KEY_ROWS ? s.shift : -s.shift);
@@ -114,7 +114,7 @@ TIDE_SHARED Place place_of(const attention_sequence &s, const Rows &rows, int fi
 
 // An index out of range is a fault only for a score that is seen.
 template <int BLOCKS>
-TIDE_SHARED void report_bad_indices(const attention_params &p, const attention_sequence &s, const Rows &rows,
+TIDE_INLINE void report_bad_indices(const attention_params &p, const attention_sequence &s, const Rows &rows,
                                     int first_key) {
   UNROLL for (int r = 0; r < 2; r++) {
     attention_range reach = attention_reach(&p, &s, false, rows.position[r]);
@@ -134,7 +134,7 @@ TIDE_SHARED void report_bad_indices(const attention_params &p, const attention_s
 // Scale, cap, `score`, bias, ALiBi and mask, in that order. `slopes` gets the derivative of the cap and `score`.
 // Returns whether `score` had an index out of range.
 template <bool KEY_ROWS, int BLOCKS>
-TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
+TIDE_INLINE bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
                                const attention_sequence &s, const Rows &rows, int first_column,
                                const Hoisted &hoisted = {}) {
   if (!PRESCALED) return false;
@@ -172,7 +172,7 @@ TIDE_SHARED bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
 }
 
 // Whether the mask shows anything of a tile of up to 128 x 128. The whole warp must call it.
-TIDE_SHARED bool mask_shows(const attention_params &p, const attention_sequence &s, int head, attention_range queries,
+TIDE_INLINE bool mask_shows(const attention_params &p, const attention_sequence &s, int head, attention_range queries,
                             attention_range keys) {
   if (!MASK) return true;
   constexpr int ACROSS = 128 / ATTENTION_MASK_CELL + 1;
@@ -188,7 +188,7 @@ TIDE_SHARED bool mask_shows(const attention_params &p, const attention_sequence 
 
 // Hides what lies outside the sequence, the causal triangle or the window, and what `visible` hides.
 template <bool KEY_ROWS, int BLOCKS>
-TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
+TIDE_INLINE void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
                                 const Rows &rows, int first_column, float hidden = -INFINITY) {
   static_assert(BLOCKS <= 16);
   uint32_t visible[2] = {~0U, ~0U};
@@ -216,7 +216,7 @@ TIDE_SHARED void hide_unreached(float (&scores)[BLOCKS][4], const attention_para
 // Calls visit(i, kept) for this lane's eight scores in a pair of blocks, counted as in s[2][4]. The strip and the pair
 // start at multiples of 16.
 template <bool KEY_ROWS, class Visit>
-TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, const attention_sequence &s,
+TIDE_INLINE void each_dropout_choice(const attention_params &p, tide_key key, const attention_sequence &s,
                                      const Rows &rows, int first_column, Visit visit) {
   uint32_t threshold = p.dropout.threshold << 16, row_block = rows.position[0] >> 4, column_block = first_column >> 4;
   tide_bits bits = attention_dropout_bits(key, s.index * p.heads + rows.head[0], KEY_ROWS ? column_block : row_block,
@@ -230,7 +230,7 @@ TIDE_SHARED void each_dropout_choice(const attention_params &p, tide_key key, co
   }
 }
 
-TIDE_SHARED void store_statistics(const attention_params &p, i64 row, i64 part, float row_max, float sum) {
+TIDE_INLINE void store_statistics(const attention_params &p, i64 row, i64 part, float row_max, float sum) {
   static_cast<float2 *>(p.statistics)[part + row] = {row_max, sum};
   if (p.lse)
     static_cast<float *>(p.lse)[row] = sum == 0 ? -INFINITY : row_max * (PRESCALED ? 1 : float(p.scale)) + logf(sum);
@@ -246,10 +246,10 @@ struct Softmax {
   static constexpr float HEADROOM = 6;
   float row_max[2] = {-INFINITY, -INFINITY}, sum[2] = {}; // the sum is of this lane's columns, until finish
 
-  TIDE_SHARED float base(int r) const { return row_max[r] == -INFINITY ? 0 : row_max[r]; }
+  TIDE_INLINE float base(int r) const { return row_max[r] == -INFINITY ? 0 : row_max[r]; }
 
   // Turns scores into weights. If it returns true, for the whole warp, earlier sums must be scaled by `rescale`.
-  template <int BLOCKS> TIDE_SHARED bool step(float (&s)[BLOCKS][4], float to_log2, float (&rescale)[2]) {
+  template <int BLOCKS> TIDE_INLINE bool step(float (&s)[BLOCKS][4], float to_log2, float (&rescale)[2]) {
     float top[2], offset[2];
     bool unusual = false;
     UNROLL for (int r = 0; r < 2; r++) {
@@ -281,7 +281,7 @@ struct Softmax {
   }
 
   // Stores the statistics of the rows that are owned, and gives the factors that make the weighted sums the output.
-  TIDE_SHARED void finish(const attention_params &p, const attention_sequence &s, const Rows &rows, i64 part,
+  TIDE_INLINE void finish(const attention_params &p, const attention_sequence &s, const Rows &rows, i64 part,
                           float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; r++) {
       float total = across_row(sum[r], [](float a, float b) { return a + b; });
@@ -297,7 +297,7 @@ struct Softmax {
 
 // The forward pass's whole step, from raw products to the weights that dropout keeps. Returns as Softmax::step does.
 template <int BLOCKS>
-TIDE_SHARED bool softmax_step(float (&scores)[BLOCKS][4], Softmax &softmax, float (&rescale)[2],
+TIDE_INLINE bool softmax_step(float (&scores)[BLOCKS][4], Softmax &softmax, float (&rescale)[2],
                               const attention_params &p, tide_key key, const attention_sequence &s, const Rows &rows,
                               int first_key, bool at_edge, const Hoisted &hoisted = {}) {
   float slopes[BLOCKS][4];
@@ -313,6 +313,6 @@ TIDE_SHARED bool softmax_step(float (&scores)[BLOCKS][4], Softmax &softmax, floa
 }
 
 template <class Element>
-TIDE_SHARED Element *row_at(const attention_rows &x, const attention_sequence &s, int row, int head) {
+TIDE_INLINE Element *row_at(const attention_rows &x, const attention_sequence &s, int row, int head) {
   return static_cast<Element *>(x.data) + attention_row_offset(&x, s.batch, row, head);
 }

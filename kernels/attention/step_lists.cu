@@ -8,7 +8,7 @@ constexpr int THREADS = 256;
 enum Shown : char { NONE, SOME, ALL, UNDECIDED };
 
 // `at` has the batch and the head.
-TIDE_SHARED Bounds bound_visible(Reader &reader, Place at, Bounds query, Bounds key) { BOUNDS_CODE; }
+TIDE_INLINE Bounds bound_visible(Reader &reader, Place at, Bounds query, Bounds key) { BOUNDS_CODE; }
 
 // Rows and columns of some heads of one sequence.
 struct Block {
@@ -17,7 +17,7 @@ struct Block {
   bool by_key;
   attention_range heads, rows, columns;
 
-  TIDE_SHARED Shown bound() const {
+  TIDE_INLINE Shown bound() const {
     attention_range queries = by_key ? columns : rows, keys = by_key ? rows : columns;
     Reader reader = {p.functions};
     bool always = true, ever = false;
@@ -31,7 +31,7 @@ struct Block {
   }
 
   // Of the scores that are within reach. The whole block must call it.
-  template <bool BY_KEY> TIDE_SHARED Shown try_all() const {
+  template <bool BY_KEY> TIDE_INLINE Shown try_all() const {
     Reader reader = {p.functions};
     bool always = true, ever = false;
     for (int head = heads.first; head < heads.end; head++) {

@@ -8,7 +8,7 @@ constexpr int RESIDENT = is_same<X, f64> ? 2 : MARKED ? 3 : 4;
 static_assert(HALO <= MARGIN && (WIDTH == 1 || WIDTH == RUN));
 
 // Tokens outside the row are replaced by some inside it, for the caller to ignore.
-template <int N, class Item> TIDE_SHARED Vector<Item, N> fetch_within(const Item *row, i64 first, i64 length) {
+template <int N, class Item> TIDE_INLINE Vector<Item, N> fetch_within(const Item *row, i64 first, i64 length) {
   if constexpr (WIDTH > 1) {
     return fetch_whole<Item, N>(row, tide_max(0, tide_min(first, length - N)));
   } else {
@@ -18,13 +18,13 @@ template <int N, class Item> TIDE_SHARED Vector<Item, N> fetch_within(const Item
   }
 }
 
-template <int N> TIDE_SHARED void widen_into(Real *to, const Vector<X, N> &from, bool real = true) {
+template <int N> TIDE_INLINE void widen_into(Real *to, const Vector<X, N> &from, bool real = true) {
   Real values[N];
   widen(values, from);
   UNROLL for (int i = 0; i < N; i++) to[i] = real ? values[i] : 0;
 }
 
-TIDE_SHARED void store_within(X *row, i64 first, i64 length, const Real (&values)[RUN]) {
+TIDE_INLINE void store_within(X *row, i64 first, i64 length, const Real (&values)[RUN]) {
   if constexpr (WIDTH > 1) {
     store_whole(row, first, values);
   } else {
@@ -41,15 +41,15 @@ struct Run {
   Vector<u8, RUN> seen;
   Vector<u8, MARGIN> seen_after;
 
-  TIDE_SHARED int seen_at(int i) const { return !MARKED ? TAPS : i < RUN ? seen.at[i] : seen_after.at[i - RUN]; }
+  TIDE_INLINE int seen_at(int i) const { return !MARKED ? TAPS : i < RUN ? seen.at[i] : seen_after.at[i - RUN]; }
 };
 
-TIDE_SHARED void forward(Real (&out)[RUN], const Filter &filter, const Run &run, const Real *windows) {
+TIDE_INLINE void forward(Real (&out)[RUN], const Filter &filter, const Run &run, const Real *windows) {
   UNROLL for (int i = 0; i < RUN; i++) out[i] = filter.output(windows + i, run.seen_at(i));
 }
 
 // `left` counts the row's tokens from the run's first on.
-TIDE_SHARED void backward(Real (&out)[RUN], Filter &sums, const Filter &filter, const Run &run, const Real *windows,
+TIDE_INLINE void backward(Real (&out)[RUN], Filter &sums, const Filter &filter, const Run &run, const Real *windows,
                           int left) {
   Real grad[RUN + MARGIN];
   widen_into(grad, run.grad), widen_into(grad + RUN, run.grad_after);

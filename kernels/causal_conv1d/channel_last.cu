@@ -12,7 +12,7 @@ struct Chunk {
   i64 part, channel, row, start;
   int count; // 0 for a thread with no work
 
-  TIDE_SHARED explicit Chunk(const conv_params &p) {
+  TIDE_INLINE explicit Chunk(const conv_params &p) {
     unsigned across = tide_ceil_div(p.channels, WARP * WIDTH);
     part = blockIdx.x / across;
     channel = (i64(blockIdx.x % across) * WARP + threadIdx.x % WARP) * WIDTH;
@@ -21,8 +21,8 @@ struct Chunk {
     count = row < p.batch && channel < p.channels ? tide_min(p.chunk, p.length - start) : 0;
   }
 
-  TIDE_SHARED X *first_in(const tide_strided &x) const { return address(x, row, start, channel); }
-  TIDE_SHARED int seen(const conv_params &p, int token) const {
+  TIDE_INLINE X *first_in(const tide_strided &x) const { return address(x, row, start, channel); }
+  TIDE_INLINE int seen(const conv_params &p, int token) const {
     return MARKED ? p.seen[row * p.length + start + token] : TAPS;
   }
 };
@@ -31,7 +31,7 @@ struct Windows {
   Real of[WIDTH][TAPS] = {};
 
   // Ready for the chunk's first token.
-  TIDE_SHARED Windows(const conv_params &p, const Chunk &chunk) {
+  TIDE_INLINE Windows(const conv_params &p, const Chunk &chunk) {
     Items before[HALO];
     UNROLL for (int i = 0; i < HALO; i++) {
       before[i] = fetch_whole<X, WIDTH>(chunk.first_in(p.x), (chunk.start ? i - HALO : 0) * p.x.stride[1]);
@@ -39,7 +39,7 @@ struct Windows {
     UNROLL for (int i = 0; i < HALO; i++) push(before[i], chunk.start > 0);
   }
 
-  TIDE_SHARED void push(const Items &items, bool real = true) {
+  TIDE_INLINE void push(const Items &items, bool real = true) {
     Real values[WIDTH];
     widen(values, items);
     UNROLL for (int c = 0; c < WIDTH; c++) {
@@ -49,7 +49,7 @@ struct Windows {
   }
 };
 
-TIDE_SHARED void forward(const conv_params &p, const Chunk &chunk) {
+TIDE_INLINE void forward(const conv_params &p, const Chunk &chunk) {
   Filter filters[WIDTH];
   load_filters(filters, p, chunk.channel);
   Windows windows(p, chunk);
@@ -72,7 +72,7 @@ TIDE_SHARED void forward(const conv_params &p, const Chunk &chunk) {
 }
 
 // A token's gradient is complete HALO tokens later, so the walk goes that far into the next chunk.
-TIDE_SHARED void backward(const conv_params &p, const Chunk &chunk, Filter (&sums)[WIDTH]) {
+TIDE_INLINE void backward(const conv_params &p, const Chunk &chunk, Filter (&sums)[WIDTH]) {
   Filter filters[WIDTH];
   load_filters(filters, p, chunk.channel);
   Windows windows(p, chunk);

@@ -4,11 +4,11 @@
 
 using conv_real = Choose<is_same<X, f64>, f64, f32>;
 
-TIDE_SHARED conv_real conv_load(const conv_params *, const void *data, i64 offset) {
+TIDE_INLINE conv_real conv_load(const conv_params *, const void *data, i64 offset) {
   return load_one<X, conv_real>(data, offset);
 }
 
-TIDE_SHARED void conv_store(const conv_params *, void *data, i64 offset, conv_real value) {
+TIDE_INLINE void conv_store(const conv_params *, void *data, i64 offset, conv_real value) {
   store_one<X>(data, offset, value);
 }
 

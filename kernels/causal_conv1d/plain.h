@@ -15,53 +15,53 @@ typedef struct {
   int64_t row, start, length;
 } conv_span;
 
-TIDE_SHARED conv_at conv_element(int64_t row, int64_t token, int64_t channel) {
+TIDE_INLINE conv_at conv_element(int64_t row, int64_t token, int64_t channel) {
   conv_at at = {row, token, channel};
   return at;
 }
 
-TIDE_SHARED conv_at conv_split(const conv_params *p, int64_t item, int64_t tokens) {
+TIDE_INLINE conv_at conv_split(const conv_params *p, int64_t item, int64_t tokens) {
   return conv_element(item / p->channels / tokens, item / p->channels % tokens, item % p->channels);
 }
 
-TIDE_SHARED conv_at conv_moved(conv_at at, int64_t tokens) {
+TIDE_INLINE conv_at conv_moved(conv_at at, int64_t tokens) {
   return conv_element(at.row, at.token + tokens, at.channel);
 }
 
-TIDE_SHARED int64_t conv_offset(const tide_strided *x, conv_at at) {
+TIDE_INLINE int64_t conv_offset(const tide_strided *x, conv_at at) {
   return at.row * x->stride[0] + at.token * x->stride[1] + at.channel * x->stride[2];
 }
 
 // An absent tensor is all zeros.
-TIDE_SHARED conv_real conv_get(const conv_params *p, const tide_strided *x, conv_at at) {
+TIDE_INLINE conv_real conv_get(const conv_params *p, const tide_strided *x, conv_at at) {
   return x->data ? conv_load(p, x->data, conv_offset(x, at)) : 0;
 }
 
-TIDE_SHARED void conv_set(const conv_params *p, const tide_strided *x, conv_at at, conv_real value) {
+TIDE_INLINE void conv_set(const conv_params *p, const tide_strided *x, conv_at at, conv_real value) {
   conv_store(p, x->data, conv_offset(x, at), value);
 }
 
 // The rows in use. A whole batch entry may have more than a tide_sequence can count.
-TIDE_SHARED conv_span conv_span_of(const conv_params *p, int64_t index) {
+TIDE_INLINE conv_span conv_span_of(const conv_params *p, int64_t index) {
   const tide_sequences *all = &p->sequences;
   tide_sequence s = tide_sequence_at(all, (int)index);
   conv_span span = {tide_batch_entry(all, index), s.start, all->offsets || all->lengths ? s.used : p->length};
   return span;
 }
 
-TIDE_SHARED conv_place conv_place_of(const conv_params *p, conv_at at) {
+TIDE_INLINE conv_place conv_place_of(const conv_params *p, conv_at at) {
   if (p->places) return p->places[at.row * p->length + at.token];
   conv_place place = {(int32_t)tide_min(at.token, p->width - 1), (int32_t)at.row};
   return place;
 }
 
-TIDE_SHARED conv_place conv_place_in_sequence(const conv_params *p, int64_t item) {
+TIDE_INLINE conv_place conv_place_in_sequence(const conv_params *p, int64_t item) {
   tide_token token = tide_token_at(&p->sequences, (int)(item / p->length), (int)(item % p->length));
   conv_place place = {(int32_t)tide_min(token.position, p->width - 1), token.sequence};
   return place;
 }
 
-TIDE_SHARED conv_place conv_place_by_labels(const conv_params *p, int64_t item) {
+TIDE_INLINE conv_place conv_place_by_labels(const conv_params *p, int64_t item) {
   const int64_t *labels = p->ids ? p->ids : p->positions;
   int64_t most = tide_min(item % p->length, p->width - 1);
   conv_place place = {labels && labels[item] < 0 ? -1 : 0, (int32_t)(item / p->length)};
@@ -73,7 +73,7 @@ TIDE_SHARED conv_place conv_place_by_labels(const conv_params *p, int64_t item) 
 }
 
 // An item is both a sequence to check and a token to place.
-TIDE_SHARED void conv_mark(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_mark(const conv_params *p, int64_t item) {
   const tide_sequences *all = &p->sequences;
   if (item <= all->count) tide_sequence_at(all, (int)item);
   if (item >= p->batch * p->length) return;
@@ -83,28 +83,28 @@ TIDE_SHARED void conv_mark(const conv_params *p, int64_t item) {
   p->seen[item] = reads_state ? 0 : (uint8_t)(place.behind + 1);
 }
 
-TIDE_SHARED conv_real conv_weight(const conv_params *p, int64_t channel, int64_t back) {
+TIDE_INLINE conv_real conv_weight(const conv_params *p, int64_t channel, int64_t back) {
   return ((const conv_real *)p->weight)[(channel + 1) * p->width - 1 - back];
 }
 
 // The input `back` tokens before this one.
-TIDE_SHARED conv_real conv_input(const conv_params *p, conv_at at, conv_place place, int64_t back) {
+TIDE_INLINE conv_real conv_input(const conv_params *p, conv_at at, conv_place place, int64_t back) {
   if (back <= place.behind) return conv_get(p, &p->x, conv_moved(at, -back));
   return conv_get(p, &p->state, conv_element(place.sequence, p->width - 1 + place.behind - back, at.channel));
 }
 
-TIDE_SHARED conv_real conv_sum(const conv_params *p, conv_at at, conv_place place) {
+TIDE_INLINE conv_real conv_sum(const conv_params *p, conv_at at, conv_place place) {
   conv_real sum = p->bias ? ((const conv_real *)p->bias)[at.channel] : 0;
   for (int64_t back = p->width - 1; back >= 0; back--)
     sum += conv_weight(p, at.channel, back) * conv_input(p, at, place, back);
   return sum;
 }
 
-TIDE_SHARED conv_real conv_activate(const conv_params *p, conv_real sum) {
+TIDE_INLINE conv_real conv_activate(const conv_params *p, conv_real sum) {
   return p->silu ? sum / (1 + exp(-sum)) : sum;
 }
 
-TIDE_SHARED conv_real conv_compute_slope(const conv_params *p, conv_at at) {
+TIDE_INLINE conv_real conv_compute_slope(const conv_params *p, conv_at at) {
   conv_place place = conv_place_of(p, at);
   if (place.behind < 0) return 0;
   if (!p->silu) return conv_get(p, &p->grad, at);
@@ -112,17 +112,17 @@ TIDE_SHARED conv_real conv_compute_slope(const conv_params *p, conv_at at) {
   return conv_get(p, &p->grad, at) * gate * (1 + sum * (1 - gate));
 }
 
-TIDE_SHARED void conv_keep_slope(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_keep_slope(const conv_params *p, int64_t item) {
   ((conv_real *)p->slopes)[item] = conv_compute_slope(p, conv_split(p, item, p->length));
 }
 
-TIDE_SHARED conv_real conv_slope(const conv_params *p, conv_at at) {
+TIDE_INLINE conv_real conv_slope(const conv_params *p, conv_at at) {
   if (!p->slopes) return conv_compute_slope(p, at);
   return ((const conv_real *)p->slopes)[(at.row * p->length + at.token) * p->channels + at.channel];
 }
 
 // Finds an item's element, if it has one. The edges are a sequence's first width-1 tokens, and with 2 `ends` its last.
-TIDE_SHARED bool conv_find(const conv_params *p, int64_t item, int ends, conv_at *at) {
+TIDE_INLINE bool conv_find(const conv_params *p, int64_t item, int ends, conv_at *at) {
   int64_t halo = p->width - 1;
   *at = conv_split(p, item, p->edges ? ends * halo : p->length);
   if (!p->edges) return true;
@@ -132,14 +132,14 @@ TIDE_SHARED bool conv_find(const conv_params *p, int64_t item, int ends, conv_at
   return token < span.length;
 }
 
-TIDE_SHARED void conv_output(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_output(const conv_params *p, int64_t item) {
   conv_at at;
   if (!conv_find(p, item, 1, &at)) return;
   conv_place place = conv_place_of(p, at);
   conv_set(p, &p->out, at, place.behind < 0 ? 0 : conv_activate(p, conv_sum(p, at, place)));
 }
 
-TIDE_SHARED void conv_final_state(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_final_state(const conv_params *p, int64_t item) {
   conv_at at = conv_split(p, item, p->width - 1);
   conv_span span = conv_span_of(p, at.row);
   int64_t token = span.length - (p->width - 1) + at.token;
@@ -148,7 +148,7 @@ TIDE_SHARED void conv_final_state(const conv_params *p, int64_t item) {
                      : conv_get(p, &p->x, conv_element(span.row, span.start + token, at.channel)));
 }
 
-TIDE_SHARED void conv_input_grad(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_input_grad(const conv_params *p, int64_t item) {
   conv_at at;
   if (!conv_find(p, item, 2, &at)) return;
   conv_real sum = 0;
@@ -165,7 +165,7 @@ TIDE_SHARED void conv_input_grad(const conv_params *p, int64_t item) {
   conv_set(p, &p->out, at, sum);
 }
 
-TIDE_SHARED void conv_state_grad(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_state_grad(const conv_params *p, int64_t item) {
   conv_at at = conv_split(p, item, p->width - 1);
   conv_span span = conv_span_of(p, at.row);
   conv_real sum = at.token >= span.length ? conv_get(p, &p->final_grad, conv_moved(at, -span.length)) : 0;
@@ -176,7 +176,7 @@ TIDE_SHARED void conv_state_grad(const conv_params *p, int64_t item) {
 }
 
 // Items are [parts,width+1,C], with the bias after the taps. At the edges, a part is the start of a sequence.
-TIDE_SHARED void conv_weight_grad(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_weight_grad(const conv_params *p, int64_t item) {
   conv_at share = conv_split(p, item, p->width + 1);
   int64_t first = share.row * CONV_PART_TOKENS, count = tide_min(CONV_PART_TOKENS, p->batch * p->length - first);
   if (p->edges) {
@@ -197,7 +197,7 @@ TIDE_SHARED void conv_weight_grad(const conv_params *p, int64_t item) {
 }
 
 // One token of one channel, which then joins the state.
-TIDE_SHARED void conv_update(const conv_params *p, int64_t item) {
+TIDE_INLINE void conv_update(const conv_params *p, int64_t item) {
   conv_at at = conv_split(p, item, 1);
   bool used = tide_sequence_at(&p->sequences, (int)at.row).used;
   conv_set(p, &p->out, at, used ? conv_activate(p, conv_sum(p, at, conv_place_of(p, at))) : 0);

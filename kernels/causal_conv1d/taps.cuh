@@ -8,9 +8,9 @@ using Real = Choose<is_same<X, f64>, f64, f32>;
 constexpr int HALO = TAPS - 1, THREADS = CONV_WARPS * WARP;
 static_assert(TAPS >= 2 && TAPS <= CONV_MAX_TUNED_WIDTH);
 
-TIDE_SHARED bool applies(int tap, int seen) { return !MARKED || HALO - tap < seen; }
+TIDE_INLINE bool applies(int tap, int seen) { return !MARKED || HALO - tap < seen; }
 
-TIDE_SHARED Real sigmoid(Real x) {
+TIDE_INLINE Real sigmoid(Real x) {
   Real divisor = 1 + exp_for<X>(-x);
   if constexpr (!is_half<X>) return 1 / divisor;
   float inverse;
@@ -22,7 +22,7 @@ TIDE_SHARED Real sigmoid(Real x) {
 struct Filter {
   Real taps[TAPS], bias;
 
-  TIDE_SHARED Real sum(const Real *window, int seen) const {
+  TIDE_INLINE Real sum(const Real *window, int seen) const {
     Real total = bias;
     UNROLL for (int tap = 0; tap < TAPS; tap++) {
       if (applies(tap, seen)) total += taps[tap] * window[tap];
@@ -30,13 +30,13 @@ struct Filter {
     return total;
   }
 
-  TIDE_SHARED Real output(const Real *window, int seen) const {
+  TIDE_INLINE Real output(const Real *window, int seen) const {
     Real total = sum(window, seen);
     return MARKED && !seen ? 0 : SILU ? total * sigmoid(total) : total;
   }
 
   // The gradient before the activation.
-  TIDE_SHARED Real slope(const Real *window, int seen, Real grad) const {
+  TIDE_INLINE Real slope(const Real *window, int seen, Real grad) const {
     if constexpr (SILU) {
       Real total = sum(window, seen), gate = sigmoid(total);
       grad *= gate + gate * (total - total * gate);
@@ -44,14 +44,14 @@ struct Filter {
     return seen ? grad : 0;
   }
 
-  TIDE_SHARED void accumulate(const Real *window, int seen, Real slope) {
+  TIDE_INLINE void accumulate(const Real *window, int seen, Real slope) {
     bias += slope;
     UNROLL for (int tap = 0; tap < TAPS; tap++) {
       if (applies(tap, seen)) taps[tap] += slope * window[tap];
     }
   }
 
-  TIDE_SHARED void store_part(const conv_params &p, i64 part, i64 channel) const {
+  TIDE_INLINE void store_part(const conv_params &p, i64 part, i64 channel) const {
     i64 column = part * p.channels + channel;
     store_one<Real>(p.bias_parts, column, bias);
     UNROLL for (int tap = 0; tap < TAPS; tap++) store_one<Real>(p.weight_parts, column * TAPS + tap, taps[tap]);
@@ -59,7 +59,7 @@ struct Filter {
 };
 
 // Of N neighbouring channels, the first a multiple of N.
-template <int N> TIDE_SHARED void load_filters(Filter (&filters)[N], const conv_params &p, i64 channel) {
+template <int N> TIDE_INLINE void load_filters(Filter (&filters)[N], const conv_params &p, i64 channel) {
   Real values[N] = {};
   if (p.bias) load<Real>(values, p.bias, channel);
   UNROLL for (int i = 0; i < N; i++) filters[i].bias = values[i];
@@ -70,7 +70,7 @@ template <int N> TIDE_SHARED void load_filters(Filter (&filters)[N], const conv_
 }
 
 // As fetch and store, whose 16-byte accesses the compiler would split in two here.
-template <class Item, int N> TIDE_SHARED Vector<Item, N> fetch_whole(const Item *base, i64 offset) {
+template <class Item, int N> TIDE_INLINE Vector<Item, N> fetch_whole(const Item *base, i64 offset) {
   if constexpr (is_half<Item> && N == 8) {
     Vector<Item, N> items;
     asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -82,7 +82,7 @@ template <class Item, int N> TIDE_SHARED Vector<Item, N> fetch_whole(const Item 
   }
 }
 
-template <int N> TIDE_SHARED void store_whole(X *base, i64 offset, const Real (&values)[N]) {
+template <int N> TIDE_INLINE void store_whole(X *base, i64 offset, const Real (&values)[N]) {
   if constexpr (sizeof(X) * N == 16) {
     Vector<X, N> items = narrow<X>(values);
     uint4 bits;
@@ -94,6 +94,6 @@ template <int N> TIDE_SHARED void store_whole(X *base, i64 offset, const Real (&
   }
 }
 
-TIDE_SHARED X *address(const tide_strided &x, i64 row, i64 token, i64 channel) {
+TIDE_INLINE X *address(const tide_strided &x, i64 row, i64 token, i64 channel) {
   return static_cast<X *>(x.data) + row * x.stride[0] + token * x.stride[1] + channel * x.stride[2];
 }

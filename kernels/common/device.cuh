@@ -33,7 +33,7 @@ constexpr float LOG2E = 1.4426950408889634F, LN2 = 0.6931471805599453F;
 
 // On Hopper, a graph may start a kernel while the one before it still runs, which hides the launch. So a kernel must
 // call this before it touches what they may use. KERNEL does so.
-TIDE_SHARED void await_earlier_kernels() {
+TIDE_INLINE void await_earlier_kernels() {
 #if __CUDA_ARCH__ == 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
@@ -43,18 +43,18 @@ TIDE_SHARED void await_earlier_kernels() {
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p)
 #if __CUDA_ARCH__ == 900
 #define KERNEL(name, params_type, ...)                                                                                 \
-  TIDE_SHARED void name##_body(const params_type &p);                                                                  \
+  TIDE_INLINE void name##_body(const params_type &p);                                                                  \
   KERNEL_ENTRY(name, params_type, __VA_ARGS__) { await_earlier_kernels(), name##_body(p); }                            \
-  TIDE_SHARED void name##_body(const params_type &p)
+  TIDE_INLINE void name##_body(const params_type &p)
 #else // a separate body costs later cards' compilers registers
 #define KERNEL KERNEL_ENTRY
 #endif
 #define UNROLL _Pragma("unroll")
 
-TIDE_SHARED i64 global_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+TIDE_INLINE i64 global_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // Two floats rounded to half precision, the first in the low bits.
-template <class Half> TIDE_SHARED uint32_t pack(float low, float high) {
+template <class Half> TIDE_INLINE uint32_t pack(float low, float high) {
   uint32_t bits = 0;
   if constexpr (is_same<Half, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   if constexpr (is_same<Half, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
@@ -62,7 +62,7 @@ template <class Half> TIDE_SHARED uint32_t pack(float low, float high) {
 }
 
 // By the rules of runtime/dtype.h.
-template <class To, class From> TIDE_SHARED To convert(From value) {
+template <class To, class From> TIDE_INLINE To convert(From value) {
   if constexpr (is_same<To, From>) {
     return value;
   } else if constexpr (is_same<From, bf16>) {
@@ -80,7 +80,7 @@ template <class To, class From> TIDE_SHARED To convert(From value) {
   }
 }
 
-template <class Half> TIDE_SHARED float2 unpack(uint32_t bits) {
+template <class Half> TIDE_INLINE float2 unpack(uint32_t bits) {
   if constexpr (is_same<Half, bf16>) return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U)};
   return {convert<float>(Half{uint16_t(bits)}), convert<float>(Half{uint16_t(bits >> 16)})};
 }
@@ -92,11 +92,11 @@ template <class Item, int N> union alignas(sizeof(Item) * N < 16 ? sizeof(Item) 
 };
 template <class Item> union Vector<Item, 1> { Item at[1]; };
 
-template <class Item, int N> TIDE_SHARED Vector<Item, N> fetch(const void *base, i64 offset) {
+template <class Item, int N> TIDE_INLINE Vector<Item, N> fetch(const void *base, i64 offset) {
   return *reinterpret_cast<const Vector<Item, N> *>(static_cast<const Item *>(base) + offset);
 }
 
-template <class Item, int N, class To> TIDE_SHARED void widen(To (&to)[N], const Vector<Item, N> &from) {
+template <class Item, int N, class To> TIDE_INLINE void widen(To (&to)[N], const Vector<Item, N> &from) {
   if constexpr (is_half<Item> && N > 1 && !is_same<Item, To>) {
     UNROLL for (int i = 0; i < N; i += 2) {
       float2 pair = unpack<Item>(from.pairs[i / 2]);
@@ -107,7 +107,7 @@ template <class Item, int N, class To> TIDE_SHARED void widen(To (&to)[N], const
   }
 }
 
-template <class Item, int N, class From> TIDE_SHARED Vector<Item, N> narrow(const From (&from)[N]) {
+template <class Item, int N, class From> TIDE_INLINE Vector<Item, N> narrow(const From (&from)[N]) {
   Vector<Item, N> to;
   if constexpr (is_half<Item> && N > 1 && !is_same<Item, From>) {
     UNROLL for (int i = 0; i < N; i += 2) to.pairs[i / 2] = pack<Item>(float(from[i]), float(from[i + 1]));
@@ -117,35 +117,35 @@ template <class Item, int N, class From> TIDE_SHARED Vector<Item, N> narrow(cons
   return to;
 }
 
-template <class Item, int N, class To> TIDE_SHARED void load(To (&to)[N], const void *base, i64 offset) {
+template <class Item, int N, class To> TIDE_INLINE void load(To (&to)[N], const void *base, i64 offset) {
   widen(to, fetch<Item, N>(base, offset));
 }
 
-template <class Item, int N, class From> TIDE_SHARED void store(void *base, i64 offset, const From (&from)[N]) {
+template <class Item, int N, class From> TIDE_INLINE void store(void *base, i64 offset, const From (&from)[N]) {
   *reinterpret_cast<Vector<Item, N> *>(static_cast<Item *>(base) + offset) = narrow<Item>(from);
 }
 
-template <class Item, class To> TIDE_SHARED To load_one(const void *base, i64 offset) {
+template <class Item, class To> TIDE_INLINE To load_one(const void *base, i64 offset) {
   return convert<To>(static_cast<const Item *>(base)[offset]);
 }
 
-template <class Item, class From> TIDE_SHARED void store_one(void *base, i64 offset, From value) {
+template <class Item, class From> TIDE_INLINE void store_one(void *base, i64 offset, From value) {
   static_cast<Item *>(base)[offset] = convert<Item>(value);
 }
 
-TIDE_SHARED float fast_exp2(float x) {
+TIDE_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 // The hardware's exponential is exact enough for a result that is rounded to half precision.
-template <class Result, class Real> TIDE_SHARED Real exp_for(Real x) {
+template <class Result, class Real> TIDE_INLINE Real exp_for(Real x) {
   if constexpr (is_half<Result> && is_same<Real, float>) return fast_exp2(x * LOG2E);
   return exp(x);
 }
 
 // Both add a vector, at an address that is a multiple of its size.
-TIDE_SHARED void atomic_add(float *to, float first, float second) {
+TIDE_INLINE void atomic_add(float *to, float first, float second) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
 #else
@@ -153,7 +153,7 @@ TIDE_SHARED void atomic_add(float *to, float first, float second) {
 #endif
 }
 
-TIDE_SHARED void atomic_add(float *to, const float (&values)[4]) {
+TIDE_INLINE void atomic_add(float *to, const float (&values)[4]) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[0]), "f"(values[1]),
                "f"(values[2]), "f"(values[3])
@@ -166,7 +166,7 @@ TIDE_SHARED void atomic_add(float *to, const float (&values)[4]) {
 // Combines each value over a team of MEMBERS neighbouring threads, and gives all of them the results. MEMBERS is a
 // power of two below a warp, or whole warps. Every thread of the block must call it.
 template <int MEMBERS, class Item, int N, class Combine>
-TIDE_SHARED void across_team(Item (&values)[N], Combine combine) {
+TIDE_INLINE void across_team(Item (&values)[N], Combine combine) {
   UNROLL for (int distance = (MEMBERS < WARP ? MEMBERS : WARP) / 2; distance > 0; distance /= 2) {
     UNROLL for (int i = 0; i < N; i++) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
   }
@@ -185,17 +185,17 @@ TIDE_SHARED void across_team(Item (&values)[N], Combine combine) {
   }
 }
 
-template <int MEMBERS, class Item, int N> TIDE_SHARED void team_sums(Item (&values)[N]) {
+template <int MEMBERS, class Item, int N> TIDE_INLINE void team_sums(Item (&values)[N]) {
   across_team<MEMBERS>(values, [](Item a, Item b) { return a + b; });
 }
 
-template <int MEMBERS, class Item> TIDE_SHARED Item team_sum(Item value) {
+template <int MEMBERS, class Item> TIDE_INLINE Item team_sum(Item value) {
   Item values[] = {value};
   team_sums<MEMBERS>(values);
   return values[0];
 }
 
-template <int MEMBERS, class Item> TIDE_SHARED Item team_max(Item value) {
+template <int MEMBERS, class Item> TIDE_INLINE Item team_max(Item value) {
   Item values[] = {value};
   across_team<MEMBERS>(values, [](Item a, Item b) { return fmax(a, b); });
   return values[0];

@@ -7,13 +7,13 @@
 constexpr int VECTOR = 16 / sizeof(T), DEPTH = 2 * VECTOR; // DEPTH: the inner size of one instruction
 
 // Copies 16 bytes, or zeros without reading.
-TIDE_SHARED void copy_async(void *to, const void *from, bool real) {
+TIDE_INLINE void copy_async(void *to, const void *from, bool real) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(real ? 16 : 0)
                : "memory");
 }
 
-TIDE_SHARED void await_copies() {
+TIDE_INLINE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }
@@ -23,7 +23,7 @@ template <int ROWS, int COLUMNS> struct alignas(16) SharedTile {
   T at[ROWS][COLUMNS + VECTOR];
 
   // Starts to copy `rows` rows of `columns`, and zeros beyond. source(r) points at row r.
-  template <class Source> TIDE_SHARED void fetch_from(int rows, int columns, Source source) {
+  template <class Source> TIDE_INLINE void fetch_from(int rows, int columns, Source source) {
     constexpr int THREADS = WARPS * WARP, VECTORS = COLUMNS / VECTOR;
     constexpr int ACROSS = VECTORS % 16 == 0 ? 16 : VECTORS % 8 == 0 ? 8 : 4, DOWN = THREADS / ACROSS;
     UNROLL for (int top = 0; top < ROWS; top += DOWN) {
@@ -37,12 +37,12 @@ template <int ROWS, int COLUMNS> struct alignas(16) SharedTile {
     }
   }
 
-  TIDE_SHARED void fetch(const T *first, i64 stride, int rows, int columns) {
+  TIDE_INLINE void fetch(const T *first, i64 stride, int rows, int columns) {
     fetch_from(rows, columns, [&](int row) { return first + row * stride; });
   }
 };
 
-template <bool TRANSPOSE> TIDE_SHARED void load_matrices(uint32_t (&to)[4], const T *row) {
+template <bool TRANSPOSE> TIDE_INLINE void load_matrices(uint32_t (&to)[4], const T *row) {
   if (TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -57,7 +57,7 @@ template <bool TRANSPOSE> TIDE_SHARED void load_matrices(uint32_t (&to)[4], cons
 
 // The two orders in which ldmatrix can take the quarters of a 16-row square: down then across, or across then down.
 template <bool TRANSPOSE, bool DOWN_FIRST, class Shared>
-TIDE_SHARED void load_square(uint32_t (&to)[4], const Shared &tile, int row, int column) {
+TIDE_INLINE void load_square(uint32_t (&to)[4], const Shared &tile, int row, int column) {
   int lane = threadIdx.x % WARP, down = DOWN_FIRST ? lane / 8 % 2 : lane / 16,
       across = DOWN_FIRST ? lane / 16 : lane / 8 % 2;
   load_matrices<TRANSPOSE>(to, &tile.at[row + 8 * down + lane % 8][column + across * VECTOR]);
@@ -68,7 +68,7 @@ TIDE_SHARED void load_square(uint32_t (&to)[4], const Shared &tile, int row, int
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-TIDE_SHARED void multiply_add_halves(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+TIDE_INLINE void multiply_add_halves(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16", sums, a, b0, b1);
   if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16", sums, a, b0, b1);
 }
@@ -76,7 +76,7 @@ TIDE_SHARED void multiply_add_halves(float (&sums)[4], const uint32_t (&a)[4], u
 // The tensor core cuts the last bits off `low`, which is as likely to be of one sign as of the other.
 struct Split {
   uint32_t high[4], low[4];
-  TIDE_SHARED Split(const uint32_t (&x)[4]) {
+  TIDE_INLINE Split(const uint32_t (&x)[4]) {
     UNROLL for (int i = 0; i < 4; i++) {
 #if __CUDA_ARCH__ >= 900
       asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(high[i]) : "f"(__uint_as_float(x[i])));
@@ -90,7 +90,7 @@ struct Split {
 
 // Adds one step of depth to two neighbouring blocks. Tensor cores truncate at every step, so an f32 sum made this way
 // must be short. Its two lesser products go to `small`, which may be `sums` itself.
-TIDE_SHARED void multiply_add_short(float (*sums)[4], float (*small)[4], const uint32_t (&a)[4],
+TIDE_INLINE void multiply_add_short(float (*sums)[4], float (*small)[4], const uint32_t (&a)[4],
                                     const uint32_t (&b)[4]) {
   UNROLL for (int side = 0; side < 2; side++) {
     if constexpr (is_half<T>) {
@@ -105,7 +105,7 @@ TIDE_SHARED void multiply_add_short(float (*sums)[4], float (*small)[4], const u
 }
 
 // The same for a sum of any length.
-TIDE_SHARED void multiply_add(float (*sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+TIDE_INLINE void multiply_add(float (*sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
   float step[2][4] = {};
   multiply_add_short(is_half<T> ? sums : step, step, a, b);
   UNROLL for (int i = 0; i < 8 && !is_half<T>; i++) sums[i / 4][i % 4] += step[i / 4][i % 4];
@@ -113,7 +113,7 @@ TIDE_SHARED void multiply_add(float (*sums)[4], const uint32_t (&a)[4], const ui
 
 // sums += a[a_row..] b[b_row..]^T
 template <int M, int BLOCKS, int A_ROWS, int B_ROWS, int INNER>
-TIDE_SHARED void multiply_rows(float (&sums)[M][BLOCKS][4], const SharedTile<A_ROWS, INNER> &a, int a_row,
+TIDE_INLINE void multiply_rows(float (&sums)[M][BLOCKS][4], const SharedTile<A_ROWS, INNER> &a, int a_row,
                                const SharedTile<B_ROWS, INNER> &b, int b_row) {
   UNROLL for (int depth = 0; depth < INNER; depth += DEPTH) {
     uint32_t x[M][4], y[4];
@@ -127,7 +127,7 @@ TIDE_SHARED void multiply_rows(float (&sums)[M][BLOCKS][4], const SharedTile<A_R
 
 // A square whose rows are the inner dimension. For f32 a lane takes the rows that match its two columns of scores.
 template <bool AS_LEFT, class Shared>
-TIDE_SHARED void load_columns(uint32_t (&to)[4], const Shared &tile, int row, int column) {
+TIDE_INLINE void load_columns(uint32_t (&to)[4], const Shared &tile, int row, int column) {
   if constexpr (is_half<T>) {
     load_square<true, !AS_LEFT>(to, tile, row, column);
   } else {
@@ -140,7 +140,7 @@ TIDE_SHARED void load_columns(uint32_t (&to)[4], const Shared &tile, int row, in
 
 // sums += a b[b_row.., b_column..], where left(fragment, m, depth) gives a.
 template <int INNER, int M, int BLOCKS, class Left, class Shared>
-TIDE_SHARED void multiply_columns(float (&sums)[M][BLOCKS][4], Left left, const Shared &b, int b_row, int b_column) {
+TIDE_INLINE void multiply_columns(float (&sums)[M][BLOCKS][4], Left left, const Shared &b, int b_row, int b_column) {
   UNROLL for (int depth = 0; depth < INNER; depth += DEPTH) {
     uint32_t x[M][4], y[4];
     UNROLL for (int m = 0; m < M; m++) left(x[m], m, depth);
@@ -152,7 +152,7 @@ TIDE_SHARED void multiply_columns(float (&sums)[M][BLOCKS][4], Left left, const 
 }
 
 template <int M, int BLOCKS, int SCORE_BLOCKS, class Shared>
-TIDE_SHARED void multiply_scores(float (&sums)[M][BLOCKS][4], const float (&scores)[M][SCORE_BLOCKS][4],
+TIDE_INLINE void multiply_scores(float (&sums)[M][BLOCKS][4], const float (&scores)[M][SCORE_BLOCKS][4],
                                  const Shared &b, int b_row, int b_column) {
   auto left = [&](uint32_t(&x)[4], int m, int depth) {
     UNROLL for (int i = 0; i < 4; i++) {

@@ -16,7 +16,7 @@ typedef struct {
 // Seven rounds are the fewest that pass BigCrush. Dropout runs inside hot loops and takes no more.
 enum { TIDE_PHILOX_ROUNDS = 10, TIDE_DROPOUT_ROUNDS = 7, TIDE_DROPOUT_GROUP = 8 };
 
-TIDE_SHARED tide_bits tide_philox(tide_key key, uint64_t counter, int rounds) {
+TIDE_INLINE tide_bits tide_philox(tide_key key, uint64_t counter, int rounds) {
   uint32_t a = (uint32_t)counter, b = (uint32_t)(counter >> 32), c = (uint32_t)key.offset,
            d = (uint32_t)(key.offset >> 32);
   uint32_t low = (uint32_t)key.seed, high = (uint32_t)(key.seed >> 32);
@@ -38,11 +38,11 @@ typedef struct {
   double scale;        // of those kept
 } tide_dropout;
 
-TIDE_SHARED tide_bits tide_dropout_bits(tide_key key, int64_t group) {
+TIDE_INLINE tide_bits tide_dropout_bits(tide_key key, int64_t group) {
   return tide_philox(key, (uint64_t)group, TIDE_DROPOUT_ROUNDS);
 }
 
-TIDE_SHARED bool tide_kept(tide_bits bits, int member, uint32_t threshold) {
+TIDE_INLINE bool tide_kept(tide_bits bits, int member, uint32_t threshold) {
   uint32_t word = member < 4 ? bits.word[member < 2 ? 0 : 1] : bits.word[member < 6 ? 2 : 3];
   return (member % 2 ? word >> 16 : word & 0xffff) >= threshold;
 }

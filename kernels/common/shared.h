@@ -23,9 +23,9 @@ typedef unsigned long long uint64_t;
 
 #include "runtime/fault.h"
 
-TIDE_SHARED int64_t tide_min(int64_t a, int64_t b) { return a < b ? a : b; }
-TIDE_SHARED int64_t tide_max(int64_t a, int64_t b) { return a > b ? a : b; }
-TIDE_SHARED int64_t tide_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+TIDE_INLINE int64_t tide_min(int64_t a, int64_t b) { return a < b ? a : b; }
+TIDE_INLINE int64_t tide_max(int64_t a, int64_t b) { return a > b ? a : b; }
+TIDE_INLINE int64_t tide_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // A tensor of up to three dimensions, as a kernel sees it. Strides are in elements.
 typedef struct {

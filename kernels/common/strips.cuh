@@ -3,20 +3,20 @@
 #pragma once
 #include "kernels/common/device.cuh"
 
-TIDE_SHARED uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
-TIDE_SHARED int lane_row() { return threadIdx.x % WARP / 4; }
-TIDE_SHARED int lane_column() { return threadIdx.x % 4 * 2; }
+TIDE_INLINE uint32_t shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+TIDE_INLINE int lane_row() { return threadIdx.x % WARP / 4; }
+TIDE_INLINE int lane_column() { return threadIdx.x % 4 * 2; }
 
 // Tells the compiler that a value is the same for the whole warp, so that what follows from it stays out of the lanes'
 // registers.
-template <class Value> TIDE_SHARED Value uniform(Value value) { return __shfl_sync(ALL_LANES, value, 0); }
+template <class Value> TIDE_INLINE Value uniform(Value value) { return __shfl_sync(ALL_LANES, value, 0); }
 
-template <class Combine> TIDE_SHARED float across_row(float value, Combine combine) {
+template <class Combine> TIDE_INLINE float across_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
   return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
 }
 
-template <int BLOCKS> TIDE_SHARED void scale_rows(float (&sums)[BLOCKS][4], const float (&factor)[2]) {
+template <int BLOCKS> TIDE_INLINE void scale_rows(float (&sums)[BLOCKS][4], const float (&factor)[2]) {
   UNROLL for (int block = 0; block < BLOCKS; block++) {
     UNROLL for (int i = 0; i < 4; i++) sums[block][i] *= factor[i / 2];
   }
@@ -25,7 +25,7 @@ template <int BLOCKS> TIDE_SHARED void scale_rows(float (&sums)[BLOCKS][4], cons
 // Stores row r of a strip, scaled, up to `columns`. Lanes trade half-precision values so that each writes 16 bytes. All
 // lanes must call it; those with a null row write nothing. A factor of 0 gives zeros, even from NaN.
 template <class Out, int BLOCKS>
-TIDE_SHARED void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4], int r, float factor) {
+TIDE_INLINE void store_row(Out *row, int columns, const float (&sums)[BLOCKS][4], int r, float factor) {
   auto value = [&](int block, int c) { return sums[block][2 * r + c] * factor; };
   if constexpr (is_half<Out>) {
     int lane = threadIdx.x % 4;

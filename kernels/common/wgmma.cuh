@@ -2,25 +2,25 @@
 #pragma once
 #include "kernels/common/hopper.cuh"
 
-TIDE_SHARED void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-TIDE_SHARED void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+TIDE_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TIDE_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits until at most PENDING committed groups are left.
-template <int PENDING> TIDE_SHARED void await_products() {
+template <int PENDING> TIDE_INLINE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving the use of these sums across the wait before, or their making across the fence after.
-template <int BLOCKS> TIDE_SHARED void pin(float (&sums)[BLOCKS][4]) {
+template <int BLOCKS> TIDE_INLINE void pin(float (&sums)[BLOCKS][4]) {
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
 // The low half of a matrix descriptor: where it starts, and how far apart its panels are. The high half never changes.
-template <int ROWS, int COLUMNS> TIDE_SHARED uint32_t describe(const Panels<ROWS, COLUMNS> &tile) {
+template <int ROWS, int COLUMNS> TIDE_INLINE uint32_t describe(const Panels<ROWS, COLUMNS> &tile) {
   return (shared_address(&tile) & 0x3ffff) >> 4 | (ROWS * PANEL_ROW_BYTES >> 4) << 16;
 }
 
-template <int ROWS> TIDE_SHARED uint32_t moved_to(uint32_t descriptor, int row, int column) {
+template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, int column) {
   return descriptor + ((column / PANEL * ROWS + row) * PANEL_ROW_BYTES + column % PANEL * 2) / 16;
 }
 
@@ -58,7 +58,7 @@ enum class Operands { ROWS_BY_ROWS, ROWS_BY_COLUMNS, COLUMNS_BY_COLUMNS, REGISTE
 
 // One step of depth 16. a0 is a descriptor, or with a1 to a3 a fragment.
 template <int N, Operands FORM>
-TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
+TIDE_INLINE void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
                        uint32_t a3 = 0) {
   static_assert(N == 64 || N == 80 || N == 128 || N == 192);
   if constexpr (FORM == Operands::ROWS_BY_ROWS) {
@@ -74,7 +74,7 @@ TIDE_SHARED void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_
 
 // Starts sums = a[a_row..] b[b_row..]^T.
 template <int BLOCKS, int A_ROWS, int B_ROWS, int INNER>
-TIDE_SHARED void multiply_rows(float (&sums)[BLOCKS][4], const Panels<A_ROWS, INNER> &a, int a_row,
+TIDE_INLINE void multiply_rows(float (&sums)[BLOCKS][4], const Panels<A_ROWS, INNER> &a, int a_row,
                                const Panels<B_ROWS, INNER> &b, int b_row = 0) {
   uint32_t left = moved_to<A_ROWS>(describe(a), a_row, 0), right = describe(b);
   UNROLL for (int depth = 0; depth < INNER; depth += 16) wgmma<8 * BLOCKS, Operands::ROWS_BY_ROWS>(
@@ -84,7 +84,7 @@ TIDE_SHARED void multiply_rows(float (&sums)[BLOCKS][4], const Panels<A_ROWS, IN
 
 // Starts sums = a[.., a_column..]^T b[.., b_column..], for one panel of each.
 template <int INNER, int A_COLUMNS, int B_COLUMNS>
-TIDE_SHARED void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNER, A_COLUMNS> &a, int a_column,
+TIDE_INLINE void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNER, A_COLUMNS> &a, int a_column,
                                   const Panels<INNER, B_COLUMNS> &b, int b_column) {
   uint32_t left = moved_to<INNER>(describe(a), 0, a_column), right = moved_to<INNER>(describe(b), 0, b_column);
   UNROLL for (int depth = 0; depth < INNER; depth += 16) wgmma<PANEL, Operands::COLUMNS_BY_COLUMNS>(
@@ -96,7 +96,7 @@ TIDE_SHARED void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNE
 template <int COLUMNS> struct Fragments {
   uint32_t at[COLUMNS / 16][4];
 
-  template <int BLOCKS> TIDE_SHARED void take(const float (&scores)[BLOCKS][4], int first_column = 0) {
+  template <int BLOCKS> TIDE_INLINE void take(const float (&scores)[BLOCKS][4], int first_column = 0) {
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
       uint32_t &pair = at[first_column / 16 + i / 4][i % 4];
       pair = pack<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
@@ -107,7 +107,7 @@ template <int COLUMNS> struct Fragments {
 
 // Starts sums += a b, or without `adds` sums = a b.
 template <int INNER, int N>
-TIDE_SHARED void multiply_scores(float (&sums)[N / 8][4], const Fragments<INNER> &a, const Panels<INNER, N> &b,
+TIDE_INLINE void multiply_scores(float (&sums)[N / 8][4], const Fragments<INNER> &a, const Panels<INNER, N> &b,
                                  bool adds) {
   constexpr int WIDTH = N % 128 == 0 ? 128 : 64;
   uint32_t right = describe(b);

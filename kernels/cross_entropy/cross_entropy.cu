@@ -6,7 +6,7 @@
 constexpr int WIDTH = 16 / sizeof(T), BATCH = 4;
 
 // Calls visit(values, column) over this thread's share of a row.
-template <class Visit> TIDE_SHARED void each_vector(const T *row, i64 classes, bool in_vectors, Visit visit) {
+template <class Visit> TIDE_INLINE void each_vector(const T *row, i64 classes, bool in_vectors, Visit visit) {
   int lane = threadIdx.x % ROW_THREADS;
   i64 head = in_vectors ? tide_min(classes, -uint64_t(row) % 16 / sizeof(T)) : classes;
   i64 end = head + (classes - head) / WIDTH * WIDTH, at = head + lane * WIDTH;
@@ -30,7 +30,7 @@ template <class Visit> TIDE_SHARED void each_vector(const T *row, i64 classes, b
 }
 
 // The row's target, or -1 if the row does not count.
-TIDE_SHARED i64 target_of(const cross_entropy_params &p, i64 row) {
+TIDE_INLINE i64 target_of(const cross_entropy_params &p, i64 row) {
   i64 target = load_one<TARGET, i64>(p.targets.data, row * p.targets.stride[0]);
   if (target == p.ignore) return -1;
   if (target >= 0 && target < p.classes) return target;
@@ -42,7 +42,7 @@ struct Softmax {
   REAL largest, log_sum;
 };
 
-TIDE_SHARED Softmax online_softmax(const cross_entropy_params &p, i64 row, i64 target) {
+TIDE_INLINE Softmax online_softmax(const cross_entropy_params &p, i64 row, i64 target) {
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];
   REAL largest = is_same<REAL, f32> ? -0x1.fffffep127 : -0x1.fffffffffffffp1023, sum = 0; // finite: -inf - -inf is NaN
   each_vector(logits, target < 0 ? 0 : p.classes, true, [&]<int N>(REAL(&values)[N], i64) {
@@ -66,7 +66,7 @@ TIDE_SHARED Softmax online_softmax(const cross_entropy_params &p, i64 row, i64 t
   return {row_max, log_sum};
 }
 
-TIDE_SHARED void write_gradient(const cross_entropy_params &p, i64 row, i64 target, Softmax softmax, REAL grad) {
+TIDE_INLINE void write_gradient(const cross_entropy_params &p, i64 row, i64 target, Softmax softmax, REAL grad) {
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];
   T *out = static_cast<T *>(p.out.data) + row * p.out.stride[0];
   each_vector(

@@ -33,13 +33,13 @@ template <int K, int N> struct Registers : Registers<K - 1, N> {
   Wide<K> at[N];
 };
 template <int N> struct Registers<-1, N> {};
-template <int K, int N> TIDE_SHARED Registers<K, N> &of(Registers<OPERANDS - 1, N> &all) { return all; }
+template <int K, int N> TIDE_INLINE Registers<K, N> &of(Registers<OPERANDS - 1, N> &all) { return all; }
 
 // Where a vector lies. The innermost coordinate is in elements.
 template <int N> struct Coordinates {
   INDEX along[AXES];
 
-  TIDE_SHARED void find(const map_params &p, INDEX vector) {
+  TIDE_INLINE void find(const map_params &p, INDEX vector) {
     UNROLL for (int axis = 0; axis < AXES - 1; axis++) {
       // The GPU has no integer division, so a 32-bit index is divided by a multiplication that the host prepared.
       const map_axis &a = p.axis[axis];
@@ -51,7 +51,7 @@ template <int N> struct Coordinates {
     along[0] *= N;
   }
 
-  template <int K> TIDE_SHARED i64 offset(const map_params &p) const {
+  template <int K> TIDE_INLINE i64 offset(const map_params &p) const {
     i64 sum = WIDTH == 1 ? along[0] * p.operand[K].stride[0] : is_constant<K> ? 0 : along[0];
     UNROLL for (int axis = 1; axis < AXES; axis++) sum += along[axis] * p.operand[K].stride[axis];
     return sum;
@@ -59,7 +59,7 @@ template <int N> struct Coordinates {
 };
 
 template <int K, int N>
-TIDE_SHARED void load_inputs(Registers<OPERANDS - 1, N> &all, const map_params &p, const Coordinates<N> &at) {
+TIDE_INLINE void load_inputs(Registers<OPERANDS - 1, N> &all, const map_params &p, const Coordinates<N> &at) {
   if constexpr (K < INPUTS) {
     if constexpr (!is_absent<K>)
       of<K>(all).loaded = fetch<Stored<K>, (is_constant<K> ? 1 : N)>(p.operand[K].data, at.template offset<K>(p));
@@ -67,7 +67,7 @@ TIDE_SHARED void load_inputs(Registers<OPERANDS - 1, N> &all, const map_params &
   }
 }
 
-template <int K, int N> TIDE_SHARED void widen_inputs(Registers<OPERANDS - 1, N> &all) {
+template <int K, int N> TIDE_INLINE void widen_inputs(Registers<OPERANDS - 1, N> &all) {
   if constexpr (K < INPUTS) {
     if constexpr (is_constant<K>) {
       UNROLL for (int i = 0; i < N; i++) of<K>(all).at[i] = convert<Wide<K>>(of<K>(all).loaded.at[0]);
@@ -79,7 +79,7 @@ template <int K, int N> TIDE_SHARED void widen_inputs(Registers<OPERANDS - 1, N>
 }
 
 template <int K, int N>
-TIDE_SHARED void store_outputs(Registers<OPERANDS - 1, N> &all, const map_params &p, const Coordinates<N> &at) {
+TIDE_INLINE void store_outputs(Registers<OPERANDS - 1, N> &all, const map_params &p, const Coordinates<N> &at) {
   if constexpr (K < OPERANDS) {
     store<Stored<K>>(p.operand[K].data, at.template offset<K>(p), of<K>(all).at);
     store_outputs<K + 1>(all, p, at);
@@ -90,7 +90,7 @@ TIDE_SHARED void store_outputs(Registers<OPERANDS - 1, N> &all, const map_params
 #define INPUT(k, type) input<k, type>(all, p, i)
 #define OUTPUT(k, value) of<INPUTS + k>(all).at[i] = convert<Wide<INPUTS + k>>(value);
 
-template <int K, class To, int N> TIDE_SHARED To input(Registers<OPERANDS - 1, N> &all, const map_params &p, int i) {
+template <int K, class To, int N> TIDE_INLINE To input(Registers<OPERANDS - 1, N> &all, const map_params &p, int i) {
   if constexpr (K >= INPUTS)
     return 0;
   else if constexpr (is_absent<K>)
@@ -100,7 +100,7 @@ template <int K, class To, int N> TIDE_SHARED To input(Registers<OPERANDS - 1, N
 }
 
 // Maps up to COUNT vectors of N elements, from `first`, which is below `end`.
-template <int COUNT, int N> TIDE_SHARED void map(const map_params &p, INDEX first, INDEX end) {
+template <int COUNT, int N> TIDE_INLINE void map(const map_params &p, INDEX first, INDEX end) {
   Registers<OPERANDS - 1, N> registers[COUNT];
   Coordinates<N> coordinates[COUNT];
   // All loads are issued before any is used, so that their latencies overlap. A branch here would make each wait for

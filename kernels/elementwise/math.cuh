@@ -11,37 +11,37 @@ template <class Number, bool FAST> struct Math {
   static constexpr bool APPROXIMATE = FAST && is_same<Number, f32>;
 
   // These hide the library's functions of the same names from the formulas.
-  TIDE_SHARED real exp(real x) {
+  TIDE_INLINE real exp(real x) {
     if constexpr (APPROXIMATE) return fast_exp2(x * LOG2E);
     return ::exp(x);
   }
 
-  TIDE_SHARED real log(real x) {
+  TIDE_INLINE real log(real x) {
     if constexpr (APPROXIMATE) return __logf(x);
     return ::log(x);
   }
 
-  TIDE_SHARED real tanh(real x) {
+  TIDE_INLINE real tanh(real x) {
     if constexpr (!APPROXIMATE) return ::tanh(x);
     if constexpr (APPROXIMATE) asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
   }
 
-  TIDE_SHARED real sqrt(real x) {
+  TIDE_INLINE real sqrt(real x) {
     if constexpr (!APPROXIMATE) return ::sqrt(x);
     if constexpr (APPROXIMATE) asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
     return x;
   }
 
-  TIDE_SHARED real pow(real x, real y) { return y == 2 ? x * x : y == 3 ? x * x * x : ::pow(x, y); }
+  TIDE_INLINE real pow(real x, real y) { return y == 2 ? x * x : y == 3 ? x * x * x : ::pow(x, y); }
 
-  TIDE_SHARED real quotient(real x, real y) {
+  TIDE_INLINE real quotient(real x, real y) {
     if constexpr (!APPROXIMATE) return x / y;
     if constexpr (APPROXIMATE) asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
     return x;
   }
 
-  TIDE_SHARED real sigmoid(real x) {
+  TIDE_INLINE real sigmoid(real x) {
     real sum = 1 + exp(-x);
     if constexpr (!APPROXIMATE) return 1 / sum;
     if constexpr (APPROXIMATE) asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sum));
@@ -51,7 +51,7 @@ template <class Number, bool FAST> struct Math {
 #include "kernels/elementwise/formulas.h"
 
 #define FUNCTION(name, inputs, rule, real_expression, integer_expression, ...)                                         \
-  TIDE_SHARED Number map_##name(Number x, Number y = 0, Number z = 0, Number index = 0) {                              \
+  TIDE_INLINE Number map_##name(Number x, Number y = 0, Number z = 0, Number index = 0) {                              \
     [[maybe_unused]] Number g = (inputs) == 2 ? y : z;                                                                 \
     if constexpr (is_floating<Number>)                                                                                 \
       return real_expression;                                                                                          \

@@ -27,7 +27,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= MLP_SHARED_BYTES);
 
 // Calls visit(top, left, parity) for each of this block's tiles.
-template <class Visit> TIDE_SHARED void each_tile(const gelu_product_params &p, Visit visit) {
+template <class Visit> TIDE_INLINE void each_tile(const gelu_product_params &p, Visit visit) {
   unsigned across = (p.columns + MLP_COLUMNS - 1) / MLP_COLUMNS, parity = 0;
   unsigned pairs = (p.rows + 2 * MLP_ROWS - 1) / (2 * MLP_ROWS) * across;
 #pragma unroll 1
@@ -35,7 +35,7 @@ template <class Visit> TIDE_SHARED void each_tile(const gelu_product_params &p, 
     visit(int(pair / across * 2 + blockIdx.x % 2) * MLP_ROWS, int(pair % across) * MLP_COLUMNS, parity);
 }
 
-TIDE_SHARED void load_tiles(const gelu_product_params &p, Shared &shared) {
+TIDE_INLINE void load_tiles(const gelu_product_params &p, Shared &shared) {
   unsigned use = 0;
   each_tile(p, [&](int top, int left, int) {
 #pragma unroll 1
@@ -48,7 +48,7 @@ TIDE_SHARED void load_tiles(const gelu_product_params &p, Shared &shared) {
   });
 }
 
-TIDE_SHARED void multiply_tiles(const gelu_product_params &p, Shared &shared, int group) {
+TIDE_INLINE void multiply_tiles(const gelu_product_params &p, Shared &shared, int group) {
   int lane = threadIdx.x % WARP;
   unsigned use = 0;
   float sums[MLP_COLUMNS / 8][4];
@@ -85,7 +85,7 @@ TIDE_SHARED void multiply_tiles(const gelu_product_params &p, Shared &shared, in
 }
 
 // GELU is x (1 + t) / 2, where t = tanh(x (A + B x^2)). Bounding the square where t is 1 keeps the slope finite.
-TIDE_SHARED void apply_gelu(float &x, float &slope) {
+TIDE_INLINE void apply_gelu(float &x, float &slope) {
   constexpr float A = 0.7978845608028654F, B = 0.044715F * A, SATURATED = 100;
   float square = fmin(x * x, SATURATED), t;
   asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(x * (A + B * square)));
@@ -95,7 +95,7 @@ TIDE_SHARED void apply_gelu(float &x, float &slope) {
 }
 
 // With a branch for each store, the compiler would work on one row at a time, and wait on every result.
-TIDE_SHARED void store_if(bool wanted, void *base, i64 offset, const float (&values)[WIDTH]) {
+TIDE_INLINE void store_if(bool wanted, void *base, i64 offset, const float (&values)[WIDTH]) {
   Vector<T, WIDTH> v = narrow<T>(values);
   asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
                    int(wanted)),
@@ -104,7 +104,7 @@ TIDE_SHARED void store_if(bool wanted, void *base, i64 offset, const float (&val
 }
 
 // A lane has one vector of columns, in every fourth row.
-TIDE_SHARED void finish_tiles(const gelu_product_params &p, Shared &shared, int warp) {
+TIDE_INLINE void finish_tiles(const gelu_product_params &p, Shared &shared, int warp) {
   int lane = threadIdx.x % WARP, group = warp % 2;
   int own_row = group * GROUP_ROWS + lane / 8, own_column = warp / 2 * PANEL + lane % 8 * WIDTH;
   each_tile(p, [&](int top, int left, int parity) {
@@ -138,7 +138,7 @@ TIDE_SHARED void finish_tiles(const gelu_product_params &p, Shared &shared, int 
   });
 }
 
-TIDE_SHARED void meet_other_block() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+TIDE_INLINE void meet_other_block() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(MLP_THREADS, 1)
     gelu_product(const __grid_constant__ gelu_product_params p) {

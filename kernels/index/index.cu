@@ -9,17 +9,17 @@ struct Position {
   i64 outer, entry, column;
 };
 
-TIDE_SHARED Position position_of_thread(const index_params &p, i64 entries) {
+TIDE_INLINE Position position_of_thread(const index_params &p, i64 entries) {
   i64 thread = global_thread(), columns = p.after / WIDTH, row = thread / columns, outer = row / entries;
   return {outer, row - outer * entries, (thread - row * columns) * WIDTH};
 }
 
-TIDE_SHARED i64 offset_in(const tide_strided &x, Position at, i64 entry) {
+TIDE_INLINE i64 offset_in(const tide_strided &x, Position at, i64 entry) {
   return at.outer * x.stride[0] + entry * x.stride[1] + at.column * x.stride[2];
 }
 
 // The index, or -1 if it is bad.
-TIDE_SHARED i64 checked_index(const index_params &p, Position at, i64 entry) {
+TIDE_INLINE i64 checked_index(const index_params &p, Position at, i64 entry) {
   i64 id = load_one<INDEX, i64>(p.index.data, offset_in(p.index, at, entry));
   if (id >= 0 && id < p.limit) return id;
   tide_report(p.fault, id, p.limit);
@@ -35,7 +35,7 @@ KERNEL(gather, index_params, 256) {
   store<TABLE>(p.listed.data, offset_in(p.listed, at, at.entry), values);
 }
 
-template <class T, int N> TIDE_SHARED void put(T *to, T (&values)[N]) {
+template <class T, int N> TIDE_INLINE void put(T *to, T (&values)[N]) {
   if constexpr (!ADD) {
     store<T>(to, 0, values);
   } else if constexpr (DETERMINISTIC) {

@@ -10,15 +10,15 @@
 // A head's key and then its value, in vectors of WIDTH elements.
 constexpr i64 K_VECTORS = D / WIDTH, HEAD_VECTORS = K_VECTORS + DV / WIDTH;
 
-TIDE_SHARED i64 offset_in(const tide_heads &x, i64 entry, i64 row, i64 head, i64 vector) {
+TIDE_INLINE i64 offset_in(const tide_heads &x, i64 entry, i64 row, i64 head, i64 vector) {
   return entry * x.stride[0] + row * x.stride[1] + head * x.stride[2] + vector * (WIDTH > 1 ? WIDTH : x.stride[3]);
 }
 
-TIDE_SHARED i64 vector_count(const kv_params &p) {
+TIDE_INLINE i64 vector_count(const kv_params &p) {
   return i64(PACKED ? 1 : p.chunk.count) * p.chunk.rows * HEADS * HEAD_VECTORS;
 }
 
-TIDE_SHARED void copy_vector(const kv_params &p, i64 index) {
+TIDE_INLINE void copy_vector(const kv_params &p, i64 index) {
   i64 vector = index % HEAD_VECTORS, head = index / HEAD_VECTORS % HEADS, token = index / HEAD_VECTORS / HEADS;
   int batch = PACKED ? 0 : token / p.chunk.rows, row = token - i64(batch) * p.chunk.rows;
   int entry = PACKED ? tide_bisect(p.chunk.offsets, p.chunk.count, row, 1, 0) : batch;

@@ -16,10 +16,10 @@ typedef struct {
   tide_fault_site bad_length, bad_kept, rewound, full;
 } kv_params;
 
-TIDE_SHARED int32_t *kv_entry(const tide_strided *x, int entry) { return (int32_t *)x->data + entry * x->stride[0]; }
+TIDE_INLINE int32_t *kv_entry(const tide_strided *x, int entry) { return (int32_t *)x->data + entry * x->stride[0]; }
 
 // Fills in an entry's start and count, or reports why it has none.
-TIDE_SHARED bool kv_find_room(const kv_params *p, int entry) {
+TIDE_INLINE bool kv_find_room(const kv_params *p, int entry) {
   int64_t length = *kv_entry(&p->lengths, entry), start = p->kept ? tide_min(length, p->kept[entry]) : length;
   bool emptied = p->kept && start == 0; // the caller then clears the states
   tide_sequence s;
@@ -39,14 +39,14 @@ TIDE_SHARED bool kv_find_room(const kv_params *p, int entry) {
   return false;
 }
 
-TIDE_SHARED void kv_advance(const kv_params *p, int entry) {
+TIDE_INLINE void kv_advance(const kv_params *p, int entry) {
   int32_t end = p->starts[entry] + p->counts[entry];
   *kv_entry(&p->lengths, entry) = end;
   if (p->state_lengths.data) *kv_entry(&p->state_lengths, entry) = end;
 }
 
 // How many of a sequence's rows to copy. Room may have been reserved by another call, so it is not trusted.
-TIDE_SHARED int kv_rows_to_copy(const kv_params *p, int entry) {
+TIDE_INLINE int kv_rows_to_copy(const kv_params *p, int entry) {
   int64_t start = p->starts[entry], count = p->counts[entry];
   return start >= 0 && count >= 0 && start + count <= p->capacity ? (int)count : 0;
 }

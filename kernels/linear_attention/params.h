@@ -12,7 +12,7 @@ typedef struct {
   int start, length;
 } linear_sequence;
 
-TIDE_SHARED linear_sequence linear_sequence_at(const tide_sequences *all, int64_t index) {
+TIDE_INLINE linear_sequence linear_sequence_at(const tide_sequences *all, int64_t index) {
   tide_sequence rows = tide_sequence_at(all, (int)index);
   linear_sequence s = {tide_batch_entry(all, index), tide_first_tile(all, index, rows.start, LINEAR_PIECE), rows.start,
                        rows.used};
@@ -26,7 +26,7 @@ typedef struct {
   int group;
 } linear_rows;
 
-TIDE_SHARED int64_t linear_row_offset(const linear_rows *x, const linear_sequence *s, int row, int head) {
+TIDE_INLINE int64_t linear_row_offset(const linear_rows *x, const linear_sequence *s, int row, int head) {
   return s->batch * x->batch + (s->start + row) * x->row + head / x->group * x->head;
 }
 

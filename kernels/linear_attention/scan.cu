@@ -24,7 +24,7 @@ using State = float[D / 8][4];
 using Output = float[CHUNK / 8][4];
 
 // In f32, short sums are kept apart on the tensor cores and then joined with proper rounding.
-template <int BLOCKS> TIDE_SHARED void add_small(float (&sums)[BLOCKS][4], const float (&small)[BLOCKS][4]) {
+template <int BLOCKS> TIDE_INLINE void add_small(float (&sums)[BLOCKS][4], const float (&small)[BLOCKS][4]) {
   UNROLL for (int i = 0; i < 4 * BLOCKS && !is_half<T>; i++) sums[i / 4][i % 4] += small[i / 4][i % 4];
 }
 
@@ -44,7 +44,7 @@ struct Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // One warp calls it, each lane with the decays of two neighbouring tokens.
-TIDE_SHARED void sum_decays(Stage &stage, float2 decays, const linear_scan_params &p) {
+TIDE_INLINE void sum_decays(Stage &stage, float2 decays, const linear_scan_params &p) {
   using Real = Choose<is_half<T>, float, double>;
   auto in_base_2 = [](float decay) { return Real(decay < LEAST_DECAY ? LEAST_DECAY : decay) * LOG2E; };
   int lane = threadIdx.x % WARP;
@@ -65,13 +65,13 @@ TIDE_SHARED void sum_decays(Stage &stage, float2 decays, const linear_scan_param
   }
 }
 
-TIDE_SHARED float decay_between(const Stage &stage, int earlier, int later) {
+TIDE_INLINE float decay_between(const Stage &stage, int earlier, int later) {
   float2 from = stage.sums[earlier], to = stage.sums[later];
   return fast_exp2(is_half<T> ? to.x - from.x : (to.x - from.x) + (to.y - from.y));
 }
 
 // Fills the 16 x 16 squares on the diagonal and on one side of it. The others are never read.
-TIDE_SHARED void make_scores(SharedTile<CHUNK, CHUNK> &scores, const Stage &stage, int warp, float scale) {
+TIDE_INLINE void make_scores(SharedTile<CHUNK, CHUNK> &scores, const Stage &stage, int warp, float scale) {
   for (int square = warp; square < SQUARES * (SQUARES + 1) / 2; square += WARPS) {
     int later = (square >= 1) + (square >= 3) + (square >= 6), earlier = square - later * (later + 1) / 2;
     int top = 16 * (REVERSE ? earlier : later), left = 16 * (REVERSE ? later : earlier);
@@ -96,7 +96,7 @@ TIDE_SHARED void make_scores(SharedTile<CHUNK, CHUNK> &scores, const Stage &stag
 }
 
 // A right operand whose columns are the inner dimension, in the order that load_columns gives a left one.
-template <class Tile> TIDE_SHARED void load_rows(uint32_t (&to)[4], const Tile &tile, int row, int column) {
+template <class Tile> TIDE_INLINE void load_rows(uint32_t (&to)[4], const Tile &tile, int row, int column) {
   if constexpr (is_half<T>) {
     load_square<false, false>(to, tile, row, column);
   } else {
@@ -109,10 +109,10 @@ template <class Tile> TIDE_SHARED void load_rows(uint32_t (&to)[4], const Tile &
 
 // Which of its warp's 16 columns a lane has in the upper or the lower half of a strip. In f32 the two are neighbours,
 // so that they move together.
-TIDE_SHARED int own_column(int lower) { return is_half<T> ? lane_row() + 8 * lower : 2 * lane_row() + lower; }
+TIDE_INLINE int own_column(int lower) { return is_half<T> ? lane_row() + 8 * lower : 2 * lane_row() + lower; }
 
 // A warp's columns of v as a left operand, with tokens as the inner dimension.
-TIDE_SHARED void load_values(uint32_t (&to)[4], const Stage &stage, int token, int warp) {
+TIDE_INLINE void load_values(uint32_t (&to)[4], const Stage &stage, int token, int warp) {
   if constexpr (is_half<T>) {
     load_columns<true>(to, stage.v, token, 16 * warp);
   } else {
@@ -125,7 +125,7 @@ TIDE_SHARED void load_values(uint32_t (&to)[4], const Stage &stage, int token, i
 }
 
 // What the tokens before this chunk give to its output.
-TIDE_SHARED void read_state(Output &out, const State &state, const Stage &stage, float scale) {
+TIDE_INLINE void read_state(Output &out, const State &state, const Stage &stage, float scale) {
   Output small = {};
   UNROLL for (int depth = 0; depth < D; depth += DEPTH) {
     uint32_t x[4], y[4];
@@ -145,7 +145,7 @@ TIDE_SHARED void read_state(Output &out, const State &state, const Stage &stage,
   }
 }
 
-TIDE_SHARED void add_own_chunk(Output &out, const SharedTile<CHUNK, CHUNK> &scores, const Stage &stage, int warp) {
+TIDE_INLINE void add_own_chunk(Output &out, const SharedTile<CHUNK, CHUNK> &scores, const Stage &stage, int warp) {
   Output own = {}; // f32 would lose bits of the larger sum at each step
   UNROLL for (int depth = 0; depth < CHUNK; depth += DEPTH) {
     uint32_t x[4], y[4];
@@ -159,7 +159,7 @@ TIDE_SHARED void add_own_chunk(Output &out, const SharedTile<CHUNK, CHUNK> &scor
   add_small(out, own);
 }
 
-TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp) {
+TIDE_INLINE void advance_state(State &state, const Stage &stage, int warp) {
   float kept = WEIGHTED ? stage.kept : 1;
   UNROLL for (int i = 0; i < D / 2; i++) state[i / 4][i % 4] *= kept;
   State added = {};
@@ -184,7 +184,7 @@ TIDE_SHARED void advance_state(State &state, const Stage &stage, int warp) {
 }
 
 // Stores `rows` tokens of a warp's columns, of which `columns` exist. Each token's lanes write 32 bytes together.
-TIDE_SHARED void store_output(const linear_scan_params &p, const Output &out, i64 offset, int rows, int columns) {
+TIDE_INLINE void store_output(const linear_scan_params &p, const Output &out, i64 offset, int rows, int columns) {
   if (is_half<T> && !p.wide_out) {
     bool odd = threadIdx.x % 2;
     int column = lane_column() + (odd ? 6 : 0);
@@ -220,7 +220,7 @@ TIDE_SHARED void store_output(const linear_scan_params &p, const Output &out, i6
 
 // Loads or stores the warp's columns of a state, which start at `column`.
 template <bool STORE>
-TIDE_SHARED void move_state(State &state, const linear_scan_params &p, const tide_heads &states, i64 index, int head,
+TIDE_INLINE void move_state(State &state, const linear_scan_params &p, const tide_heads &states, i64 index, int head,
                             int column) {
   if (!states.data) return;
   const i64 *stride = states.stride;
@@ -240,11 +240,11 @@ TIDE_SHARED void move_state(State &state, const linear_scan_params &p, const tid
 }
 
 // Only the same thread of another block reads these, so they are kept in the order of its registers.
-TIDE_SHARED i64 part_offset(i64 thread_block, int block) {
+TIDE_INLINE i64 part_offset(i64 thread_block, int block) {
   return ((thread_block * (D / 8) + block) * (WARPS * WARP) + threadIdx.x) * 4;
 }
 
-TIDE_SHARED void fold_earlier_parts(State &state, const linear_scan_params &p, int part) {
+TIDE_INLINE void fold_earlier_parts(State &state, const linear_scan_params &p, int part) {
   for (i64 earlier = blockIdx.x - part; earlier < blockIdx.x; earlier++) {
     float kept = p.part_decays[earlier];
     UNROLL for (int block = 0; block < D / 8; block++) {

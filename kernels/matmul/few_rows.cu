@@ -6,7 +6,7 @@
 constexpr int WIDTH = 16 / sizeof(T);
 
 // The weights leave the cache first, so that they do not push out the small tensors and the code of other kernels.
-TIDE_SHARED Vector<T, WIDTH> fetch_once(const T *from) {
+TIDE_INLINE Vector<T, WIDTH> fetch_once(const T *from) {
   Vector<T, WIDTH> v;
   asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.pairs[0]), "=r"(v.pairs[1]), "=r"(v.pairs[2]), "=r"(v.pairs[3])

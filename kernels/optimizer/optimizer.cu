@@ -11,7 +11,7 @@ constexpr int WIDTH = 4; // the state is f32, so this makes each of its accesses
 
 // Applies the rule to N elements, and gives their sum of squares for RULE_SQUARES. A step is bound by memory, so each
 // array is read and written once, and tests of RULE and T, which are constants, drop the arrays that a rule lacks.
-template <int N> TIDE_SHARED real apply(const sweep_tensor &t, const factors &f, i64 at) {
+template <int N> TIDE_INLINE real apply(const sweep_tensor &t, const factors &f, i64 at) {
   real grad[N] = {}, squares = 0;
   if (RULE == RULE_ZERO) store<T>(t.grad, at, grad);
   if (RULE == RULE_SQUARES) {

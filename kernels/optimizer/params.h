@@ -35,7 +35,7 @@ typedef struct {
   const tide_fault *fault;
 } verdict_params;
 
-TIDE_SHARED void give_verdict(const verdict_params *p) {
+TIDE_INLINE void give_verdict(const verdict_params *p) {
   double norm = sqrt(*p->squares);
   bool skip = !(norm < INFINITY) || *(const volatile int *)&p->fault->raised;
   p->verdict[VERDICT_NORM] = norm;
@@ -44,7 +44,7 @@ TIDE_SHARED void give_verdict(const verdict_params *p) {
   p->verdict[VERDICT_SKIPPED_STEPS] += skip;
 }
 
-TIDE_SHARED void advance_step(const sweep_params *p, int64_t tensor) {
+TIDE_INLINE void advance_step(const sweep_params *p, int64_t tensor) {
   if (p->verdict[VERDICT_SKIP] != 0) return;
   double step = ++*p->tensors[tensor].step;
   p->scratch[2 * tensor] = 1 / (1 - pow(p->settings.beta1, step));

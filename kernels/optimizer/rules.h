@@ -9,7 +9,7 @@ typedef struct {
   bool nesterov;
 } factors;
 
-TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor) {
+TIDE_INLINE factors factors_for(const sweep_params *p, int rule, int64_t tensor) {
   const sweep_settings *s = &p->settings;
   bool corrected = rule == RULE_ADAMW;
   factors f = {(real)*p->lr,
@@ -27,7 +27,7 @@ TIDE_SHARED factors factors_for(const sweep_params *p, int rule, int64_t tensor)
   return f;
 }
 
-TIDE_SHARED real updated(int rule, const factors *f, real weight, real grad, real *first, real *second) {
+TIDE_INLINE real updated(int rule, const factors *f, real weight, real grad, real *first, real *second) {
   grad *= f->scale;
   if (rule == RULE_DESCEND) return weight * f->shrink - f->lr * grad;
   if (rule == RULE_SGD) grad += f->weight_decay * weight;

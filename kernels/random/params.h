@@ -30,21 +30,21 @@ typedef struct {
   tide_fault_site fault;
 } draw_params;
 
-TIDE_SHARED void random_advance(const key_params *p) {
+TIDE_INLINE void random_advance(const key_params *p) {
   *p->key = *p->state;
   p->state->offset++;
 }
 
 // One draw of the generator makes two values. This is the 64 bits of one.
-TIDE_SHARED uint64_t random_half(tide_bits bits, int which) {
+TIDE_INLINE uint64_t random_half(tide_bits bits, int which) {
   return which ? (uint64_t)bits.word[3] << 32 | bits.word[2] : (uint64_t)bits.word[1] << 32 | bits.word[0];
 }
 
-TIDE_SHARED double random_uniform(uint64_t bits, int precision) {
+TIDE_INLINE double random_uniform(uint64_t bits, int precision) {
   return (double)(bits >> (64 - precision) << (53 - precision)) * 0x1p-53;
 }
 
-TIDE_SHARED int64_t random_integer(const fill_params *p, uint64_t bits) {
+TIDE_INLINE int64_t random_integer(const fill_params *p, uint64_t bits) {
 #ifdef __CUDACC__
   return p->low + (int64_t)__umul64hi(bits, p->range);
 #else
@@ -53,7 +53,7 @@ TIDE_SHARED int64_t random_integer(const fill_params *p, uint64_t bits) {
 }
 
 // The first choice whose running sum passes a uniform share of the total.
-TIDE_SHARED void random_draw(const draw_params *p, int64_t i) {
+TIDE_INLINE void random_draw(const draw_params *p, int64_t i) {
   const double *sums = p->cumulative + i / p->draws * p->choices;
   double total = sums[p->choices - 1], goal = p->uniform[i] * total;
   if (!(total > 0 && total < INFINITY)) tide_report(p->fault, i / p->draws + 1, p->count / p->draws);

@@ -24,7 +24,7 @@ KERNEL(random_fill, fill_params, 256) {
   }
 }
 
-template <int N> TIDE_SHARED void drop_run(const dropout_params &p, i64 first) {
+template <int N> TIDE_INLINE void drop_run(const dropout_params &p, i64 first) {
   REAL values[N];
   load<OUT>(values, p.x, first);
   drop(values, p.dropout, first);

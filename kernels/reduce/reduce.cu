@@ -12,13 +12,13 @@ struct Partial {
   i64 index;
 };
 
-TIDE_SHARED Partial identity() {
+TIDE_INLINE Partial identity() {
   if (ADDS || KIND == REDUCE_PROD) return {KIND == REDUCE_PROD, 0};
   if constexpr (is_floating<ACC>) return {ACC(KIND == REDUCE_MAX ? -INFINITY : INFINITY), INT64_MAX};
   return {ACC(KIND == REDUCE_MAX ? INT64_MIN : INT64_MAX), INT64_MAX};
 }
 
-TIDE_SHARED Partial combine(Partial a, Partial b) {
+TIDE_INLINE Partial combine(Partial a, Partial b) {
   if (ADDS) return {a.value + b.value, 0};
   if (KIND == REDUCE_PROD) return {a.value * b.value, 0};
   return REDUCE_BEATS(KIND, b.value, INDEXED ? b.index : 0, a.value, INDEXED ? a.index : 0) ? b : a;

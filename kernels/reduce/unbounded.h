@@ -7,7 +7,7 @@
 
 // Whether a total may have overflowed, or lost its digits. Products and squares are always totalled in f64, which has
 // room for the square of any narrower number.
-TIDE_SHARED bool left_range(int kind, bool entries_are_f64, double total) {
+TIDE_INLINE bool left_range(int kind, bool entries_are_f64, double total) {
   if (kind == REDUCE_SUM) return !(fabs(total) < INFINITY);
   bool may_leave = kind == REDUCE_PROD || (kind == REDUCE_SQUARES && entries_are_f64);
   return may_leave && !(fabs(total) > 0x1p-900 && fabs(total) < INFINITY);
@@ -18,12 +18,12 @@ typedef struct {
   int64_t exponent;
 } unbounded;
 
-TIDE_SHARED double times_power_of_two(double x, int64_t exponent) {
+TIDE_INLINE double times_power_of_two(double x, int64_t exponent) {
   return ldexp(x, (int)tide_max(-4096, tide_min(exponent, 4096))); // further out, every result is 0 or infinite
 }
 
 // False for an infinity or NaN. The first total was then right to be one too, and there is no need to go on.
-TIDE_SHARED bool unbounded_include(unbounded *total, int kind, double x, double centre) {
+TIDE_INLINE bool unbounded_include(unbounded *total, int kind, double x, double centre) {
   if (!(fabs(x) < INFINITY)) return false;
   int halved = fabs(x - centre) == INFINITY, exponent = 0, carry = 0;
   double fraction = frexp(halved ? x / 2 - centre / 2 : x - centre, &exponent);
@@ -42,7 +42,7 @@ TIDE_SHARED bool unbounded_include(unbounded *total, int kind, double x, double 
 }
 
 // Only squares have a root taken, and their exponent is even.
-TIDE_SHARED double unbounded_result(unbounded total, double divisor, bool root) {
+TIDE_INLINE double unbounded_result(unbounded total, double divisor, bool root) {
   double fraction = total.fraction / divisor;
   return root ? times_power_of_two(sqrt(fraction), total.exponent / 2) : times_power_of_two(fraction, total.exponent);
 }

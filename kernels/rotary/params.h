@@ -24,7 +24,7 @@ typedef struct {
 } positions_params;
 
 // An item is both a sequence to check and a token to place.
-TIDE_SHARED void find_position(const positions_params *p, int64_t item) {
+TIDE_INLINE void find_position(const positions_params *p, int64_t item) {
   int used = item <= p->packed.count ? tide_sequence_at(&p->packed, (int)item).used : 0;
   if (used > p->context) tide_report(p->too_long, used, p->context);
   if (item >= p->packed.rows) return;

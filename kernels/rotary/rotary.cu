@@ -29,38 +29,38 @@ struct Angles {
   alignas(16) REAL sines[TOKENS * PAIRS];
 };
 
-TIDE_SHARED Tile tile_of_block(const rotary_params &p) {
+TIDE_INLINE Tile tile_of_block(const rotary_params &p) {
   unsigned tiles = unsigned(tide_ceil_div(p.length, TOKENS));
   i64 first = i64(blockIdx.x % tiles) * TOKENS;
   return {blockIdx.x / tiles, first, int(tide_min(TOKENS, p.length - first))};
 }
 
 // Counts through a tile whose heads have PARTS parts each.
-template <Index PARTS> TIDE_SHARED Place place_of(Index index) {
+template <Index PARTS> TIDE_INLINE Place place_of(Index index) {
   return {index / PARTS / HEADS, index / PARTS % HEADS, index % PARTS};
 }
 
-TIDE_SHARED i64 x_offset(const rotary_params &p, Tile tile, Place at, i64 column) {
+TIDE_INLINE i64 x_offset(const rotary_params &p, Tile tile, Place at, i64 column) {
   return tile.batch * p.x.stride[0] + (tile.first + at.token) * p.x.stride[1] + at.head * p.x.stride[2] +
          column * (WIDTH > 1 ? 1 : p.x.stride[3]);
 }
 
-TIDE_SHARED i64 out_offset(const rotary_params &p, Tile tile, Place at, i64 column) {
+TIDE_INLINE i64 out_offset(const rotary_params &p, Tile tile, Place at, i64 column) {
   return (tile.batch * p.length + tile.first) * HEADS * D + (at.token * HEADS + at.head) * D + column;
 }
 
-TIDE_SHARED int column_of(int piece, int vector) {
+TIDE_INLINE int column_of(int piece, int vector) {
   return INTERLEAVED ? (piece * PIECE_VECTORS + vector) * WIDTH : piece * WIDTH + vector * PAIRS;
 }
 
-TIDE_SHARED i64 position_of(const rotary_params &p, i64 batch, i64 token) {
+TIDE_INLINE i64 position_of(const rotary_params &p, i64 batch, i64 token) {
   i64 start = p.starts.data ? load_one<i32, i64>(p.starts.data, batch * p.starts.stride[0]) : p.start;
   i64 offset = batch * p.positions.stride[0] + token * p.positions.stride[1];
   return start + (p.positions.data ? load_one<POSITION, i64>(p.positions.data, offset) : token);
 }
 
 // A thread keeps to a pair for as long as it can, since a frequency costs more than an angle.
-TIDE_SHARED void fill_angles(Angles &angles, const rotary_params &p, Tile tile) {
+TIDE_INLINE void fill_angles(Angles &angles, const rotary_params &p, Tile tile) {
   constexpr int ACROSS = PAIRS < ROTARY_THREADS ? PAIRS : ROTARY_THREADS, DOWN = ROTARY_THREADS / ACROSS;
   int first_token = threadIdx.x / ACROSS;
   if (first_token >= DOWN || first_token >= tile.tokens) return;
@@ -78,7 +78,7 @@ TIDE_SHARED void fill_angles(Angles &angles, const rotary_params &p, Tile tile) 
   }
 }
 
-TIDE_SHARED void turn_piece(const rotary_params &p, Tile tile, Place at, const Angles &angles,
+TIDE_INLINE void turn_piece(const rotary_params &p, Tile tile, Place at, const Angles &angles,
                             const Vector<T, WIDTH> (&piece)[PIECE_VECTORS]) {
   REAL values[PIECE_VECTORS][WIDTH], cosines[PIECE_PAIRS], sines[PIECE_PAIRS];
   UNROLL for (int v = 0; v < PIECE_VECTORS; v++) widen(values[v], piece[v]);
@@ -97,7 +97,7 @@ TIDE_SHARED void turn_piece(const rotary_params &p, Tile tile, Place at, const A
 }
 
 // Vectors in a head that are not turned.
-template <Index VECTORS> TIDE_SHARED void pass_through(const rotary_params &p, Tile tile) {
+template <Index VECTORS> TIDE_INLINE void pass_through(const rotary_params &p, Tile tile) {
   if constexpr (VECTORS > 0) {
     for (Index index = threadIdx.x; index < Index(tile.tokens) * HEADS * VECTORS; index += ROTARY_THREADS) {
       Place at = place_of<VECTORS>(index);

@@ -15,7 +15,7 @@ typedef struct {
 } sample_params;
 
 // Random bits for one item of a row's `draw`th draw. A generator's count never reaches the bits that `draw` takes.
-TIDE_SHARED tide_bits sample_bits(tide_key key, int64_t row, int draw, int item) {
+TIDE_INLINE tide_bits sample_bits(tide_key key, int64_t row, int draw, int item) {
   key.offset += (uint64_t)draw << 54;
   return tide_philox(key, (uint64_t)row << 32 | (uint32_t)item, TIDE_PHILOX_ROUNDS);
 }

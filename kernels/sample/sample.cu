@@ -21,29 +21,29 @@ union Bits {
   Key bits;
 };
 
-TIDE_SHARED Key key_of(REAL logit) {
+TIDE_INLINE Key key_of(REAL logit) {
   Key bits = Bits{logit == 0 ? REAL(0) : logit}.bits >> UNUSED_BITS;
   return bits ^ (bits & SIGN ? ALL_BITS : SIGN);
 }
 
-TIDE_SHARED REAL logit_of(Key key) {
+TIDE_INLINE REAL logit_of(Key key) {
   Bits both;
   both.bits = (key ^ (key & SIGN ? SIGN : ALL_BITS)) << UNUSED_BITS;
   return both.logit;
 }
 
 // Both keep a NaN.
-TIDE_SHARED double larger(double a, double b) { return a > b || a != a ? a : b; }
-TIDE_SHARED float larger(float a, float b) {
+TIDE_INLINE double larger(double a, double b) { return a > b || a != a ? a : b; }
+TIDE_INLINE float larger(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-TIDE_SHARED double power_of_two(double x) { return exp2(x); }
-TIDE_SHARED float power_of_two(float x) { return fast_exp2(x); }
+TIDE_INLINE double power_of_two(double x) { return exp2(x); }
+TIDE_INLINE float power_of_two(float x) { return fast_exp2(x); }
 
 // As across_team, but by shuffles at both levels, which is quicker for a large block.
-template <class Item, class Combine> TIDE_SHARED Item across_block(Item value, Combine combine) {
+template <class Item, class Combine> TIDE_INLINE Item across_block(Item value, Combine combine) {
   __shared__ Item of_warp[THREADS / WARP];
   Item values[] = {value};
   across_team<WARP>(values, combine);
@@ -62,7 +62,7 @@ struct Selected {
 
 // The k-th largest of the keys, of `bits` bits and at least k in number, that the threads' `each_key` hand to its
 // argument.
-template <class Offer> TIDE_SHARED Selected select_largest(int k, int bits, Offer each_key) {
+template <class Offer> TIDE_INLINE Selected select_largest(int k, int bits, Offer each_key) {
   __shared__ int counts[BINS];
   __shared__ Selected next;
   Selected found = {0, k, 0};
@@ -100,7 +100,7 @@ template <class Offer> TIDE_SHARED Selected select_largest(int k, int bits, Offe
 struct Threshold {
   REAL logit;
   int index;
-  TIDE_SHARED bool keeps(REAL other, int at) const { return other > logit || (other == logit && at < index); }
+  TIDE_INLINE bool keeps(REAL other, int at) const { return other > logit || (other == logit && at < index); }
 };
 
 struct Row {
@@ -108,7 +108,7 @@ struct Row {
   int classes;
   REAL slot_largest[SLOTS];
 
-  TIDE_SHARED Vector<T, WIDTH> vector_at(int first) const {
+  TIDE_INLINE Vector<T, WIDTH> vector_at(int first) const {
     if (first + WIDTH <= classes && uint64_t(logits) % 16 == 0) return fetch<T, WIDTH>(logits, first);
     REAL values[WIDTH];
     UNROLL for (int i = 0; i < WIDTH; i++) {
@@ -118,7 +118,7 @@ struct Row {
   }
 
   // Fills slot_largest, and gives the largest of this thread's share.
-  TIDE_SHARED REAL find_maxima() {
+  TIDE_INLINE REAL find_maxima() {
     constexpr int BATCH = 4; // loads in flight
     REAL largest = -INFINITY;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) slot_largest[slot] = -INFINITY;
@@ -139,7 +139,7 @@ struct Row {
   }
 
   // Visits each logit of this thread's share that is at least `least`, and some others.
-  template <class Visit> TIDE_SHARED void each(REAL least, Visit visit) const {
+  template <class Visit> TIDE_INLINE void each(REAL least, Visit visit) const {
     unsigned slots = 0;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) slots |= unsigned(slot_largest[slot] >= least) << slot;
     for (; slots; slots &= slots - 1) { // a mask, as indexing slot_largest in a loop would put it in local memory
@@ -152,7 +152,7 @@ struct Row {
   }
 };
 
-TIDE_SHARED Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
+TIDE_INLINE Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
   REAL least = -INFINITY;
   if (k <= THREADS) least = logit_of(select_largest(k, KEY_BITS, [&](auto count) { count(key_of(own_largest)); }).key);
   Selected last = select_largest(k, KEY_BITS, [&](auto count) {
@@ -171,13 +171,13 @@ TIDE_SHARED Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
 }
 
 // An item's place in a race: higher for an earlier arrival, 0 for no weight, and with the item in its low half.
-TIDE_SHARED uint64_t race_score(const tide_key &key, int draw, int item, REAL weight) {
+TIDE_INLINE uint64_t race_score(const tide_key &key, int draw, int item, REAL weight) {
   if (!(weight > 0)) return 0;
   float wait = -log1pf((sample_bits(key, blockIdx.x, draw, item).word[0] + 0.5F) * -0x1p-32F);
   return uint64_t(__float_as_uint(__fdividef(weight, wait)) + 1) << 32 | uint32_t(item);
 }
 
-TIDE_SHARED int winner(uint64_t place) {
+TIDE_INLINE int winner(uint64_t place) {
   return int(uint32_t(across_block(place, [](uint64_t a, uint64_t b) { return a > b ? a : b; })));
 }
 

@@ -24,7 +24,7 @@ typedef struct {
 
 // Finds sequence `index`. If its offsets or its length are bad, reports that, uses no rows and returns false.
 // Packed input has one more sequence, number `count`, whose padding is the rows past the last offset.
-TIDE_SHARED bool tide_find_sequence(const tide_sequences *all, int index, tide_sequence *s) {
+TIDE_INLINE bool tide_find_sequence(const tide_sequences *all, int index, tide_sequence *s) {
   bool sound = true;
   s->start = 0, s->used = s->owned = all->rows;
   if (all->offsets) {
@@ -45,26 +45,26 @@ TIDE_SHARED bool tide_find_sequence(const tide_sequences *all, int index, tide_s
   return sound;
 }
 
-TIDE_SHARED tide_sequence tide_sequence_at(const tide_sequences *all, int index) {
+TIDE_INLINE tide_sequence tide_sequence_at(const tide_sequences *all, int index) {
   tide_sequence s;
   tide_find_sequence(all, index, &s);
   return s;
 }
 
-TIDE_SHARED int64_t tide_batch_entry(const tide_sequences *all, int64_t index) { return all->offsets ? 0 : index; }
+TIDE_INLINE int64_t tide_batch_entry(const tide_sequences *all, int64_t index) { return all->offsets ? 0 : index; }
 
 // Kernels cut each sequence into tiles from its start, and number all the tiles together. Packed sequence i has the
 // numbers from offsets[i] / tile_rows + i on, which needs no running sum but leaves some numbers unused.
-TIDE_SHARED int64_t tide_first_tile(const tide_sequences *all, int64_t index, int start, int tile_rows) {
+TIDE_INLINE int64_t tide_first_tile(const tide_sequences *all, int64_t index, int start, int tile_rows) {
   return all->offsets ? start / tile_rows + index : index * tide_ceil_div(all->rows, tile_rows);
 }
 
-TIDE_SHARED int64_t tide_tile_count(const tide_sequences *all, int tile_rows) {
+TIDE_INLINE int64_t tide_tile_count(const tide_sequences *all, int tile_rows) {
   return tide_first_tile(all, all->count, all->rows, tile_rows) + (all->offsets ? 1 : 0);
 }
 
 // The last of sequences 0 to `count` with offsets[i] / unit + gap * i <= number. It checks nothing.
-TIDE_SHARED int tide_bisect(const int32_t *offsets, int count, unsigned number, int unit, int gap) {
+TIDE_INLINE int tide_bisect(const int32_t *offsets, int count, unsigned number, int unit, int gap) {
   int index = 0;
   for (int last = count; index < last;) {
     int middle = (index + last + 1) / 2;
@@ -81,7 +81,7 @@ typedef struct {
 } tide_token;
 
 // It checks only the sequence that it finds, so a caller that must report every bad offset visits them all too.
-TIDE_SHARED tide_token tide_token_at(const tide_sequences *all, int batch_entry, int row) {
+TIDE_INLINE tide_token tide_token_at(const tide_sequences *all, int batch_entry, int row) {
   int index = all->offsets ? tide_bisect(all->offsets, (int)all->count, (unsigned)row, 1, 0) : batch_entry;
   tide_sequence s = tide_sequence_at(all, index);
   tide_token token = {index, row >= s.start && row - s.start < s.used ? row - s.start : -1};

@@ -3,7 +3,7 @@
 #include "kernels/softmax/params.h"
 
 // Calls visit(x, grad) on this thread's share of the row. With WRITE, its results are the output.
-template <bool BACKWARD, bool WRITE, class Visit> TIDE_SHARED void each_element(const softmax_params &p, Visit visit) {
+template <bool BACKWARD, bool WRITE, class Visit> TIDE_INLINE void each_element(const softmax_params &p, Visit visit) {
   i64 row = global_thread() / ROW_THREADS;
   if (row >= p.rows) return;
 #pragma unroll 2 // a second load hides some of the first's latency

@@ -16,7 +16,7 @@ typedef struct {
 } sort_params;
 
 // Keys order as their values do, with NaN above all and both zeros alike.
-TIDE_SHARED uint64_t sort_key_of_real(double value) {
+TIDE_INLINE uint64_t sort_key_of_real(double value) {
   union {
     double value;
     uint64_t bits;
@@ -24,6 +24,6 @@ TIDE_SHARED uint64_t sort_key_of_real(double value) {
   return value != value ? ~0ULL : number.bits >> 63 ? ~number.bits : number.bits | 1ULL << 63;
 }
 
-TIDE_SHARED uint64_t sort_key_of_integer(int64_t value) { return (uint64_t)value ^ 1ULL << 63; }
+TIDE_INLINE uint64_t sort_key_of_integer(int64_t value) { return (uint64_t)value ^ 1ULL << 63; }
 
 #endif

@@ -4,7 +4,7 @@
 #include "kernels/sort/params.h"
 
 // Orders the pair that thread `pair` owns. Runs alternate in direction, except the last, which is a whole row.
-TIDE_SHARED void exchange(uint64_t *keys, i64 *indices, i64 origin, i64 pair, i64 distance, i64 run, i64 padded) {
+TIDE_INLINE void exchange(uint64_t *keys, i64 *indices, i64 origin, i64 pair, i64 distance, i64 run, i64 padded) {
   // `distance` is a power of two, so this puts a 0 into that bit of `pair` with no division.
   i64 low = 2 * pair - (pair & (distance - 1)), high = low + distance;
   uint64_t a = keys[low], b = keys[high];
@@ -15,7 +15,7 @@ TIDE_SHARED void exchange(uint64_t *keys, i64 *indices, i64 origin, i64 pair, i6
   indices[low] = j, indices[high] = i;
 }
 
-TIDE_SHARED uint64_t key_at(const sort_params &p, i64 element) {
+TIDE_INLINE uint64_t key_at(const sort_params &p, i64 element) {
   i64 index = element & (p.padded - 1), offset = element / p.padded * p.x.stride[0] + index;
   if (element >= p.count || index >= p.length) return ~0ULL;
   uint64_t key = is_floating<X> ? sort_key_of_real(load_one<X, f64>(p.x.data, offset))

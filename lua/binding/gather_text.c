@@ -1,7 +1,7 @@
 // Lets the ranks' hosts tell each other what their Lua has found. Unlike an op, it works while a graph is recorded.
 #include <string.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/ranks.h"
 
 typedef struct {

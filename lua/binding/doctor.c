@@ -5,7 +5,7 @@
 #include <link.h>
 #include <stdlib.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/cuda/cache.h"
 
 // Loads a library as the runtime would. Gives its real path, or nil and the loader's reason.

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/tensor.h"
 
 enum { MAX_NAME = 48, MAX_LISTED = 24, MAX_LEVELS = 100 };

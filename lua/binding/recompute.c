@@ -1,5 +1,5 @@
 // What tide.recompute and the observers of ops need to follow a function as it runs.
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/storage.h"
 
 static int write_count(lua_State *lua) {

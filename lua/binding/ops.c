@@ -1,7 +1,7 @@
 // Makes a Lua function of every op, by reading its parameters: positional ones first, then one table of options.
 #include <string.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/op.h"
 
 enum { MAX_OPTIONS = 32 };

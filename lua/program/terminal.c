@@ -1,5 +1,5 @@
 // Ctrl-C, as an error in the running Lua code.
-#include "runtime/program/terminal.h"
+#include "lua/program/terminal.h"
 
 #include <lauxlib.h>
 #include <signal.h>
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/binding/signals.h"
+#include "lua/binding/signals.h"
 
 static lua_State *interruptible;
 static volatile sig_atomic_t unanswered;

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/text/unicode.h"
 
 int tide_decode_json(lua_State *lua); // in json_reader.cpp

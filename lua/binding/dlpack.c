@@ -1,5 +1,5 @@
 // DLPack for Lua. lua/tide/dlpack.lua checks what users give.
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 static int to_dlpack(lua_State *lua) {
   struct DLManagedTensor *managed = NULL;

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "kernels/elementwise/copy.h"
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 enum { MAX_TABLE_ENTRIES = 1 << 26 }; // half of what one LuaJIT array holds
 

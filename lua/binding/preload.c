@@ -1,4 +1,4 @@
-#include "runtime/binding/preload.h"
+#include "lua/binding/preload.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 // A tensor in Lua: a full userdata that holds a tide_tensor and one reference to its storage.
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/storage.h"
 #include "runtime/tensor.h"
 

@@ -1,7 +1,7 @@
 // Launches and times the kernels that tide.kernel writes. Their one parameter is a list of 8-byte words.
 #include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 enum { MAX_WORDS = 256, TRIALS = 8 };
 

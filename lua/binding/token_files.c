@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <xxhash.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/tensor.h"
 
 enum { IGNORED = -100, SHUFFLE_ROUNDS = 8 };

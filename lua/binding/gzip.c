@@ -5,7 +5,7 @@
 #include <string.h>
 #include <zlib.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 static const char READER[] = "tide.gzip_reader";
 enum { BLOCK_BYTES = 1 << 16, GZIP_ONLY = 16 };

@@ -1,7 +1,7 @@
 // Where this process stands among the ranks.
 #include "runtime/ranks.h"
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/device.h"
 
 static void join(void *unused) { (void)unused, tide_join_ranks(); }

@@ -1,5 +1,5 @@
 // What tide.capture needs: running a function under a graph's rules, recording it, and replaying the record.
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/device.h"
 #include "runtime/gpu.h"
 

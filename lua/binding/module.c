@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/gpu.h"
 
 lua_State *tide_caller;

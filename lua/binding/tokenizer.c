@@ -1,7 +1,7 @@
 // The tables of tide.tokenizer. lua/tide/tokenizer/ reads the settings, and checks what users give.
 #include <string.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/text/tokenizer.h"
 #include "runtime/text/unicode.h"
 

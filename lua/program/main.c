@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/binding/preload.h"
-#include "runtime/program/terminal.h"
+#include "lua/binding/preload.h"
+#include "lua/program/terminal.h"
 #include "runtime/ranks.h"
 
 typedef struct {

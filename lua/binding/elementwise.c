@@ -1,6 +1,6 @@
 // The table of elementwise functions and their rules of promotion, for the tracer.
 #include "kernels/elementwise/elementwise.h"
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 typedef struct {
   const map_function *function;

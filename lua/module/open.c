@@ -1,5 +1,5 @@
 // `require "tide"` in a stock LuaJIT. The rock installs this module as tide.so, with all of lua/tide inside it.
-#include "runtime/binding/preload.h"
+#include "lua/binding/preload.h"
 
 static int refuse_terminal(lua_State *lua) {
   tide_raise(lua, "the prompt and the command line exist only in the tide program, not in the Lua module");

@@ -1,6 +1,6 @@
 // What tide.bench, tide.profile and tide.anomaly need: an observer of ops, the GPU's clock, and its trace.
 #include "runtime/measure.h"
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 #include "runtime/device.h"
 #include "runtime/storage.h"
 

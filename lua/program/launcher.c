@@ -9,8 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "runtime/binding/signals.h"
-#include "runtime/program/terminal.h"
+#include "lua/binding/signals.h"
+#include "lua/program/terminal.h"
 
 enum { NOT_FOUND = 127, SIGNALLED = 128 }; // exit statuses, as a shell's
 

@@ -2,7 +2,7 @@
 #ifndef TIDE_PRELOAD_H
 #define TIDE_PRELOAD_H
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 // Fills package.preload from the files whose paths start with `prefix`, and adds tide.native and tide.sources.
 void tide_preload(lua_State *lua, const char *prefix, lua_CFunction open_terminal);

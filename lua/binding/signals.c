@@ -1,5 +1,5 @@
 // Holds requests to stop as a flag, so that a loop can stop where it chooses. A request is put off, but never lost.
-#include "runtime/binding/signals.h"
+#include "lua/binding/signals.h"
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "runtime/binding/binding.h"
+#include "lua/binding/binding.h"
 
 enum { SAME_REQUEST_MS = 1000 }; // launchers signal a process and then its group, and fingers bounce
 enum { STOP_COUNT = 3 };

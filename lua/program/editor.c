@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <wchar.h>
 
-#include "runtime/program/terminal.h"
+#include "lua/program/terminal.h"
 
 enum { HISTORY_ENTRIES = 10000, PROMPT = 1, COMPLETER = 2 };
 
