@@ -66,15 +66,29 @@ static int32_t *check_ids(lua_State *lua, int index, int64_t least) {
   return (int32_t *)x->data;
 }
 
-// Gives every bit that is set in some token. Inlined, so that each width gets a loop of plain loads.
-__attribute__((always_inline)) static inline uint64_t convert(mapping m, int width, int64_t first, int64_t count,
-                                                              int32_t *ids) {
+// The usual layout, as a loop that the compiler can vectorise. A header may leave the ids unaligned.
+#define COPY_IN_ORDER(type)                                                                                            \
+  {                                                                                                                    \
+    type id, seen = 0;                                                                                                 \
+    for (int64_t i = 0; i < count; i++)                                                                                \
+      memcpy(&id, start + (first + i) * sizeof id, sizeof id), seen |= id, ids[i] = (int32_t)id;                       \
+    return seen;                                                                                                       \
+  }
+
+// Gives every bit that is set in some token.
+static uint64_t convert(mapping m, int64_t first, int64_t count, int32_t *ids) {
+  const char *start = m.base + m.header;
+  const bool in_order = !m.big_endian && !m.fortran_rows;
+  if (in_order && m.width == 1) COPY_IN_ORDER(uint8_t)
+  if (in_order && m.width == 2) COPY_IN_ORDER(uint16_t)
+  if (in_order && m.width == 4) COPY_IN_ORDER(uint32_t)
+  if (in_order && m.width == 8) COPY_IN_ORDER(uint64_t)
   const int64_t columns = m.fortran_rows ? m.count / m.fortran_rows : 0;
   uint64_t bits = 0;
   for (int64_t i = first; i < first + count; i++) {
     uint64_t id = 0;
-    memcpy(&id, m.base + m.header + width * (columns ? i % columns * m.fortran_rows + i / columns : i), width);
-    if (m.big_endian) id = __builtin_bswap64(id) >> (64 - 8 * width);
+    memcpy(&id, start + m.width * (columns ? i % columns * m.fortran_rows + i / columns : i), m.width);
+    if (m.big_endian) id = __builtin_bswap64(id) >> (64 - 8 * m.width);
     bits |= id, ids[i - first] = (int32_t)id;
   }
   return bits;
@@ -82,10 +96,7 @@ __attribute__((always_inline)) static inline uint64_t convert(mapping m, int wid
 
 // Copies tokens, and gives NULL or what is wrong with them.
 __attribute__((noinline)) static const char *read_ids(const mapping *m, int64_t first, int64_t count, int32_t *ids) {
-  const uint64_t bits = m->width == 1   ? convert(*m, 1, first, count, ids)
-                        : m->width == 2 ? convert(*m, 2, first, count, ids)
-                        : m->width == 4 ? convert(*m, 4, first, count, ids)
-                                        : convert(*m, 8, first, count, ids);
+  const uint64_t bits = convert(*m, first, count, ids);
   if (m->is_signed && bits >> (8 * m->width - 1)) return "it has a negative token";
   return bits > INT32_MAX ? "it has a token above 2147483647" : NULL;
 }
