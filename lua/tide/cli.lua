@@ -1,6 +1,6 @@
 -- The command line of the tide program.
-local argparse = require "argparse"
 local check = require "tide.check"
+local files = require "tide.files"
 local native = require "tide.native"
 local terminal = require "tide.terminal"
 
@@ -9,7 +9,7 @@ local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = tru
 ---@return argparse.Parser
 local function make_parser()
   local about = "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt."
-  local parser = argparse("tide", about)
+  local parser = require("argparse")("tide", about)
   parser:argument("script", "A file to run, followed by its own arguments; `doctor`, to check this machine; or "
     .. "`mpirun` and its arguments, to start ranks that save at Ctrl-C."):args("?")
   parser:option("-e", "Runs this code first, with `tide` loaded."):argname("<code>"):count("*")
@@ -46,7 +46,7 @@ local function run(options, script_arguments)
   native.join_ranks() -- at once, so that the others learn of a rank that ends before it uses tide.dist
   if options.compile_for then
     native.compile_only(options.compile_for)
-    require("tide.files").discards = true
+    files.discards = true
   end
   local device = options.device or os.getenv("TIDE_DEVICE") or ""
   if device == "cpu" or device == "cuda" then
@@ -78,13 +78,6 @@ local function run(options, script_arguments)
   return true
 end
 
----@param path string
----@return boolean
-local function is_file(path)
-  local file = io.open(path)
-  return file ~= nil and select(2, file:read(0)) == nil and file:close() == true -- a folder opens, but cannot be read
-end
-
 ---@param words string[] the command line, with the program at 0
 ---@return integer # the exit status
 return function(words)
@@ -92,14 +85,17 @@ return function(words)
   while words[script_at] and words[script_at]:find("^%-") do
     script_at = script_at + (TAKES_VALUE[words[script_at]] and 2 or 1)
   end
-  local options = make_parser():parse {unpack(words, 1, math.min(script_at, #words))}
+  local options = script_at == 1 and {script = words[1], e = {}} -- with no flags, start without compiling argparse
+    or make_parser():parse {unpack(words, 1, math.min(script_at, #words))}
   if options.version then
     print("tide " .. native.version)
     return 0
   end
-  if options.script == "doctor" and not is_file("doctor") then
+  local command = ({doctor = "doctor", mpirun = "mpirun"})[options.script]
+  command = command and not (files.exists(command) and native.regular_file(command)) and command -- a script comes first
+  if command == "doctor" then
     return require("tide.doctor")()
-  elseif options.script == "mpirun" and not is_file("mpirun") then
+  elseif command == "mpirun" then
     if script_at > 1 then
       error("mpirun must come first; give options to the tide that it starts", 0)
     end

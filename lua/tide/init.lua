@@ -10,7 +10,6 @@ local native = require "tide.native"
 ---@field Progress tide.Progress
 ---@field train tide.train
 ---@field anomaly fun(fn: function, ...: any): ...
----@field capture fun(fn: function): function
 ---@field bench tide.bench
 ---@field plot tide.plot
 ---@field profile fun(fn: function, options?: table): tide.Profile
@@ -29,23 +28,21 @@ local tide = {
   gpu = native.gpu,
   memory = native.memory,
   trim_memory = native.trim_memory,
+  capture = require "tide.capture",
 }
 
 -- Each gives `ops`, `functions` or both. Every module in lua/tide/ops/ joins them.
-local modules = {"tide.autograd.api"}
+local modules = {"tide.autograd.api", "tide.dlpack", "tide.kv_cache", "tide.safetensors"}
 for name in pairs(package.preload) do
   modules[#modules + 1] = name:match("^tide%.ops%.[%w_]+$")
 end
 table.sort(modules)
 
--- A name stands for its module, or for the one of the module's `functions` that it names.
 local LOADED_ON_USE = {
   anomaly = "tide.anomaly", bench = "tide.bench", data = "tide.data", dist = "tide.dist", fuse = "tide.fuse",
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
   optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
   recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
-  capture = "tide.capture", KVCache = "tide.kv_cache", save = "tide.safetensors", load = "tide.safetensors",
-  to_dlpack = "tide.dlpack", from_dlpack = "tide.dlpack",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",
@@ -82,12 +79,7 @@ return setmetatable(tide, {
       end
       native.raise_unknown("tide", "name", tostring(key), names)
     end
-    local module = require(LOADED_ON_USE[key])
-    local fn = type(module) == "table" and (rawget(module, "functions") or {})[key]
-    tide[key] = fn or module
-    if fn then
-      native.public_names[fn] = key
-    end
+    tide[key] = require(LOADED_ON_USE[key])
     return tide[key]
   end,
 })

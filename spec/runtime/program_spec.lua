@@ -63,6 +63,14 @@ describe("the command line", function()
     fails("echo 'tide.ones {1} > 2' | $TIDE --device cpu", "number with userdata; .*:lt.*:item%(%)")
   end)
 
+  support.on_cpu("lists the library's functions before any is used", function()
+    local code = "for name in pairs(tide) do io.write(' ', name, ' ') end"
+    local names = support.shell(('$TIDE --device cpu -e "%s"'):format(code))
+    for _, name in ipairs {"save", "load", "capture", "KVCache", "to_dlpack", "from_dlpack"} do
+      assert.matches(" " .. name .. " ", names)
+    end
+  end)
+
   support.on_cpu("refuses to sleep for a negative time", function()
     support.fails(function() tide.sleep(-1) end, "sleep: seconds must be a number from 0", "got -1")
   end)
