@@ -143,19 +143,24 @@ describe("data.tokens", function()
     support.fails(function() read_all(good, "i64") end, "header says u16, but dtype is i64")
   end)
 
-  support.on_cpu("refuses bare ids that are wider than their dtype", function()
+  support.on_cpu("refuses bare ids that are wider than the default", function()
     for _, vocab in ipairs {2, 65, 50257, 128256, 262144} do
       for _, count in ipairs {41, 3001} do
         local ids = ids_by(count, function() return math.random(0, vocab - 1) end)
         local wide = little_endian(8, ids)
         support.fails(function() read_all(wide) end, "wider than u16", "8 bytes each", "i64")
-        support.fails(function() read_all(wide, "u32") end, "wider than u32", "i64")
         support.fails(function() read_all(little_endian(4, ids)) end, "wider than u16", "4 bytes each", "u32")
         assert.same({ids, ids}, {read_all(wide, "i64"), read_all(little_endian(4, ids), "u32")})
       end
     end
     local padded = ids_by(4000, function(i) return i <= 1500 and 0 or i % 4 == 0 and -100 or i end)
     support.fails(function() read_all(little_endian(8, padded)) end, "wider than u16", "i64")
+  end)
+
+  support.on_cpu("believes a dtype that is given, and says so when it refuses", function()
+    local ids = ids_by(100, function(i) return i % 2 * i end)
+    support.fails(function() read_all(little_endian(2, ids)) end, '{dtype = "u32"}', '{dtype = "u16"} if they are not')
+    assert.same({ids, ids}, {read_all(little_endian(2, ids), "u16"), read_all(little_endian(4, ids), "u32")})
   end)
 
   support.on_cpu("takes bare ids that only resemble wider ones", function()

@@ -38,27 +38,14 @@ local function read_llmc_header(head, refuse)
   end
 end
 
----@param file file*
----@param size integer
----@return string # a few runs of bytes from all over the file, each starting at a multiple of 8
-local function sample_of(file, size)
-  local runs = {}
-  for start = 0, size - 1, math.max(8 * math.ceil(size / SAMPLE_RUNS / 8), RUN_BYTES) do
-    file:seek("set", start)
-    runs[#runs + 1] = file:read(RUN_BYTES)
-  end
-  return table.concat(runs)
-end
-
----Read too narrowly, each id falls into its low part and then zeros, or a tiny high part in a vocabulary above 65,536.
+---Read as u16, a wider id falls into its low part and then zeros, or a tiny high part in a vocabulary above 65,536.
 ---@param sample string
----@param width integer the bytes that an id is taken to have
----@param wider integer
----@return boolean # whether the ids evidently have `wider` bytes
-local function holds_wider_ids(sample, width, wider)
-  local values = ffi.cast(("const int%d_t *"):format(8 * wider), sample) --[[@as integer[] ]]
+---@param width integer
+---@return boolean # whether the ids evidently have that many bytes
+local function holds_wider_ids(sample, width)
+  local values = ffi.cast(("const int%d_t *"):format(8 * width), sample) --[[@as integer[] ]]
   local count, largest, large_low_parts = 0, 0, 0
-  for i = 0, math.floor(#sample / wider) - 1 do
+  for i = 0, math.floor(#sample / width) - 1 do
     local id = tonumber(values[i]) --[[@as integer]]
     if id > 0 or id < IGNORED_TARGET then -- padding looks the same at any width
       count, largest = count + 1, math.max(largest, id > 0 and id or math.huge)
@@ -66,17 +53,16 @@ local function holds_wider_ids(sample, width, wider)
     end
   end
   -- In a tiny vocabulary, pairs of ids have tiny high parts too, but their low parts are as small.
-  local large_vocab = width == 2 and largest < LARGEST_VOCAB and large_low_parts >= count / 4
-  return count >= LEAST_SAMPLED_IDS and (largest < 256 ^ width or large_vocab)
+  return count >= LEAST_SAMPLED_IDS and largest < (large_low_parts >= count / 4 and LARGEST_VOCAB or 2 ^ 16)
 end
 
 ---@param file file*
 ---@param head string
----@param dtype string
+---@param dtype? string the caller's word, which no sample overrules
 ---@param refuse fun(message: string, ...: any)
 ---@return tide.TokenLayout
 local function bare_layout(file, head, dtype, refuse)
-  local size, width = file:seek("end"), WIDTHS[dtype]
+  local size, width = file:seek("end"), WIDTHS[dtype or "u16"]
   if width > 1 and #head >= LEAST_TEXT_BYTES and not head:find("[%z\1-\8\14-\26\28-\31]") and head:find("%s") then
     refuse("it is text, not ids; make a token file of it with examples/tokenize.lua")
   elseif head:find("^PK\3\4") then
@@ -84,14 +70,18 @@ local function bare_layout(file, head, dtype, refuse)
   elseif size % width ~= 0 then
     refuse("it is truncated or not a token file: its size, %d bytes, is not a multiple of %d", size, width)
   end
-  local sample = sample_of(file, size)
-  for _, wider in ipairs {"i64", "u32", "u16"} do
-    if WIDTHS[wider] > width and holds_wider_ids(sample, width, WIDTHS[wider]) then
-      refuse('its ids are wider than %s, at %d bytes each; give {dtype = "%s"}, or to the examples --token-dtype %s',
-        dtype, WIDTHS[wider], wider, wider)
+  local runs = {} -- from all over the file, each starting at a multiple of 8
+  for start = 0, size - 1, math.max(8 * math.ceil(size / SAMPLE_RUNS / 8), RUN_BYTES) do
+    file:seek("set", start)
+    runs[#runs + 1] = file:read(RUN_BYTES)
+  end
+  for _, wider in ipairs(dtype and {} or {"i64", "u32"}) do
+    if holds_wider_ids(table.concat(runs), WIDTHS[wider]) then
+      refuse('its ids look wider than u16, at %d bytes each; give {dtype = "%s"}, or {dtype = "u16"} if they are not '
+        .. "(the examples take --token-dtype)", WIDTHS[wider], wider)
     end
   end
-  return {dtype = dtype, header_bytes = 0, count = size / width}
+  return {dtype = dtype or "u16", header_bytes = 0, count = size / width}
 end
 
 ---Finds a file's format, and checks it against the file's size.
@@ -102,7 +92,7 @@ end
 function formats.read_layout(file, dtype, refuse)
   local head = file:read(HEADER_BYTES) or ""
   local layout = head:find("^" .. npy.MAGIC) and npy.read_header(file, refuse) or read_llmc_header(head, refuse)
-    or bare_layout(file, head, dtype or "u16", refuse)
+    or bare_layout(file, head, dtype, refuse)
   local width, data_bytes = WIDTHS[layout.dtype], file:seek("end") - layout.header_bytes
   if dtype and dtype ~= layout.dtype then
     refuse("its header says %s, but dtype is %s", layout.dtype, dtype)
