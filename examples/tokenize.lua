@@ -1,6 +1,7 @@
 -- Turns text into token files: tide examples/tokenize.lua TOKENIZER TEXT... [--out FOLDER] [--documents line ...]
 local tide = require "tide"
 local files = require "tide.files"
+local fill_with_tokens = require("tide.data.write_tokens").fill
 local native = require "tide.native"
 local text_file = require "tide.data.text_file"
 
@@ -87,20 +88,20 @@ local total = tide.data.write_tokens(whole, write_documents, format)
 local tokens = tide.data.tokens(whole)
 os.remove(whole)
 
-local function copy(name, first, last)
-  local count = tide.data.write_tokens(args.out .. "/" .. name, function(write)
-    for at = first, last, BLOCK_TOKENS do
-      write(tokens:read(at, math.min(BLOCK_TOKENS, last - at + 1)))
-    end
-  end, format)
-  print(("%s/%s: %d tokens"):format(args.out, name, count))
+local function part(first, last)
+  return function(file, must)
+    fill_with_tokens(file, must, function(write)
+      for at = first, last, BLOCK_TOKENS do
+        write(tokens:read(at, math.min(BLOCK_TOKENS, last - at + 1)))
+      end
+    end, format.dtype)
+  end
 end
 
 local kept = math.max(total - math.floor(total * args.validation + 0.5), 1)
-copy("train.bin", 1, kept)
-if kept < total then
-  copy("val.bin", kept + 1, total)
-else
-  print("nothing is held out, so val.bin is not written")
-end
+local parts = {["train.bin"] = part(1, kept), ["val.bin"] = kept < total and part(kept + 1, total) or nil}
+files.replace_together("tokenize", args.out, parts, "train.bin")
+print(("%s/train.bin: %d tokens"):format(args.out, kept))
+print(kept < total and ("%s/val.bin: %d tokens"):format(args.out, total - kept)
+  or "nothing is held out, so val.bin is not written")
 print(("%d documents, each ended by the id %d"):format(documents, separator))

@@ -39,6 +39,14 @@ describe("examples/tokenize.lua", function()
     assert.equal(#fixture.END + 1, #tokenized(fixture.END, ""))
   end)
 
+  support.on_cpu("replaces links in its folder, and leaves what they lead to", function()
+    local links = "cd %s; mkdir -p out; echo old >blob; ln -sf ../blob out/train.bin; ln -sf ../blob out/val.bin"
+    support.shell(links:format(folder))
+    assert.equal(0, select(2, run("abc", "--validation 0.5")))
+    assert.same({{97, 98}, {99, fixture.END_ID}}, {ids_in "train.bin", ids_in "val.bin"})
+    assert.equal("old\n", support.read_file(folder .. "/blob"))
+  end)
+
   support.on_cpu("streams a long document to the ids of the whole", function()
     local text = ("x"):rep(2 ^ 16 - 1) .. "\r\n" .. ("€ in   the 😀\r\n"):rep(9000)
     local expected = tokenizer:encode(text:gsub("\r", "") .. fixture.END)

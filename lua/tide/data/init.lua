@@ -5,7 +5,7 @@ local tokens = require "tide.data.tokens"
 local data = {
   text = require "tide.data.text",
   tokens = tokens.open,
-  write_tokens = require "tide.data.write_tokens",
+  write_tokens = require("tide.data.write_tokens").write,
   loader = require "tide.data.loader",
 }
 

@@ -30,6 +30,40 @@ local function pack(list, first, count, dtype)
   return ffi.string(packed, count * formats.WIDTHS[dtype])
 end
 
+---Fills a file that is being replaced.
+---@param file file*
+---@param must fun(result: any, reason: string?): any
+---@param ids any as for `write_tokens`
+---@param dtype string
+---@return integer # how many tokens it has
+local function fill(file, must, ids, dtype)
+  local total = 0
+  ---@param part any
+  local function write(part)
+    local flat = tide.is_tensor(part) and part:flatten()
+    if not flat then
+      check.that(type(part) == "table", "write_tokens", "ids", "a tensor or a list", part)
+      check.list("write_tokens", "ids", part)
+    end
+    local length = flat and flat:numel() or #part
+    for first = 1, length, CHUNK_IDS do
+      local count = math.min(CHUNK_IDS, length - first + 1)
+      must(file:write(flat and pack(flat:narrow(1, first, count):totable(), 1, count, dtype)
+        or pack(part, first, count, dtype)))
+    end
+    total = total + length
+  end
+  must(file:seek("set", formats.HEADER_BYTES))
+  if type(ids) == "function" then
+    ids(write)
+  else
+    write(ids)
+  end
+  must(file:seek("set"))
+  must(file:write(formats.header(dtype, total)))
+  return total
+end
+
 ---Writes a token file in llm.c's format, or in NumPy's for 2^31 tokens or more. An existing file is replaced only once
 ---the new one is whole.
 ---Example:
@@ -44,34 +78,12 @@ local function write_tokens(path, ids, options)
   local dtype, total = write_options("write_tokens", options).dtype or "u16", 0
   check.choice("write_tokens", "dtype", dtype, DTYPES)
   files.replace("write_tokens", path, function(file, must)
-    ---@param part any
-    local function write(part)
-      local flat = tide.is_tensor(part) and part:flatten()
-      if not flat then
-        check.that(type(part) == "table", "write_tokens", "ids", "a tensor or a list", part)
-        check.list("write_tokens", "ids", part)
-      end
-      local length = flat and flat:numel() or #part
-      for first = 1, length, CHUNK_IDS do
-        local count = math.min(CHUNK_IDS, length - first + 1)
-        must(file:write(flat and pack(flat:narrow(1, first, count):totable(), 1, count, dtype)
-          or pack(part, first, count, dtype)))
-      end
-      total = total + length
-    end
-    must(file:seek("set", formats.HEADER_BYTES))
-    if type(ids) == "function" then
-      ids(write)
-    else
-      write(ids)
-    end
+    total = fill(file, must, ids, dtype)
     if total == 0 then
       check.fail("write_tokens: there are no tokens to write to %s", path)
     end
-    must(file:seek("set"))
-    must(file:write(formats.header(dtype, total)))
   end)
   return total
 end
 
-return write_tokens
+return {write = write_tokens, fill = fill}
