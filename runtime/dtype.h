@@ -1,7 +1,5 @@
 // Element types, and their conversion on the host.
-#ifndef TIDE_DTYPE_H
-#define TIDE_DTYPE_H
-
+#pragma once
 #include "runtime/dtype_table.h"
 #include "runtime/tide.h"
 
@@ -38,5 +36,3 @@ void tide_store(void *to, tide_dtype dtype, int64_t stride, const double *from, 
 void tide_load_integers(int64_t *to, const void *from, tide_dtype dtype, int64_t stride, int64_t count);
 void tide_store_integers(void *to, tide_dtype dtype, int64_t stride, const int64_t *from, int64_t count);
 double tide_round_to(tide_dtype dtype, double value); // leaves it as it is for an integer dtype
-
-#endif

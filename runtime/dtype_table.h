@@ -1,6 +1,5 @@
 // The traits of every dtype, for host code, kernels and Lua. docs/architecture.md says how to add one.
-#ifndef TIDE_DTYPE_TABLE_H
-#define TIDE_DTYPE_TABLE_H
+#pragma once
 
 // In order of promotion.
 typedef enum { TIDE_LOGICAL, TIDE_INTEGRAL, TIDE_FLOATING } tide_dtype_kind;
@@ -20,5 +19,3 @@ typedef enum { TIDE_LOGICAL, TIDE_INTEGRAL, TIDE_FLOATING } tide_dtype_kind;
   ROW(F32,  f32,  4,     TIDE_FLOATING, 24,     -0x1.fffffep127,         F32,          0, 7, 2, "F32",  "float32")     \
   ROW(F64,  f64,  8,     TIDE_FLOATING, 53,     -0x1.fffffffffffffp1023, F64,          1, 8, 2, "F64",  "float64")
 // clang-format on
-
-#endif

@@ -1,7 +1,5 @@
 // The scopes of tide_protect, beyond what runtime/tide.h says of them.
-#ifndef TIDE_ERROR_H
-#define TIDE_ERROR_H
-
+#pragma once
 #include "runtime/tide.h"
 
 typedef struct tide_cleanup {
@@ -18,5 +16,3 @@ void *tide_checked(void *allocation); // fails on NULL
 // Finishes the releases that finalisers and other threads had to put off, and never fails. It is called as each scope
 // starts, and before a pool shrinks. It does nothing until memory is shared with another library.
 extern void (*tide_settle_loans)(void);
-
-#endif

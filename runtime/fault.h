@@ -1,6 +1,5 @@
 // How a kernel reports a bad id without trapping, which would ruin the CUDA context. Shared by host and device code.
-#ifndef TIDE_FAULT_H
-#define TIDE_FAULT_H
+#pragma once
 
 typedef struct {
   int raised;
@@ -29,5 +28,3 @@ TIDE_INLINE void tide_report(tide_fault_site site, long long value, long long li
   site.record->value = value;
   site.record->limit = limit;
 }
-
-#endif

@@ -1,7 +1,5 @@
 // Measuring the GPU's work: runtime/cuda implements it, or runtime/no_cuda in a build without CUDA.
-#ifndef TIDE_MEASURE_H
-#define TIDE_MEASURE_H
-
+#pragma once
 #include "runtime/tide.h"
 
 enum { TIDE_MARKS = 1024 };
@@ -27,5 +25,3 @@ void tide_trace_start(void);
 void tide_trace_tag(uint64_t tag); // for the launches that follow; 0 for none
 void tide_trace_stop(void);
 void tide_trace_read(const tide_trace_reader *reader); // the last trace, once; never fails
-
-#endif

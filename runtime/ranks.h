@@ -1,7 +1,5 @@
 // The processes of one job, as mpirun starts them.
-#ifndef TIDE_RANKS_H
-#define TIDE_RANKS_H
-
+#pragma once
 #include "runtime/mpi/plugin.h"
 
 typedef struct {
@@ -26,5 +24,3 @@ void tide_nccl_start(const tide_transfer *transfers, int64_t count, uint64_t dig
 void tide_nccl_await(void); // makes the GPU wait, not the host
 // Fails once a link has broken, and from then on. The transfers were cut off, so call it after every wait for the GPU.
 void tide_nccl_check(void);
-
-#endif

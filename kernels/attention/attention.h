@@ -1,8 +1,6 @@
 // A call goes one way: attention.c checks it and makes a job; cpu.c runs that, or gpu.c chooses kernels for it; and
 // hopper.c or mma.c launches them.
-#ifndef TIDE_ATTENTION_H
-#define TIDE_ATTENTION_H
-
+#pragma once
 #include "kernels/attention/params.h"
 #include "kernels/elementwise/copy.h"
 
@@ -36,5 +34,3 @@ static inline attention_grid attention_grid_of(const tide_tensor *x) {
 
 void tide_attention_cpu(const attention_job *job); // backward if it has a gradient
 void tide_attention_gpu(attention_job *job);       // likewise
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_ATTENTION_HOPPER_PARAMS_H
-#define TIDE_ATTENTION_HOPPER_PARAMS_H
-
+#pragma once
 #include "kernels/attention/params.h"
 #include "kernels/common/tile_map.h"
 
@@ -23,5 +21,3 @@ typedef struct {
   void *terms;
   float *dq_sums;
 } hopper_params;
-
-#endif

@@ -1,7 +1,5 @@
 // The ways to run a checked job on the GPU, among which gpu.c chooses, and the steps that they share.
-#ifndef TIDE_ATTENTION_LAUNCH_H
-#define TIDE_ATTENTION_LAUNCH_H
-
+#pragma once
 #include "kernels/attention/attention.h"
 #include "kernels/common/tiles.h"
 
@@ -23,5 +21,3 @@ attention_params attention_prepare_rows(const attention_job *job, const tide_ten
 static inline int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows) {
   return tide_tile_count(by_key ? &p->keys : &p->queries, (int)rows);
 }
-
-#endif

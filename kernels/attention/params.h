@@ -1,8 +1,6 @@
 // What every attention kernel is given, and the rules that the CPU and the GPU share: which keys a query sees, and
 // which scores dropout keeps.
-#ifndef TIDE_ATTENTION_PARAMS_H
-#define TIDE_ATTENTION_PARAMS_H
-
+#pragma once
 #include "kernels/common/philox.h"
 #include "kernels/sequences/sequences.h"
 
@@ -134,5 +132,3 @@ TIDE_INLINE tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_hea
   return tide_philox(key, (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane),
                      TIDE_DROPOUT_ROUNDS);
 }
-
-#endif

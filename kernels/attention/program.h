@@ -1,7 +1,5 @@
 // `score` and `visible` on the CPU: a list of elementwise operations, each run over a chunk of one query's keys.
-#ifndef TIDE_ATTENTION_PROGRAM_H
-#define TIDE_ATTENTION_PROGRAM_H
-
+#pragma once
 #include "kernels/attention/attention.h"
 
 typedef struct attention_program attention_program;
@@ -18,5 +16,3 @@ typedef struct {
 const attention_program *attention_read_program(const attention_job *job, const char *text);
 void attention_run_visible(const attention_program *program, const attention_row *row); // clears `shown`
 void attention_run_score(const attention_program *program, const attention_row *row);   // multiplies `slopes`
-
-#endif

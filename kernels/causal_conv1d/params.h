@@ -1,6 +1,4 @@
-#ifndef TIDE_CAUSAL_CONV1D_PARAMS_H
-#define TIDE_CAUSAL_CONV1D_PARAMS_H
-
+#pragma once
 #include "kernels/sequences/sequences.h"
 
 enum { CONV_WARPS = 4, CONV_PLAIN_THREADS = 256, CONV_MAX_TUNED_WIDTH = 4 };
@@ -29,5 +27,3 @@ typedef struct {
   bool silu;
   int dtype; // of x
 } conv_params;
-
-#endif

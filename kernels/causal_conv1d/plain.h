@@ -1,9 +1,7 @@
 // The plain passes, each a function of one independent item, for both devices. They are all that the CPU and wide
 // filters need. Beside the tuned kernels, they mark the sequences and do whatever touches a state.
 // The including file defines conv_real, conv_load(p, data, offset) and conv_store(p, data, offset, value).
-#ifndef TIDE_CAUSAL_CONV1D_PLAIN_H
-#define TIDE_CAUSAL_CONV1D_PLAIN_H
-
+#pragma once
 #include "kernels/causal_conv1d/params.h"
 
 // An element of [B,L,C], or of a state.
@@ -205,5 +203,3 @@ TIDE_INLINE void conv_update(const conv_params *p, int64_t item) {
     conv_set(p, &p->state, conv_moved(at, slot),
              slot < p->width - 2 ? conv_get(p, &p->state, conv_moved(at, slot + 1)) : conv_get(p, &p->x, at));
 }
-
-#endif

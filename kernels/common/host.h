@@ -1,7 +1,5 @@
 // What the host side of every op uses: the runtime, common checks, and helpers that run no kernel.
-#ifndef TIDE_HOST_H
-#define TIDE_HOST_H
-
+#pragma once
 #include <inttypes.h>
 #include <omp.h>
 #include <string.h>
@@ -55,5 +53,3 @@ int64_t tide_read_integer(const tide_tensor *x, int64_t offset);
 void tide_write(const tide_tensor *x, int64_t offset, double value);
 // Drops from `count` values that start at `first` in the tensor's row-major order.
 void tide_drop(double *values, int64_t count, tide_dropout dropout, int64_t first);
-
-#endif

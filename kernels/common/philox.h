@@ -1,7 +1,5 @@
 // Philox 4x32, the counter-based generator of Salmon et al. (2011). The host and the GPU draw the same numbers.
-#ifndef TIDE_PHILOX_H
-#define TIDE_PHILOX_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 // What one random op draws from: the generator's seed, and how many ops drew from it before.
@@ -46,5 +44,3 @@ TIDE_INLINE bool tide_kept(tide_bits bits, int member, uint32_t threshold) {
   uint32_t word = member < 4 ? bits.word[member < 2 ? 0 : 1] : bits.word[member < 6 ? 2 : 3];
   return (member % 2 ? word >> 16 : word & 0xffff) >= threshold;
 }
-
-#endif

@@ -1,6 +1,5 @@
 // The start of every header that both host C and device code include. NVRTC has no standard headers.
-#ifndef TIDE_SHARED_H
-#define TIDE_SHARED_H
+#pragma once
 
 #ifdef __CUDACC__
 typedef unsigned char uint8_t;
@@ -32,5 +31,3 @@ typedef struct {
   void *data;
   int64_t stride[3];
 } tide_strided;
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_TILE_MAP_H
-#define TIDE_TILE_MAP_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 // A tensor as Hopper's copy engine reads it. For a box that lies wholly outside, the engine still touches the map's
@@ -15,6 +13,4 @@ static_assert(sizeof(tile_map) == 320, "the host and the GPU must lay it out ali
 // As tide_gpu_describe_tiles, with coordinates counted from `shift_bytes` before the data.
 void tide_map_tiles(tile_map *map, const char *data, int64_t shift_bytes, const int64_t sizes[5],
                     const int64_t stride_bytes[4], int box_rows);
-#endif
-
 #endif

@@ -1,7 +1,5 @@
 // For host code that chooses the tiles of a kernel with dynamic shared memory.
-#ifndef TIDE_TILES_H
-#define TIDE_TILES_H
-
+#pragma once
 #include "kernels/common/host.h"
 
 // Of a SharedTile in mma.cuh, whose rows are padded by a vector.
@@ -14,5 +12,3 @@ static inline void tide_give_shared(tide_kernel *kernel, int64_t bytes) {
   kernel->shared_bytes = (int)bytes;
   TIDE_DEFINE(kernel, TIDE_INT("SHARED_BYTES", bytes));
 }
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_GELU_MLP_PARAMS_H
-#define TIDE_GELU_MLP_PARAMS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 #include "kernels/common/tile_map.h"
 
@@ -14,5 +12,3 @@ typedef struct {
   float *partials;   // backward, or NULL: the sums of out's columns over each MLP_ROWS / 2 rows
   int rows, columns, depth;
 } gelu_product_params;
-
-#endif

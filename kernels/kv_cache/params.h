@@ -1,6 +1,4 @@
-#ifndef TIDE_KV_CACHE_PARAMS_H
-#define TIDE_KV_CACHE_PARAMS_H
-
+#pragma once
 #include "kernels/sequences/sequences.h"
 
 enum { KV_RESERVE_THREADS = 1024, KV_COPY_THREADS = 256 };
@@ -50,5 +48,3 @@ TIDE_INLINE int kv_rows_to_copy(const kv_params *p, int entry) {
   int64_t start = p->starts[entry], count = p->counts[entry];
   return start >= 0 && count >= 0 && start + count <= p->capacity ? (int)count : 0;
 }
-
-#endif

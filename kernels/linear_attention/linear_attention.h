@@ -1,7 +1,5 @@
 // Both passes of linear attention are made of one scan, which each device implements.
-#ifndef TIDE_LINEAR_ATTENTION_H
-#define TIDE_LINEAR_ATTENTION_H
-
+#pragma once
 #include "kernels/elementwise/copy.h"
 #include "kernels/linear_attention/params.h"
 
@@ -37,5 +35,3 @@ void linear_scan_cpu(const linear_scan *scan);
 void linear_scan_gpu(const linear_scan *scan);
 void linear_decay_grad_cpu(const linear_decay_job *job);
 void linear_decay_grad_gpu(const linear_decay_job *job);
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_LINEAR_ATTENTION_PARAMS_H
-#define TIDE_LINEAR_ATTENTION_PARAMS_H
-
+#pragma once
 #include "kernels/sequences/sequences.h"
 
 // Sequences are cut into pieces of this many tokens, from their start. A split takes whole pieces, and the decay's
@@ -47,5 +45,3 @@ typedef struct {
   int64_t state_size;
   int heads, size, splits;
 } linear_decay_params;
-
-#endif

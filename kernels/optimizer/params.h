@@ -1,6 +1,4 @@
-#ifndef TIDE_OPTIMIZER_PARAMS_H
-#define TIDE_OPTIMIZER_PARAMS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 // What one launch does to every element of its tensors. Muon has two passes: RULE_MOMENTUM writes a direction
@@ -50,5 +48,3 @@ TIDE_INLINE void advance_step(const sweep_params *p, int64_t tensor) {
   p->scratch[2 * tensor] = 1 / (1 - pow(p->settings.beta1, step));
   p->scratch[2 * tensor + 1] = 1 / sqrt(1 - pow(p->settings.beta2, step));
 }
-
-#endif

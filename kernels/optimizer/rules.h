@@ -1,7 +1,5 @@
 // The update of one element, for the CPU and the GPU. The includer defines `real`.
-#ifndef TIDE_OPTIMIZER_RULES_H
-#define TIDE_OPTIMIZER_RULES_H
-
+#pragma once
 #include "kernels/optimizer/params.h"
 
 typedef struct {
@@ -40,5 +38,3 @@ TIDE_INLINE real updated(int rule, const factors *f, real weight, real grad, rea
   *second = f->beta2 * *second + f->rest2 * grad * grad;
   return weight * f->shrink - f->lr * f->correction1 * *first / (sqrt(*second) * f->correction2 + f->eps);
 }
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_ROTARY_PARAMS_H
-#define TIDE_ROTARY_PARAMS_H
-
+#pragma once
 #include "kernels/sequences/sequences.h"
 
 enum { ROTARY_THREADS = 256, ROTARY_THREAD_VECTORS = 4 };
@@ -32,5 +30,3 @@ TIDE_INLINE void find_position(const positions_params *p, int64_t item) {
   bool counts = token.position >= 0 && token.position < p->context;
   p->positions[item] = counts ? token.position + (p->starts ? p->starts[token.sequence] : 0) : 0;
 }
-
-#endif

@@ -5,9 +5,7 @@
 //
 // Either way, `lengths` may say that only a sequence's first rows are used; the rest are padding. The host never reads
 // offsets or lengths, so whoever walks them checks them.
-#ifndef TIDE_SEQUENCES_H
-#define TIDE_SEQUENCES_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 typedef struct {
@@ -107,6 +105,4 @@ tide_heads tide_heads_of(const tide_tensor *x);
 tide_tensor tide_with_axis(const tide_tensor *x, int axis); // a view with a new dimension of size 1 there
 // x [B,L,H,D], or a copy whose heads are dense, aligned, and padded with zeros to whole vectors of `width`.
 tide_tensor tide_in_vectors(const tide_tensor *x, int64_t width);
-#endif
-
 #endif

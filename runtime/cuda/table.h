@@ -1,7 +1,5 @@
 // A hash table from bytes to records that last as long as the process.
-#ifndef TIDE_TABLE_H
-#define TIDE_TABLE_H
-
+#pragma once
 #include <stddef.h>
 
 enum { TIDE_TABLE_BUCKETS = 4096 };
@@ -12,5 +10,3 @@ typedef struct {
 
 // The record for this key, zeroed when it is new.
 void *tide_table_record(tide_table *table, const void *key, size_t key_bytes, size_t record_bytes);
-
-#endif

@@ -1,7 +1,5 @@
 // What tide asks of MPI, with no MPI type in sight. NCCL is given the same transfers.
-#ifndef TIDE_MPI_PLUGIN_H
-#define TIDE_MPI_PLUGIN_H
-
+#pragma once
 #include "runtime/tide.h"
 
 typedef enum { TIDE_BROADCAST, TIDE_REDUCE, TIDE_ALL_REDUCE, TIDE_ALL_GATHER, TIDE_REDUCE_SCATTER } tide_collective;
@@ -26,5 +24,3 @@ typedef struct {
 
 #define TIDE_MPI_PLUGIN tide_mpi_1 // the number is the version of this file
 extern const tide_mpi TIDE_MPI_PLUGIN;
-
-#endif
