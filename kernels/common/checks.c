@@ -32,6 +32,12 @@ void tide_check_dense(const tide_tensor *x, const char *name) {
   if (!tide_is_contiguous(x)) tide_fail("%s must be contiguous, but is a strided view", name);
 }
 
+void tide_check_buffer(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape) {
+  tide_check_dtype(x, name, dtype);
+  tide_check_sizes(x, name, rank, shape);
+  tide_check_dense(x, name);
+}
+
 void tide_check_gradient_sums(const tide_tensor *sums, const char *name, int rank, const int64_t *shape) {
   if (!sums) return;
   tide_check_floating(sums, name);
@@ -41,9 +47,7 @@ void tide_check_gradient_sums(const tide_tensor *sums, const char *name, int ran
 
 const tide_key *tide_key_of(const tide_tensor *key) {
   if (!key) tide_fail("key is missing; get one from a generator's :key(device)");
-  tide_check_dtype(key, "key", TIDE_I64);
-  tide_check_sizes(key, "key", TIDE_SHAPE(2));
-  tide_check_dense(key, "key");
+  tide_check_buffer(key, "key", TIDE_I64, TIDE_SHAPE(2));
   return (const tide_key *)key->data;
 }
 

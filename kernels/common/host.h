@@ -22,12 +22,11 @@ void tide_check_same_dtype(const tide_tensor *a, const char *a_name, const tide_
 void tide_check_sizes(const tide_tensor *x, const char *name, int rank, const int64_t *shape);
 // Refuses an expanded, transposed or sliced tensor where a kernel walks raw memory.
 void tide_check_dense(const tide_tensor *x, const char *name);
+void tide_check_buffer(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape);
 // An optional buffer that a backward kernel adds a gradient to.
 void tide_check_gradient_sums(const tide_tensor *sums, const char *name, int rank, const int64_t *shape);
 const tide_key *tide_key_of(const tide_tensor *key);
 tide_dropout tide_dropout_of(double probability, const tide_tensor *key);
-
-tide_tensor tide_with_batch(const tide_tensor *x); // packed [total,H,D] as [1,total,H,D]; any other x as it is
 
 tide_strided tide_strided_of(const tide_tensor *x); // of no tensor too
 // Whether kernels may move the last axis `width` elements at a time. True for no tensor.

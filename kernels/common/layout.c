@@ -1,12 +1,6 @@
 // Describes tensors and launches to kernels. Nothing here copies.
 #include "kernels/common/host.h"
 
-tide_tensor tide_with_batch(const tide_tensor *x) {
-  tide_tensor view = *x;
-  if (x->rank == 3) tide_try_expand(x, TIDE_SHAPE(1, x->shape[0], x->shape[1], x->shape[2]), &view);
-  return view;
-}
-
 tide_strided tide_strided_of(const tide_tensor *x) {
   if (!x || !x->storage) return (tide_strided){0};
   return (tide_strided){x->data, {x->stride[0], x->stride[1], x->stride[2]}};

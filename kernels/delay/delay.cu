@@ -1,6 +1,5 @@
 // One thread that waits, so that the host can fill the queue behind it.
 #include "kernels/common/device.cuh"
-#include "kernels/delay/params.h"
 
 __device__ int64_t nanoseconds_now() {
   int64_t now;
@@ -8,8 +7,7 @@ __device__ int64_t nanoseconds_now() {
   return now;
 }
 
-extern "C" __global__ void delay(const delay_params p) {
+extern "C" __global__ void delay(uint64_t nanoseconds) {
   int64_t start = nanoseconds_now();
-  while ((uint64_t)(nanoseconds_now() - start) < (uint64_t)p.nanoseconds)
-    continue; // also ends if the clock is set back
+  while (uint64_t(nanoseconds_now() - start) < nanoseconds) continue; // also ends if the clock is set back
 }

@@ -68,23 +68,23 @@ void linear_scan_cpu(const linear_scan *scan) {
     scan_head(scan, task / heads, (int)(task % heads), tide_my_buffer(buffers, count));
 }
 
-void linear_decay_grad_cpu(const linear_decay_job *job) {
-  if (tide_count(&job->out) == 0) return;
-  int64_t heads = job->out.shape[2], size = job->q.shape[3], state_size = job->states.shape[2] * size;
-  const double *dq = (const double *)job->dq.data, *dk = (const double *)job->dk.data;
+void linear_decay_grad_cpu(const linear_scan *forward, const linear_scan *dq, const linear_scan *dk,
+                           const tide_tensor *out) {
+  int64_t heads = out->shape[2], size = forward->q.shape[3], state_size = dq->checkpoints.shape[2] * size;
+  const double *q_grads = (const double *)dq->out.data, *k_grads = (const double *)dk->out.data;
   double *buffers = tide_thread_buffers(2 * size);
-#pragma omp parallel for if (tide_count(&job->dq) >= TIDE_PARALLEL_WORK)
-  for (int64_t task = 0; task < job->sequences.count * heads; task++) {
-    place at = {linear_sequence_at(&job->sequences, task / heads), heads, (int)(task % heads)};
+#pragma omp parallel for if (tide_count(&dq->out) >= TIDE_PARALLEL_WORK)
+  for (int64_t task = 0; task < forward->sequences.count * heads; task++) {
+    place at = {linear_sequence_at(&forward->sequences, task / heads), heads, (int)(task % heads)};
     double *q = tide_my_buffer(buffers, 2 * size), *k = q + size, grad = 0;
     for (int row = 0; row < at.s.length; row++) {
-      int64_t piece = at.s.first_piece + row / LINEAR_PIECE, offset = offset_of(&job->dq, &at, row);
+      int64_t piece = at.s.first_piece + row / LINEAR_PIECE, offset = offset_of(&dq->out, &at, row);
       if (row % LINEAR_PIECE == 0)
-        grad = tide_dot((const double *)state_row(&job->states, piece, at.head, 0),
-                        (const double *)state_row(&job->state_grads, piece, at.head, 0), state_size);
-      tide_write(&job->out, offset_of(&job->out, &at, row), grad);
-      load_token(q, &job->q, &at, row), load_token(k, &job->k, &at, row);
-      grad += tide_dot(k, dk + offset, size) - tide_dot(q, dq + offset, size);
+        grad = tide_dot((const double *)state_row(&dq->checkpoints, piece, at.head, 0),
+                        (const double *)state_row(&dk->checkpoints, piece, at.head, 0), state_size);
+      tide_write(out, offset_of(out, &at, row), grad);
+      load_token(q, &forward->q, &at, row), load_token(k, &forward->k, &at, row);
+      grad += tide_dot(k, k_grads + offset, size) - tide_dot(q, q_grads + offset, size);
     }
   }
 }

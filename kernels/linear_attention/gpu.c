@@ -94,20 +94,21 @@ void linear_scan_gpu(const linear_scan *scan) {
   if (!direct) tide_copy(&scan->out, &out);
 }
 
-void linear_decay_grad_gpu(const linear_decay_job *job) {
-  int64_t heads = job->out.shape[2], size = job->q.shape[3], blocks = job->sequences.count * heads;
-  int64_t splits = tide_min(tide_ceil_div(job->sequences.rows, LINEAR_PIECE),
+void linear_decay_grad_gpu(const linear_scan *forward, const linear_scan *dq, const linear_scan *dk,
+                           const tide_tensor *out) {
+  int64_t heads = out->shape[2], size = forward->q.shape[3], blocks = forward->sequences.count * heads;
+  int64_t splits = tide_min(tide_ceil_div(forward->sequences.rows, LINEAR_PIECE),
                             tide_ceil_div(4 * tide_full_gpu_threads() / LINEAR_PIECE, blocks));
-  tide_tensor q = tide_in_vectors(&job->q, 1), k = tide_in_vectors(&job->k, 1);
-  linear_decay_params p = {.sequences = job->sequences,
+  tide_tensor q = tide_in_vectors(&forward->q, 1), k = tide_in_vectors(&forward->k, 1);
+  linear_decay_params p = {.sequences = forward->sequences,
                            .q = linear_rows_of(&q, heads),
                            .k = linear_rows_of(&k, heads),
-                           .dq = linear_rows_of(&job->dq, heads),
-                           .dk = linear_rows_of(&job->dk, heads),
-                           .out = linear_rows_of(&job->out, heads),
-                           .states = (const float *)job->states.data,
-                           .state_grads = (const float *)job->state_grads.data,
-                           .state_size = job->states.shape[2] * size,
+                           .dq = linear_rows_of(&dq->out, heads),
+                           .dk = linear_rows_of(&dk->out, heads),
+                           .out = linear_rows_of(out, heads),
+                           .states = (const float *)dq->checkpoints.data,
+                           .state_grads = (const float *)dk->checkpoints.data,
+                           .state_size = dq->checkpoints.shape[2] * size,
                            .heads = (int)heads,
                            .size = (int)size,
                            .splits = (int)splits};

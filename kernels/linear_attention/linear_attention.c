@@ -132,15 +132,6 @@ static tide_tensor group_sums(const tide_tensor *x, int64_t groups) {
   return sums;
 }
 
-static tide_tensor decay_grad(const linear_scan *forward, const linear_scan *for_q, const linear_scan *for_k) {
-  tide_tensor out = tide_zeros(forward->q.device, for_q->out.dtype, 3, forward->decay.shape);
-  linear_decay_job job = {forward->sequences, forward->q,         forward->k,         for_q->out,
-                          for_k->out,         for_q->checkpoints, for_k->checkpoints, out};
-  if (tide_count(&job.states) > 0 && tide_count(&out) > 0 && job.sequences.count > 0)
-    (out.device == TIDE_CUDA ? linear_decay_grad_gpu : linear_decay_grad_cpu)(&job);
-  return out;
-}
-
 // With G the state's gradient, a reversed scan of scale q^T grad: dq = scale grad S^T, dk = v G^T and dv = k G.
 // The results are dq, dk, dv, and those of the decay and the state.
 static void linear_attention_backward(const linear_args *a, tide_tensor *results) {
@@ -178,7 +169,9 @@ static void linear_attention_backward(const linear_args *a, tide_tensor *results
   dv = tide_narrow(&dv, 3, 0, dv.shape[3] - a->normalize);
   results[2] = as_result(&dv, kind, dtype);
   if (!for_decay) return;
-  tide_tensor by_token = decay_grad(&forward, &for_q, &for_k);
+  tide_tensor by_token = tide_zeros(grad.device, real, 3, forward.decay.shape);
+  if (tide_count(&for_q.checkpoints) > 0 && tide_count(&by_token) > 0 && all->count > 0)
+    (grad.device == TIDE_CUDA ? linear_decay_grad_gpu : linear_decay_grad_cpu)(&forward, &for_q, &for_k, &by_token);
   results[3] = as_result(&by_token, kind, a->decay->dtype);
 }
 

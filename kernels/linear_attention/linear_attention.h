@@ -16,15 +16,6 @@ typedef struct {
   bool reverse;
 } linear_scan;
 
-// At a piece's first token, the decay's gradient is the dot product of the state and its gradient. From one token to
-// the next it changes by k.dk - q.dq. Starting afresh in each piece keeps rounding errors from piling up.
-typedef struct {
-  tide_sequences sequences;
-  tide_tensor q, k, dq, dk;        // the gradients are contiguous and unrounded, with H heads
-  tide_tensor states, state_grads; // checkpoints
-  tide_tensor out;                 // [B,L,H]
-} linear_decay_job;
-
 static inline linear_rows linear_rows_of(const tide_tensor *x, int64_t heads) {
   if (!x->storage) return (linear_rows){.group = 1};
   int64_t row = x->shape[1] > 1 ? x->stride[1] : 0; // a lone row may have any stride, even one that is not aligned
@@ -33,5 +24,10 @@ static inline linear_rows linear_rows_of(const tide_tensor *x, int64_t heads) {
 
 void linear_scan_cpu(const linear_scan *scan);
 void linear_scan_gpu(const linear_scan *scan);
-void linear_decay_grad_cpu(const linear_decay_job *job);
-void linear_decay_grad_gpu(const linear_decay_job *job);
+
+// At a piece's first token, the decay's gradient is the dot product of the state and its gradient, which are the
+// checkpoints of the scans for dq and dk. From one token to the next it changes by k.dk - q.dq, so those scans' outputs
+// must be unrounded. Starting afresh in each piece keeps rounding errors from piling up. `out` is [B,L,H].
+typedef void linear_decay_grad(const linear_scan *forward, const linear_scan *dq, const linear_scan *dk,
+                               const tide_tensor *out);
+linear_decay_grad linear_decay_grad_cpu, linear_decay_grad_gpu;

@@ -64,19 +64,12 @@ static void check_leading(tide_tensors list, const char *name) {
   }
 }
 
-static void check_numbers(const tide_tensor *x, const char *name, int rank, const int64_t *shape) {
-  tide_check_dtype(x, name, TIDE_F64);
-  tide_check_sizes(x, name, rank, shape);
-  tide_check_dense(x, name);
-}
-
 // One dense tensor for each parameter, of its shape and its accumulator's dtype.
 static void check_companions(tide_tensors list, const char *name, tide_tensors parameters) {
   if (list.count != parameters.count) tide_fail("there must be %s for each parameter", name);
   for (int64_t i = 0; i < list.count; i++) {
-    tide_check_dtype(list.at[i], name, tide_accumulator(parameters.at[i]->dtype));
-    tide_check_sizes(list.at[i], name, parameters.at[i]->rank, parameters.at[i]->shape);
-    tide_check_dense(list.at[i], name);
+    const tide_tensor *like = parameters.at[i];
+    tide_check_buffer(list.at[i], name, tide_accumulator(like->dtype), like->rank, like->shape);
   }
 }
 
@@ -92,7 +85,7 @@ TIDE_OP(zero_grad, sweep_args, TIDE_ARG(grads, .written = true))
 static void judge_gradients(const sweep_args *a, tide_tensor *results) {
   (void)results;
   check_leading(a->grads, "a gradient");
-  check_numbers(a->verdict, "verdict", TIDE_SHAPE(VERDICT_ENTRIES));
+  tide_check_buffer(a->verdict, "verdict", TIDE_F64, TIDE_SHAPE(VERDICT_ENTRIES));
   tide_device device = a->verdict->device;
   int64_t chunks = 0;
   for (int64_t i = 0; i < a->grads.count; i++) chunks += tide_ceil_div(tide_count(a->grads.at[i]), SWEEP_CHUNK);
@@ -113,8 +106,8 @@ static void check_step(const sweep_args *a) {
   check_leading(a->parameters, "a parameter");
   check_companions(a->grads, "a gradient", a->parameters);
   check_companions(a->masters, "a master weight", a->parameters);
-  check_numbers(a->verdict, "verdict", TIDE_SHAPE(VERDICT_ENTRIES));
-  check_numbers(a->lr, "lr", 0, NULL);
+  tide_check_buffer(a->verdict, "verdict", TIDE_F64, TIDE_SHAPE(VERDICT_ENTRIES));
+  tide_check_buffer(a->lr, "lr", TIDE_F64, 0, NULL);
 }
 
 // A parameter of full precision is its own master.
@@ -138,7 +131,7 @@ static void adamw(const sweep_args *a, tide_tensor *results) {
   check_companions(a->firsts, "a first moment", a->parameters);
   check_companions(a->seconds, "a second moment", a->parameters);
   if (a->steps.count != a->parameters.count) tide_fail("there must be a step count for each parameter");
-  for (int64_t i = 0; i < a->steps.count; i++) check_numbers(a->steps.at[i], "a step count", 0, NULL);
+  for (int64_t i = 0; i < a->steps.count; i++) tide_check_buffer(a->steps.at[i], "a step count", TIDE_F64, 0, NULL);
   sweep(RULE_ADAMW, a, (double *)tide_empty(a->lr->device, TIDE_F64, TIDE_SHAPE(SWEEP_TENSORS, 2)).data);
 }
 TIDE_OP(adamw, sweep_args, STEP_PARAMETERS, TIDE_OPTION(firsts, .written = true), TIDE_OPTION(seconds, .written = true),

@@ -44,6 +44,8 @@ tide_tensor tide_with_axis(const tide_tensor *x, int axis) {
   return view;
 }
 
+tide_tensor tide_with_batch(const tide_tensor *x) { return x->rank == 3 ? tide_with_axis(x, 0) : *x; }
+
 tide_tensor tide_in_vectors(const tide_tensor *x, int64_t width) {
   if (tide_moves_in_vectors(x, width)) return *x;
   if (x->shape[3] % width == 0) return tide_clone(x, x->dtype);

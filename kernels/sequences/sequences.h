@@ -103,6 +103,7 @@ const int32_t *tide_counts(const tide_tensor *x, const char *name, int64_t count
 
 tide_heads tide_heads_of(const tide_tensor *x);
 tide_tensor tide_with_axis(const tide_tensor *x, int axis); // a view with a new dimension of size 1 there
+tide_tensor tide_with_batch(const tide_tensor *x);          // packed [total,H,D] as [1,total,H,D]; any other x as it is
 // x [B,L,H,D], or a copy whose heads are dense, aligned, and padded with zeros to whole vectors of `width`.
 tide_tensor tide_in_vectors(const tide_tensor *x, int64_t width);
 #endif

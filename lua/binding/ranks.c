@@ -1,5 +1,7 @@
-// Where this process stands among the ranks.
+// Where this process stands among the ranks, and what their hosts tell each other.
 #include "runtime/ranks.h"
+
+#include <string.h>
 
 #include "lua/binding/binding.h"
 #include "runtime/device.h"
@@ -23,8 +25,38 @@ static int launched_as(lua_State *lua) {
 static int join_ranks(lua_State *lua) { return tide_run(lua, "dist", join, NULL), launched_as(lua); }
 static int barrier(lua_State *lua) { return tide_run(lua, "barrier", meet, NULL), 0; }
 
+typedef struct {
+  char *all;
+  size_t length; // of each rank's part
+} texts;
+
+static void gather(void *data) {
+  const texts *t = data;
+  tide_agree("an optimiser's backward", t->length);
+  tide_mpi_transfer(&(tide_transfer){TIDE_ALL_GATHER, TIDE_U8, t->all, (int64_t)t->length});
+}
+
+// Lets the ranks' hosts tell each other what their Lua has found. Unlike an op, it works while a graph is recorded.
+static int gather_text(lua_State *lua) {
+  const tide_place *place = tide_launched_as();
+  texts t;
+  const char *own = luaL_checklstring(lua, 1, &t.length);
+  t.all = lua_newuserdata(lua, t.length * (size_t)place->size);
+  memcpy(t.all + t.length * (size_t)place->rank, own, t.length);
+  tide_run(lua, "backward", gather, &t);
+  lua_newtable(lua);
+  for (int rank = 0; rank < place->size; rank++) {
+    lua_pushlstring(lua, t.all + t.length * (size_t)rank, t.length);
+    lua_rawseti(lua, -2, rank + 1);
+  }
+  return 1;
+}
+
 TIDE_BINDING(ranks) {
-  static const luaL_Reg functions[] = {
-      {"launched_as", launched_as}, {"join_ranks", join_ranks}, {"barrier", barrier}, {0}};
+  static const luaL_Reg functions[] = {{"launched_as", launched_as},
+                                       {"join_ranks", join_ranks},
+                                       {"barrier", barrier},
+                                       {"gather_text", gather_text},
+                                       {0}};
   luaL_register(lua, NULL, functions);
 }
