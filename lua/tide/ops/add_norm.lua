@@ -35,25 +35,10 @@ local ops = {}
 ---@field bias2? tide.Tensor [width]
 
 local NO_OPTIONS = {}
-
----@param node tide.Node
----@param input integer one of shape [width]
----@return tide.Tensor? buffer
----@return tide.Tensor? result
-local function column_accumulator(node, input)
-  if not node[input] then
-    return nil, nil
-  end
-  local saved = assert(node.saved)
-  return engine.accumulator(node, input, {saved.sum:size(-1)}, saved.statistics:dtype(), saved.sum:device())
-end
-
----@param node tide.Node
----@return tide.Tensor # the gradient of a y that was not used
-local function zero_gradient(node)
-  local sum = assert(node.saved).sum
-  return kernels.expand(native.from_table(0, node.x_dtype, sum:device()), node.y_shape or sum:shape())
-end
+-- Both ops number their inputs alike: x, weight, bias, residual, column_scale, x2, weight2 and bias2. Backward adds the
+-- gradients of these to a buffer, which it takes as an option.
+local COLUMN_GRADS = {[2] = "weight_grad", [3] = "bias_grad", [5] = "column_scale_grad", [7] = "weight2_grad",
+  [8] = "bias2_grad"}
 
 ---@param x tide.Tensor
 ---@param shape integer[]
@@ -67,25 +52,31 @@ end
 
 ---@param node tide.Node
 ---@param grad? tide.Tensor of y
+---@param grad2? tide.Tensor of y2
 ---@param grad_sum? tide.Tensor
----@return tide.Tensor x
----@return tide.Tensor? weight
----@return tide.Tensor? bias
----@return tide.Tensor? residual
----@return tide.Tensor? column_scale
-local function add_norm_backward(node, grad, grad_sum)
-  local saved = assert(node.saved)
-  local weight_sums, weight_grad = column_accumulator(node, 2)
-  local bias_sums, bias_grad = column_accumulator(node, 3)
-  local scale_sums, scale_grad = column_accumulator(node, 5)
-  grad = grad or zero_gradient(node)
-  local x_grad, residual_grad = kernels.add_norm_backward(grad, saved.sum, saved.statistics, saved.weight, saved.key, {
-    kind = node.kind, dropout = node.dropout, grad_sum = grad_sum, weight_grad = weight_sums, bias_grad = bias_sums,
-    residual_dtype = engine.needs(node, 4) and node[4].dtype or nil,
-    row_scale = saved.row_scale, column_scale = saved.column_scale, x = saved.x, column_scale_grad = scale_sums,
-    input_rows = saved.input_rows, output_rows = saved.output_rows, x_shape = node.x_shape,
-  })
-  return x_grad, weight_grad, bias_grad, residual_grad, scale_grad
+---@return tide.Tensor? ... those of the inputs
+local function backward(node, grad, grad2, grad_sum)
+  local saved, grads = assert(node.saved), {}
+  local sum, device = saved.sum, saved.sum:device()
+  if not saved.weight2 then -- there is no y2, so the second output is the sum
+    grad2, grad_sum = nil, grad2
+  end
+  local zeros = (not grad or saved.weight2 and not grad2) -- for a y that was not used
+    and kernels.expand(native.from_table(0, node.x_dtype, device), node.y_shape or sum:shape())
+  local options = {
+    kind = node.kind, dropout = node.dropout, grad_sum = grad_sum, x = saved.x, x_shape = node.x_shape,
+    residual_dtype = engine.needs(node, 4) and node[4].dtype or nil, has_x2 = engine.needs(node, 6) and true or nil,
+    row_scale = saved.row_scale, column_scale = saved.column_scale, input_rows = saved.input_rows,
+    output_rows = saved.output_rows, weight2 = saved.weight2, grad2 = saved.weight2 and (grad2 or zeros),
+  }
+  for input, option in pairs(COLUMN_GRADS) do
+    if node[input] then
+      options[option], grads[input] = engine.accumulator(node, input, {sum:size(-1)}, saved.statistics:dtype(), device)
+    end
+  end
+  grads[1], grads[4], grads[6] = kernels[node.name .. "_backward"](grad or zeros, sum, saved.statistics, saved.weight,
+    saved.key, options)
+  return unpack(grads, 1, #node)
 end
 
 ---sum = dropout(x * row_scale * column_scale) + residual, and y = norm(sum) * weight + bias, over the last dimension.
@@ -116,13 +107,10 @@ function ops.add_norm(x, weight, options)
   local key = generator.dropout_key("add_norm", x, options)
   local tracked = autograd.tracks(x, weight, given.bias, given.residual) or autograd.tracks(given.column_scale)
   local y, statistics, sum = kernels.add_norm_forward(x, weight, key, tracked, options)
-  local results = {y}
-  if given.return_sum then
-    results[2] = sum
-  end
+  local results = {y, given.return_sum and sum or nil}
   if tracked then
     autograd.record_many(results, {
-      name = "add_norm", backward = add_norm_backward, kind = given.kind, dropout = given.dropout, x_dtype = x:dtype(),
+      name = "add_norm", backward = backward, kind = given.kind, dropout = given.dropout, x_dtype = x:dtype(),
       x_shape = given.input_rows and x:shape(), y_shape = given.output_rows and y:shape(),
       saved = {
         sum = sum, statistics = statistics, weight = weight, key = key, row_scale = given.row_scale,
@@ -135,37 +123,6 @@ function ops.add_norm(x, weight, options)
     results[#results + 1] = dropout_mask(x, x:shape(), given.dropout, key)
   end
   return unpack(results)
-end
-
----@param node tide.Node
----@param grad? tide.Tensor of y1
----@param grad2? tide.Tensor
----@param grad_sum? tide.Tensor
----@return tide.Tensor x1
----@return tide.Tensor? weight1
----@return tide.Tensor? bias1
----@return tide.Tensor? residual
----@return tide.Tensor? x2
----@return tide.Tensor? weight2
----@return tide.Tensor? bias2
-local function parallel_backward(node, grad, grad2, grad_sum)
-  local saved = assert(node.saved)
-  if not saved.weight2 then -- y2 is y1, so the second output is the sum
-    grad2, grad_sum = nil, grad2
-  end
-  local weight_sums, weight_grad = column_accumulator(node, 2)
-  local bias_sums, bias_grad = column_accumulator(node, 3)
-  local weight2_sums, weight2_grad = column_accumulator(node, 6)
-  local bias2_sums, bias2_grad = column_accumulator(node, 7)
-  local options = {
-    kind = node.kind, dropout = node.dropout, grad_sum = grad_sum, weight_grad = weight_sums, bias_grad = bias_sums,
-    residual_dtype = engine.needs(node, 4) and node[4].dtype or nil, has_x2 = engine.needs(node, 5) and true,
-    weight2 = saved.weight2, grad2 = saved.weight2 and (grad2 or zero_gradient(node)), weight2_grad = weight2_sums,
-    bias2_grad = bias2_sums,
-  }
-  local x_grad, residual_grad, x2_grad = kernels.parallel_add_norm_backward(grad or zero_gradient(node), saved.sum,
-    saved.statistics, saved.weight, saved.key, options)
-  return x_grad, weight_grad, bias_grad, residual_grad, x2_grad, weight2_grad, bias2_grad
 end
 
 ---sum = dropout(x1) + dropout(x2) + residual, y1 = norm(sum) * weight1 + bias1, and y2 = norm(sum) * weight2 + bias2.
@@ -183,17 +140,16 @@ function ops.parallel_add_norm(x1, x2, weight1, weight2, options)
   local key = generator.dropout_key("parallel_add_norm", x1, options)
   local tracked = autograd.tracks(x1, weight1, given.bias1, given.residual) or autograd.tracks(x2, weight2, given.bias2)
   local y1, statistics, sum, y2 = kernels.parallel_add_norm_forward(x1, x2, weight1, weight2, key, tracked, options)
-  local results = {y1}
-  results[2] = y2
+  local results = {y1, y2}
   if given.return_sum then
     results[#results + 1] = sum
   end
   if tracked then
     autograd.record_many(results, {
-      name = "parallel_add_norm", backward = parallel_backward, kind = given.kind, dropout = given.dropout,
+      name = "parallel_add_norm", backward = backward, kind = given.kind, dropout = given.dropout,
       x_dtype = x1:dtype(),
       saved = {sum = sum, statistics = statistics, weight = weight1, weight2 = weight2, key = key},
-    }, {x1, weight1, given.bias1, given.residual, x2, weight2, given.bias2}, 7)
+    }, {x1, weight1, given.bias1, given.residual, false, x2, weight2, given.bias2}, 8)
   end
   if not y2 then
     table.insert(results, 2, y1)
