@@ -3,6 +3,7 @@
 local check = require "tide.check"
 local module = require "tide.nn.module"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.GenerateOptions: tide.SampleOptions
 ---@field max_tokens? integer the most new tokens for each prompt; by default 128
@@ -69,14 +70,6 @@ local function sampling_of(options)
   return sampling.temperature == 0 and {top_k = 1, generator = tide.Generator()} or sampling
 end
 
----@class tide.GenerateJob
----@field budgets integer[] the most new tokens of each row
----@field ends table<integer, true>
----@field banned integer[]
----@field sampling tide.SampleOptions
----@field on_token? fun(row: integer, id: integer)
----@field results integer[][]
-
 ---@param prompts integer[][]
 ---@param device tide.Device
 ---@return tide.Tensor ids padded on the right
@@ -94,43 +87,32 @@ local function padded(prompts, device)
   return tide.tensor(rows, {dtype = "i64", device = device}), tide.tensor(lengths, {dtype = "i32", device = device})
 end
 
----@param job tide.GenerateJob
----@param row integer
----@param ids integer[] its latest
----@return boolean # whether the row goes on
-local function take_ids(job, row, ids)
-  local result = job.results[row]
-  for _, id in ipairs(ids) do
-    if job.ends[id] then
-      return false
-    end
-    result[#result + 1] = id
-    if job.on_token then
-      job.on_token(row, id)
-    end
-  end
-  return #result < job.budgets[row]
-end
-
 ---@param model tide.Module
 ---@param prompts integer[][]
----@param job tide.GenerateJob
-local function run(model, prompts, job)
-  local batch, capacity, open = #prompts, 0, {}
+---@param options tide.GenerateOptions checked, with `max_tokens`, `banned` and `end_tokens` filled in
+---@param sampling tide.SampleOptions
+---@param results integer[][] gets the new ids
+local function run(model, prompts, options, sampling, results)
+  local batch, capacity, ends = #prompts, 0, {}
+  local left = {} -- how many more tokens each unfinished row may have
   for row, prompt in ipairs(prompts) do
-    capacity, open[row] = math.max(capacity, #prompt + job.budgets[row]), true
+    left[row] = math.min(options.max_tokens, (model.config.context or math.huge) - #prompt)
+    capacity = math.max(capacity, #prompt + left[row])
+  end
+  for _, id in ipairs(options.end_tokens) do
+    ends[id] = true
   end
   local cache = model:new_cache {batch = batch, capacity = capacity}
   local _, weight = model:named_parameters()()
   local device = weight:device()
-  local banned = job.banned[1] and tide.zeros({model.config.vocab}, {device = device})
-    :index_put(1, tide.tensor(job.banned, {dtype = "i64", device = device}), 1):gt(0)
+  local banned = options.banned[1] and tide.zeros({model.config.vocab}, {device = device})
+    :index_put(1, tide.tensor(options.banned, {dtype = "i64", device = device}), 1):gt(0)
   ---@param ids tide.Tensor
   ---@param lengths tide.Tensor
   ---@return tide.Tensor # [batch,1]
   local function next_ids(ids, lengths)
     local logits = model(ids, {cache = cache, lengths = batch > 1 and lengths or nil, last_only = true})
-    return (banned and logits:masked_fill(banned, -math.huge) or logits):sample(job.sampling)
+    return (banned and logits:masked_fill(banned, -math.huge) or logits):sample(sampling)
   end
   local newest = next_ids(padded(prompts, device))
   local taken = tide.ones({batch}, {dtype = "i32", device = device}) -- 0 keeps a finished row out of the cache
@@ -141,14 +123,22 @@ local function run(model, prompts, job)
   while true do
     local burst = device == "cuda" and GPU_BURST or 1
     for row, ids in ipairs(tide.cat(drawn, 2):totable()) do
-      if open[row] and take_ids(job, row, ids) then
-        burst = math.min(burst, job.budgets[row] - #job.results[row])
-      elseif open[row] then
-        open[row] = nil
-        taken[row]:zero_()
+      for _, id in ipairs(ids) do
+        if left[row] and not ends[id] then
+          table.insert(results[row], id)
+          left[row] = left[row] - 1
+          if options.on_token then
+            options.on_token(row, id)
+          end
+        end
+        if left[row] and (ends[id] or left[row] == 0) then
+          left[row] = nil
+          taken[row]:zero_()
+        end
       end
+      burst = math.min(burst, left[row] or burst)
     end
-    if not next(open) then
+    if not next(left) then
       return
     end
     drawn = {}
@@ -172,26 +162,21 @@ end
 local function generate(model, prompts, options)
   local decodes = type(model) == "table" and model.new_cache and type(model.config) == "table" and model.config.vocab
   check.that(decodes, "generate", "model", "a model with new_cache and config.vocab", model)
-  options = check_options("generate", options)
-  local config, most = model.config, check.integer("generate", "max_tokens", options.max_tokens or 128, 0)
+  local config = model.config
+  local defaults = {max_tokens = 128, banned = {}, end_tokens = config.end_tokens or {}}
+  options = util.merged(defaults, check_options("generate", options))
+  check.integer("generate", "max_tokens", options.max_tokens, 0)
   prompts = as_lists(prompts, config)
-  local job = {
-    budgets = {}, ends = {}, results = {}, sampling = sampling_of(options), on_token = options.on_token,
-    banned = options.banned or {},
-  }
-  check_ids("banned", job.banned, config.vocab)
-  local end_tokens = options.end_tokens or config.end_tokens or {}
-  check_ids("end_tokens", end_tokens)
-  for _, id in ipairs(end_tokens) do
-    job.ends[id] = true
+  local sampling, results = sampling_of(options), {}
+  check_ids("banned", options.banned, config.vocab)
+  check_ids("end_tokens", options.end_tokens)
+  for row = 1, #prompts do
+    results[row] = {}
   end
-  for row, prompt in ipairs(prompts) do
-    job.results[row], job.budgets[row] = {}, math.min(most, (config.context or math.huge) - #prompt)
+  if options.max_tokens > 0 and prompts[1] then
+    module.evaluating(model, run, model, prompts, options, sampling, results)
   end
-  if most > 0 and prompts[1] then
-    module.evaluating(model, run, model, prompts, job)
-  end
-  return job.results
+  return results
 end
 
 return generate

@@ -41,6 +41,15 @@ function sequences.last_tokens(x, where)
   return x:narrow(2, -1, 1)
 end
 
+---@param x tide.Tensor [B,L,heads * size], or packed [total,heads * size]
+---@param size integer
+---@return tide.Tensor # [...,heads,size]
+function sequences.by_head(x, size)
+  local shape = x:shape()
+  shape[#shape], shape[#shape + 1] = shape[#shape] / size, size
+  return x:reshape(shape)
+end
+
 ---Advances a model's cache past a chunk, in every row or in none. Until a block has appended the chunk, its own
 ---`lengths` are the earlier ones.
 ---@param cache tide.ModelCache

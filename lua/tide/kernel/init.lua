@@ -68,41 +68,26 @@ local function key_of(values, names)
   return table.concat(parts, " ")
 end
 
----Launches or times one configuration.
----@param kernel tide.Kernel
----@param action function native.launch_source or native.time_source
----@param values table the sizes, scalars and constants
----@param words any[]
----@return number? seconds
-local function start(kernel, action, values, words)
-  local key = key_of(values, kernel.constant_names)
-  if not kernel.texts[key] then
-    local constants = {}
-    for _, name in ipairs(kernel.constant_names) do
-      constants[name] = values[name]
-    end
-    kernel.texts[key] = source.text(kernel, constants)
-  end
-  local blocks, shared = count_of(kernel, "blocks", values), count_of(kernel, "shared", values)
-  local ok, result = pcall(action, kernel.name, kernel.texts[key], kernel.entry, blocks, values.THREADS, shared,
-    kernel.kinds, words)
-  if not ok then -- the compiler writes places as file(12)
-    error((result:gsub("(\n[^\n]-)%((%d+)%): ", "%1:%2: ")), 0)
-  end
-  return result
-end
-
 ---Launches the best configuration; or, where timing is not allowed, the first that works.
 ---@param kernel tide.Kernel
----@param bound table
+---@param bound table the sizes, scalars and constants
 ---@param overrides tide.KernelConstants
 ---@param words any[]
 local function launch(kernel, bound, overrides, words)
-  ---@param action function
+  ---@param action function native.launch_source or native.time_source
   ---@param configuration tide.KernelConstants
-  ---@return number?
+  ---@return number? seconds
   local function try(action, configuration)
-    return start(kernel, action, merged(bound, configuration, overrides), words)
+    local values = merged(bound, configuration, overrides)
+    local variant = key_of(values, kernel.constant_names)
+    kernel.texts[variant] = kernel.texts[variant] or source.text(kernel, values)
+    local blocks, shared = count_of(kernel, "blocks", values), count_of(kernel, "shared", values)
+    local ok, result = pcall(action, kernel.name, kernel.texts[variant], kernel.entry, blocks, values.THREADS, shared,
+      kernel.kinds, words)
+    if not ok then -- the compiler writes places as file(12)
+      error((result:gsub("(\n[^\n]-)%((%d+)%): ", "%1:%2: ")), 0)
+    end
+    return result
   end
   local key = kernel.configurations[2] and tostring(native.deterministic()) .. key_of(bound, kernel.tuning_names)
   local chosen, least, problem = not key and kernel.configurations[1] or kernel.chosen[key], math.huge, nil
@@ -201,7 +186,7 @@ local function new_kernel(definition)
     name = name, entry = name .. "_kernel", blocks = definition.blocks, shared = definition.shared or 0,
     body = located(definition.source, "source"), prelude = located(definition.prelude or "", "prelude"),
     constants = merged({THREADS = 256}, checked_constants("kernel", "constants", definition.constants or {})),
-    configurations = {{}}, given = {}, made = {}, texts = {}, chosen = {}, kinds = "",
+    configurations = {{}}, given = {}, made = {}, texts = {}, chosen = {},
   }
   for _, what in ipairs {"blocks", "shared"} do
     local count = kernel[what]
@@ -212,10 +197,7 @@ local function new_kernel(definition)
     kernel.configurations[i] = checked_constants("kernel", "configuration " .. i, configuration)
   end
   list_names(kernel, arguments)
-  kernel.words, kernel.declarations = source.layout(arguments, signature.is_constant)
-  for _, word in ipairs(kernel.words) do
-    kernel.kinds = kernel.kinds .. word.kind
-  end
+  kernel.words, kernel.kinds, kernel.declarations = source.layout(arguments)
   return setmetatable(kernel, metatable)
 end
 

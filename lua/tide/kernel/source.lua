@@ -1,12 +1,11 @@
 -- Writes the CUDA text around a user's kernel, with #line directives so that errors point into their Lua file.
-local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local files = require "tide.files"
+local signature = require "tide.kernel.signature"
 
 local source = {}
 
 ---@class tide.KernelWord one 8-byte part of the kernel's parameter
----@field kind string a letter for native.launch_source
 ---@field name string of a tensor, a scalar or a size
 ---@field dim? integer for a tensor's stride
 
@@ -43,23 +42,24 @@ function source.locator(name)
 end
 
 ---@param arguments tide.KernelArgument[]
----@param is_constant fun(name: any): boolean
 ---@return tide.KernelWord[]
----@return string # the declarations that give the kernel's body their names
-function source.layout(arguments, is_constant)
-  local words, lines, declared = {}, {}, {}
+---@return string kinds a letter for each word, for native.launch_source
+---@return string declarations which give the kernel's body their names
+function source.layout(arguments)
+  local words, kinds, lines, declared = {}, "", {}, {}
   ---@param word tide.KernelWord
+  ---@param kind string
   ---@param c_type string
   ---@return string # reads it
-  local function add(word, c_type)
-    words[#words + 1] = word
+  local function add(word, kind, c_type)
+    words[#words + 1], kinds = word, kinds .. kind
     return ("*reinterpret_cast<%s const *>(&tide_p.words[%d])"):format(c_type, #words - 1)
   end
   ---@param name string
   ---@param kind string
   ---@param c_type string
   local function declare(name, kind, c_type)
-    local value = add({kind = kind, name = name}, c_type)
+    local value = add({name = name}, kind, c_type)
     lines[#lines + 1], declared[name] = ("[[maybe_unused]] %s const %s = %s;"):format(c_type, name, value), true
   end
   for _, argument in ipairs(arguments) do
@@ -74,17 +74,17 @@ function source.layout(arguments, is_constant)
   for _, argument in ipairs(arguments) do
     local strides = {}
     for dim, size in ipairs(argument.dims or {}) do
-      if type(size) == "string" and not is_constant(size) and not declared[size] then
+      if type(size) == "string" and not signature.is_constant(size) and not declared[size] then
         declare(size, "i", "i64")
       end
-      strides[dim] = argument.strided and add({kind = "i", name = argument.name, dim = dim}, "i64") or nil
+      strides[dim] = argument.strided and add({name = argument.name, dim = dim}, "i", "i64") or nil
     end
     if strides[1] then
       lines[#lines + 1] = ("[[maybe_unused]] const i64 %s_stride[] = {%s};"):format(argument.name,
         table.concat(strides, ", "))
     end
   end
-  return words, table.concat(lines, "\n")
+  return words, kinds, table.concat(lines, "\n")
 end
 
 ---@param name string
@@ -114,12 +114,12 @@ await_earlier_kernels(); %s
 ]]
 
 ---@param kernel tide.Kernel
----@param constants table<string, number|boolean|tide.Dtype>
+---@param values table<string, any> those of its constants, among others
 ---@return string
-function source.text(kernel, constants)
-  local lines = check.sorted_keys(constants)
-  for i, name in ipairs(lines) do
-    lines[i] = declaration_of(name, constants[name])
+function source.text(kernel, values)
+  local lines = {}
+  for _, name in ipairs(kernel.constant_names) do
+    lines[#lines + 1] = values[name] ~= nil and declaration_of(name, values[name]) or nil
   end
   return TEMPLATE:format(table.concat(lines), kernel.prelude, #kernel.words, kernel.entry, kernel.declarations,
     kernel.body)

@@ -3,10 +3,11 @@ local Decoder = require "tide.models.decoder"
 local Llama = require "tide.models.llama"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local sequences = require "tide.sequences"
 local tide = require "tide"
 local util = require "tide.util"
 
-local nn = tide.nn
+local nn, by_head = tide.nn, sequences.by_head
 
 ---@class tide.HybridConfig: tide.DecoderConfig
 ---@field attention_every? tide.PositiveInteger blocks whose number is a multiple of this have attention; by default 2
@@ -49,15 +50,6 @@ end)
 local gated = tide.fuse(function(y, v, skip, gate)
   return ((y + v * skip) * gate:silu()):to(y:dtype())
 end)
-
----@param x tide.Tensor [...,heads * size]
----@param size integer
----@return tide.Tensor # [...,heads,size]
-local function by_head(x, size)
-  local shape = x:shape()
-  shape[#shape], shape[#shape + 1] = shape[#shape] / size, size
-  return x:reshape(shape)
-end
 
 ---Each token chooses a step for each head: how much the head's state decays, and how much of the token enters it.
 local Mamba = nn.Module("Mamba")

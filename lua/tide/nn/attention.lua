@@ -3,6 +3,7 @@ local check = require "tide.check"
 local module = require "tide.nn.module"
 local nn = require "tide.nn.basic"
 local Rotary = require "tide.nn.rotary"
+local sequences = require "tide.sequences"
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -64,13 +65,11 @@ end
 ---@return tide.Tensor k [...,kv_heads,head_size]
 ---@return tide.Tensor v likewise
 function Attention:project(x, positions, start, offsets)
-  local qkv = self.qkv(x)
-  local shape = qkv:shape()
-  shape[#shape], shape[#shape + 1] = self.heads + 2 * self.kv_heads, self.head_size
+  local qkv = sequences.by_head(self.qkv(x), self.head_size)
   if not self.rotary then
-    return unpack(qkv:reshape(shape):split({self.heads, self.kv_heads, self.kv_heads}, -2))
+    return unpack(qkv:split({self.heads, self.kv_heads, self.kv_heads}, -2))
   end
-  local qk, v = unpack(qkv:reshape(shape):split({self.heads + self.kv_heads, self.kv_heads}, -2))
+  local qk, v = unpack(qkv:split({self.heads + self.kv_heads, self.kv_heads}, -2))
   qk = self.rotary(qk, {positions = positions, start = start, offsets = offsets})
   local q, k = unpack(qk:split({self.heads, self.kv_heads}, -2))
   return q, k, v

@@ -2,24 +2,17 @@
 local check = require "tide.check"
 local module = require "tide.nn.module"
 local nn = require "tide.nn.basic"
+local sequences = require "tide.sequences"
 local tide = require "tide"
 
+local by_head = sequences.by_head
 local config = check.options "tide.LinearAttentionConfig"
 
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
-local feature_maps = {}
-
----@param x tide.Tensor
----@return tide.Tensor
-function feature_maps.elu(x)
-  return x:elu() + 1
-end
-
----@param x tide.Tensor
----@return tide.Tensor
-function feature_maps.identity(x)
-  return x
-end
+local feature_maps = {
+  elu = function(x) return x:elu() + 1 end,
+  identity = function(x) return x end,
+}
 
 ---@class tide.LinearAttentionConfig
 ---@field width integer of the input and the output
@@ -51,15 +44,6 @@ function LinearAttention:init(options)
   self.out = nn.Linear(width, width, {bias = options.bias})
 end
 
----@param x tide.Tensor [...,heads * size]
----@param heads integer
----@return tide.Tensor # [...,heads,size]
-local function by_head(x, heads)
-  local shape = x:shape()
-  shape[#shape], shape[#shape + 1] = heads, shape[#shape] / heads
-  return x:reshape(shape)
-end
-
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param options? tide.LinearAttentionOptions such as a decay, offsets or a state
 ---@return tide.Tensor # of x's shape
@@ -68,8 +52,8 @@ function LinearAttention:forward(x, options)
   local merged = check.with_defaults("forward", {normalize = self.normalize}, options)
   local keys = self.key_heads * self.key_size
   local q, k, v = unpack(self.qkv(x):split({keys, keys, x:size(-1)}, -1))
-  q, k = self.features(by_head(q, self.key_heads)), self.features(by_head(k, self.key_heads))
-  local results = {tide.linear_attention(q, k, by_head(v, self.heads), merged)}
+  q, k = self.features(by_head(q, self.key_size)), self.features(by_head(k, self.key_size))
+  local results = {tide.linear_attention(q, k, by_head(v, v:size(-1) / self.heads), merged)}
   return self.out(results[1]:flatten(-2)), unpack(results, 2)
 end
 

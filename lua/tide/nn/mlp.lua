@@ -7,13 +7,10 @@ local tide = require "tide"
 local mlp_options = check.options "tide.MLPConfig"
 
 ---@type table<string, fun(x: tide.Tensor): tide.Tensor>
-local activations = {gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh}
-
----@param x tide.Tensor
----@return tide.Tensor
-function activations.gelu_tanh(x)
-  return x:gelu {approximate = "tanh"}
-end
+local activations = {
+  gelu = tide.gelu, relu = tide.relu, silu = tide.silu, tanh = tide.tanh,
+  gelu_tanh = function(x) return x:gelu {approximate = "tanh"} end,
+}
 
 ---@class tide.MLPConfig
 ---@field width integer of the input and the output

@@ -73,12 +73,9 @@ return {
       weight_decay = check.number("Muon", "weight_decay", given.weight_decay or 0.1, 0),
       iterations = check.number("Muon", "iterations", iterations, 1, 100),
       scaling = check.choice("Muon", "scaling", given.scaling or "aspect", scalings),
-    }
+    }, {"velocity"}
   end,
   inexact = true, -- each GPU picks its matmuls by timing them
-  slot_names = function()
-    return {"velocity"}
-  end,
   update = function(lists, verdict, lr, s)
     for _, batch in ipairs(batches_of(lists)) do
       local like = batch.grads[1]

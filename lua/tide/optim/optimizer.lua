@@ -17,6 +17,7 @@ local kernels = native.kernels
 ---@field parameters tide.Tensor[]
 ---@field rule tide.Rule
 ---@field settings table<string, any>
+---@field slot_names string[]
 ---@field lr_scale number its rate over the optimiser's
 ---@field lr? tide.Tensor
 
@@ -59,7 +60,7 @@ local function blank_slots(parameter, group)
   local dtype, device = dtypes.accumulator[parameter:dtype()], parameter:device()
   local zeros = kernels.expand(native.from_table(0, dtype, device), parameter:shape())
   local slots = {master = dtype ~= parameter:dtype() and zeros or nil}
-  for _, name in ipairs(group.rule.slot_names(group.settings)) do
+  for _, name in ipairs(group.slot_names) do
     slots[name] = name == "step" and native.from_table(0, "f64", device) or zeros
   end
   return slots
@@ -163,7 +164,7 @@ function Optimizer:step()
       if grad and keeps(self, parameter) then
         local slots, at = slots_of(self, parameter, group), #lists.parameters + 1
         lists.parameters[at], lists.grads[at], lists.master[at] = parameter, grad, slots.master or parameter
-        for _, name in ipairs(group.rule.slot_names(group.settings)) do
+        for _, name in ipairs(group.slot_names) do
           lists[name][at] = slots[name]
         end
       end
@@ -249,27 +250,6 @@ end
 check.methods(Optimizer, "an optimiser")
 
 ---@param self tide.Optimizer
----@param parameters any
----@param taken table<string, boolean> the names given so far
-local function name_parameters(self, parameters, taken)
-  check.that(type(parameters) == "table", self.name, "parameters", "a list of tensors", parameters)
-  check.list(self.name, "parameters", parameters)
-  for i, parameter in ipairs(parameters) do
-    local node = autograd.node_of(parameter)
-    local marked = native.is_tensor(parameter) and autograd.peek(parameter).parameter
-    local argument = "parameter " .. i
-    check.that(node and node.leaf or marked, self.name, argument, "a tensor that was given requires_grad", parameter)
-    check.that(parameter:is_contiguous(), self.name, argument, "contiguous", parameter)
-    check.that(not self.names[parameter], self.name, argument, "listed only once", parameter)
-    local name = parameter_names.of(parameters, i)
-    while taken[name] do
-      name = name .. "'"
-    end
-    self.names[parameter], taken[name] = name, true
-  end
-end
-
----@param self tide.Optimizer
 ---@param group any
 ---@param options table the optimiser's, which fill in what the group leaves out
 ---@param taken table<string, boolean> the names given so far
@@ -280,14 +260,28 @@ local function add_group(self, group, options, taken)
   local types = util.merged(rule.options, {parameters = "table", rule = "string"})
   types.clip = nil -- it is over all groups
   check.options(types)(name, group)
-  name_parameters(self, group.parameters, taken)
+  local parameters = group.parameters
+  check.that(type(parameters) == "table", name, "parameters", "a list of tensors", parameters)
+  check.list(name, "parameters", parameters)
+  for i, parameter in ipairs(parameters) do
+    local node = autograd.node_of(parameter)
+    local marked = native.is_tensor(parameter) and autograd.peek(parameter).parameter
+    local argument, key = "parameter " .. i, parameter_names.of(parameters, i)
+    check.that(node and node.leaf or marked, name, argument, "a tensor that was given requires_grad", parameter)
+    check.that(parameter:is_contiguous(), name, argument, "contiguous", parameter)
+    check.that(not self.names[parameter], name, argument, "listed only once", parameter)
+    while taken[key] do
+      key = key .. "'"
+    end
+    self.parameters[#self.parameters + 1], self.names[parameter], taken[key] = parameter, key, true
+  end
   check.that(not group.lr or self.rate > 0, name, "lr", "above 0 when a group has its own", self.rate)
-  table.move(group.parameters, 1, #group.parameters, #self.parameters + 1, self.parameters)
-  table.insert(self.groups, {
-    parameters = table.move(group.parameters, 1, #group.parameters, 1, {}),
+  local added = {
+    parameters = table.move(parameters, 1, #parameters, 1, {}), rule = rule,
     lr_scale = group.lr and check.number(name, "lr", group.lr, 0) / self.rate or 1,
-    rule = rule, settings = rule.settings(util.merged(options, group), group.parameters),
-  })
+  }
+  added.settings, added.slot_names = rule.settings(util.merged(options, group), parameters)
+  table.insert(self.groups, added)
 end
 
 ---@param name string the rule of the groups that name none

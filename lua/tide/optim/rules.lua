@@ -1,5 +1,6 @@
 -- How each kind of optimiser updates a group of parameters.
 local check = require "tide.check"
+local merged = require("tide.util").merged
 local native = require "tide.native"
 
 local kernels = native.kernels
@@ -7,8 +8,8 @@ local kernels = native.kernels
 ---`update` gets lists of the `parameters` that have gradients, their `grads`, their `master` weights, and each slot.
 ---@class tide.Rule
 ---@field options table<string, string> the type of each
----@field settings fun(given: table, parameters: tide.Tensor[]): table checks the options and fills in their defaults
----@field slot_names fun(settings: table): string[] the state that a parameter needs
+---@field settings fun(given: table, parameters: tide.Tensor[]): table, string[] checks the options and fills in their
+---  defaults; and names the slots of state that a parameter needs
 ---@field inexact? boolean its update may round differently from one rank to another
 ---@field update fun(lists: table<string, tide.Tensor[]>, verdict: tide.Tensor, lr: tide.Tensor, settings: table)
 
@@ -26,34 +27,24 @@ rules.AdamW = {
     return {
       beta1 = betas[1], beta2 = betas[2], eps = check.number("AdamW", "eps", given.eps or 1e-8, 0),
       weight_decay = check.number("AdamW", "weight_decay", given.weight_decay or 0.01, 0),
-    }
+    }, {"step", "first", "second"}
   end,
-  slot_names = function()
-    return {"step", "first", "second"}
-  end,
-  update = function(lists, verdict, lr, s)
-    kernels.adamw(lists.parameters, lists.grads, lists.master, verdict, lr, {
-      firsts = lists.first, seconds = lists.second, steps = lists.step,
-      beta1 = s.beta1, beta2 = s.beta2, eps = s.eps, weight_decay = s.weight_decay,
-    })
+  update = function(lists, verdict, lr, settings)
+    local options = merged(settings, {firsts = lists.first, seconds = lists.second, steps = lists.step})
+    kernels.adamw(lists.parameters, lists.grads, lists.master, verdict, lr, options)
   end,
 }
 
 rules.SGD = {
   options = check.option_types "tide.SGDOptions",
   settings = function(given)
-    return {
-      momentum = check.number("SGD", "momentum", given.momentum or 0, 0), nesterov = given.nesterov,
-      weight_decay = check.number("SGD", "weight_decay", given.weight_decay or 0, 0),
-    }
+    local momentum = check.number("SGD", "momentum", given.momentum or 0, 0)
+    local weight_decay = check.number("SGD", "weight_decay", given.weight_decay or 0, 0)
+    local slot_names = momentum > 0 and {"velocity"} or {}
+    return {momentum = momentum, nesterov = given.nesterov, weight_decay = weight_decay}, slot_names
   end,
-  slot_names = function(settings)
-    return {settings.momentum > 0 and "velocity" or nil}
-  end,
-  update = function(lists, verdict, lr, s)
-    kernels.sgd(lists.parameters, lists.grads, lists.master, verdict, lr, {
-      velocity = lists.velocity, momentum = s.momentum, nesterov = s.nesterov, weight_decay = s.weight_decay,
-    })
+  update = function(lists, verdict, lr, settings)
+    kernels.sgd(lists.parameters, lists.grads, lists.master, verdict, lr, merged(settings, {velocity = lists.velocity}))
   end,
 }
 
