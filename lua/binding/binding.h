@@ -40,7 +40,7 @@ extern bool tide_observed;
 // Hands the running C function and its arguments to the observer, and returns as that function should.
 int tide_call_observer(lua_State *lua, const char *name);
 
-// Starts a function of `lua` that adds its file's functions to tide.native, which is the table on top of the stack.
+// Starts a function of `lua` that adds to tide.native, which is the table on top of the stack.
 #define TIDE_BINDING(name)                                                                                             \
   static void open_##name(lua_State *lua);                                                                             \
   __attribute__((constructor)) static void register_##name(void) {                                                     \
@@ -48,6 +48,12 @@ int tide_call_observer(lua_State *lua, const char *name);
     binding.next = tide_bindings, tide_bindings = &binding;                                                            \
   }                                                                                                                    \
   static void open_##name(lua_State *lua)
+
+// Starts the function of `lua` that Lua calls as tide.native.NAME.
+#define TIDE_NATIVE(name)                                                                                              \
+  static int native_##name(lua_State *lua);                                                                            \
+  TIDE_BINDING(native_##name) { lua_pushcfunction(lua, native_##name), lua_setfield(lua, -2, #name); }                 \
+  static int native_##name(lua_State *lua)
 
 typedef struct tide_binding {
   void (*open)(lua_State *lua);

@@ -9,7 +9,7 @@
 #include "runtime/cuda/cache.h"
 
 // Loads a library as the runtime would. Gives its real path, or nil and the loader's reason.
-static int find_library(lua_State *lua) {
+TIDE_NATIVE(find_library) {
   void *library = dlopen(luaL_checkstring(lua, 1), RTLD_LAZY | RTLD_LOCAL);
   struct link_map *loaded = NULL;
   if (!library || dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0)
@@ -18,7 +18,7 @@ static int find_library(lua_State *lua) {
   return lua_pushstring(lua, realpath(loaded->l_name, path) ? path : loaded->l_name), 1;
 }
 
-static int installation(lua_State *lua) {
+TIDE_NATIVE(installation) {
   lua_newtable(lua);
   tide_set_text(lua, "compiler", __VERSION__);
 #ifdef TIDE_CUDA_MAJOR
@@ -28,8 +28,4 @@ static int installation(lua_State *lua) {
   tide_set_text(lua, "cache_problem", tide_cache_problem());
 #endif
   return 1;
-}
-
-TIDE_BINDING(doctor) {
-  luaL_register(lua, NULL, (const luaL_Reg[]){{"find_library", find_library}, {"installation", installation}, {0}});
 }

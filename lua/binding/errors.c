@@ -122,12 +122,12 @@ bool tide_to_integer(lua_State *lua, int index, int64_t *value) {
   return true;
 }
 
-static int raise_message(lua_State *lua) { tide_raise(lua, "%s", luaL_checkstring(lua, 1)); }
+TIDE_NATIVE(raise) { tide_raise(lua, "%s", luaL_checkstring(lua, 1)); }
 
-static int describe(lua_State *lua) { return tide_describe(lua, 1), 1; }
+TIDE_NATIVE(describe) { return tide_describe(lua, 1), 1; }
 
 // (function, what, key, names)
-static int raise_unknown(lua_State *lua) {
+TIDE_NATIVE(raise_unknown) {
   luaL_checktype(lua, 4, LUA_TTABLE);
   size_t count = lua_objlen(lua, 4);
   const char **names = lua_newuserdata(lua, (count + 1) * sizeof *names);
@@ -140,9 +140,6 @@ static int raise_unknown(lua_State *lua) {
 }
 
 TIDE_BINDING(errors) {
-  static const luaL_Reg functions[] = {
-      {"raise", raise_message}, {"describe", describe}, {"raise_unknown", raise_unknown}, {0}};
-  luaL_register(lua, NULL, functions);
   luaL_newmetatable(lua, PUBLIC_NAMES);
   lua_setfield(lua, -2, "public_names");
 }

@@ -1,4 +1,4 @@
-// What Lua's io library lacks. Failures return nil and a reason, as its own do.
+// What Lua's io library lacks: folders, links, locks and checksums. Failures return nil and a reason, as its own do.
 #define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for O_TMPFILE
 #include <dirent.h>
 #include <errno.h>
@@ -9,8 +9,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "lua/binding/binding.h"
 #include "runtime/storage.h"
@@ -21,7 +23,7 @@ static FILE *check_file(lua_State *lua) { return *(FILE **)luaL_checkudata(lua, 
 static size_t bytes_of(const tide_tensor *x) { return (size_t)(tide_count(x) * tide_dtype_size(x->dtype)); }
 
 // (file, x): fills a contiguous host tensor.
-static int read_tensor(lua_State *lua) {
+TIDE_NATIVE(read_tensor) {
   FILE *file = check_file(lua);
   const tide_tensor *x = tide_check_tensor(lua, 2, "read_tensor");
   luaL_argcheck(lua, x->device == TIDE_CPU && tide_is_contiguous(x), 2, "must be contiguous and on cpu");
@@ -31,26 +33,26 @@ static int read_tensor(lua_State *lua) {
   return luaL_fileresult(lua, whole, NULL);
 }
 
-static int write_tensor(lua_State *lua) {
+TIDE_NATIVE(write_tensor) {
   FILE *file = check_file(lua);
   const tide_tensor *x = tide_push_on_host(lua, tide_check_tensor(lua, 2, "save"), "save");
   return luaL_fileresult(lua, fwrite(x->data, 1, bytes_of(x), file) == bytes_of(x), NULL);
 }
 
-static int sync_file(lua_State *lua) {
+TIDE_NATIVE(sync_file) {
   FILE *file = check_file(lua);
   return luaL_fileresult(lua, fflush(file) == 0 && fsync(fileno(file)) == 0, NULL);
 }
 
 // Makes a rename in the folder outlast a power cut. Some folders cannot be read, and some file systems have no need.
-static int sync_folder(lua_State *lua) {
+TIDE_NATIVE(sync_folder) {
   int folder = open(luaL_checkstring(lua, 1), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   int results = luaL_fileresult(lua, folder < 0 || fsync(folder) == 0 || errno == EINVAL, NULL);
   if (folder >= 0) close(folder);
   return results;
 }
 
-static int list_folder(lua_State *lua) {
+TIDE_NATIVE(list_folder) {
   DIR *folder = opendir(luaL_checkstring(lua, 1));
   if (!folder) return luaL_fileresult(lua, false, NULL);
   lua_newtable(lua);
@@ -68,7 +70,7 @@ static const char *path_in_proc(lua_State *lua, int descriptor) {
 }
 
 // (file, folder): points the file at a new one with no name, which goes when the process does. NFS has none.
-static int reopen_unnamed(lua_State *lua) {
+TIDE_NATIVE(reopen_unnamed) {
   int named = fileno(check_file(lua)), unnamed = open(luaL_checkstring(lua, 2), O_TMPFILE | O_WRONLY, 0666);
   bool done = unnamed >= 0 && access(path_in_proc(lua, unnamed), F_OK) == 0 && dup3(unnamed, named, O_CLOEXEC) >= 0;
   if (unnamed >= 0) close(unnamed);
@@ -76,13 +78,13 @@ static int reopen_unnamed(lua_State *lua) {
 }
 
 // (file, path): names such a file.
-static int link_file(lua_State *lua) {
+TIDE_NATIVE(link_file) {
   const char *path = luaL_checkstring(lua, 2), *unnamed = path_in_proc(lua, fileno(check_file(lua)));
   return luaL_fileresult(lua, linkat(AT_FDCWD, unnamed, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0, NULL);
 }
 
 // The file that a path leads to through any links, if it is a regular one or does not exist yet.
-static int regular_file(lua_State *lua) {
+TIDE_NATIVE(regular_file) {
   const char *path = luaL_checkstring(lua, 1);
   char resolved[PATH_MAX];
   struct stat status;
@@ -91,39 +93,77 @@ static int regular_file(lua_State *lua) {
   return lua_pushstring(lua, realpath(path, resolved) ? resolved : path), 1;
 }
 
-static int read_link(lua_State *lua) {
+TIDE_NATIVE(read_link) {
   char target[PATH_MAX];
   ssize_t length = readlink(luaL_checkstring(lua, 1), target, sizeof target);
   return length < 0 ? luaL_fileresult(lua, false, NULL) : (lua_pushlstring(lua, target, (size_t)length), 1);
 }
 
 // (file, path): gives the file the permissions of the one at the path, if there is one.
-static int copy_mode(lua_State *lua) {
+TIDE_NATIVE(copy_mode) {
   FILE *file = check_file(lua);
   struct stat status;
   bool absent = stat(luaL_checkstring(lua, 2), &status) != 0;
   return luaL_fileresult(lua, absent || fchmod(fileno(file), status.st_mode & 0777) == 0, NULL);
 }
 
-static int make_folder(lua_State *lua) {
+TIDE_NATIVE(make_folder) {
   return luaL_fileresult(lua, mkdir(luaL_checkstring(lua, 1), 0777) == 0 || errno == EEXIST, NULL);
 }
 
-static int is_terminal(lua_State *lua) { return lua_pushboolean(lua, isatty(fileno(check_file(lua)))), 1; }
+TIDE_NATIVE(is_terminal) { return lua_pushboolean(lua, isatty(fileno(check_file(lua)))), 1; }
 
-static int process_id(lua_State *lua) { return lua_pushinteger(lua, getpid()), 1; }
+TIDE_NATIVE(process_id) { return lua_pushinteger(lua, getpid()), 1; }
 
-static int process_ended(lua_State *lua) {
+TIDE_NATIVE(process_ended) {
   double id = luaL_checknumber(lua, 1);
   return lua_pushboolean(lua, id >= 1 && id <= INT_MAX && kill((pid_t)id, 0) != 0 && errno == ESRCH), 1;
 }
 
-TIDE_BINDING(files) {
-  static const luaL_Reg functions[] = {
-      {"read_tensor", read_tensor}, {"write_tensor", write_tensor},   {"sync_file", sync_file},
-      {"sync_folder", sync_folder}, {"list_folder", list_folder},     {"reopen_unnamed", reopen_unnamed},
-      {"link_file", link_file},     {"regular_file", regular_file},   {"read_link", read_link},
-      {"copy_mode", copy_mode},     {"make_folder", make_folder},     {"is_terminal", is_terminal},
-      {"process_id", process_id},   {"process_ended", process_ended}, {0}};
-  luaL_register(lua, NULL, functions);
+static const char LOCK[] = "tide.lock";
+
+typedef struct {
+  int file; // -1 once unlocked
+  char path[];
+} file_lock;
+
+// A holder removes the file before it unlocks, so a lock counts only while the path still leads to its file.
+static bool still_named(const file_lock *lock) {
+  struct stat opened, named;
+  return fstat(lock->file, &opened) == 0 && stat(lock->path, &named) == 0 && opened.st_ino == named.st_ino;
 }
+
+// (path): a lock that ends with the process at the latest, or false if another holds it, or nil and a reason.
+TIDE_NATIVE(lock_file) {
+  size_t length;
+  const char *path = luaL_checklstring(lua, 1, &length);
+  file_lock *lock = lua_newuserdata(lua, sizeof *lock + length + 1);
+  memcpy(lock->path, path, length + 1);
+  lock->file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (lock->file < 0) return luaL_fileresult(lua, 0, NULL);
+  // Any other failure is that of a file system with no locks, as some clusters have, where a run must still work.
+  bool busy = flock(lock->file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  if (busy || !still_named(lock)) return close(lock->file), lua_pushboolean(lua, false), 1;
+  return luaL_setmetatable(lua, LOCK), 1;
+}
+
+TIDE_NATIVE(unlock_file) {
+  file_lock *lock = luaL_checkudata(lua, 1, LOCK);
+  if (lock->file < 0) return 0;
+  if (still_named(lock)) unlink(lock->path);
+  close(lock->file), lock->file = -1;
+  return 0;
+}
+
+// (text or tensor): the XXH3 of its bytes, as 16 hexadecimal digits.
+TIDE_NATIVE(checksum) {
+  const tide_tensor *x = tide_to_tensor(lua, 1);
+  if (x) x = tide_push_on_host(lua, x, "checksum");
+  size_t bytes = x ? bytes_of(x) : 0;
+  const char *data = x ? x->data : luaL_checklstring(lua, 1, &bytes);
+  char digits[17];
+  snprintf(digits, sizeof digits, "%016llx", (unsigned long long)XXH3_64bits(data, bytes));
+  return lua_pushstring(lua, digits), 1;
+}
+
+TIDE_BINDING(files) { tide_set_metamethod(lua, LOCK, "__gc", native_unlock_file); }

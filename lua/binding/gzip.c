@@ -17,7 +17,7 @@ typedef struct {
 } reader;
 
 // (the bytes that were read from the file so far): a reader.
-static int open_gzip(lua_State *lua) {
+TIDE_NATIVE(open_gzip) {
   size_t length = 0;
   const char *start = luaL_checklstring(lua, 1, &length);
   luaL_argcheck(lua, length <= BLOCK_BYTES, 1, "is longer than a block");
@@ -34,7 +34,7 @@ static int refuse(lua_State *lua, const char *format, const char *cause) {
 }
 
 // (reader, file): the next bytes; nil at the end; or nil and a reason.
-static int read_gzip(lua_State *lua) {
+TIDE_NATIVE(read_gzip) {
   reader *r = luaL_checkudata(lua, 1, READER);
   FILE *file = *(FILE **)luaL_checkudata(lua, 2, LUA_FILEHANDLE);
   z_stream *z = &r->stream;
@@ -55,8 +55,4 @@ static int read_gzip(lua_State *lua) {
   return lua_pushlstring(lua, (char *)r->output, BLOCK_BYTES - z->avail_out), 1;
 }
 
-TIDE_BINDING(gzip_files) {
-  static const luaL_Reg functions[] = {{"open_gzip", open_gzip}, {"read_gzip", read_gzip}, {0}};
-  luaL_register(lua, NULL, functions);
-  tide_set_metamethod(lua, READER, "__gc", close_gzip);
-}
+TIDE_BINDING(gzip_files) { tide_set_metamethod(lua, READER, "__gc", close_gzip); }

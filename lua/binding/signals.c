@@ -50,7 +50,7 @@ static void deliver(int number) {
   raise(number);
 }
 
-static int hold_signals(lua_State *lua) {
+TIDE_NATIVE(hold_signals) {
   (void)lua;
   if (holders++ > 0) return 0;
   held_at = 0;
@@ -65,7 +65,7 @@ static int hold_signals(lua_State *lua) {
   return 0;
 }
 
-static int release_signals(lua_State *lua) {
+TIDE_NATIVE(release_signals) {
   (void)lua;
   if (holders == 0 || --holders > 0) return 0;
   restore_handlers();
@@ -76,14 +76,8 @@ static int release_signals(lua_State *lua) {
   return 0;
 }
 
-static int was_signalled(lua_State *lua) {
+TIDE_NATIVE(was_signalled) {
   if (tide_told_signal) deliver(tide_told_signal); // the script has gone on to another loop, as a sweep does
   noticed = held != 0;
   return lua_pushboolean(lua, noticed || tide_told_signal), 1;
-}
-
-TIDE_BINDING(signals) {
-  static const luaL_Reg functions[] = {
-      {"hold_signals", hold_signals}, {"release_signals", release_signals}, {"was_signalled", was_signalled}, {0}};
-  luaL_register(lua, NULL, functions);
 }

@@ -46,7 +46,7 @@ static int unmap(lua_State *lua) {
 
 // (file, header bytes, bytes per token, tokens, signed, big-endian, Fortran rows): a mapping that outlives the file, or
 // nil and a reason.
-static int map_tokens(lua_State *lua) {
+TIDE_NATIVE(map_tokens) {
   FILE *file = *(FILE **)luaL_checkudata(lua, 1, LUA_FILEHANDLE);
   mapping wanted = {NULL, luaL_checkinteger(lua, 2), luaL_checkinteger(lua, 3), luaL_checkinteger(lua, 4)};
   wanted.is_signed = lua_toboolean(lua, 5), wanted.big_endian = lua_toboolean(lua, 6);
@@ -102,7 +102,7 @@ __attribute__((noinline)) static const char *read_ids(const mapping *m, int64_t 
 }
 
 // (mapping, first, count, ids, at), all from 0: copies tokens into a tensor. Gives nothing, or the reason why not.
-static int copy_tokens(lua_State *lua) {
+TIDE_NATIVE(copy_tokens) {
   const mapping *m = luaL_checkudata(lua, 1, MAPPING);
   int64_t first = luaL_checkinteger(lua, 2), count = luaL_checkinteger(lua, 3), at = luaL_checkinteger(lua, 5);
   luaL_argcheck(lua, first >= 0 && count >= 0 && at >= 0 && count <= m->count - first, 2, "out of range");
@@ -117,7 +117,7 @@ static int copy_tokens(lua_State *lua) {
 
 // (index, count, seed, epoch): where a permutation of 0 to count - 1 sends the index. A Feistel network permutes the
 // next power of 4, and is applied again until the result is in range. Checkpoints depend on this order.
-static int shuffled(lua_State *lua) {
+TIDE_NATIVE(shuffled) {
   uint64_t index = luaL_checkinteger(lua, 1), count = luaL_checkinteger(lua, 2), seed = luaL_checkinteger(lua, 3);
   uint64_t epoch = luaL_checkinteger(lua, 4), half = 2;
   luaL_argcheck(lua, index < count && count <= 1ULL << 53, 1, "out of range");
@@ -133,14 +133,14 @@ static int shuffled(lua_State *lua) {
 }
 
 // (ids): a hash that any JSON writer keeps exact.
-static int hash_tokens(lua_State *lua) {
+TIDE_NATIVE(hash_tokens) {
   const int32_t *ids = check_ids(lua, 1, 0);
   return lua_pushnumber(lua, (uint32_t)XXH3_64bits(ids, tide_count(tide_to_tensor(lua, 1)) * sizeof *ids)), 1;
 }
 
 // (batch, rows, length, separator, most): the batch holds ids, targets, then room for most + 1 offsets. Ends a document
 // after each separator and each row. Gives the number of targets left, and of document ends that found no room.
-static int mark_documents(lua_State *lua) {
+TIDE_NATIVE(mark_documents) {
   int64_t rows = luaL_checkinteger(lua, 2), length = luaL_checkinteger(lua, 3), most = luaL_checkinteger(lua, 5);
   int64_t separator = luaL_checkinteger(lua, 4), total = rows * length, counted = total, merged = 0, used = 0;
   luaL_argcheck(lua, rows > 0 && length > 0 && most >= rows, 5, "out of range");
@@ -163,10 +163,4 @@ static int mark_documents(lua_State *lua) {
   return lua_pushinteger(lua, counted), lua_pushinteger(lua, merged), 2;
 }
 
-TIDE_BINDING(token_files) {
-  static const luaL_Reg functions[] = {{"map_tokens", map_tokens},   {"copy_tokens", copy_tokens},
-                                       {"hash_tokens", hash_tokens}, {"mark_documents", mark_documents},
-                                       {"shuffled", shuffled},       {0}};
-  luaL_register(lua, NULL, functions);
-  tide_set_metamethod(lua, MAPPING, "__gc", unmap);
-}
+TIDE_BINDING(token_files) { tide_set_metamethod(lua, MAPPING, "__gc", unmap); }

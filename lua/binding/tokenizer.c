@@ -78,7 +78,7 @@ static bool read_merge(lua_State *lua, request *r) {
 }
 
 // (settings): the tables, the number of ids, and whether every byte has one. It raises the reason for a refusal.
-static int build(lua_State *lua) {
+TIDE_NATIVE(build_tokenizer) {
   lua_settop(lua, SETTINGS);
   tide_tokenizer *t = memset(lua_newuserdata(lua, sizeof *t), 0, sizeof *t);
   luaL_setmetatable(lua, TABLES);
@@ -119,7 +119,7 @@ static void encode_text(void *data) {
 }
 
 // (tables, text, special, more, bytes, prefixed): a tensor of ids, and the last two, the position, after them.
-static int encode(lua_State *lua) {
+TIDE_NATIVE(encode_text) {
   request r = {check_tables(lua), .special = lua_toboolean(lua, 3), .more = lua_toboolean(lua, 4),
                .position = {lua_tointeger(lua, 5), lua_toboolean(lua, 6)}};
   r.text = luaL_checklstring(lua, 2, &r.length);
@@ -129,7 +129,7 @@ static int encode(lua_State *lua) {
 }
 
 // (tables, id): the token's bytes and whether it is special, or nothing if there is none.
-static int token_bytes(lua_State *lua) {
+TIDE_NATIVE(token_bytes) {
   const tide_tokenizer *t = check_tables(lua);
   const int64_t id = to_id(lua, 2);
   if (id < 0 || id >= t->size || !t->tokens[id].text) return 0;
@@ -141,13 +141,13 @@ static int token_bytes(lua_State *lua) {
 }
 
 // (tables, spelled): its id in the vocabulary, or nothing.
-static int token_id(lua_State *lua) {
+TIDE_NATIVE(token_id) {
   int32_t id = tide_token_id(check_tables(lua), luaL_checkstring(lua, 2));
   return lua_pushinteger(lua, id), id >= 0;
 }
 
 // (bytes, more): the text with U+FFFD for what is not UTF-8. If more may come, an unfinished end is given apart.
-static int repair_utf8(lua_State *lua) {
+TIDE_NATIVE(repair_utf8) {
   size_t length = 0, at = 0;
   const char *bytes = luaL_checklstring(lua, 1, &length);
   const bool more = lua_toboolean(lua, 2);
@@ -167,7 +167,7 @@ static int repair_utf8(lua_State *lua) {
 }
 
 // (bytes): how many at the start are UTF-8, and whether the rest is the beginning of a character.
-static int valid_utf8(lua_State *lua) {
+TIDE_NATIVE(valid_utf8) {
   size_t length = 0;
   const char *bytes = luaL_checklstring(lua, 1, &length);
   const size_t valid = tide_utf8_valid_bytes(bytes, length);
@@ -176,14 +176,4 @@ static int valid_utf8(lua_State *lua) {
   return lua_pushinteger(lua, (lua_Integer)valid), lua_pushboolean(lua, unfinished), 2;
 }
 
-TIDE_BINDING(tokenizer) {
-  static const luaL_Reg functions[] = {{"build_tokenizer", build},
-                                       {"encode_text", encode},
-                                       {"token_bytes", token_bytes},
-                                       {"token_id", token_id},
-                                       {"repair_utf8", repair_utf8},
-                                       {"valid_utf8", valid_utf8},
-                                       {0}};
-  luaL_register(lua, NULL, functions);
-  tide_set_metamethod(lua, TABLES, "__gc", free_tables);
-}
+TIDE_BINDING(tokenizer) { tide_set_metamethod(lua, TABLES, "__gc", free_tables); }
