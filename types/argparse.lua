@@ -9,34 +9,13 @@
 ---@field count fun(self: argparse.Element, count: integer|string): argparse.Element
 
 ---@class argparse.Parser
-local Parser = {}
+---@field argument argparse.Adder
+---@field option argparse.Adder
+---@field flag argparse.Adder
+---@field parse fun(self: argparse.Parser, words?: string[]): table<string, any> by default of `arg`
+---@field error fun(self: argparse.Parser, message: string) prints the usage and the message, and ends the process
 
----@param name string
----@param description? string
----@param default? string
----@param convert? function
----@return argparse.Element
-function Parser:argument(name, description, default, convert) end
-
----@param name string
----@param description? string
----@param default? string
----@param convert? function
----@return argparse.Element
-function Parser:option(name, description, default, convert) end
-
----@param name string
----@param description? string
----@return argparse.Element
-function Parser:flag(name, description) end
-
----@param words? string[] by default `arg`
----@return table<string, any>
-function Parser:parse(words) end
-
----Prints the usage and the message, and ends the process.
----@param message string
-function Parser:error(message) end
+---@alias argparse.Adder fun(self, name: string, help?: string, default?: string, read?: function): argparse.Element
 
 ---@param name string
 ---@param description? string

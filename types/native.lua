@@ -81,7 +81,6 @@
 ---@field open_gzip fun(start: string): userdata a reader, given what was read of the file so far
 ---@field read_gzip fun(reader: userdata, file: file*): string?, string? nil alone at the end
 ---@field json_decode fun(text: string, mode?: "unique"|"verbatim"): any, string? "unique" refuses a repeated key
----@field json_quote fun(text: string): string? nil if the text is not UTF-8
 ---Graphs.
 ---@field rehearse fun(fn: function): boolean runs fn under a graph's rules, and tells whether it used the GPU
 ---@field record fun(fn: function): userdata the graph of fn's GPU work, which has not yet run

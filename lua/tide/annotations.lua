@@ -32,16 +32,20 @@ local LUA_TYPES = {
   string = "string", fun = "function", ["function"] = "function", userdata = "userdata", ["tide.Tensor"] = "tensor",
   ["tide.PositiveInteger"] = "size",
 }
-local BALANCED = {["("] = "^%b()", ["{"] = "^%b{}", ["<"] = "^%b<>", ["["] = "^%b[]", ['"'] = '^"[^"]*"'}
+local UNBROKEN = { -- the parts of a type, by their first character
+  ["("] = "^%b()", ["{"] = "^%b{}", ["<"] = "^%b<>", ["["] = "^%b[]", ['"'] = '^"[^"]*"',
+  [":"] = "^: ?", [","] = "^, ?", ["|"] = "^| ?",
+}
+local AFTER_TYPE = "^ [^|]"
 
 ---@param text string
----@param stops fun(at: integer): any
----@return string before the first place outside brackets where it stops
+---@param stop string a pattern
+---@return string before the first place outside brackets where it matches
 ---@return string after
-local function cut(text, stops)
+local function cut(text, stop)
   local at = 1
-  while at <= #text and not stops(at) do
-    at = at + #(text:match(BALANCED[text:sub(at, at)] or "^.[%w_.]*", at) or " ")
+  while at <= #text and not text:find(stop, at) do
+    at = at + #(text:match(UNBROKEN[text:sub(at, at)] or "^.[%w_.]*", at) or " ")
   end
   return text:sub(1, at - 1), text:sub(at + 1):match("^%s*(.*)")
 end
@@ -52,21 +56,9 @@ end
 local function split(text, separator)
   local parts = {}
   while text ~= "" do
-    local whole = text
-    parts[#parts + 1], text = cut(whole, function(at)
-      return whole:sub(at, at) == separator
-    end)
+    parts[#parts + 1], text = cut(text, "^" .. separator)
   end
   return parts
-end
-
----@param text string a type, then perhaps a note
----@return string type
----@return string note
-local function split_type(text)
-  return cut(text, function(at)
-    return text:find("^ [^|]", at) and not text:find("^[:,|]", at - 1)
-  end)
 end
 
 ---@param text string such as `x: tide.Tensor, dim?: integer`
@@ -86,7 +78,7 @@ end
 ---@return tide.Annotation
 local function named(text)
   local name, mark, rest = text:match("^([^%s?]*)(%??)%s*(.*)")
-  local type, note = split_type(rest)
+  local type, note = cut(rest, AFTER_TYPE)
   return {name = name, type = type, note = note:gsub("^# ?", ""), optional = mark == "?" or type:find("%?$") ~= nil}
 end
 
@@ -100,7 +92,7 @@ local function read_tag(comment, tag, rest)
     annotation = named(rest)
     table.insert(comment.params, annotation)
   elseif tag == "return" then
-    local type, note = split_type(rest)
+    local type, note = cut(rest, AFTER_TYPE)
     local name, after = note:match("^([%w_.]*)%s*#?%s*(.*)")
     annotation = {name = name, type = type, note = after}
     table.insert(comment.returns, annotation)
@@ -111,7 +103,7 @@ local function read_tag(comment, tag, rest)
   elseif tag == "class" then
     comment.class, comment.parents = rest:match("^[%w_.]*"), split(rest:match("^[%w_.]*:%s*(.*)") or "", ",")
   elseif tag == "type" or tag == "overload" then
-    comment.type = split_type(rest)
+    comment.type = cut(rest, AFTER_TYPE)
   end
   return annotation
 end
@@ -238,7 +230,7 @@ function annotations.alternatives(type)
   for _, member in ipairs(type:find("^fun%(") and {type} or split(type, "|")) do
     local plain = member:gsub("%?$", "")
     local alias = not LUA_TYPES[plain] and aliases[plain]
-    local inner = alias and split_type(alias) or plain:find("^%b()$") and plain:sub(2, -2)
+    local inner = alias and cut(alias, AFTER_TYPE) or plain:find("^%b()$") and plain:sub(2, -2)
     for _, alternative in ipairs(inner and annotations.alternatives(inner) or {plain ~= "nil" and plain or nil}) do
       found[#found + 1] = alternative
     end

@@ -3,6 +3,7 @@ local check = require "tide.check"
 local files = require "tide.files"
 local native = require "tide.native"
 local terminal = require "tide.terminal"
+local util = require "tide.util"
 
 local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = true}
 
@@ -55,24 +56,16 @@ local function run(options, script_arguments)
     error(("TIDE_DEVICE must be cpu or cuda, got '%s'"):format(device), 0)
   end
   local environment = strict_globals()
-  ---@param chunk? function
-  ---@param problem? string why there is none
-  local function run_chunk(chunk, problem)
-    if not chunk then
-      error(problem, 0)
-    end
-    chunk(unpack(script_arguments))
-  end
   terminal.catch_interrupts()
   if options.i or not options.script and #options.e == 0 then
     return require("tide.repl")(environment, options.e, options.script, script_arguments)
   end
   for _, code in ipairs(options.e) do
     environment.tide = require "tide"
-    run_chunk(load(code, "=(command line)", "t", environment))
+    util.must(load(code, "=(command line)", "t", environment))(unpack(script_arguments))
   end
   if options.script then
-    run_chunk(loadfile(options.script, "t", environment))
+    util.must(loadfile(options.script, "t", environment))(unpack(script_arguments))
   end
   native.synchronize() -- a kernel may yet have an error to report
   return true

@@ -27,21 +27,6 @@ function files.refuser(name, path)
   end
 end
 
----@param file file*
----@param refuse fun(message: string, ...: any)
-local function refuse_placeholder(file, refuse)
-  if not file:seek() then -- a pipe, whose start cannot be read twice
-    return
-  end
-  local start = file:read(256) or ""
-  file:seek("set")
-  if start:find("^version https://git%-lfs%.github%.com/spec/v1%s+oid ") then
-    refuse("it is a Git LFS pointer, not the file itself; run `git lfs install` and `git lfs pull` in its repository")
-  elseif start:find("^" .. UNFINISHED) then
-    refuse("%s", start:match("[^\n]*"))
-  end
-end
-
 ---Opens a file for `use`, and closes it whatever happens.
 ---@param name string the function
 ---@param path string
@@ -58,7 +43,13 @@ function files.reading(name, path, use)
   end
   ---@cast file -nil
   return util.finally(function() file:close() end, pcall(function()
-    refuse_placeholder(file, refuse)
+    local start = file:seek() and file:read(256) or "" -- a pipe's cannot be read twice
+    file:seek("set")
+    if start:find("^version https://git%-lfs%.github%.com/spec/v1%s+oid ") then
+      refuse("it is a Git LFS pointer, not the file itself; run `git lfs install` and `git lfs pull` in its repository")
+    elseif start:find("^" .. UNFINISHED) then
+      refuse("%s", start:match("[^\n]*"))
+    end
     return use(file, refuse)
   end))
 end
@@ -86,13 +77,6 @@ function files.exists(path)
     file:close()
   end
   return code ~= NO_SUCH_FILE
-end
-
----@param path string
----@return boolean
-function files.can_open(path)
-  local file = io.open(path, "rb")
-  return file ~= nil and file:close() == true
 end
 
 ---@param path string
@@ -143,28 +127,22 @@ local function split(path)
   return folder .. ".", file_name
 end
 
----Removes the drafts of this file, and their own drafts, whose writers have ended.
----@param path string
-local function remove_stale_drafts(path)
-  local folder, file_name = split(path:match("^(.*)%.%d+%.partial$") or path)
-  for entry in pairs(files.names_in(folder)) do
-    local stem, process = entry:match("^(.-)%.(%d+)%.partial")
-    if stem == file_name and entry:find("%.partial$") and native.process_ended(process) then
-      os.remove(folder .. "/" .. entry)
-    end
-  end
-end
-
 ---@param change tide.FileChange
 ---@param must fun(result: any, reason: string?): any
 local function write_draft(change, must)
   local path, content = change.path, change.content
   must(native.regular_file(path))
-  remove_stale_drafts(path)
+  local folder, file_name = split(path:match("^(.*)%.%d+%.partial$") or path)
+  for entry in pairs(files.names_in(folder)) do -- ended writers' drafts of this file, and their own drafts
+    local stem, process = entry:match("^(.-)%.(%d+)%.partial")
+    if stem == file_name and entry:find("%.partial$") and native.process_ended(process) then
+      os.remove(folder .. "/" .. entry)
+    end
+  end
   change.draft = change.draft or draft_of(path)
   os.remove(change.draft) -- an earlier process may have had this id
   change.file = must(io.open(change.draft, "wb"))
-  change.unnamed = native.reopen_unnamed(change.file, (split(path))) and must(os.remove(change.draft))
+  change.unnamed = native.reopen_unnamed(change.file, folder) and must(os.remove(change.draft))
   must(native.copy_mode(change.file, path))
   if type(content) == "string" then
     must(change.file:write(content))

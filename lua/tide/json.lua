@@ -5,8 +5,10 @@
 local check = require "tide.check"
 local files = require "tide.files"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local MAX_DEPTH = 64
+local LETTERS = {['"'] = '"', ["\\"] = "\\", ["\b"] = "b", ["\f"] = "f", ["\n"] = "n", ["\r"] = "r", ["\t"] = "t"}
 
 local json = {null = native.json_decode("[null]")[1]}
 
@@ -30,13 +32,23 @@ end
 
 ---@param name string the function
 ---@param path string
----@return table # the object that the file holds
+---@return table object that the file holds
+---@return string text
 function json.read(name, path)
-  local value, problem = native.json_decode(files.read_text(name, path))
+  local text = files.read_text(name, path)
+  local value, problem = native.json_decode(text)
   if not json.is_object(value) then
     files.refuser(name, path)("it is not a JSON object%s", problem and " (" .. problem .. ")" or "")
   end
-  return value
+  return value, text
+end
+
+---@param text any
+---@return string? # its literal, if it is a UTF-8 string
+function json.quote(text)
+  return type(text) == "string" and native.valid_utf8(text) == #text and '"' .. text:gsub('[%z\1-\31"\\]', function(c)
+    return "\\" .. (LETTERS[c] or ("u%04X"):format(c:byte()))
+  end) .. '"' or nil
 end
 
 ---@param number number
@@ -72,7 +84,7 @@ local function encode(name, value, depth)
   elseif getmetatable(value) == native.json_number then
     return value.text
   elseif type(value) ~= "table" then
-    local literal = type(value) == "string" and native.json_quote(value)
+    local literal = json.quote(value)
     check.that(literal, name, "each value", "a number, a boolean, a UTF-8 string or a table", value)
     return literal --[[@as string]]
   end
@@ -108,10 +120,7 @@ end
 function json.amend(name, text, changes)
   local object = native.json_decode(text, "verbatim")
   check.that(json.is_object(object), name, "the text", "a JSON object", text)
-  for key, value in pairs(changes) do
-    object[key] = value
-  end
-  return json.encode(name, object)
+  return json.encode(name, util.merged(object, changes))
 end
 
 return json

@@ -18,16 +18,16 @@ function report.duration(seconds)
   return ""
 end
 
----@param text string UTF-8
----@return integer # its characters
-function report.width(text)
-  return #text:gsub("[\128-\191]", "")
-end
-
 ---@param value any
 ---@return string # with no control characters, which would steer a terminal
 function report.plain(value)
   return (tostring(value):gsub("%c", " "):gsub("\194[\128-\159]", " "))
+end
+
+---@param value any
+---@return integer # the characters that show it
+local function width(value)
+  return #report.plain(value):gsub("[\128-\191]", "")
 end
 
 ---@param rows any[][] the first holds the headings
@@ -37,14 +37,13 @@ function report.table(rows, alignment)
   local widths, lines = {}, {}
   for _, row in ipairs(rows) do
     for column, cell in ipairs(row) do
-      widths[column] = math.max(widths[column] or 0, report.width(report.plain(cell)))
+      widths[column] = math.max(widths[column] or 0, width(cell))
     end
   end
   for i, row in ipairs(rows) do
     local cells = {}
     for column, cell in ipairs(row) do
-      local text = report.plain(cell)
-      local padding = (" "):rep(widths[column] - report.width(text))
+      local text, padding = report.plain(cell), (" "):rep(widths[column] - width(cell))
       cells[column] = alignment:sub(column, column) == "r" and padding .. text or text .. padding
     end
     lines[i] = table.concat(cells, "  "):gsub(" +$", "")
@@ -55,7 +54,7 @@ end
 ---@param text string
 ---@return string # the text if it is UTF-8, or else with ? for each byte that is not ASCII
 function report.utf8(text)
-  return native.json_quote(text) and text or (text:gsub("[\128-\255]", "?"))
+  return native.valid_utf8(text) == #text and text or (text:gsub("[\128-\255]", "?"))
 end
 
 return report

@@ -19,16 +19,15 @@ local load_options = check.options "functions.load"
 ---@param what string
 ---@return string # a JSON literal
 local function quoted(text, what)
-  local literal = type(text) == "string" and not (what == "a name" and text:find("%z")) and native.json_quote(text)
-  check.that(literal, "save", what, "a UTF-8 string", text)
+  local literal = json.quote(text)
+  check.that(literal and not (what == "a name" and text:find("%z")), "save", what, "a UTF-8 string", text)
   return literal --[[@as string]]
 end
 
 ---@param tensors table<string, tide.Tensor>
 ---@param metadata? table<string, string>
----@return string header with its length before it
----@return string[] names in the order of their bytes
-local function make_header(tensors, metadata)
+---@return tide.FileContent
+local function content(tensors, metadata)
   local names, entries, offset = {}, {}, 0
   for name, tensor in pairs(tensors) do
     check.tensor("save", quoted(name, "a name"), tensor)
@@ -63,16 +62,8 @@ local function make_header(tensors, metadata)
   for i = 1, 8 do
     length[i] = math.floor(#header / 256 ^ (i - 1)) % 256
   end
-  return string.char(unpack(length)) .. header, names
-end
-
----@param tensors table<string, tide.Tensor>
----@param metadata? table<string, string>
----@return tide.FileContent
-local function content(tensors, metadata)
-  local header, names = make_header(tensors, metadata)
   return function(file, must)
-    must(file:write(header))
+    must(file:write(string.char(unpack(length)), header))
     for _, name in ipairs(names) do
       must(native.write_tensor(file, tensors[name]))
     end
@@ -179,20 +170,19 @@ local function read_header(file, refuse)
   return read_entries(header, size - 8 - length, refuse), metadata
 end
 
+---Reads the file's next bytes as a tensor.
 ---@param file file*
+---@param shape integer[]
+---@param dtype tide.Dtype
 ---@param device tide.Device
 ---@param refuse fun(message: string, ...: any)
----@return table<string, tide.Tensor>
----@return table<string, string> metadata
-local function read_file(file, device, refuse)
-  local tensors, entries, metadata = {}, read_header(file, refuse)
-  for _, entry in ipairs(entries) do
-    local tensor = native.kernels.empty(entry.shape, entry.dtype, "cpu")
-    local ok, failure = native.read_tensor(file, tensor)
-    tensors[entry.name] = ok and tensor:to(device) or refuse("%s", failure)
-    native.release(device ~= "cpu" and tensor)
-  end
-  return tensors, metadata
+---@return tide.Tensor
+local function read_tensor(file, shape, dtype, device, refuse)
+  local on_host = native.kernels.empty(shape, dtype, "cpu")
+  local ok, failure = native.read_tensor(file, on_host)
+  local tensor = ok and on_host:to(device) or refuse("%s", failure)
+  native.release(device ~= "cpu" and on_host)
+  return tensor
 end
 
 ---Reads a safetensors file into new tensors, on the default device unless told.
@@ -204,8 +194,13 @@ function functions.load(path, options)
   files.check_path("load", path)
   options = load_options("load", options)
   local device = check.choice("load", "device", options.device or native.default_device(), DEVICES)
-  local tensors, metadata = files.reading("load", path, function(file, refuse)
-    return read_file(file, device, refuse)
+  local tensors = {}
+  local metadata = files.reading("load", path, function(file, refuse)
+    local entries, metadata = read_header(file, refuse)
+    for _, entry in ipairs(entries) do
+      tensors[entry.name] = read_tensor(file, entry.shape, entry.dtype, device, refuse)
+    end
+    return metadata
   end)
   if options.return_metadata then
     return tensors, metadata
@@ -213,4 +208,4 @@ function functions.load(path, options)
   return tensors
 end
 
-return {functions = functions, content = content, read_header = read_header}
+return {functions = functions, content = content, read_header = read_header, read_tensor = read_tensor}

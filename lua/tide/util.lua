@@ -32,4 +32,12 @@ function util.finally(finish, ok, ...)
   return ...
 end
 
+---As `assert`, which in LuaJIT would put the caller's place before the message.
+---@param value any
+---@param problem? string
+---@return any value
+function util.must(value, problem)
+  return value or error(problem, 0)
+end
+
 return util

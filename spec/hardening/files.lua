@@ -47,9 +47,9 @@ local function damage_json(text)
   end
   local value, literal = holder[key], pick(LITERALS)
   if type(value) == "string" and value:find("^{") and math.random(4) > 1 then -- JSON inside metadata
-    literal = native.json_quote(damage_json(value))
+    literal = json.quote(damage_json(value))
   elseif type(value) == "string" and value ~= "" and math.random(3) == 1 then
-    literal = native.json_quote(damage_bytes(value)) or literal
+    literal = json.quote(damage_bytes(value)) or literal
   end
   holder[key] = (type(key) == "number" or math.random(8) > 1) and MARK or nil
   return (json.encode("damage", root[1]):gsub('"' .. MARK .. '"', function() return literal end))

@@ -38,7 +38,7 @@ describe("json", function()
   it("writes what it reads", function()
     local text = [[{"a":[],"b":{},"c":[null,true,0.1,8,1e+30],"é":"\"\\\n\t\u0000\u001F/😀"}]]
     assert.equal(text, json.encode("spec", decode(text)))
-    assert.is_nil(native.json_quote "\237\160\128")
+    assert.is_nil(json.quote "\237\160\128")
   end)
 
   it("writes a float as a float", function()

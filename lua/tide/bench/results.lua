@@ -70,33 +70,22 @@ local Run = {}
 Run.__index = Run
 results.Run = Run
 
----@param list tide.BenchResult[]
----@return table
-local function machine_of(list)
-  local machine = {card = "CPU", tide = native.version}
-  for _, result in ipairs(list) do
-    if result.device == "cuda" and not machine.cuda then
-      machine.card, machine.cuda = assert(native.gpu()).name, native.cuda_version()
-      local file = io.open("/proc/driver/nvidia/version")
-      if file then
-        machine.driver = (file:read("*l") or ""):match(" (%d+%.[%d.]+) ")
-        file:close()
-      end
-    end
-  end
-  return machine
-end
-
 ---Gathers results into a run, which prints as a table, and can be saved and compared.
 ---@param list tide.BenchResult[] give each a `name`, by which runs are compared
 ---@return tide.BenchRun
 function results.collect(list)
   check.that(type(list) == "table", "collect", "the results", "a list", list)
   check.list("collect", "the results", list)
+  local machine = {card = "CPU", tide = native.version}
   for _, result in ipairs(list) do
     check.that(getmetatable(result) == Result, "collect", "each result", "from tide.bench", result)
+    if result.device == "cuda" and not machine.cuda then
+      local found, version = pcall(files.read_text, "collect", "/proc/driver/nvidia/version")
+      machine.card, machine.cuda = assert(native.gpu()).name, native.cuda_version()
+      machine.driver = found and version:match("^[^\n]- (%d+%.[%d.]+) ") or nil
+    end
   end
-  return setmetatable({results = list, machine = machine_of(list)}, Run)
+  return setmetatable({results = list, machine = machine}, Run)
 end
 
 ---Reads a run that `save_json` wrote.

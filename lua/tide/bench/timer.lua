@@ -124,16 +124,6 @@ local function estimate(fn, enough)
   return math.max(seconds, 1e-10)
 end
 
----@param device tide.Device
----@return function # pushes everything else out of the device's cache
-local function flusher(device)
-  local buffer = kernels.empty({FLUSH_BYTES / 4}, "f32", device)
-  kernels.copy(0, buffer)
-  return function()
-    kernels.copy(0, buffer)
-  end
-end
-
 ---@param name string the function
 ---@param fn function
 ---@param options tide.TimingOptions
@@ -144,7 +134,12 @@ function timer.prepare(name, fn, options)
   if mode ~= "clock" and device == "cpu" then
     check.fail("%s: mode '%s' times the GPU, but the function does not use it; use mode 'clock'", name, mode)
   end
-  local batch, flush = options.batch or 0.002, options.flush and flusher(device) or nil
+  local batch, flush = options.batch or 0.002, nil
+  if options.flush then
+    local buffer = kernels.empty({FLUSH_BYTES / 4}, "f32", device)
+    flush = function() kernels.copy(0, buffer) end -- pushes everything else out of the device's cache
+    flush()
+  end
   local run, calls_in_run = fn, 1
   if mode == "graph" then -- several calls to a graph, as a replay takes longer to start than a kernel
     calls_in_run = flush and 1 or math.min(math.ceil(batch / estimate(fn, 0) + 1e-9), MOST_IN_GRAPH)

@@ -6,8 +6,8 @@ local MAX_DICT_BYTES = 2 ^ 16
 
 ---@param file file*
 ---@param refuse fun(message: string, ...: any)
----@return string # the dict's text, with no spaces and one kind of quote
-local function read_dict(file, refuse)
+---@return tide.TokenLayout
+function npy.read_header(file, refuse)
   ---@param count integer
   ---@return string
   local function read(count)
@@ -23,14 +23,7 @@ local function read_dict(file, refuse)
   if length > MAX_DICT_BYTES then
     refuse("its .npy header is damaged: it would take %d bytes", length)
   end
-  return (read(length):gsub("%s", ""):gsub('"', "'"))
-end
-
----@param file file*
----@param refuse fun(message: string, ...: any)
----@return tide.TokenLayout
-function npy.read_header(file, refuse)
-  local dict = read_dict(file, refuse)
+  local dict = read(length):gsub("%s", ""):gsub('"', "'")
   local descr = dict:match("'descr':('[!-~]-')") or dict:match("'descr':%[") and "records"
   local order = dict:match("'fortran_order':(%a+)")
   local shape = dict:match("'shape':%(([%dL,]*)%)") -- Python 2 put an L after each size

@@ -121,6 +121,6 @@ end
 ---@return tide.Settings
 return function(path, name)
   name = name or "models.load"
-  local values, text = json.read(name, path), files.read_text(name, path)
+  local values, text = json.read(name, path)
   return setmetatable({values = values, text = text, refuse = files.refuser(name, path)}, Settings)
 end

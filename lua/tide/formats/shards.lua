@@ -78,12 +78,9 @@ function shards.read(entry, target, use)
   files.reading("models.load", entry.path, function(file, refuse)
     file:seek("set", entry.data_start + entry.first)
     for _, place in ipairs(target:split(step)) do
-      local chunk = native.kernels.empty(place:shape(), entry.dtype, "cpu")
-      local ok, failure = native.read_tensor(file, chunk)
-      local values = ok and chunk:to(target:device()) or refuse("%s", failure)
+      local values = safetensors.read_tensor(file, place:shape(), entry.dtype, target:device(), refuse)
       use(place, values)
-      native.release(values ~= chunk and values)
-      native.release(chunk)
+      native.release(values)
     end
   end)
 end

@@ -36,17 +36,6 @@ local function find(name)
   return value or native.raise_unknown("help", "name", name, known)
 end
 
----@param value any
----@return string # the names in it, as a paragraph
-local function contents(value)
-  local lines = {""}
-  for _, name in ipairs(check.sorted_keys(members.names(value))) do
-    lines[#lines + 1] = #lines[#lines] + #name > WIDTH and "" or nil
-    lines[#lines] = lines[#lines] .. "  " .. name
-  end
-  return "Names:\n" .. table.concat(lines, "\n")
-end
-
 ---Prints what a function or class does, with its arguments, options and example; or the names in a table or a tensor.
 ---At the prompt, `?name` does the same. Your own functions show the `---` comments above them.
 ---
@@ -64,7 +53,12 @@ local function help(subject)
   if members.module_kind(value) == "class" then
     parts[2] = render.plain(describe.value(value.forward, value.class_name .. ":forward"))
   elseif next(members.names(value)) then
-    parts[#parts + 1] = contents(value)
+    local lines = {""}
+    for _, name in ipairs(check.sorted_keys(members.names(value))) do
+      lines[#lines + 1] = #lines[#lines] + #name > WIDTH and "" or nil
+      lines[#lines] = lines[#lines] .. "  " .. name
+    end
+    parts[#parts + 1] = "Names:\n" .. table.concat(lines, "\n")
   end
   check.that(parts[1], "help", "subject", "a function, a table or a name", value)
   print(table.concat(parts, "\n\n"))

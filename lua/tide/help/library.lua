@@ -9,16 +9,6 @@ local TITLES = { -- of the files whose names are not titles
   native = "Runtime", recompute = "Autograd", reduce = "Reductions", rotary = "Attention", view = "Shapes",
 }
 
----@param entry tide.Entry
----@param value any
----@return string # its namespace, or else the name of its file
-local function topic_of(entry, value)
-  local namespace = entry.name:match("^(tide%.[%w_]+)%.") or type(value) == "table" and entry.name
-  local file = (entry.path or "native.lua"):gsub("/init%.lua$", ".lua"):gsub("/api%.lua$", ".lua")
-  local stem = file:match("([%w_]+)%.lua$")
-  return namespace or TITLES[stem] or (stem:gsub("_", " "):gsub("^%l", string.upper))
-end
-
 ---@return {title: string, entries: tide.Entry[]}[]
 return function()
   local topics, listed = {}, {["tide.Tensor"] = true}
@@ -40,7 +30,10 @@ return function()
   end
   describe.walk(function(name, value)
     local entry = describe.value(value, name)
-    local title = topic_of(entry, value)
+    local namespace = name:match("^(tide%.[%w_]+)%.") or type(value) == "table" and name
+    local file = (entry.path or "native.lua"):gsub("/init%.lua$", ".lua"):gsub("/api%.lua$", ".lua")
+    local stem = file:match("([%w_]+)%.lua$")
+    local title = namespace or TITLES[stem] or stem:gsub("_", " "):gsub("^%l", string.upper)
     add(title, entry)
     local is_class = type(value) == "table" and not describe.is_namespace(value)
     for _, key in ipairs(is_class and not listed[name] and check.sorted_keys(value) or {}) do

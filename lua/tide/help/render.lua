@@ -22,18 +22,6 @@ local function type_of(item)
   return GENERICS[type] or type
 end
 
----@param entry tide.Entry
----@return string[][] # a heading, a name, a type and a note for each parameter, option and result
-local function rows(entry)
-  local list = {}
-  for _, part in ipairs {{"Arguments", entry.params}, {"Options", entry.options}, {"Returns", entry.returns}} do
-    for _, item in ipairs(part[2]) do
-      list[#list + 1] = {part[1], item.name, type_of(item), item.note}
-    end
-  end
-  return list
-end
-
 ---@param start string
 ---@param text string follows it
 ---@param indent integer of further lines
@@ -50,15 +38,22 @@ end
 ---@param entry tide.Entry
 ---@return string
 function render.plain(entry)
-  local lines, list, name_width, type_width = {render.signature(entry)}, rows(entry), 0, 0
+  local lines, name_width, type_width = {render.signature(entry)}, 0, 0
+  local sections = {{"Arguments", entry.params}, {"Options", entry.options}, {"Returns", entry.returns}}
   lines[2] = entry.text ~= "" and "  " .. entry.text:gsub("\n([^\n])", "\n  %1") or nil
-  for _, row in ipairs(list) do
-    name_width, type_width = math.max(name_width, #row[2]), math.max(type_width, #row[3] <= 20 and #row[3] or 0)
+  for _, section in ipairs(sections) do
+    for _, item in ipairs(section[2]) do
+      name_width = math.max(name_width, #item.name)
+      type_width = math.max(type_width, #type_of(item) <= 20 and #type_of(item) or 0)
+    end
   end
-  for i, row in ipairs(list) do
-    lines[#lines + 1] = (i == 1 or list[i - 1][1] ~= row[1]) and "\n" .. row[1] .. ":" or nil
-    local name, type = row[2] .. (" "):rep(name_width - #row[2]), row[3] .. (" "):rep(type_width - #row[3])
-    lines[#lines + 1] = wrapped(("  %s  %s "):format(name, type), row[4], name_width + type_width + 5)
+  for _, section in ipairs(sections) do
+    lines[#lines + 1] = section[2][1] and "\n" .. section[1] .. ":"
+    for _, item in ipairs(section[2]) do
+      local type = type_of(item) .. (" "):rep(type_width - #type_of(item))
+      local start = ("  %s%s  %s "):format(item.name, (" "):rep(name_width - #item.name), type)
+      lines[#lines + 1] = wrapped(start, item.note, name_width + type_width + 5)
+    end
   end
   lines[#lines + 1] = entry.example ~= "" and "\nExample:\n  " .. entry.example:gsub("\n", "\n  ") or nil
   return table.concat(lines, "\n")

@@ -7,13 +7,6 @@ local tokenize = require "tide.repl.tokens"
 local WIDTH, MAX_LISTED = 80, 300
 local CLOSES = {[")"] = true, ["]"] = true, ["}"] = true}
 
----@param callee any
----@return table? # a stand-in for its result, if its annotations promise a tensor
-local function result_of(callee)
-  local result = members.is_callable(callee) and describe.value(callee).returns[1]
-  return result and result.type == "tide.Tensor" and members.tensor_methods or nil
-end
-
 ---@param tokens tide.Token[]
 ---@param scope tide.Scope
 ---@return any value of the last name or subscript
@@ -33,8 +26,10 @@ local function follow(tokens, scope)
       value = nil
     elseif CLOSES[text] and inner then
       local key = inner.at == i - 2 and (tonumber(before) or tostring(before):match("^['\"](.*).$"))
+      local result = text ~= "]" and members.is_callable(inner.subject) and describe.value(inner.subject).returns[1]
       open[#open] = nil
-      value = text == "]" and key and members.get(inner.subject, key) or text ~= "]" and result_of(inner.subject) or nil
+      value = text == "]" and key and members.get(inner.subject, key)
+        or result and result.type == "tide.Tensor" and members.tensor_methods or nil -- as its annotations promise
     elseif text ~= "." and text ~= ":" then
       value = nil
     end

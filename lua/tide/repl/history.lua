@@ -5,12 +5,6 @@ local terminal = require "tide.terminal"
 local BYTES_RECALLED = 2 ^ 16
 local ESCAPED, PLAIN = {["\\"] = "\\\\", ["\n"] = "\\n"}, {["\\"] = "\\", n = "\n"}
 
----@return string? # nil for a user with no home
-local function folder()
-  local state, home = os.getenv("XDG_STATE_HOME") or "", os.getenv("HOME")
-  return state:find("^/") and state .. "/tide" or home and home .. "/.local/state/tide"
-end
-
 ---@param file file*
 local function recall(file)
   if file:seek("end") > BYTES_RECALLED then
@@ -27,7 +21,8 @@ end
 ---Recalls earlier entries. Where the file cannot be read or written, history lasts as long as the process.
 ---@return fun(entry: string) # adds one
 return function()
-  local place = folder()
+  local state, home = os.getenv("XDG_STATE_HOME") or "", os.getenv("HOME")
+  local place = state:find("^/") and state .. "/tide" or home and home .. "/.local/state/tide"
   local path = place and place .. "/history-v1"
   pcall(files.make_folder, "history", place)
   pcall(files.reading, "history", path, recall)

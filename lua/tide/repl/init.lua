@@ -5,6 +5,7 @@ local native = require "tide.native"
 local new_scope = require "tide.repl.scope"
 local terminal = require "tide.terminal"
 local tide = require "tide"
+local util = require "tide.util"
 
 local GUIDE = [[
 ?NAME        what a function does, as in ?tide.attention or ?x.sum; ?tide lists the library
@@ -109,9 +110,8 @@ function Prompt:evaluate(at_end)
     return
   end
   self:accept()
-  if not chunk then
-    error(problem, 0)
-  elseif command == "bench" then
+  chunk = util.must(chunk, problem)
+  if command == "bench" then
     print(tide.bench(chunk))
     return
   end
@@ -174,20 +174,12 @@ return function(environment, commands, script, arguments)
   local self = setmetatable({scope = new_scope(environment), lines = {}, first = 1}, Prompt)
   environment.tide = tide
   self:attempt(function()
-    ---@param source string
-    ---@param name string
-    local function run(source, name)
-      local chunk, problem = self.scope:compile(source, name)
-      if not chunk then
-        error(problem, 0)
-      end
-      chunk(unpack(arguments))
-    end
     for _, code in ipairs(commands) do
-      run(code, "=(command line)")
+      util.must(self.scope:compile(code, "=(command line)"))(unpack(arguments))
     end
     if script then
-      run(files.read_text("tide", script):gsub("^#[^\n]*", ""), "@" .. script)
+      local source = files.read_text("tide", script):gsub("^#[^\n]*", "")
+      util.must(self.scope:compile(source, "@" .. script))(unpack(arguments))
     end
   end)
   if native.is_terminal(io.stdin) then

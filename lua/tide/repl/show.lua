@@ -5,12 +5,6 @@ local native = require "tide.native"
 
 local MAX_DEPTH, MAX_ENTRIES, MAX_STRING, MAX_LINES, MAX_INLINE_ELEMENTS, WIDTH = 3, 30, 200, 80, 8, 100
 
----@param text string
----@return string
-local function indented(text)
-  return "  " .. text:gsub("\n", "\n  ")
-end
-
 ---@param holder table
 ---@return any[] # numbers in order, then the rest by name
 local function ordered_keys(holder)
@@ -107,7 +101,7 @@ local function brief(value, ancestors, depth)
   if (#line + 2 * depth <= WIDTH or type(rawget(value, 1)) == "number") and not line:find("\n") then
     return "{" .. line .. "}"
   end
-  return "{\n" .. indented(table.concat(entries, ",\n")) .. "\n}"
+  return "{\n  " .. table.concat(entries, ",\n"):gsub("\n", "\n  ") .. "\n}"
 end
 
 ---@param value any

@@ -18,6 +18,7 @@ local GENERIC_CLASS = "TokenizersBackend" -- transformers 5's name for PreTraine
 ---@field texts table<string, string> each file, by name
 ---@field configs table<string, table> the JSON files but tokenizer.json, decoded; one that is absent is empty
 ---@field prefix_space? boolean that of a pre-tokenizer that is ByteLevel alone, once the config has had its say
+---@field splits_special boolean whether special tokens in a text are plain text, unless the caller says otherwise
 ---@field changes? table what that changed in tokenizer.json
 local Folder = {}
 Folder.__index = Folder
@@ -31,11 +32,14 @@ function Folder.read(path)
     names[#names + 1] = name:find("%.jinja$") and TEMPLATES .. name or nil
   end
   for _, name in ipairs(names) do
-    self.texts[name] = files.exists(path .. name) and files.read_text(LOAD, path .. name) or nil
-    if name:find("%.json$") then
-      self.configs[name] = self.texts[name] and json.read(LOAD, path .. name) or {}
+    self.configs[name] = {}
+    if files.exists(path .. name) and name:find("%.json$") then
+      self.configs[name], self.texts[name] = json.read(LOAD, path .. name)
+    elseif files.exists(path .. name) then
+      self.texts[name] = files.read_text(LOAD, path .. name)
     end
   end
+  self.splits_special = self.configs[CONFIG].split_special_tokens == true
   return self
 end
 
@@ -100,24 +104,6 @@ local function named_tokens(config)
   return tokens
 end
 
----@param name string a file
----@param key string|nil where in it the tokens are
----@param read fun(key: string, value: any): any, any gives an entry's id and its token
----@return table[] # by id
-function Folder:numbered_tokens(name, key, read)
-  local entries, tokens = key and self.configs[name][key] or self.configs[name], {}
-  local refuse = files.refuser(LOAD, self.path .. name)
-  for place, value in pairs(json.is_object(entries) and entries or refuse("%s must be an object", key)) do
-    local id, token = read(place, value)
-    if not (tonumber(id) and as_token(token)) then
-      refuse("the entry %s is not a token with its id", native.describe(place))
-    end
-    tokens[#tokens + 1] = util.merged(as_token(token), {id = tonumber(id)})
-  end
-  table.sort(tokens, function(a, b) return a.id < b.id end)
-  return tokens
-end
-
 ---Adds the tokens that only the configs have. Like transformers, it gives a new one the next id, whatever they say.
 ---@param settings tide.TokenizerSettings
 function Folder:add_tokens(settings)
@@ -130,11 +116,11 @@ function Folder:add_tokens(settings)
   end
   ---@param given table
   ---@param special boolean
-  ---@param source string the file to blame
-  local function add(given, special, source)
+  ---@param blamed string a file
+  local function add(given, special, blamed)
     local token = known[given.content]
     if #given.content > MAX_ADDED_BYTES or given.content:find("%z") then
-      files.refuser(LOAD, self.path .. source)("the token %s has a zero byte, or more than %d bytes",
+      files.refuser(LOAD, self.path .. blamed)("the token %s has a zero byte, or more than %d bytes",
         native.describe(given.content), MAX_ADDED_BYTES)
     elseif not token then
       token = {content = given.content, id = settings.vocabulary[given.content] or next_id}
@@ -151,10 +137,19 @@ function Folder:add_tokens(settings)
   for _, token in ipairs(named) do
     is_named[token.content] = true
   end
-  for _, token in ipairs(listed and self:numbered_tokens(CONFIG, "added_tokens_decoder", function(...) return ... end)
-    or self:numbered_tokens(ADDED, nil, function(content, id) return id, content end)) do
+  local source, numbered = listed and CONFIG or ADDED, {}
+  local entries, refuse = listed or self.configs[ADDED], files.refuser(LOAD, self.path .. source)
+  for key, value in pairs(json.is_object(entries) and entries or refuse("added_tokens_decoder must be an object")) do
+    local id, token = tonumber(listed and key or value), as_token(listed and value or not listed and key)
+    if not (id and token) then
+      refuse("the entry %s is not a token with its id", native.describe(key))
+    end
+    numbered[#numbered + 1] = util.merged(token, {id = id})
+  end
+  table.sort(numbered, function(a, b) return a.id < b.id end)
+  for _, token in ipairs(numbered) do
     if listed or not known[token.content] then
-      add(token, token.special == true or is_named[token.content] == true, listed and CONFIG or ADDED)
+      add(token, token.special == true or is_named[token.content] == true, source)
     end
   end
   for _, token in ipairs(named) do
@@ -162,11 +157,6 @@ function Folder:add_tokens(settings)
       add(token, true, not listed and self.texts[SPECIAL] and CONFIG .. " or " .. SPECIAL or CONFIG)
     end
   end
-end
-
----@return boolean # whether special tokens in a text are plain text unless the caller says otherwise
-function Folder:splits_special_tokens()
-  return self.configs[CONFIG].split_special_tokens == true
 end
 
 ---@param role "bos"|"eos"

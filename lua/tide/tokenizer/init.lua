@@ -35,7 +35,7 @@ Tokenizer.__index = Tokenizer
 ---@return tide.Tokenizer
 function tokenizer.load(path)
   files.check_path(LOAD, path)
-  path = files.can_open(path .. "/.") and path:gsub("/*$", "/tokenizer.json", 1) or path
+  path = native.list_folder(path) and path:gsub("/*$", "/tokenizer.json", 1) or path
   local folder, refuse = Folder.read(path:match("^.*/") or ""), files.refuser(LOAD, path)
   local file, problem = native.json_decode(folder:read_description(path))
   if problem then
@@ -89,7 +89,7 @@ end
 ---@param position {bytes: integer, prefixed: boolean?, begun: boolean?} which it moves past what it encodes
 ---@return integer[]
 local function encode_part(self, text, options, more, position)
-  local special = options.special or options.special == nil and not self.folder:splits_special_tokens()
+  local special = options.special or options.special == nil and not self.folder.splits_special
   local encoded
   encoded, position.bytes, position.prefixed =
     native.encode_text(self.tables, text, special, more, position.bytes, position.prefixed)
