@@ -1,10 +1,7 @@
 // The Lua modules that are built in, for the program and for the module that a stock LuaJIT loads.
-#ifndef TIDE_PRELOAD_H
-#define TIDE_PRELOAD_H
+#pragma once
 
 #include "lua/binding/binding.h"
 
 // Fills package.preload from the files whose paths start with `prefix`, and adds tide.native and tide.sources.
 void tide_preload(lua_State *lua, const char *prefix, lua_CFunction open_terminal);
-
-#endif

@@ -1,6 +1,5 @@
 // What signals.c shares with the tide program, which has its own handler for Ctrl-C.
-#ifndef TIDE_SIGNALS_H
-#define TIDE_SIGNALS_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -11,5 +10,3 @@ extern bool tide_remembers_interrupts;
 
 // Notes a signal's time in `first` if that is 0, and tells whether it is a new request. Safe in a handler.
 bool tide_is_repeated(_Atomic long long *first);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef TIDE_TERMINAL_H
-#define TIDE_TERMINAL_H
+#pragma once
 
 #include <lua.h>
 #include <stdbool.h>
@@ -16,5 +15,3 @@ int tide_run_launcher(lua_State *lua);
 // Whether Ctrl-C has been pressed, and not yet dealt with.
 bool tide_interrupted(void);
 void tide_forget_interrupt(void);
-
-#endif

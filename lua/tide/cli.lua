@@ -84,11 +84,10 @@ return function(words)
     print("tide " .. native.version)
     return 0
   end
-  local command = ({doctor = "doctor", mpirun = "mpirun"})[options.script]
-  command = command and not (files.exists(command) and native.regular_file(command)) and command -- a script comes first
-  if command == "doctor" then
+  local is_file = options.script and native.regular_file(options.script) and files.exists(options.script)
+  if options.script == "doctor" and not is_file then
     return require("tide.doctor")()
-  elseif command == "mpirun" then
+  elseif options.script == "mpirun" and not is_file then
     if script_at > 1 then
       error("mpirun must come first; give options to the tide that it starts", 0)
     end

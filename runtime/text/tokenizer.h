@@ -1,8 +1,7 @@
 // A byte-level BPE tokenizer. vocabulary.c builds its tables and encode.c uses them. Failures go through tide_fail.
 //
 // A vocabulary spells each byte as one printable character. Added tokens are plain text.
-#ifndef TIDE_TOKENIZER_H
-#define TIDE_TOKENIZER_H
+#pragma once
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -75,5 +74,3 @@ typedef struct {
 // may then look behind it.
 tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special, bool more,
                         tide_text_position *position);
-
-#endif

@@ -1,6 +1,5 @@
 // UTF-8, and the few facts about characters that PCRE2 does not supply.
-#ifndef TIDE_UNICODE_H
-#define TIDE_UNICODE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -21,5 +20,3 @@ bool tide_is_space(int32_t point);
 // Hugging Face splits text with Oniguruma and Unicode 16. This overwrites each character that PCRE2 may class otherwise
 // with one of the same size that both agree on.
 void tide_reconcile_classes(char *text, size_t length);
-
-#endif

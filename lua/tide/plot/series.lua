@@ -33,30 +33,21 @@ local function numbers(values, argument)
 end
 
 ---@param path string
----@return table[] # one object for each line
-local function read_records(path)
-  local records, number = {}, 0
-  for line, ending in files.read_text("plot", path):gmatch("([^\n]*)(\n?)") do
-    number = number + 1
-    local record = line:find("%S") and native.json_decode(line)
-    if json.is_object(record) then
-      records[#records + 1] = record
-    elseif record ~= false and line:find("%S") and (ending ~= "" or not records[1]) then -- the last may be half written
-      files.refuser("plot", path)("line %d is not a JSON object", number)
-    end
-  end
-  return records
-end
-
----@param path string
 ---@param options tide.PlotOptions
 ---@return tide.Series[]
 ---@return string x_label
 local function from_metrics(path, options)
   local x_key, by_key, wanted, list = options.x or "step", {}, {}, {}
-  local records = read_records(path)
-  for _, record in ipairs(records) do
-    for key, value in pairs(type(record[x_key]) == "number" and record or {}) do
+  local number, has_records = 0, false
+  for line, ending in files.read_text("plot", path):gmatch("([^\n]*)(\n?)") do
+    number = number + 1
+    local record = native.json_decode(line)
+    if json.is_object(record) then
+      has_records = true
+    elseif line:find("%S") and (ending ~= "" or not has_records) then -- the last may be half written
+      files.refuser("plot", path)("line %d is not a JSON object", number)
+    end
+    for key, value in pairs(json.is_object(record) and type(record[x_key]) == "number" and record or {}) do
       if type(value) == "number" or value == json.null then -- JSON has no NaN, and writes null
         by_key[key] = by_key[key] or {name = key, x = {}, y = {}}
         table.insert(by_key[key].x, record[x_key])
@@ -65,13 +56,13 @@ local function from_metrics(path, options)
       end
     end
   end
-  if records[1] and not by_key[x_key] then
+  if has_records and not by_key[x_key] then
     files.refuser("plot", path)("no line has a number under '%s'; name another key with the option x", x_key)
   end
   local keys = options.y or check.sorted_keys(wanted)
   keys = type(keys) == "table" and keys or {keys}
   for i, key in ipairs(keys[1] and keys or {"loss"}) do
-    list[i] = records[1] and check.choice("plot", "y", key, by_key) or nil
+    list[i] = has_records and check.choice("plot", "y", key, by_key) or nil
   end
   return list, x_key
 end

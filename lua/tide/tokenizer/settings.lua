@@ -179,14 +179,6 @@ function Settings:read_post_processor(step)
   end
 end
 
----@param model table
-function Settings:read_model(model)
-  model.type = model.type or "BPE" -- GPT-2's file is older than this key
-  self:check("model", model, MODELS[self:check_typed("model", model, MODELS)], "vocab", "merges")
-  self.vocabulary, self.merges = model.vocab, model.merges
-  self.ignore_merges, self.unk_token = model.ignore_merges, model.unk_token
-end
-
 ---@param file any a decoded tokenizer.json
 ---@param refuse fun(message: string, ...: any)
 ---@return tide.TokenizerSettings
@@ -195,7 +187,11 @@ return function(file, refuse)
   if not (json.is_object(file) and json.is_object(file.model)) then
     refuse("it has no model, so it is not a tokenizer.json")
   end
-  self:read_model(file.model)
+  local model = file.model
+  model.type = model.type or "BPE" -- GPT-2's file is older than this key
+  self:check("model", model, MODELS[self:check_typed("model", model, MODELS)], "vocab", "merges")
+  self.vocabulary, self.merges = model.vocab, model.merges
+  self.ignore_merges, self.unk_token = model.ignore_merges, model.unk_token
   if json.is_object(file.normalizer) and json.is_array(file.normalizer.normalizers) then
     file.normalizer = file.normalizer.normalizers[1] and file.normalizer -- an empty Sequence does nothing
   end
