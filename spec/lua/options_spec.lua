@@ -80,14 +80,17 @@ describe("options that an annotation declares", function()
     assert.is_true(count > 0)
   end)
 
-  support.on_cpu("are all taken by an op that hands them straight to its kernel", function()
+  support.on_cpu("are just those of its kernel, for an op that hands them straight to it", function()
     local count = 0
-    for name in pairs(tide.kernels) do
-      local op = rawget(tide, name:match("^(.*)_forward$") or "")
+    for name, parameters in pairs(require("tide.native").signatures()) do
+      local op, declared, taken = rawget(tide, name:match("^(.*)_forward$") or name:match("^.*_update$") or ""), {}, {}
       for _, option in ipairs(op and describe_value(op).options or {}) do
-        assert.matches(option.name .. ":", require("tide.help.kernel_types"):match("@field " .. name .. " [^\n]*"))
-        count = count + 1
+        declared[option.name], count = true, count + 1
       end
+      for _, parameter in ipairs(op and parameters or {}) do -- the tracer fills in those that start with traced_
+        taken[parameter.name] = parameter.use == "option" and not parameter.name:find("^traced_") or nil
+      end
+      assert.same(taken, declared, name)
     end
     assert.is_true(count > 50)
   end)
