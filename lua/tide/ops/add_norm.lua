@@ -107,7 +107,7 @@ function ops.add_norm(x, weight, options)
   local key = generator.dropout_key("add_norm", x, options)
   local tracked = autograd.tracks(x, weight, given.bias, given.residual) or autograd.tracks(given.column_scale)
   local y, statistics, sum = kernels.add_norm_forward(x, weight, key, tracked, options)
-  local results = {y, given.return_sum and sum or nil}
+  local results = given.return_sum and {y, sum} or {y}
   if tracked then
     autograd.record_many(results, {
       name = "add_norm", backward = backward, kind = given.kind, dropout = given.dropout, x_dtype = x:dtype(),
