@@ -52,6 +52,7 @@ template <int BUFFERS> struct Ring {
   }
   TIDE_INLINE void await_loaded(unsigned use) { loaded[use % BUFFERS].await(use / BUFFERS % 2); }
   TIDE_INLINE void release(unsigned use) {
+    __syncwarp(); // one lane arrives for all, so the others' reads must come first
     if (threadIdx.x % WARP == 0) released[use % BUFFERS].arrive();
   }
 };
