@@ -118,7 +118,7 @@ describe("capture and Lua variables", function()
     local doubles, runs = false, 0
     local captured = tide.capture(function(x)
       runs = runs + 1
-      return doubles and x * 2 or x
+      return x * (doubles and 2 or 1)
     end)
     for call = 1, 10 do
       doubles = call % 2 == 1
