@@ -21,6 +21,8 @@ FUNCTION(mul, 2, MAP_PROMOTE, x * y, x * y, "`x * y`, broadcasting")
 // These two test x as well as g, so that for a constant x, as in attention's functions, the compiler drops the test.
 FUNCTION(mul_backward, 2, MAP_REAL, g == 0 && !(fabs(x) < INFINITY) ? 0 : g * x, 0)
 FUNCTION(div_backward_x, 2, MAP_REAL, quotient(g, g == 0 && !(fabs(x) > 0) ? 1 : x), 0)
+// A 0 on either side silences an infinity or NaN on the other, as a probability of 0 does the slope of its logarithm.
+FUNCTION(masked_product, 2, MAP_REAL, x == 0 || y == 0 ? 0 : x * y, 0)
 FUNCTION(div, 2, MAP_REAL, quotient(x, y), 0, "`x / y`, broadcasting; always floating point")
 FUNCTION(div_backward_y, 3, MAP_REAL, unless_zero(g, product_over_square(-g, x, y)), 0)
 FUNCTION(mod, 2, MAP_PROMOTE, real_mod(x, y), integer_mod(x, y), "`x % y`, broadcasting; it has the sign of y")

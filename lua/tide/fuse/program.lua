@@ -11,6 +11,7 @@ local kernels = native.kernels
 
 ---@class tide.FusedProgram
 ---@field roots tide.TraceNode[]
+---@field nodes tide.TraceNode[] all, each after its operands
 ---@field tensors tide.TraceNode[] those that it reads
 ---@field numbers tide.TraceNode[] likewise
 ---@field body? string
@@ -21,11 +22,11 @@ Program.__index = Program
 ---@param roots tide.TraceNode[]
 ---@return tide.FusedProgram
 function Program.new(roots)
-  local leaves = {tensor = {}, number = {}}
-  for _, node in ipairs(trace.sorted(roots)) do
+  local nodes, leaves = trace.sorted(roots), {tensor = {}, number = {}}
+  for _, node in ipairs(nodes) do
     table.insert(leaves[node.op] or {}, node)
   end
-  return setmetatable({roots = roots, tensors = leaves.tensor, numbers = leaves.number}, Program)
+  return setmetatable({roots = roots, nodes = nodes, tensors = leaves.tensor, numbers = leaves.number}, Program)
 end
 
 function Program:write_body()
@@ -51,30 +52,74 @@ function Program:write_body()
   self.body = body
 end
 
----@param tensors tide.Tensor[]
----@param numbers number[]
----@return tide.Tensor[]
-function Program:on_cpu(tensors, numbers)
-  local results = autograd.with_mode(false, evaluate, self.roots, {
-    tensor = function(leaf) return tensors[leaf.detail] end,
-    number = function(leaf) return numbers[leaf.detail] end,
-  })
-  for k, result in ipairs(results) do
-    local fresh = result:dtype() == self.roots[k].dtype and self.roots[k].common and native.owns_storage(result)
-    for earlier = 1, k - 1 do
-      fresh = fresh and not native.shares_storage(result, results[earlier])
-    end
-    results[k] = fresh and result or kernels.clone(result, self.roots[k].dtype)
+---@param shape integer[] is widened to cover x
+---@param x tide.Tensor
+local function broadcast(shape, x)
+  local sizes = x:shape()
+  while #shape < #sizes do
+    table.insert(shape, 1, 1)
   end
-  return results
+  for dim, size in ipairs(sizes) do
+    local at = #shape - #sizes + dim
+    shape[at] = shape[at] == 1 and size or shape[at]
+  end
+end
+
+---@param tensors tide.Tensor[]
+---@param outputs? tide.Tensor[]
+---@return integer[] # what they broadcast to, if they do
+function Program:shape(tensors, outputs)
+  local shape = {}
+  for _, leaf in ipairs(self.tensors) do
+    broadcast(shape, tensors[leaf.detail])
+  end
+  for _, output in ipairs(outputs or {}) do
+    broadcast(shape, output)
+  end
+  return shape
 end
 
 ---@param tensors tide.Tensor[]
 ---@param numbers number[]
----@return tide.Tensor[] # new and contiguous, with no history
-function Program:run(tensors, numbers)
-  if native.device(tensors[self.tensors[1].detail]) == "cpu" then
-    return self:on_cpu(tensors, numbers)
+---@param outputs tide.Tensor[]
+---@param row_dims integer
+---@param shape integer[]
+function Program:on_cpu(tensors, numbers, outputs, row_dims, shape)
+  local values, results = autograd.with_mode(false, evaluate, self.nodes, tensors, numbers, shape, row_dims), {}
+  for k, root in ipairs(self.roots) do
+    local value, sizes, outer = kernels.expand(values[root], shape), outputs[k]:shape(), {}
+    for dim = 1, #shape do
+      if dim <= #shape - row_dims then
+        outer[dim] = dim
+      elseif (sizes[#sizes - #shape + dim] or 1) == 1 and shape[dim] ~= 1 then
+        value = shape[dim] > 0 and value:narrow(dim, 1, 1) or kernels.expand(values[root], {unpack(sizes)})
+      end
+    end
+    value = root.op == "sum_rows" and outer[1] and kernels.sum(value, outer) or value
+    results[k] = kernels.reshape(kernels.clone(value, outputs[k]:dtype()), sizes) -- an output may be an input
+  end
+  for k, result in ipairs(results) do
+    kernels.copy(result, outputs[k])
+  end
+end
+
+---@param tensors tide.Tensor[]
+---@param numbers number[]
+---@param outputs? tide.Tensor[]
+---@param row_dims? integer
+---@param shape? integer[]
+---@return tide.Tensor[]
+function Program:run(tensors, numbers, outputs, row_dims, shape)
+  if native.device(outputs and outputs[1] or tensors[self.tensors[1].detail]) == "cpu" then
+    shape = shape or self:shape(tensors, outputs)
+    if not outputs then
+      outputs = {}
+      for k, root in ipairs(self.roots) do
+        outputs[k] = kernels.empty(shape, root.dtype, "cpu")
+      end
+    end
+    self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
+    return outputs
   elseif not self.body then
     self:write_body()
   end

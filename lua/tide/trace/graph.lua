@@ -4,8 +4,8 @@ local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
 
----Its array part holds its operands. `op` is a function of kernels/elementwise/functions.h, or "constant", "cast" or
----"detach", or any other name that the graph's owner gives to a node of its own.
+---Its array part holds its operands. `op` is a function of kernels/elementwise/functions.h, a reduction, "constant",
+---"cast", "detach", "column" or "length", or any other name that the graph's owner gives to a node of its own.
 ---@class tide.TraceNode
 ---@field [integer] tide.TraceNode
 ---@field op string
@@ -28,6 +28,7 @@ local native = require "tide.native"
 ---@field hooks tide.TraceHooks
 ---@field index table
 ---@field promotions table
+---@field makers? table<string, function>
 ---@field run? {tests: tide.TraceNode[], operations: integer, differentiable: boolean} the call in progress
 local Graph = {}
 Graph.__index = Graph
@@ -127,6 +128,39 @@ function Graph:apply(name, x, y, z, lift)
   return node
 end
 
+---A reduction gives its result to every element of the row. "row_deviation" is the standard deviation with no
+---correction, and "row_sum_exp" sums exp(x - row_max(x)), to 0 for a row of -inf. "sum_rows" adds the rows to one
+---another, and can only be a root.
+---@param op "row_sum"|"row_mean"|"row_max"|"row_min"|"row_norm"|"row_deviation"|"row_sum_exp"|"sum_rows"
+---@param x tide.TraceNode
+---@return tide.TraceNode
+function Graph:reduce(op, x)
+  local dtype = dtypes.accumulator[x.dtype] or (op == "row_sum" or op == "sum_rows") and "i64" or "f32"
+  return self:node(op, true, (op == "row_max" or op == "row_min") and x.dtype or dtype, Graph.TENSOR, x)
+end
+
+---@return tide.TraceNode # an element's place in its row, from 0
+function Graph:column()
+  return self:node("column", true, "i64", Graph.TENSOR)
+end
+
+---@return tide.TraceNode # the number of elements in a row
+function Graph:length()
+  return self:node("length", true, "i64", Graph.SCALAR)
+end
+
+---@return table<string, function> # makers of nodes: each elementwise function and reduction by its name, and `detach`
+function Graph:functions()
+  self.makers = self.makers or setmetatable({
+    detach = function(x) return self:node("detach", true, x.dtype, x.priority, x) end,
+  }, {__index = function(makers, name)
+    local make = native.elementwise[name] and self.apply or self.reduce
+    makers[name] = function(x, y, z) return make(self, name, x, y, z) end
+    return makers[name]
+  end})
+  return self.makers
+end
+
 ---@param roots tide.TraceNode[]
 ---@return tide.TraceNode[] # all that they depend on, each after its operands, in an order that the roots alone decide
 function Graph.sorted(roots)
@@ -152,10 +186,7 @@ end
 ---@param seeds tide.TraceNode[] the gradient of each
 ---@return table<tide.TraceNode, tide.TraceNode> # the gradient of every node that has one
 function Graph:gradients(outputs, seeds)
-  local gradient, f = {}, {}
-  for name in pairs(native.elementwise) do
-    f[name] = function(x, y, z) return self:apply(name, x, y, z) end
-  end
+  local gradient, f = {}, self:functions()
   ---@param node tide.TraceNode
   ---@param part tide.TraceNode
   local function add(node, part)
