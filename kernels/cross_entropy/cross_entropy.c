@@ -13,6 +13,7 @@ typedef struct {
   const tide_tensor *logits, *targets, *grad, *statistics, *x, *weight;
   tide_tensor *into;
   int64_t ignore, chunk;
+  double label_smoothing, softcap;
   int reduction;
   bool overwrite, wants_x_grad, wants_weight_grad;
 } cross_entropy_args;
@@ -23,12 +24,14 @@ typedef struct {
 } job;
 
 static void forward_row(const job *j, const double *logits, int64_t target, double *statistics) {
-  double largest = -INFINITY, sum = 0;
-  for (int64_t i = 0; i < j->params.classes; i++) largest = fmax(largest, logits[i]);
+  const cross_entropy_params *p = &j->params;
+  double largest = -INFINITY, sum = 0, chosen = p->smoothing < 1 ? (1 - p->smoothing) * logits[target] : 0;
+  for (int64_t i = 0; p->smoothing > 0 && i < p->classes; i++) chosen += p->spread * logits[i];
+  for (int64_t i = 0; i < p->classes; i++) largest = fmax(largest, logits[i]);
   if (largest == -INFINITY) largest = 0; // a fully masked row: as in softmax, its probabilities are 0
-  for (int64_t i = 0; i < j->params.classes; i++) sum += exp(logits[i] - largest);
+  for (int64_t i = 0; i < p->classes; i++) sum += exp(logits[i] - largest);
   if (sum == 0) sum = 1;
-  statistics[ROW_LOSS] = largest - logits[target] + log(sum);
+  statistics[ROW_LOSS] = largest - chosen + log(sum);
   statistics[ROW_COUNTED] = 1;
   statistics[ROW_MAX] = largest;
   statistics[ROW_LOG_SUM] = log(sum);
@@ -45,6 +48,7 @@ static void cross_entropy_cpu(const job *j) {
     bool counted = target != p->ignore && target >= 0 && target < p->classes;
     if (!counted && target != p->ignore) tide_report(p->fault, target, p->classes);
     tide_load_row(values, &j->logits, row);
+    for (int64_t i = 0; p->softcap > 0 && i < p->classes; i++) values[i] = p->softcap * tanh(values[i] / p->softcap);
     if (j->grad.storage) {
       tide_load_row(statistics, &by_row, row);
     } else {
@@ -54,13 +58,24 @@ static void cross_entropy_cpu(const job *j) {
     if (!j->out.storage) continue;
     double grad = j->grad.storage ? tide_read(&j->grad, row * j->grad.stride[0]) : 1;
     counted &= grad != 0; // a loss that was masked afterwards may be NaN
-    for (int64_t i = 0; i < p->classes; i++)
-      values[i] = counted ? grad * (exp(values[i] - statistics[ROW_MAX] - statistics[ROW_LOG_SUM]) - (i == target)) : 0;
+    for (int64_t i = 0; i < p->classes; i++) {
+      double ratio = p->softcap > 0 ? values[i] / p->softcap : 0,
+             wanted = (i == target) * (1 - p->smoothing) + p->spread;
+      double probability = exp(values[i] - statistics[ROW_MAX] - statistics[ROW_LOG_SUM]);
+      values[i] = counted ? grad * (1 - ratio * ratio) * (probability - wanted) : 0;
+    }
     tide_store_row(&j->out, row, values);
   }
 }
 
-static void run(job *j, int64_t ignore) {
+static void check_options(const cross_entropy_args *a) {
+  if (!(a->label_smoothing >= 0 && a->label_smoothing <= 1))
+    tide_fail("label_smoothing must be from 0 to 1, got %g", a->label_smoothing);
+  if (a->softcap != 0 && !(a->softcap >= 1e-30 && a->softcap <= 1e30))
+    tide_fail("softcap must be from 1e-30 to 1e30, or 0 for none, got %g", a->softcap);
+}
+
+static void run(job *j, const cross_entropy_args *a) {
   int64_t rows = j->logits.shape[0], classes = j->logits.shape[1];
   j->params = (cross_entropy_params){
       tide_strided_of(&j->logits),
@@ -70,8 +85,12 @@ static void run(job *j, int64_t ignore) {
       tide_strided_of(&j->statistics),
       rows,
       classes,
-      ignore,
-      tide_fault_site_for(j->logits.device, "targets holds %lld, out of range for %lld classes (ids count from 0)")};
+      a->ignore,
+      tide_fault_site_for(j->logits.device, "targets holds %lld, out of range for %lld classes (ids count from 0)"),
+      a->label_smoothing,
+      a->label_smoothing / (double)classes,
+      a->softcap,
+      a->softcap > 0 ? 1 / a->softcap : 0};
   if (j->logits.device == TIDE_CPU) {
     cross_entropy_cpu(j);
     return;
@@ -86,7 +105,8 @@ static void run(job *j, int64_t ignore) {
                         "cross_entropy",
                         {TIDE_TYPE("T", j->logits.dtype), TIDE_TYPE("REAL", j->statistics.dtype),
                          TIDE_TYPE("TARGET", j->targets.dtype), TIDE_INT("ROW_THREADS", row_threads),
-                         TIDE_INT("THREADS", threads), TIDE_INT("FORWARD", forward), TIDE_INT("BACKWARD", backward)},
+                         TIDE_INT("THREADS", threads), TIDE_INT("FORWARD", forward), TIDE_INT("BACKWARD", backward),
+                         TIDE_INT("SMOOTHED", a->label_smoothing > 0), TIDE_INT("CAPPED", a->softcap > 0)},
                         .blocks = tide_ceil_div(rows, threads / row_threads),
                         .threads = (int)threads,
                         .tuned = true};
@@ -95,6 +115,7 @@ static void run(job *j, int64_t ignore) {
 
 static job start_job(const cross_entropy_args *a) {
   const tide_tensor *logits = a->logits;
+  check_options(a);
   tide_check_floating(logits, "logits");
   tide_check_ids(a->targets, "targets");
   if (logits->rank == 0 || logits->shape[logits->rank - 1] == 0)
@@ -131,31 +152,38 @@ static void cross_entropy_forward(const cross_entropy_args *a, tide_tensor *resu
   job j = start_job(a);
   tide_dtype real = tide_accumulator(j.logits.dtype);
   results[1] = j.statistics = tide_empty(j.logits.device, real, TIDE_SHAPE(ROW_STATISTICS, j.logits.shape[0]));
-  run(&j, a->ignore);
+  run(&j, a);
   results[0] = reduced_loss(a, &j.statistics);
 }
 
-#define OPTIONS TIDE_OPTION(ignore, .fallback = -100), TIDE_OPTION(reduction, .choices = reductions)
+#define OPTIONS                                                                                                        \
+  TIDE_OPTION(ignore, .fallback = -100), TIDE_OPTION(reduction, .choices = reductions), TIDE_OPTION(label_smoothing),  \
+      TIDE_OPTION(softcap)
 TIDE_OP(cross_entropy_forward, cross_entropy_args, TIDE_ARG(logits), TIDE_ARG(targets), OPTIONS, TIDE_OPTION(overwrite))
+
+// Gives a job the forward pass's statistics, and the gradient of each row's loss.
+static void start_backward(job *j, const cross_entropy_args *a, tide_dtype dtype) {
+  int64_t rows = tide_count(a->targets);
+  tide_check_dtype(a->statistics, "statistics", tide_accumulator(dtype));
+  tide_check_sizes(a->statistics, "statistics", TIDE_SHAPE(ROW_STATISTICS, rows));
+  tide_check_same_dtype(a->grad, "grad", a->statistics, "the loss");
+  tide_check_sizes(a->grad, "grad", a->reduction == NONE ? a->targets->rank : 0, a->targets->shape);
+  j->statistics = tide_contiguous(a->statistics);
+  j->grad = a->reduction == MEAN ? per_counted_row(a->grad, &j->statistics) : *a->grad;
+  tide_try_expand(&j->grad, a->targets->rank, a->targets->shape, &j->grad);
+  j->grad = tide_reshape(&j->grad, 1, &rows);
+}
 
 // Gives the logits' gradient, in `into` if that is given: a tensor like the logits, or the logits themselves.
 static void cross_entropy_backward(const cross_entropy_args *a, tide_tensor *results) {
   job j = start_job(a);
-  int64_t rows = j.logits.shape[0];
-  tide_check_dtype(a->statistics, "statistics", tide_accumulator(j.logits.dtype));
-  tide_check_sizes(a->statistics, "statistics", TIDE_SHAPE(ROW_STATISTICS, rows));
-  tide_check_same_dtype(a->grad, "grad", a->statistics, "the loss");
-  tide_check_sizes(a->grad, "grad", a->reduction == NONE ? a->targets->rank : 0, a->targets->shape);
-  j.statistics = tide_contiguous(a->statistics);
-  j.grad = a->reduction == MEAN ? per_counted_row(a->grad, &j.statistics) : *a->grad;
-  tide_try_expand(&j.grad, a->targets->rank, a->targets->shape, &j.grad);
-  j.grad = tide_reshape(&j.grad, 1, &rows);
+  start_backward(&j, a, j.logits.dtype);
   if (a->into) {
     tide_check_same_dtype(a->into, "into", a->logits, "logits");
     tide_check_sizes(a->into, "into", a->logits->rank, a->logits->shape);
   }
   j.out = a->into ? tide_rows(a->into) : tide_empty_like(&j.logits, j.logits.dtype);
-  run(&j, a->ignore);
+  run(&j, a);
   results[0] = tide_reshape(&j.out, a->logits->rank, a->logits->shape);
 }
 TIDE_OP(cross_entropy_backward, cross_entropy_args, TIDE_ARG(grad), TIDE_ARG(logits), TIDE_ARG(targets),
@@ -171,21 +199,23 @@ static int64_t rows_per_chunk(const cross_entropy_args *a, int64_t rows) {
 
 // The loss of the logits x weight^T, which exist only a chunk of rows at a time, so the gradients that are wanted are
 // made at once. Gives the loss; the factor from the summed loss to it; and the summed loss's gradients, unrounded.
+// With no reduction the statistics take the factor's place, for a second call that has them and each row's `grad`.
 static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tensor *results) {
+  check_options(a);
   tide_check_linear(a->x, a->weight, NULL);
   tide_check_ids(a->targets, "targets");
   tide_check_sizes(a->targets, "targets", a->x->rank - 1, a->x->shape);
   int64_t rows = tide_count(a->targets), classes = a->weight->shape[0], width = a->weight->shape[1];
   if (classes == 0) tide_fail("weight must have a row or more, got %s", TIDE_SHAPE_TEXT(a->weight));
   bool differentiated = a->wants_x_grad || a->wants_weight_grad;
-  if (differentiated && a->reduction == NONE)
-    tide_fail("reduction \"none\" has no gradient here; use cross_entropy of linear");
   tide_device device = a->x->device;
   tide_dtype real = tide_accumulator(a->x->dtype);
   int64_t chunk = rows_per_chunk(a, rows);
   tide_tensor x = tide_reshape(a->x, TIDE_SHAPE(1, rows, width)), targets = tide_reshape(a->targets, 1, &rows);
   tide_tensor weight = tide_reshape(a->weight, TIDE_SHAPE(1, classes, width)), x_grad = {0}, weight_grad = {0};
-  tide_tensor statistics = tide_empty(device, real, TIDE_SHAPE(ROW_STATISTICS, rows));
+  job all = {.statistics = tide_empty(device, real, TIDE_SHAPE(ROW_STATISTICS, rows))};
+  if (!a->grad != !a->statistics) tide_fail("grad and statistics must be given together");
+  if (a->grad) start_backward(&all, a, x.dtype);
   // The logits of the padding are 0, and stay so as their own gradient.
   int64_t padded = rows < CHUNK_ROWS_UNIT ? classes : tide_padded_side(&weight, classes);
   weight = tide_zero_padded(&weight, padded, width);
@@ -200,19 +230,22 @@ static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tenso
     tide_tensor inputs = tide_narrow(&x, 1, first, count), logits = tide_narrow(&buffer, 1, 0, count);
     tide_multiply(inputs, tide_transpose(&weight, 1, 2), NULL, &logits, false);
     job j = {tide_select(&logits, 0, 0), tide_narrow(&targets, 0, first, count),
-             tide_narrow(&statistics, 1, first, count)};
+             tide_narrow(&all.statistics, 1, first, count)};
+    if (a->grad) j.grad = tide_narrow(&all.grad, 0, first, count);
     j.logits.shape[1] = classes;
     if (differentiated) j.out = j.logits;
-    run(&j, a->ignore);
+    run(&j, a);
     if (a->wants_weight_grad) tide_multiply(tide_transpose(&logits, 1, 2), inputs, NULL, &weight_grad, first > 0);
     if (!a->wants_x_grad) continue;
     tide_tensor part = tide_narrow(&x_grad, 1, first, count);
     tide_multiply(logits, weight, NULL, &part, false);
   }
-  results[0] = reduced_loss(a, &statistics);
-  results[1] = tide_empty(device, real, 0, NULL);
+  results[0] = reduced_loss(a, &all.statistics);
+  results[1] = a->reduction == NONE ? all.statistics : tide_empty(device, real, 0, NULL);
+  if (a->reduction == NONE) return;
   tide_fill(&results[1], 1);
-  if (a->reduction == MEAN) results[1] = per_counted_row(&results[1], &statistics);
+  if (a->reduction == MEAN) results[1] = per_counted_row(&results[1], &all.statistics);
 }
 TIDE_OP(linear_cross_entropy_forward, cross_entropy_args, TIDE_ARG(x), TIDE_ARG(weight), TIDE_ARG(targets),
-        TIDE_OPTIONAL(wants_x_grad), TIDE_OPTIONAL(wants_weight_grad), OPTIONS, TIDE_OPTION(chunk))
+        TIDE_OPTIONAL(wants_x_grad), TIDE_OPTIONAL(wants_weight_grad), TIDE_OPTIONAL(grad), TIDE_OPTIONAL(statistics),
+        OPTIONS, TIDE_OPTION(chunk))

@@ -38,6 +38,10 @@ TIDE_INLINE i64 target_of(const cross_entropy_params &p, i64 row) {
   return -1;
 }
 
+TIDE_INLINE REAL capped(const cross_entropy_params &p, REAL logit) {
+  return CAPPED ? REAL(p.softcap) * tanh(logit * REAL(p.per_softcap)) : logit;
+}
+
 struct Softmax {
   REAL largest, log_sum;
 };
@@ -45,16 +49,21 @@ struct Softmax {
 TIDE_INLINE Softmax online_softmax(const cross_entropy_params &p, i64 row, i64 target) {
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];
   REAL largest = is_same<REAL, f32> ? -0x1.fffffep127 : -0x1.fffffffffffffp1023, sum = 0; // finite: -inf - -inf is NaN
+  REAL smoothed = 0; // the logits, each times its part of the smoothed target
   each_vector(logits, target < 0 ? 0 : p.classes, true, [&]<int N>(REAL(&values)[N], i64) {
+    UNROLL for (int i = 0; i < N; i++) values[i] = capped(p, values[i]);
+    UNROLL for (int i = 0; i < N * SMOOTHED; i++) smoothed += values[i] * REAL(p.spread);
     REAL before = largest; // rescaling once for the whole vector saves an exponential for each element
     UNROLL for (int i = 0; i < N; i++) largest = fmax(largest, values[i]);
     sum *= exp_for<T>(before - largest);
     UNROLL for (int i = 0; i < N; i++) sum += exp_for<T>(values[i] - largest);
   });
-  REAL chosen = target < 0 ? 0 : convert<REAL>(logits[target]); // before another thread can overwrite it
+  REAL chosen = target < 0 ? 0 : capped(p, convert<REAL>(logits[target])); // before another thread can overwrite it
   __syncwarp();
   REAL row_max = team_max<ROW_THREADS>(largest), row_sum = team_sum<ROW_THREADS>(sum * exp(largest - row_max));
   REAL log_sum = row_sum == 0 ? 0 : log(row_sum); // as in softmax, a fully masked row has probabilities of 0
+  if constexpr (SMOOTHED)
+    chosen = (p.smoothing < 1 ? REAL(1 - p.smoothing) * chosen : 0) + team_sum<ROW_THREADS>(smoothed);
   if (threadIdx.x % ROW_THREADS == 0) {
     REAL *statistics = static_cast<REAL *>(p.statistics.data) + row;
     i64 stride = p.statistics.stride[0];
@@ -73,15 +82,20 @@ TIDE_INLINE void write_gradient(const cross_entropy_params &p, i64 row, i64 targ
       logits, p.classes, (uint64_t(logits) - uint64_t(out)) % 16 == 0, [&]<int N>(REAL(&values)[N], i64 column) {
         // The target's place in this vector, so that each element takes a 32-bit comparison and not a 64-bit one.
         int hit = uint64_t(target - column) < N ? int(target - column) : -1;
-        UNROLL for (int i = 0; i < N; i++) values[i] =
-            target < 0 ? 0 : grad * (exp_for<T>(values[i] - softmax.largest - softmax.log_sum) - (i == hit ? 1 : 0));
+        UNROLL for (int i = 0; i < N; i++) {
+          REAL logit = capped(p, values[i]), ratio = logit * REAL(p.per_softcap);
+          REAL wanted = SMOOTHED ? (i == hit ? REAL(1 - p.smoothing + p.spread) : REAL(p.spread)) : (i == hit ? 1 : 0);
+          REAL factor = CAPPED ? grad * fmax(1 - ratio * ratio, REAL(0)) : grad;
+          values[i] = target < 0 ? 0 : factor * (exp_for<T>(logit - softmax.largest - softmax.log_sum) - wanted);
+        }
         store<T>(out, column, values);
       });
 }
 
 // Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. Two large blocks fit up
 // to sm_90. 0 sets no minimum.
-constexpr int MIN_BLOCKS = ROW_THREADS > 256                                            ? (__CUDA_ARCH__ > 900 ? 1 : 2)
+constexpr int MIN_BLOCKS = CAPPED || SMOOTHED                                           ? 1
+                           : ROW_THREADS > 256                                          ? (__CUDA_ARCH__ > 900 ? 1 : 2)
                            : __CUDA_ARCH__ < 900 && is_same<T, f32> &&ROW_THREADS == 32 ? 4
                                                                                         : 0;
 

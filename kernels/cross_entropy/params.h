@@ -12,6 +12,8 @@ typedef struct {
   tide_strided statistics;    // [ROW_STATISTICS,rows]
   int64_t rows, classes, ignore;
   tide_fault_site fault;
+  double smoothing, spread;    // the share of the target that goes to all classes alike, and each one's part of it
+  double softcap, per_softcap; // 0 for none; its reciprocal
 } cross_entropy_params;
 
 #endif

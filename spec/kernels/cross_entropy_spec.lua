@@ -9,6 +9,7 @@ describe("cross_entropy", function()
       local classes = support.pick {3, 11, 65}
       local reduction = ({"mean", "sum", "none"})[case % 3 + 1]
       local options = {reduction = reduction, ignore = support.maybe(1), overwrite = support.maybe(true)}
+      options.label_smoothing, options.softcap = support.maybe(support.pick {0.2, 1}), support.maybe(3)
       support.agrees("cross_entropy", support.FLOATS[case % 4 + 1], tide.cross_entropy, layers.cross_entropy,
         support.random({2, 3, classes}, -5, 5), support.integers({2, 3}, 0, 2, support.pick {"i64", "i32"}), options)
     end
@@ -30,12 +31,16 @@ describe("cross_entropy", function()
       "cross_entropy", "targets holds 3, out of range for 3 classes")
     support.fails(function() return tide.cross_entropy(logits, tide.arange(3)) end,
       "targets must have shape [2], got [3]")
+    for name, value in pairs {label_smoothing = 1.5, softcap = -1} do
+      support.fails(function() return logits:cross_entropy(tide.arange(2), {[name] = value}) end, name .. " must be")
+    end
   end)
 
-    support.on_both("linear_cross_entropy is the loss of linear's result, in chunks of any size", function()
+  support.on_both("linear_cross_entropy is the loss of linear's result, in chunks of any size", function()
     for case = 1, 12 do
       local classes, width = support.pick {3, 11, 65}, math.random(9)
-      local options = {reduction = case % 3 == 0 and "sum" or "mean", ignore = support.maybe(1)}
+      local options = {reduction = ({"mean", "sum", "none"})[case % 3 + 1], ignore = support.maybe(1)}
+      options.label_smoothing, options.softcap = support.maybe(0.2), support.maybe(2)
       options.chunk = support.maybe(math.random(7))
       support.agrees("linear_cross_entropy", support.FLOATS[case % 4 + 1], tide.linear_cross_entropy,
         function(x, weight, targets)
@@ -57,7 +62,8 @@ describe("cross_entropy", function()
     local by_row = {reduction = "none"}
     support.near(tide.linear_cross_entropy(x, weight:detach(), targets, by_row),
       tide.cross_entropy(x:linear(weight), targets, by_row), 1e-5)
-    support.fails(function() return tide.linear_cross_entropy(x, weight, targets, by_row) end, "has no gradient")
+    local mean = tide.linear_cross_entropy(x, weight, targets, by_row):mean()
+    support.near(tide.grad(mean, weight) * 6, weight.grad, 1e-5)
     support.fails(function() return tide.linear_cross_entropy(x, weight, targets + 3) end,
       "linear_cross_entropy", "targets holds 7, out of range for 7 classes")
   end)
@@ -68,6 +74,17 @@ describe("cross_entropy", function()
       support.matches_cpu("classes " .. classes, 1e-2, function(a, b, targets)
         return tide.linear_cross_entropy(a, b, targets, {chunk = 200})
       end, x, weight, tide.randint(0, classes, {300}))
+    end
+  end)
+
+  support.on_gpu("smoothing and a softcap match the CPU on long rows", function()
+    local options = {label_smoothing = 0.1, softcap = 3}
+    for _, case in ipairs {{4099, "none"}, {20001, "mean"}} do
+      local x, weight = tide.randn({5, 8}, {dtype = "bf16"}), tide.randn({case[1], 8}, {dtype = "bf16"})
+      options.reduction = case[2]
+      support.matches_cpu("classes " .. case[1], 1e-2, function(a, b, targets)
+        return tide.linear_cross_entropy(a, b, targets, options), a:linear(b):cross_entropy(targets, options)
+      end, x, weight, tide.randint(0, case[1], {5}))
     end
   end)
 

@@ -93,7 +93,9 @@ function layers.parallel_add_norm(x1, x2, weight1, weight2, options)
 end
 
 function layers.cross_entropy(logits, targets, options)
-  local rank, counted = #logits.shape, 0
+  local rank, counted, smoothing, cap = #logits.shape, 0, options.label_smoothing or 0, options.softcap
+  logits = array.map(function(logit) return cap and cap * math.tanh(logit / cap) or logit end, logits)
+  local means = array.reduce(logits, rank, function(row) return sum(row) / #row end)
   local normalizers = array.reduce(logits, rank, layers.logsumexp)
   local losses = array.build(targets.shape, function(at)
     local target = get(targets, at)
@@ -101,7 +103,8 @@ function layers.cross_entropy(logits, targets, options)
       return 0
     end
     counted = counted + 1
-    return get(normalizers, at) - get(logits, array.with(at, rank, target + 1))
+    local chosen = get(logits, array.with(at, rank, target + 1))
+    return get(normalizers, at) - (smoothing > 0 and (1 - smoothing) * chosen + smoothing * get(means, at) or chosen)
   end)
   if options.reduction == "none" then
     return losses
