@@ -53,6 +53,9 @@ if has_cuda
   has_cupti = fs.exists(toolkit / 'include/cupti.h') or fs.exists(toolkit / 'extras/CUPTI/include/cupti.h')
   gpu_sources = [embedded['tide_kernel_sources']]
   foreach path : found['cuda']
+    if path == 'runtime/cuda/solver.c' and not fs.exists(toolkit / 'include/cusolverDn.h')
+      path = 'runtime/no_cuda/solver.c'
+    endif
     gpu_sources += path == 'runtime/cuda/trace.c' and not has_cupti ? 'runtime/no_cupti/trace.c' : path
   endforeach
   library_path = ':'.join([toolkit / 'lib64', toolkit / 'extras/CUPTI/lib64'])
