@@ -78,18 +78,21 @@ TIDE_INLINE Softmax online_softmax(const cross_entropy_params &p, i64 row, i64 t
 TIDE_INLINE void write_gradient(const cross_entropy_params &p, i64 row, i64 target, Softmax softmax, REAL grad) {
   const T *logits = static_cast<const T *>(p.logits.data) + row * p.logits.stride[0];
   T *out = static_cast<T *>(p.out.data) + row * p.out.stride[0];
-  each_vector(
-      logits, p.classes, (uint64_t(logits) - uint64_t(out)) % 16 == 0, [&]<int N>(REAL(&values)[N], i64 column) {
-        // The target's place in this vector, so that each element takes a 32-bit comparison and not a 64-bit one.
-        int hit = uint64_t(target - column) < N ? int(target - column) : -1;
-        UNROLL for (int i = 0; i < N; i++) {
-          REAL logit = capped(p, values[i]), ratio = logit * REAL(p.per_softcap);
-          REAL wanted = SMOOTHED ? (i == hit ? REAL(1 - p.smoothing + p.spread) : REAL(p.spread)) : (i == hit ? 1 : 0);
-          REAL factor = CAPPED ? grad * fmax(1 - ratio * ratio, REAL(0)) : grad;
-          values[i] = target < 0 ? 0 : factor * (exp_for<T>(logit - softmax.largest - softmax.log_sum) - wanted);
-        }
-        store<T>(out, column, values);
-      });
+  each_vector(logits, p.classes, (uint64_t(logits) - uint64_t(out)) % 16 == 0,
+              [&]<int N>(REAL(&values)[N], i64 column) {
+                // The target's place in this vector, so that each element takes a 32-bit comparison and not a 64-bit
+                // one.
+                int hit = uint64_t(target - column) < N ? int(target - column) : -1;
+                UNROLL for (int i = 0; i < N; i++) {
+                  REAL logit = capped(p, values[i]), ratio = logit * REAL(p.per_softcap);
+                  REAL on = 1 - p.smoothing + p.spread, off = p.spread;
+                  REAL factor = CAPPED ? grad * fmax(1 - ratio * ratio, REAL(0)) : grad;
+                  values[i] = target < 0 ? 0
+                                         : factor * (exp_for<T>(logit - softmax.largest - softmax.log_sum) -
+                                                     (SMOOTHED ? (i == hit ? on : off) : (i == hit ? 1 : 0)));
+                }
+                store<T>(out, column, values);
+              });
 }
 
 // Left to itself, ptxas spills on sm_80 to fit more blocks; a minimum of 5 spills too. Two large blocks fit up

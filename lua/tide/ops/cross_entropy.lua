@@ -82,7 +82,7 @@ local function unreduced_backward(node, grad)
 end
 
 ---`cross_entropy(linear(x, weight), targets)`, in less time and memory: the logits exist only a chunk of rows at a
----time, and their gradient is made while they are in the cache. With `reduction = "none"`, backward computes them again.
+---time, and their gradient is made while they are in the cache. With no reduction, backward computes them again.
 ---
 ---Example:
 ---    local weight = tide.randn({10, 8}, {requires_grad = true})
