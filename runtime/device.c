@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "runtime/gpu.h"
-#include "runtime/storage.h"
+#include "runtime/plan.h"
 
 const char *const tide_device_names[] = {"cpu", "cuda", NULL};
-bool tide_deterministic, tide_inside_capture;
+bool tide_deterministic, tide_inside_capture, tide_dry_run;
 int64_t tide_gpu_uses;
 
 static int default_device = -1;
@@ -37,6 +37,7 @@ void tide_set_default_device(tide_device device) {
 static tide_fault *fault_record(tide_device device) { return device == TIDE_CPU ? &cpu_fault : tide_gpu()->fault; }
 
 tide_fault_site tide_fault_site_for(tide_device device, const char *format) {
+  if (format) tide_trace_log.may_fault = true;
   return (tide_fault_site){fault_record(device), tide_scope_name(), format};
 }
 
@@ -65,11 +66,10 @@ void tide_synchronize(void) {
 
 void tide_note_use(const tide_tensor *x, const char *argument, bool written) {
   if (x->device == TIDE_CUDA) tide_gpu_uses++;
-  if (!tide_graph_recording()) return;
-  if (x->device == TIDE_CPU)
+  if (x->device == TIDE_CPU && tide_gpu_only)
     tide_fail("%s is on cpu, but a captured function that uses the GPU replays only GPU work; move it to cuda first",
               argument);
-  tide_graph_hold(x->storage, written);
+  if (written && tide_graph_recording() && !x->storage->planned) tide_graph_hold(x->storage);
 }
 
 void *tide_open_library(const char *file, const char *remedy) {

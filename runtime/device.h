@@ -8,8 +8,10 @@
 tide_fault_site tide_fault_site_for(tide_device device, const char *format);
 void tide_raise_fault(tide_device device); // if there is one
 
-// A captured function is running: eagerly, or while a graph records it.
+// A captured function is running: its Lua, or its plan.
 extern bool tide_inside_capture;
+// GPU tensors may have addresses with no memory behind them, so nothing may be launched or copied.
+extern bool tide_dry_run;
 extern int64_t tide_gpu_uses; // counts the GPU tensors given to ops
 void tide_check_readable(void);
 void tide_note_use(const tide_tensor *x, const char *argument, bool written);

@@ -48,10 +48,13 @@ typedef struct {
   int64_t blocks; // grids have one dimension, the only one whose limit is far off
   int threads;
   int shared_bytes;
-  bool tuned; // a register spill in it is a defect
+  bool tuned;           // a register spill in it is a defect
+  bool may_not_compile; // a user wrote it, so even a dry run tries at once
 } tide_kernel;
 
 void tide_launch(const tide_kernel *kernel, const void *params);
+// A dry run notes the kernels that are not loaded yet. This forgets them, after compiling them in parallel if `wanted`.
+void tide_settle_kernels(bool wanted);
 double tide_timed_launch(const tide_kernel *kernel, const void *params); // waits, and gives its seconds on the GPU
 
 // Describes five dimensions of 16-bit elements to Hopper's copy engine, which then moves boxes of 64 x `box_rows` into
@@ -82,6 +85,6 @@ void tide_graph_replay(tide_graph *graph);
 void tide_graph_abandon(tide_graph *graph); // ends a recording that went wrong
 void tide_graph_drop(tide_graph *graph);    // never calls CUDA
 bool tide_graph_recording(void);
-void tide_graph_hold(tide_storage *storage, bool written);
+void tide_graph_hold(tide_storage *written); // each replay counts as a write to it
 
 #endif

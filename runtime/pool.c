@@ -22,6 +22,8 @@ enum {
 
 static const double CACHE_SHARE = 0.9; // of the card: past this, the pool grows only once its cache is released
 
+typedef struct tide_pool tide_pool;
+
 struct tide_block {
   char *data;
   size_t bytes;
@@ -33,15 +35,12 @@ struct tide_block {
 
 struct tide_pool {
   tide_device device;
-  bool pinned; // a graph may still replay into its free blocks
   size_t reserved;
   tide_block *bins[2][BINS]; // free blocks: large, then small
-  tide_pool *next;
 };
 
 void (*tide_collector)(bool last_resort);
-static tide_pool shared_pools[2] = {{.device = TIDE_CPU}, {.device = TIDE_CUDA}}; // private pools hang on `next`
-static tide_pool *open_pool;
+static tide_pool pools[2] = {{.device = TIDE_CPU}, {.device = TIDE_CUDA}};
 static tide_memory use[2];
 static size_t taken_since_collection[2];
 
@@ -130,24 +129,10 @@ static void release_free_segments(tide_pool *pool) {
   }
 }
 
-static void release_retired_pools(void) {
-  for (tide_pool **link = &shared_pools[TIDE_CUDA].next; *link;) {
-    tide_pool *pool = *link;
-    if (!pool->pinned) release_free_segments(pool);
-    if (pool->pinned || pool->reserved > 0) {
-      link = &pool->next;
-    } else {
-      *link = pool->next;
-      free(pool);
-    }
-  }
-}
-
 void tide_release_cache(tide_device device) {
   tide_settle_loans();
-  if (device == TIDE_CUDA && open_pool) return; // freeing waits for the GPU, which would end the capture
-  release_free_segments(&shared_pools[device]);
-  if (device == TIDE_CUDA) release_retired_pools();
+  if (device == TIDE_CUDA && tide_graph_recording()) return; // freeing waits for the GPU, which would end that
+  release_free_segments(&pools[device]);
 }
 
 static void collect(tide_device device, bool last_resort) {
@@ -168,7 +153,7 @@ static bool collection_is_due(const tide_pool *pool) {
 }
 
 void tide_count_borrowed(tide_device device, size_t bytes) {
-  if (collection_is_due(&shared_pools[device])) collect(device, false);
+  if (collection_is_due(&pools[device])) collect(device, false);
   taken_since_collection[device] += bytes;
 }
 
@@ -181,7 +166,6 @@ static tide_block *serve_miss(tide_pool *pool, size_t bytes) {
   }
   // The host overcommits, so a failed reservation cannot be relied on to trim its cache.
   if (device == TIDE_CPU || exact_blocks()) tide_release_cache(device);
-  if (device == TIDE_CUDA && !open_pool) release_retired_pools();
   if ((block = reserve_segment(pool, bytes, CACHE_SHARE))) return block;
 
   collect(device, true);
@@ -208,7 +192,7 @@ static void split(tide_block *block, size_t bytes) {
 }
 
 tide_block *tide_block_take(tide_device device, size_t bytes, char **data) {
-  tide_pool *pool = device == TIDE_CUDA && open_pool ? open_pool : &shared_pools[device];
+  tide_pool *pool = &pools[device];
   bytes = round_up(bytes ? bytes : 1, exact_blocks() ? 1 : ALIGNMENT);
   tide_block *block = best_fit(pool, bytes);
   if (!block) block = serve_miss(pool, bytes);
@@ -244,22 +228,6 @@ void tide_block_give_back(tide_block *block) {
   }
   enter_bin(block);
 }
-
-const tide_pool *tide_block_pool(const tide_block *block) { return block ? block->pool : NULL; }
-
-tide_pool *tide_pool_open(void) {
-  // The shared cache is of no use to the new pool, and cannot be released while that is open.
-  collect(TIDE_CUDA, false);
-  tide_release_cache(TIDE_CUDA);
-  open_pool = tide_checked(malloc(sizeof *open_pool));
-  *open_pool = (tide_pool){.device = TIDE_CUDA, .pinned = true, .next = shared_pools[TIDE_CUDA].next};
-  shared_pools[TIDE_CUDA].next = open_pool;
-  return open_pool;
-}
-
-void tide_pool_close(void) { open_pool = NULL; }
-
-void tide_pool_retire(tide_pool *pool) { pool->pinned = false; }
 
 tide_memory tide_memory_use(tide_device device) { return use[device]; }
 

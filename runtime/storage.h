@@ -4,7 +4,6 @@
 
 #include "runtime/error.h"
 
-typedef struct tide_pool tide_pool;
 typedef struct tide_block tide_block;
 
 struct tide_storage {
@@ -16,7 +15,9 @@ struct tide_storage {
   tide_block *block;               // NULL for borrowed memory
   void (*give_back)(void *lender); // for borrowed memory; must not fail or call CUDA
   void *lender;
-  int64_t holder, held_at; // the last graph to hold it, and where in that graph's list
+  int64_t traced; // while a trace has it: which of its op's allocations it is, from 1
+  bool planned;   // it is part of a plan's memory
+  int64_t holder; // the last graph to hold it
 };
 
 // Storage over memory that no pool owns. It starts with nobody to give that back to.
@@ -27,12 +28,6 @@ void *tide_scratch(size_t bytes); // host memory that lasts until the op ends
 
 tide_block *tide_block_take(tide_device device, size_t bytes, char **data);
 void tide_block_give_back(tide_block *block);
-const tide_pool *tide_block_pool(const tide_block *block);  // NULL for no block
 void tide_count_borrowed(tide_device device, size_t bytes); // which may set off a collection
-
-// GPU memory comes from a new, private pool until it is closed. Its memory stays reserved until it is retired.
-tide_pool *tide_pool_open(void);
-void tide_pool_close(void);
-void tide_pool_retire(tide_pool *pool);
 
 #endif

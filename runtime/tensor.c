@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "runtime/storage.h"
+#include "runtime/plan.h"
 
 static const int64_t MAX_ELEMENTS = INT64_C(1) << 53; // Lua's numbers count exactly up to here
 
@@ -41,7 +41,7 @@ tide_tensor tide_empty(tide_device device, tide_dtype dtype, int rank, const int
   tide_check_shape(rank, shape);
   tide_tensor x = {.dtype = dtype, .device = device};
   set_dense_shape(&x, rank, shape);
-  x.storage = tide_storage_new(device, (size_t)(tide_count(&x) * tide_dtype_size(dtype)));
+  x.storage = tide_plan_storage(device, (size_t)(tide_count(&x) * tide_dtype_size(dtype)));
   x.data = x.storage->data;
   return x;
 }

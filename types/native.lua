@@ -86,6 +86,17 @@
 ---@field record fun(fn: function): userdata the graph of fn's GPU work, which has not yet run
 ---@field replay fun(graph: userdata)
 ---@field inside_capture fun(): boolean
+---Plans. lua/binding/plans.c describes these.
+---@field tracing fun(device?: tide.Device, gpu_only?: boolean)
+---@field take_log fun(): allocations: integer[], may_fault: boolean, is_barrier: boolean, is_cold: boolean
+---@field settle_kernels fun(wanted: boolean) compiles or forgets the kernels that a dry run missed
+---@field storage_of fun(x: tide.Tensor): address: number, bytes: integer, allocation: integer, foreign: boolean
+---@field vacate fun(x: tide.Tensor): boolean
+---@field furnish fun(address: number, device: tide.Device)
+---@field arena fun(bytes: integer, device: tide.Device, releases_cache: boolean): tide.Tensor
+---@field borrow fun(x: tide.Tensor, offset: integer, bytes: integer): tide.Tensor
+---@field view fun(x: tide.Tensor, code: integer, offset: integer, shape: integer[], strides: integer[]): tide.Tensor
+---@field place fun(device?: tide.Device, places?: tide.Tensor[])
 ---@field compile_only fun(target: string) from now on, kernels are compiled for this target and not run
 ---Training.
 ---@field lock_file fun(path: string): userdata|false|nil, string? false if another holds it
@@ -98,7 +109,8 @@
 ---@field write_count fun(x: tide.Tensor): integer how often its storage has been written to
 ---@field pcall_without_yield fun(fn: function, ...: any): boolean, ...: any
 ---Measuring.
----@field observe fun(observer?: fun(name: string, op: function, ...: any): ...) it is called in place of every op
+---@field observe fun(observer?: fun(name: string, op: function, ...: any): ...): function? gives the one before
+---@field as_op fun(name: string, fn: function, ...: any): ... an observer takes this call for one op
 ---@field gpu_uses fun(): integer grows whenever the GPU is given work
 ---@field mark fun(mark: integer) notes when the GPU reaches this point of its queue; from 1 to 1024
 ---@field between fun(from: integer, to: integer): number seconds between two marks; waits for the GPU

@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "kernels/elementwise/copy.h"
+#include "runtime/plan.h"
 #include "runtime/ranks.h"
 
 static const char *const COMBINERS[] = {"sum", "max", "min", NULL};
@@ -54,7 +55,8 @@ static uint64_t with_text(uint64_t digest, const char *text) {
 
 // One transfer for each of `given`, which are the caller's tensors.
 static void exchange(const collective_args *a, tide_tensors given, const tide_transfer *transfers) {
-  if (tide_join_ranks()->size == 1) return;
+  tide_trace_log.is_barrier = true;
+  if (tide_join_ranks()->size == 1 || (tide_dry_run && given.at[0]->device == TIDE_CUDA)) return;
   uint64_t digest = with_text(with_text(0, a->roots), a->label);
   for (int64_t i = 0; i < given.count; i++)
     digest = with_text(with_text(digest, TIDE_SHAPE_TEXT(given.at[i])), tide_dtype_names[given.at[i]->dtype]);
@@ -62,10 +64,9 @@ static void exchange(const collective_args *a, tide_tensors given, const tide_tr
   char action[512], detail[32] = "";
   if (!only_copies(transfers->kind)) snprintf(detail, sizeof detail, " (%s)", COMBINERS[a->op]);
   if (transfers->kind == TIDE_BROADCAST) snprintf(detail, sizeof detail, " (from %d)", transfers->root);
-  snprintf(action, sizeof action, "%s%s%s of %s %s%s on %s", tide_graph_recording() ? "a recorded " : "",
-           tide_scope_name(), detail, tide_dtype_names[x->dtype], TIDE_SHAPE_TEXT(x),
-           given.count > 1 ? " and more" : "", tide_device_names[x->device]);
-  tide_agree(action, digest);
+  snprintf(action, sizeof action, "%s%s of %s %s%s on %s", tide_scope_name(), detail, tide_dtype_names[x->dtype],
+           TIDE_SHAPE_TEXT(x), given.count > 1 ? " and more" : "", tide_device_names[x->device]);
+  if (!tide_graph_recording()) tide_agree(action, digest); // they agree before each replay, and may record alone
   if (x->device == TIDE_CUDA) tide_nccl_start(transfers, given.count, with_text(digest, action));
   for (int64_t i = 0; x->device == TIDE_CPU && i < given.count; i++) tide_mpi_transfer(&transfers[i]);
 }
@@ -97,7 +98,7 @@ static void in_place(tide_collective kind, const collective_args *a) {
   if (staged || !a->background) await();
   for (int64_t i = 0; i < count; i++) {
     if (buffers[i].storage != a->tensors.at[i]->storage) tide_copy(a->tensors.at[i], &buffers[i]);
-    if (a->background && !staged) keep_until_awaited(buffers[i].storage);
+    if (a->background && !staged && !tide_trace_log.open) keep_until_awaited(buffers[i].storage);
   }
 }
 

@@ -37,7 +37,8 @@ void tide_set_metamethod(lua_State *lua, const char *metatable, const char *name
 
 // A Lua function stands between ops and their callers, for tide.profile and tide.anomaly.
 extern bool tide_observed;
-// Hands the running C function and its arguments to the observer, and returns as that function should.
+// Hands the running C function and its arguments to the observer, and returns as that function should. With no
+// name, the first two arguments are the name and the function.
 int tide_call_observer(lua_State *lua, const char *name);
 
 // Starts a function of `lua` that adds to tide.native, which is the table on top of the stack.

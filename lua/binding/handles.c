@@ -6,6 +6,7 @@
 typedef struct {
   tide_tensor tensor;
   int64_t version; // of the storage, when this handle was made
+  char *start;     // of the storage, when last seen: one that was traced gets its memory later
   const void *tag;
 } handle;
 
@@ -20,8 +21,15 @@ static handle *to_handle(lua_State *lua, int index) {
 
 tide_tensor *tide_to_tensor(lua_State *lua, int index) {
   handle *found = to_handle(lua, index);
-  if (found && !found->tensor.storage) tide_raise(lua, "this tensor's memory has been released");
-  return found ? &found->tensor : NULL;
+  if (!found) return NULL;
+  const tide_storage *storage = found->tensor.storage;
+  if (!storage || (found->start != storage->data && !storage->data))
+    tide_raise(lua, "this tensor's memory has been released");
+  if (found->start != storage->data) {
+    found->tensor.data = storage->data + (found->tensor.data - found->start);
+    found->start = storage->data;
+  }
+  return &found->tensor;
 }
 
 tide_tensor *tide_check_tensor(lua_State *lua, int index, const char *function) {
@@ -32,7 +40,7 @@ tide_tensor *tide_check_tensor(lua_State *lua, int index, const char *function) 
 }
 
 void tide_push_tensor(lua_State *lua, const tide_tensor *x) {
-  *(handle *)lua_newuserdata(lua, sizeof(handle)) = (handle){*x, x->storage->version, &TAG};
+  *(handle *)lua_newuserdata(lua, sizeof(handle)) = (handle){*x, x->storage->version, x->storage->data, &TAG};
   luaL_getmetatable(lua, METATABLE);
   lua_setmetatable(lua, -2);
 }
@@ -58,6 +66,7 @@ static int alias(lua_State *lua) {
 static int rebind(lua_State *lua) {
   tide_tensor *x = tide_check_tensor(lua, 1, "rebind"), old = *x;
   *x = *tide_check_tensor(lua, 2, "rebind");
+  to_handle(lua, 1)->start = x->storage->data;
   tide_retain(x->storage);
   tide_release(old.storage);
   return 0;
@@ -73,6 +82,7 @@ static int changed(lua_State *lua) {
 static int owns_storage(lua_State *lua) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "owns_storage");
   bool whole = tide_is_contiguous(x) && (size_t)(tide_count(x) * tide_dtype_size(x->dtype)) == x->storage->bytes;
+  if (x->storage->traced) return lua_pushboolean(lua, whole && x->storage->references == 2), 1; // one is the trace's
   return lua_pushboolean(lua, whole && x->storage->block && x->storage->references == 1), 1;
 }
 

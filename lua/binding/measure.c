@@ -7,20 +7,34 @@
 static const char OBSERVER[] = "tide.observer";
 bool tide_observed;
 
+// Gives the observer that it replaces.
 static int observe(lua_State *lua) {
   lua_settop(lua, 1);
   tide_observed = !lua_isnil(lua, 1);
+  lua_getfield(lua, LUA_REGISTRYINDEX, OBSERVER);
+  lua_insert(lua, 1);
   lua_setfield(lua, LUA_REGISTRYINDEX, OBSERVER);
-  return 0;
+  return 1;
+}
+
+// (name, fn, ...): calls fn, which an observer takes for one op.
+static int as_op(lua_State *lua) {
+  luaL_checkany(lua, 2);
+  if (tide_observed) return tide_call_observer(lua, NULL);
+  lua_call(lua, lua_gettop(lua) - 2, LUA_MULTRET);
+  return lua_gettop(lua) - 1;
 }
 
 int tide_call_observer(lua_State *lua, const char *name) {
-  lua_Debug frame;
-  lua_getstack(lua, 0, &frame);
+  if (name) {
+    lua_Debug frame;
+    lua_getstack(lua, 0, &frame);
+    lua_pushstring(lua, name);
+    lua_getinfo(lua, "f", &frame);
+    for (int i = 0; i < 2; i++) lua_insert(lua, 1);
+  }
   lua_getfield(lua, LUA_REGISTRYINDEX, OBSERVER);
-  lua_pushstring(lua, name);
-  lua_getinfo(lua, "f", &frame);
-  for (int i = 0; i < 3; i++) lua_insert(lua, 1);
+  lua_insert(lua, 1);
   tide_observed = false; // the observer's own ops, and the one that it passes on, run as usual
   int status = lua_pcall(lua, lua_gettop(lua) - 1, LUA_MULTRET, 0);
   tide_observed = true;
@@ -99,9 +113,10 @@ static int stop_trace(lua_State *lua) {
 }
 
 TIDE_BINDING(measure) {
-  static const luaL_Reg functions[] = {
-      {"observe", observe},           {"gpu_uses", gpu_uses},         {"mark", mark},
-      {"between", between},           {"cuda_version", cuda_version}, {"start_trace", start_trace},
-      {"tag_launches", tag_launches}, {"stop_trace", stop_trace},     {0}};
+  static const luaL_Reg functions[] = {{"observe", observe},         {"as_op", as_op},
+                                       {"gpu_uses", gpu_uses},       {"mark", mark},
+                                       {"between", between},         {"cuda_version", cuda_version},
+                                       {"start_trace", start_trace}, {"tag_launches", tag_launches},
+                                       {"stop_trace", stop_trace},   {0}};
   luaL_register(lua, NULL, functions);
 }

@@ -21,7 +21,8 @@ static void read_launch(lua_State *lua, launch *l) {
   l->name = luaL_checkstring(lua, 1), l->text = luaL_checkstring(lua, 2), l->entry = luaL_checkstring(lua, 3);
   l->kernel = (tide_kernel){.blocks = luaL_checkinteger(lua, 4),
                             .threads = (int)luaL_checkinteger(lua, 5),
-                            .shared_bytes = (int)luaL_checkinteger(lua, 6)};
+                            .shared_bytes = (int)luaL_checkinteger(lua, 6),
+                            .may_not_compile = true};
   const char *kinds = luaL_checkstring(lua, 7);
   luaL_checktype(lua, 8, LUA_TTABLE);
   if (strlen(kinds) > MAX_WORDS) tide_raise(lua, "%s: it has over %d arguments, sizes and strides", l->name, MAX_WORDS);
@@ -76,8 +77,9 @@ static void run_trials(void *data) {
     const tide_tensor *x = l->written.at[k];
     int64_t lead = (int64_t)((uintptr_t)x->data % TIDE_VECTOR_BYTES) / tide_dtype_size(x->dtype); // keeps the alignment
     spans[k] = (tide_tensor){x->storage, x->data, x->dtype, x->device, 1, {tide_span(x)}, {1}};
-    copies[k] = tide_empty(TIDE_CUDA, x->dtype, TIDE_SHAPE(lead + tide_span(x)));
-    copies[k] = tide_narrow(&copies[k], 0, lead, tide_span(x));
+    copies[k] = spans[k]; // but in memory of the pool, as no plan has room for it
+    copies[k].storage = tide_storage_new(TIDE_CUDA, (size_t)((lead + tide_span(x)) * tide_dtype_size(x->dtype)));
+    copies[k].data = copies[k].storage->data + lead * tide_dtype_size(x->dtype);
     l->words[l->written_word[k]].as_i64 = (intptr_t)copies[k].data;
   }
   l->seconds = INFINITY;
@@ -94,7 +96,9 @@ static int time_source(lua_State *lua) {
   return lua_pushnumber(lua, l.seconds), 1;
 }
 
-static int may_tune(lua_State *lua) { return lua_pushboolean(lua, !tide_deterministic && !tide_graph_recording()), 1; }
+static int may_tune(lua_State *lua) {
+  return lua_pushboolean(lua, !tide_deterministic && !tide_dry_run && !tide_graph_recording()), 1;
+}
 
 static int is_aligned(lua_State *lua) {
   return lua_pushboolean(lua, (uintptr_t)tide_check_tensor(lua, 1, "kernel")->data % TIDE_VECTOR_BYTES == 0), 1;

@@ -4,6 +4,7 @@
 
 #include "kernels/elementwise/copy.h"
 #include "lua/binding/binding.h"
+#include "runtime/plan.h"
 
 enum { MAX_TABLE_ENTRIES = 1 << 26 }; // half of what one LuaJIT array holds
 
@@ -21,7 +22,6 @@ static void make_host_tensor(void *data) {
 static void upload(void *data) {
   transfer *t = data;
   t->tensor = tide_empty(TIDE_CUDA, t->from->dtype, t->from->rank, t->from->shape);
-  if (tide_graph_recording()) tide_graph_hold(t->from->storage, false); // each replay copies it again
   tide_gpu_upload(t->tensor.data, t->from->data, t->from->storage->bytes);
   tide_retain(t->tensor.storage);
 }
@@ -84,6 +84,7 @@ static void find_default_device(void *device) { *(tide_device *)device = tide_de
 
 // (values, dtype, device): booleans give bool and numbers f32, unless the dtype is given.
 static int from_table(lua_State *lua) {
+  if (tide_observed && tide_trace_log.open) return tide_call_observer(lua, "from_table");
   lua_settop(lua, 3);
   transfer t = {0};
   for (lua_pushvalue(lua, 1); lua_istable(lua, -1); lua_rawgeti(lua, -1, 1)) {

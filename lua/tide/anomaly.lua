@@ -125,7 +125,7 @@ end
 ---@return any ... its results
 local function anomaly(fn, ...)
   observe.check("anomaly", fn)
-  return observe.run(inspect, true, fn, ...)
+  return observe.run(inspect, "unplanned", fn, ...)
 end
 
 return anomaly

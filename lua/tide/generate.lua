@@ -118,7 +118,7 @@ local function run(model, prompts, options, sampling, results)
   local taken = tide.ones({batch}, {dtype = "i32", device = device}) -- 0 keeps a finished row out of the cache
   local step = tide.capture(function()
     return newest:copy_(next_ids(newest, taken))
-  end)
+  end, {warm = true})
   local drawn = {newest}
   while true do
     local burst = device == "cuda" and GPU_BURST or 1

@@ -10,6 +10,7 @@ local native = require "tide.native"
 ---@field Progress tide.Progress
 ---@field train tide.train
 ---@field anomaly fun(fn: function, ...: any): ...
+---@field explain fun(fn: function, ...: any): string
 ---@field bench tide.bench
 ---@field plot tide.plot
 ---@field profile fun(fn: function, options?: table): tide.Profile
@@ -43,6 +44,7 @@ local LOADED_ON_USE = {
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
   optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
   recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
+  explain = "tide.plan.explain",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",

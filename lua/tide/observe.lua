@@ -4,9 +4,17 @@ local check = require "tide.check"
 local engine = require "tide.autograd.engine"
 local native = require "tide.native"
 local util = require "tide.util"
-local watch = require "tide.watch"
 
 local observe = {}
+
+---@type "planned"|"unplanned"|nil how captured functions run meanwhile, in place of their graphs
+observe.captures = nil
+
+---@type tide.Step? the step of a plan that is running
+observe.step = nil
+
+---@type fun(plan: tide.Plan)? is given each plan that is made
+observe.on_plan = nil
 
 local ENGINE = debug.getinfo(engine.run, "S").source
 
@@ -24,7 +32,10 @@ end
 ---@return string place such as "train.lua:12"; in a backward pass, that of the forward op where it is known
 ---@return string? backward the op whose backward pass this is
 function observe.origin()
-  local place, node
+  local step, place, node = observe.step, nil, nil
+  if step then
+    return step.place or "?", step.backward
+  end
   for level = 2, math.huge do
     local frame = debug.getinfo(level, "Slf")
     if not frame or frame.func == observe.run then -- a tail call has left no line
@@ -50,6 +61,11 @@ local function noting_place(record)
   end
 end
 
+---@return boolean
+function observe.is_running()
+  return observed ~= nil
+end
+
 ---Refuses to start an observation where none can be made.
 ---@param name string the function
 ---@param fn any
@@ -64,18 +80,18 @@ end
 
 ---Calls `fn`, with `observer(name, op, ...)` in place of each op.
 ---@param observer function
----@param eager boolean whether captured functions run op by op
+---@param captures? "planned"|"unplanned"
 ---@param fn function
 ---@param ... any its arguments
 ---@return any ... its results
-function observe.run(observer, eager, fn, ...)
+function observe.run(observer, captures, fn, ...)
   local record, record_many = autograd.record, autograd.record_many
   autograd.record, autograd.record_many = noting_place(record), noting_place(record_many)
-  observed, watch.eager = fn, eager
+  observed, observe.captures = fn, captures
   native.observe(observer)
   return util.finally(function()
     native.observe(nil)
-    observed, watch.eager = nil, false
+    observed, observe.captures = nil, nil
     autograd.record, autograd.record_many = record, record_many
   end, native.pcall_without_yield(fn, ...)) -- a coroutine left suspended here would leave every op observed
 end

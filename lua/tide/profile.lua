@@ -248,7 +248,7 @@ local function profile(fn, options)
   local ops, events = {}, {}
   util.finally(function()
     events = on_gpu and finish_trace(ops) or ops
-  end, pcall(observe.run, recorder(ops), not options.graphs, fn))
+  end, pcall(observe.run, recorder(ops), not options.graphs and "planned" or nil, fn))
   native.synchronize()
   local result = summarise(events, ops, device)
   if options.trace then

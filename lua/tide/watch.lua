@@ -17,9 +17,6 @@ local log
 ---Counts the changes that outdate every graph, such as a parameter moving to new memory.
 watch.world = {changes = 0}
 
----While this is set, captured functions run op by op, so that each op can be observed.
-watch.eager = false
-
 ---@type table<tide.Tensor, integer> the write count of each marked tensor, as it was then
 local marks = setmetatable({}, {__mode = "k"})
 

@@ -23,6 +23,9 @@ static struct nvrtc_symbols { NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL) } nvrtc;
 enum { MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 4 };
 
 typedef struct {
+  tide_cleanup cleanup; // destroys the program
+  nvrtcProgram program; // NULL if the cache has its code
+  nvrtcResult result;
   int file_count, option_count;
   const char *paths[MAX_FILES], *texts[MAX_FILES]; // the kernel's source, then all that it includes
   const char *options[MAX_OPTIONS];
@@ -125,37 +128,49 @@ static void print_report(const tide_kernel *kernel, const job *j, const char *lo
           largest_in(log, " bytes spill stores"), strstr(log, "warning") || strstr(log, "Performance Loss") ? log : "");
 }
 
-static tide_cubin run_nvrtc(const tide_kernel *kernel, const job *j) {
-  nvrtcProgram program = NULL;
+static void destroy_program(tide_cleanup *first_field) { nvrtc.nvrtcDestroyProgram(&((job *)first_field)->program); }
+
+static void create_program(job *j) {
   nvrtcResult result =
-      nvrtc.nvrtcCreateProgram(&program, j->texts[0], j->paths[0], j->file_count - 1, j->texts + 1, j->paths + 1);
+      nvrtc.nvrtcCreateProgram(&j->program, j->texts[0], j->paths[0], j->file_count - 1, j->texts + 1, j->paths + 1);
   if (result != NVRTC_SUCCESS) tide_fail("NVRTC cannot start: %s", nvrtc.nvrtcGetErrorString(result));
-  result = nvrtc.nvrtcCompileProgram(program, j->option_count, j->options);
+  j->cleanup.run = destroy_program;
+  tide_defer(&j->cleanup);
+}
+
+static tide_cubin take_code(const tide_kernel *kernel, const job *j) {
   size_t log_bytes = 0;
-  nvrtc.nvrtcGetProgramLogSize(program, &log_bytes);
+  nvrtc.nvrtcGetProgramLogSize(j->program, &log_bytes);
   char *log = tide_scratch(log_bytes);
-  nvrtc.nvrtcGetProgramLog(program, log);
+  nvrtc.nvrtcGetProgramLog(j->program, log);
+  if (j->result != NVRTC_SUCCESS)
+    tide_fail("%s does not compile (%s):\n%s", j->paths[0], nvrtc.nvrtcGetErrorString(j->result), log);
   tide_cubin cubin = {0};
-  if (result == NVRTC_SUCCESS) {
-    (tide_emulating ? nvrtc.nvrtcGetPTXSize : nvrtc.nvrtcGetCUBINSize)(program, &cubin.bytes);
-    cubin.data = tide_scratch(cubin.bytes);
-    (tide_emulating ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(program, cubin.data);
-  }
-  nvrtc.nvrtcDestroyProgram(&program);
-  if (!cubin.data) tide_fail("%s does not compile (%s):\n%s", j->paths[0], nvrtc.nvrtcGetErrorString(result), log);
+  (tide_emulating ? nvrtc.nvrtcGetPTXSize : nvrtc.nvrtcGetCUBINSize)(j->program, &cubin.bytes);
+  cubin.data = tide_scratch(cubin.bytes);
+  (tide_emulating ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(j->program, cubin.data);
   if (tide_compile_only) print_report(kernel, j, log);
+  tide_cache_write(cache_key(j), cubin);
   return cubin;
 }
 
-tide_cubin tide_compile(const tide_kernel *kernel) {
+const tide_cubin *tide_compile(const tide_kernel *kernels, int count) {
   load_nvrtc();
-  job j = {0};
-  add_sources(&j, kernel->source);
-  add_options(&j, kernel);
-  XXH128_hash_t key = cache_key(&j);
-  tide_cubin cubin = tide_cache_read(key);
-  if (cubin.data) return cubin;
-  cubin = run_nvrtc(kernel, &j);
-  tide_cache_write(key, cubin);
-  return cubin;
+  job *jobs = tide_scratch((size_t)count * sizeof *jobs);
+  tide_cubin *cubins = tide_scratch((size_t)count * sizeof *cubins);
+  int uncached = 0;
+  for (int i = 0; i < count; i++) {
+    jobs[i] = (job){0};
+    add_sources(&jobs[i], kernels[i].source);
+    add_options(&jobs[i], &kernels[i]);
+    cubins[i] = tide_cache_read(cache_key(&jobs[i]));
+    if (!cubins[i].data) create_program(&jobs[i]), uncached++;
+  }
+#pragma omp parallel for schedule(dynamic) if (uncached > 1)
+  for (int i = 0; i < count; i++)
+    if (jobs[i].program)
+      jobs[i].result = nvrtc.nvrtcCompileProgram(jobs[i].program, jobs[i].option_count, jobs[i].options);
+  for (int i = 0; i < count; i++)
+    if (jobs[i].program) cubins[i] = take_code(&kernels[i], &jobs[i]);
+  return cubins;
 }

@@ -11,7 +11,7 @@ typedef struct {
   size_t bytes;
 } tide_cubin;
 
-tide_cubin tide_compile(const tide_kernel *kernel);
+const tide_cubin *tide_compile(const tide_kernel *kernels, int count); // in parallel
 
 tide_cubin tide_cache_read(XXH128_hash_t key); // NULL data if the entry is missing or damaged
 void tide_cache_write(XXH128_hash_t key, tide_cubin cubin);

@@ -132,7 +132,7 @@ void tide_gpu_unreserve(void *data) {
 }
 
 void tide_gpu_upload(void *to, const void *from, size_t bytes) {
-  if (bytes) TIDE_DRIVER(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, tide_stream);
+  if (bytes && !tide_dry_run) TIDE_DRIVER(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, tide_stream);
 }
 
 void tide_gpu_download(void *to, const void *from, size_t bytes) {
@@ -154,6 +154,7 @@ void tide_gpu_wait(void) {
 
 void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4],
                              int box_rows) {
+  if (tide_dry_run) return;
   const cuuint32_t box[] = {64, (cuuint32_t)box_rows, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   TIDE_DRIVER(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, (void *)data, (const cuuint64_t *)sizes,
               (const cuuint64_t *)stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

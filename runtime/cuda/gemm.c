@@ -136,7 +136,7 @@ static void tune(plan *p, const plan_key *key, const tide_gemm *gemm, double flo
   void *c = gemm->c;
   if (problem->accumulate) { // the trial runs must not add to the real sum
     int64_t span = (problem->batches - 1) * problem->c.batch_stride + problem->m * problem->c.leading;
-    c = tide_empty(TIDE_CUDA, (tide_dtype)problem->c_dtype, TIDE_SHAPE(span)).data;
+    c = tide_storage_new(TIDE_CUDA, (size_t)(span * tide_dtype_size((tide_dtype)problem->c_dtype)))->data;
   }
   cublasLtMatmulHeuristicResult_t candidates[CANDIDATES];
   int count = find_candidates(p, key, CANDIDATES, candidates), best = 0;
@@ -157,7 +157,7 @@ static int64_t alignment_of(const void *data, tide_matrix_layout layout, int64_t
 
 void tide_gpu_gemm(const tide_gemm *gemm) {
   static tide_table plans;
-  if (tide_compile_only) return;
+  if (tide_compile_only || tide_dry_run) return;
   start();
   const struct tide_gemm_problem *problem = &gemm->problem;
   plan_key key = {*problem,

@@ -1,21 +1,14 @@
-// CUDA graphs. A graph replays into fixed addresses, so it has a private pool, and holds every outside storage that
-// its ops were given.
+// CUDA graphs. A graph replays into fixed addresses, and whoever records one keeps that memory.
 #include <stdlib.h>
 
 #include "runtime/cuda/driver.h"
 #include "runtime/ranks.h"
 #include "runtime/storage.h"
 
-typedef struct {
-  tide_storage *storage;
-  bool written;
-} hold;
-
 struct tide_graph {
   int64_t serial;
   CUgraphExec executable;
-  tide_pool *pool;
-  hold *holds;
+  tide_storage **holds; // what it writes
   int64_t hold_count, hold_capacity;
   uint64_t transfers; // a digest of those between ranks, or 0 for none
   bool dropped;
@@ -55,35 +48,28 @@ tide_graph *tide_graph_begin(void) {
   if (recording) tide_fail("another graph is being recorded");
   tide_gpu();
   destroy_dropped();
-  // Relaxed, so that memory can be reserved and kernels loaded meanwhile.
-  tide_pool *pool = tide_pool_open();
   recording = tide_checked(malloc(sizeof *recording));
-  *recording = (tide_graph){.serial = ++serial, .pool = pool, .next = graphs};
+  *recording = (tide_graph){.serial = ++serial, .next = graphs};
   graphs = recording;
+  // Relaxed, so that kernels can be loaded meanwhile.
   TIDE_DRIVER(cuStreamBeginCapture, tide_stream, CU_STREAM_CAPTURE_MODE_RELAXED);
   return recording;
 }
 
-void tide_graph_hold(tide_storage *storage, bool written) {
+void tide_graph_hold(tide_storage *written) {
   tide_graph *graph = recording;
-  if (tide_block_pool(storage->block) == graph->pool) return;
-  if (storage->holder != graph->serial) {
-    if (graph->hold_count == graph->hold_capacity) {
-      int64_t capacity = 2 * graph->hold_capacity + 64;
-      graph->holds = tide_checked(realloc(graph->holds, (size_t)capacity * sizeof(hold)));
-      graph->hold_capacity = capacity;
-    }
-    tide_retain(storage);
-    storage->holder = graph->serial;
-    storage->held_at = graph->hold_count++;
-    graph->holds[storage->held_at] = (hold){storage, false};
+  if (written->holder == graph->serial) return;
+  if (graph->hold_count == graph->hold_capacity) {
+    int64_t capacity = 2 * graph->hold_capacity + 64;
+    graph->holds = (tide_storage **)tide_checked(realloc((void *)graph->holds, (size_t)capacity * sizeof(void *)));
+    graph->hold_capacity = capacity;
   }
-  graph->holds[storage->held_at].written |= written;
+  written->holder = graph->serial;
+  tide_retain(graph->holds[graph->hold_count++] = written);
 }
 
 static CUresult stop_recording(CUgraph *recorded) {
   recording = NULL;
-  tide_pool_close();
   return tide_compile_only ? CUDA_SUCCESS : tide_driver.cuStreamEndCapture(tide_stream, recorded);
 }
 
@@ -108,12 +94,11 @@ void tide_graph_replay(tide_graph *graph) {
   if (graph->transfers) tide_agree("the replay of a captured function", graph->transfers);
   tide_gpu_uses++;
   TIDE_DRIVER(cuGraphLaunch, graph->executable, tide_stream);
-  for (int64_t i = 0; i < graph->hold_count; i++) graph->holds[i].storage->version += graph->holds[i].written;
+  for (int64_t i = 0; i < graph->hold_count; i++) graph->holds[i]->version++;
 }
 
 void tide_graph_drop(tide_graph *graph) {
-  for (int64_t i = 0; i < graph->hold_count; i++) tide_release(graph->holds[i].storage);
-  free(graph->holds);
-  tide_pool_retire(graph->pool);
+  for (int64_t i = 0; i < graph->hold_count; i++) tide_release(graph->holds[i]);
+  free((void *)graph->holds);
   graph->dropped = true;
 }

@@ -16,6 +16,7 @@ static _Noreturn void refuse(void) { tide_fail("no GPU to use: %s", tide_gpu_abs
 bool tide_gpu_started(void) { return false; }
 bool tide_graph_recording(void) { return false; }
 void tide_graph_drop(tide_graph *graph) {}
+void tide_settle_kernels(bool wanted) {}
 
 const tide_gpu_info *tide_gpu(void) { refuse(); }
 void tide_gpu_compile_only(const char *target) { refuse(); }
@@ -35,7 +36,7 @@ tide_graph *tide_graph_begin(void) { refuse(); }
 void tide_graph_end(tide_graph *graph) { refuse(); }
 void tide_graph_replay(tide_graph *graph) { refuse(); }
 void tide_graph_abandon(tide_graph *graph) { refuse(); }
-void tide_graph_hold(tide_storage *storage, bool written) { refuse(); }
+void tide_graph_hold(tide_storage *written) { refuse(); }
 const char *tide_intern(const char *text) { return text; } // nothing is ever launched
 
 int tide_gpu_ordinal(void) { refuse(); }

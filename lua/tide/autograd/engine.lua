@@ -110,6 +110,10 @@ end
 ---@param leaf tide.Node
 ---@param grad tide.Tensor the engine's own
 local function add_to_leaf(leaf, grad)
+  if native.inside_capture() and not watch.read(leaf, "grad") then -- so that all calls are planned alike
+    local zeros = watch.write(leaf, "grad", kernels.empty(grad:shape(), dtypes.accumulator[leaf.dtype], grad:device()))
+    kernels.copy(0, zeros)
+  end
   if watch.read(leaf, "grad") then
     kernels.add(leaf.grad, grad, leaf.grad)
     release(grad)

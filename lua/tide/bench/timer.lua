@@ -145,7 +145,7 @@ function timer.prepare(name, fn, options)
     calls_in_run = flush and 1 or math.min(math.ceil(batch / estimate(fn, 0) + 1e-9), MOST_IN_GRAPH)
     run = capture(function()
       repeatedly(fn, calls_in_run)
-    end)
+    end, {fuse = false})
     repeatedly(run, CPU_WARMUP_CALLS)
   end
   local each = estimate(run, batch / 4) + (flush and estimate(flush, 0) or 0)

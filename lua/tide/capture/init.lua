@@ -2,13 +2,16 @@
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
+local new_program = require "tide.plan.tracer"
+local observe = require "tide.observe"
+local plan = require "tide.plan"
 local util = require "tide.util"
 local variables = require "tide.capture.variables"
 local watch = require "tide.watch"
 
 local kernels, pack = native.kernels, util.pack
 
-local MAX_VARIANTS = 32 -- a graph keeps its memory, so the one that has been unused for longest is dropped
+local MAX_VARIANTS = 32 -- the one that has been unused for longest is dropped
 local MAX_DEPTH = 16
 local CALLS_PER_REPLACEMENT = 100 -- of a graph whose variables have changed, as recording costs more than a call
 local CALLS_BEFORE_WARNING = 20
@@ -21,9 +24,7 @@ local warned = {} -- by the variable's name
 ---@field variables? tide.Variables nil if it can serve no other call
 ---@field uses_gpu boolean
 ---@field arguments table kept, since the signature names objects by address
----@field graph? userdata
----@field inputs? tide.Tensor[]
----@field results? table
+---@field plan? tide.Plan which is replayed as a graph
 
 ---Copies plain tables, in a fixed order, with each other value put through `change`.
 ---@param value any
@@ -51,16 +52,10 @@ local function map(value, change, path, depth)
 end
 
 ---@param values table
----@param made? tide.Tensor[] gets the copies
 ---@return table # the same values, with a fresh copy of each tensor
-local function with_fresh_tensors(values, made)
+local function with_fresh_tensors(values)
   return map(values, function(value)
-    if not native.is_tensor(value) then
-      return value
-    end
-    local copy = kernels.clone(value)
-    table.insert(made or {}, copy)
-    return copy
+    return native.is_tensor(value) and kernels.clone(value) or value
   end, "", 0)
 end
 
@@ -95,53 +90,34 @@ end
 local function still_holds(variant)
   for _, entry in ipairs(variant.watched) do
     local now = entry.holder[entry.key]
-    if entry.was_read and now ~= entry.before and (variant.graph or now ~= entry.after) then
+    if entry.was_read and now ~= entry.before and (variant.plan or now ~= entry.after) then
       return false
     end
   end
   return true
 end
 
----@param variant tide.Variant
----@param run fun(fn: function): any native.rehearse or native.record
----@param fn function
----@param arguments table
----@return any outcome of `run`
----@return table results of `fn`
-local function run_watched(variant, run, fn, arguments)
-  local results
-  local watched, ok, outcome = watch.during(run, function()
-    results = pack(fn(unpack(arguments, 1, arguments.n)))
-  end)
-  if ok then
-    variant.watched = watched
-    return outcome, results
+---@param watched tide.Watched[]
+---@param moment "before"|"after"
+local function set_watched(watched, moment)
+  for _, entry in ipairs(watched) do
+    entry.holder[entry.key] = entry[moment]
   end
-  for _, entry in ipairs(run == native.record and watched or {}) do
-    entry.holder[entry.key] = entry.before -- none of the recorded work has run
-  end
-  if type(outcome) == "string" and outcome:find("attempt to yield across") then
-    check.fail("capture: a captured function cannot yield")
-  end
-  error(outcome, 0)
 end
 
----@param variant tide.Variant
----@param tensors tide.Tensor[]
----@return table results
-local function replay(variant, tensors)
-  for i, tensor in ipairs(tensors) do
-    kernels.copy(tensor, variant.inputs[i])
+---@param problem any
+local function raise(problem)
+  if type(problem) == "string" and problem:find("attempt to yield across") then
+    check.fail("capture: a captured function cannot yield")
   end
-  native.replay(variant.graph)
-  for _, entry in ipairs(variant.watched) do
-    entry.holder[entry.key] = entry.after
-  end
-  return variant.results
+  error(problem, 0)
 end
 
 ---@class tide.Captured
 ---@field fn function
+---@field fuses boolean
+---@field warm? boolean
+---@field arena tide.Arena
 ---@field variants tide.Variant[] most recently used first
 ---@field calls integer
 ---@field replaces_from integer the first call that may record a graph in place of one whose variables have changed
@@ -154,7 +130,7 @@ end
 local function take_variant(self, signature)
   for _, wants_graph in ipairs {true, false} do
     for i, variant in ipairs(self.variants) do
-      if (variant.graph ~= nil) == wants_graph and variant.signature == signature and still_holds(variant) then
+      if (variant.plan ~= nil) == wants_graph and variant.signature == signature and still_holds(variant) then
         local changed = variables.changed(variant.variables)
         if not changed then
           return table.remove(self.variants, i)
@@ -173,7 +149,7 @@ end
 local function make_room(self, signature, graphs)
   local outdated = {}
   for i, variant in ipairs(self.variants) do
-    local alike = (variant.graph ~= nil) == graphs and variant.signature == signature
+    local alike = (variant.plan ~= nil) == graphs and variant.signature == signature
     outdated[#outdated + 1] = alike and variables.changed(variant.variables) and i or nil
   end
   if graphs and outdated[2] then
@@ -188,27 +164,94 @@ local function make_room(self, signature, graphs)
   return true
 end
 
----Runs the function's Lua: to record it if it has been rehearsed, and else op by op.
+---Runs the function's Lua. No tensor of the call is left on the stack, where it would seem to be wanted afterwards.
+---@param self tide.Captured
+---@param program tide.Program gets the steps and the results
+---@param arguments table
+---@return boolean # whether it used the GPU
+local function trace(self, program, arguments)
+  local count = 0
+  local copies = map(arguments, function(value)
+    count = count + (native.is_tensor(value) and 1 or 0)
+    return native.is_tensor(value) and program:input(value, count) or value
+  end, "", 0)
+  return (program:trace(function()
+    program.results = map(pack(self.fn(unpack(copies, 1, copies.n))), function(value)
+      return native.is_tensor(value) and program:output(value) or value
+    end, "", 0)
+  end))
+end
+
+---Traces, plans and runs the function. If it raises, what it did before that still runs.
+---@param self tide.Captured
+---@param variant table gets what was watched, and the plan if that is to be replayed
+---@param arguments table
+---@param tensors tide.Tensor[]
+---@param as_graph boolean
+---@return table results
+local function run_planned(self, variant, arguments, tensors, as_graph)
+  local device = plan.on_cpu and native.default_device() or "cuda"
+  local program = new_program {
+    device = device, fuses = self.fuses, gpu_only = as_graph and device == "cuda", located = observe.is_running(),
+  }
+  local watched, traced, outcome = watch.during(function()
+    return (trace(self, program, arguments))
+  end)
+  program:finish()
+  local ran, results = pcall(function()
+    return plan.run(plan.make(program), self.arena, tensors, as_graph and traced)
+  end)
+  set_watched(watched, ran and "after" or "before")
+  if not (traced and ran) then
+    raise(traced and results or outcome)
+  end
+  local is_settled = self.warm and outcome and not program.uses_host
+  for _, entry in ipairs(watched) do
+    is_settled = is_settled and entry.before == entry.after
+  end
+  variant.watched, variant.uses_gpu = watched, outcome or device == "cpu"
+  variant.plan = (as_graph or is_settled) and program or nil
+  return results
+end
+
+---@param self tide.Captured
+---@param variant tide.Variant
+---@param arguments table
+---@return table results
+local function run_plain(self, variant, arguments)
+  local copies, results = with_fresh_tensors(arguments), nil
+  local watched, ok, outcome = watch.during(native.rehearse, function()
+    results = pack(self.fn(unpack(copies, 1, copies.n)))
+  end)
+  if not ok then
+    raise(outcome)
+  end
+  variant.watched, variant.uses_gpu = watched, outcome
+  return results
+end
+
+---Runs the function's Lua, and makes a graph if it has been rehearsed.
 ---@param self tide.Captured
 ---@param rehearsed? tide.Variant
 ---@param signature string
 ---@param arguments table
+---@param tensors tide.Tensor[]
 ---@return tide.Variant
----@return table? results unless it was recorded
-local function run_lua(self, rehearsed, signature, arguments)
-  local variant = {signature = signature, uses_gpu = true, arguments = map(arguments, function(value)
+---@return table results
+local function run_lua(self, rehearsed, signature, arguments, tensors)
+  local variant = {signature = signature, arguments = map(arguments, function(value)
     return not native.is_tensor(value) and value
   end, "", 0)}
-  local on_cpu, results = rehearsed and not rehearsed.uses_gpu, nil
+  local on_cpu = rehearsed and not rehearsed.uses_gpu
   local found = not on_cpu and variables.find(self.fn, variant.arguments)
-  if rehearsed and not on_cpu and make_room(self, signature, true) then
-    variant.inputs = {}
-    local inputs = with_fresh_tensors(arguments, variant.inputs)
-    variant.graph, variant.results = run_watched(variant, native.record, self.fn, inputs)
-  else
+  local as_graph = rehearsed ~= nil and not on_cpu and make_room(self, signature, true)
+  if not as_graph then
     make_room(self, signature, false)
-    variant.uses_gpu, results = run_watched(variant, native.rehearse, self.fn, with_fresh_tensors(arguments))
   end
+  -- Planning every call would cost more than it saves, but other kernels would give other bits.
+  local is_plain = on_cpu or not as_graph and self.changing >= CALLS_BEFORE_WARNING and not native.deterministic()
+  local results = is_plain and run_plain(self, variant, arguments)
+    or run_planned(self, variant, arguments, tensors, as_graph)
   variant.variables = not variant.uses_gpu and {} or found and found() or nil
   local changed = variant.variables and variables.changed(variant.variables)
   if changed then -- by the function itself, as no replay would
@@ -222,31 +265,40 @@ end
 ---@return table results
 local function call(self, arguments)
   local signature, tensors = describe(arguments)
-  if watch.eager then
+  if observe.captures == "unplanned" then
     return pack(self.fn(unpack(with_fresh_tensors(arguments), 1, arguments.n)))
+  elseif observe.captures == "planned" then
+    return run_planned(self, {}, arguments, tensors, false)
   end
   self.calls, self.changed = self.calls + 1, nil
   local variant, results = take_variant(self, signature), nil
-  if not (variant and variant.graph) then
-    variant, results = run_lua(self, variant, signature, arguments)
+  if not (variant and variant.plan) then
+    variant, results = run_lua(self, variant, signature, arguments, tensors)
   end
   if variant.variables then
     table.insert(self.variants, 1, variant)
     self.variants[MAX_VARIANTS + 1] = nil
   end
-  self.changing = results and self.changed and self.changing + 1 or 0
+  self.changing = not variant.plan and self.changed and self.changing + 1 or 0
   if self.changing == CALLS_BEFORE_WARNING and not warned[self.changed] then
     warned[self.changed] = true
     io.stderr:write(("tide: capture: '%s' keeps changing, so the function runs op by op; to replay it as a graph, "
       .. "keep what changes in a tensor\n"):format(self.changed))
   end
-  return results or replay(variant, tensors)
+  if not results then
+    results = plan.run(variant.plan, self.arena, tensors, true)
+    set_watched(variant.watched, "after")
+  end
+  return results
 end
 
----Wraps a function so that, for each signature, the first call runs it, the second records it, and later ones replay
----the record. Tensor arguments are copied in, and results are fresh and carry no gradient. Work that is all on the CPU
----is simply called. When a Lua variable that it reads has changed, it starts again from the first call; docs/api.md
----lists what a replay sees.
+local check_options = check.options "capture"
+
+---Wraps a function so that its GPU work is planned: ops are fused, unless `fuse` is false, and memory is shared. For
+---each signature, the first call runs a plan, the second records one as a graph, and later ones replay that. Tensor
+---arguments are copied in, and results are fresh and carry no gradient. Work that is all on the CPU is simply called.
+---When a Lua variable that it reads has changed, it starts again from the first call; docs/api.md lists what a replay
+---sees.
 ---
 ---Example:
 ---    local model = tide.nn.Linear(4, 3)
@@ -261,10 +313,16 @@ end
 ---    for _ = 1, 3 do print(step(tide.randn {8, 4}, tide.randint(0, 3, {8})):item()) end
 ---@generic F: function
 ---@param fn F
+---@param options? {fuse: boolean?, warm: boolean?} `warm` says that fn has nothing left to set up, such as a table that
+---it makes on first use; then its Lua need not run in the second call
 ---@return F
-local function capture(fn)
+local function capture(fn, options)
   check.callable("capture", "fn", fn)
-  local self = {fn = fn, variants = {}, calls = 0, replaces_from = 0, changing = 0}
+  options = check_options("capture", options)
+  local self = {
+    fn = fn, fuses = options.fuse ~= false, warm = options.warm, arena = {}, variants = {}, calls = 0,
+    replaces_from = 0, changing = 0,
+  }
   return function(...)
     if native.inside_capture() then
       return fn(...)

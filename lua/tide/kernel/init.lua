@@ -132,7 +132,9 @@ function metatable.__call(self, ...)
     local value = call.tensors[word.name] or call.bound[word.name]
     words[i] = word.dim and value:strides()[word.dim] or value == true and 1 or value or 0
   end
-  launch(self, call.bound, overrides, words)
+  native.as_op(self.name, function(given) -- so that a plan can tune it when it has real tensors
+    launch(self, call.bound, overrides, given)
+  end, words)
   return unpack(results)
 end
 

@@ -1,0 +1,62 @@
+-- Drops the work whose results nobody reads, and finds what each group must load and store. It walks backwards, so that
+-- a whole dead chain goes in one pass.
+local views = require "tide.plan.views"
+
+---@param group tide.Step
+---@param needed table<tide.Storage, true> after the group
+local function trim(group, needed)
+  local members, wanted, written, stores, loads = {}, {}, {}, {}, {}
+  for i = #group.members, 1, -1 do
+    local member = group.members[i]
+    local output = member.formula.output
+    local stored = (needed[output.storage] or member.is_timed) and not written[output.key] and not member.is_repeat
+    if stored or wanted[output.key] then
+      table.insert(members, 1, member)
+      stores[#stores + 1] = stored and output or nil
+      wanted[output.key], written[output.key] = nil, true
+      for _, input in ipairs(member.formula.inputs) do
+        wanted[input.key] = input
+      end
+    end
+  end
+  group.members, group.stores, group.loads, group.reads, group.writes = members, stores, loads, {}, {}
+  for i, output in ipairs(stores) do
+    group.writes[i] = output.storage
+    needed[output.storage] = needed[output.storage] and (output.storage.lasts or not views.is_whole(output)) or nil
+  end
+  for _, member in ipairs(members) do
+    for _, input in ipairs(member.formula.inputs) do
+      if wanted[input.key] then
+        loads[#loads + 1], group.reads[#loads + 1], wanted[input.key] = input, input.storage, nil
+      end
+    end
+  end
+end
+
+---@param program tide.Program
+return function(program)
+  local needed, live = {}, {}
+  for _, storage in ipairs(program.storages) do
+    needed[storage] = storage.lasts or storage.returned or nil
+  end
+  for i = #program.steps, 1, -1 do
+    local step = program.steps[i]
+    local is_live = step.has_effects or step.is_timed
+    if step.members then
+      trim(step, needed)
+      is_live = step.stores[1]
+    end
+    for _, storage in ipairs(step.writes) do
+      is_live = is_live or needed[storage]
+    end
+    for _, storage in ipairs(is_live and step.reads or {}) do
+      needed[storage] = true
+    end
+    live[i] = is_live
+  end
+  local steps = {}
+  for i, step in ipairs(program.steps) do
+    steps[#steps + 1] = live[i] and step or nil
+  end
+  program.steps = steps
+end

@@ -1,0 +1,188 @@
+-- Turns each group into a step: a generated kernel, or for a group of one op, that op.
+local Program = require "tide.fuse.program"
+local dtypes = require "tide.dtypes"
+local group = require "tide.plan.group"
+local native = require "tide.native"
+local trace = require "tide.trace"
+local views = require "tide.plan.views"
+
+local LEAST_ROW, BEST_ROW = 64, 2048
+
+---What formulas make nodes with.
+---@class tide.Builder
+---@field graph tide.TraceGraph
+---@field numbers number[] the parameters of the kernel
+---@field [string] function
+
+---@param node tide.TraceNode
+---@return tide.TraceNode # as its dtype holds it; a kernel keeps half precision in f32
+local function rounded(node)
+  local held = dtypes.accumulator[node.dtype] or node.dtype
+  local is_exact = node.op == "tensor" or node.op == "cast" or held == node.dtype
+  return is_exact and node or node.graph:node("cast", true, node.dtype, node.priority, node)
+end
+
+---@param node tide.TraceNode
+---@param dtype tide.Dtype
+---@param priority integer
+---@return tide.TraceNode # the same value, to be promoted as such a tensor is
+local function regarded(node, dtype, priority)
+  if dtypes.accumulator[dtype] ~= (dtypes.accumulator[node.dtype] or false) then
+    node = node.graph:cast(node, dtype)
+  end
+  return node.dtype == dtype and node.priority == priority and node
+    or node.graph:node("detach", true, dtype, priority, node)
+end
+
+---@return tide.Builder
+local function new_builder()
+  local graph = trace.graph("capture")
+  local f = {graph = graph, numbers = {}}
+  local function parameter(value, dtype)
+    f.numbers[#f.numbers + 1] = value
+    return graph:node("number", #f.numbers, dtype, trace.NUMBER)
+  end
+  function f.number(value, dtype)
+    return graph:cast(parameter(value, value % 1 == 0 and not dtypes.accumulator[dtype] and "i64" or "f64"), dtype)
+  end
+  function f.with_parameters(name, x, y, z)
+    local multiplies = name == "pow" and (y == 2 or y == 3)
+    return graph:apply(name, x, y, z, not multiplies and parameter or nil)
+  end
+  function f.convert(x, dtype)
+    local cast = x.dtype == dtype and x or graph:cast(rounded(x), dtype)
+    cast.discontinuous = cast.discontinuous or cast ~= x and not dtypes.accumulator[dtype]
+    return cast
+  end
+  function f.widen(x)
+    return regarded(x, dtypes.accumulator[x.dtype], trace.TENSOR)
+  end
+  return f
+end
+
+---@param access tide.Access
+---@param ends integer[] from group.dimensions
+---@param is_output boolean whose size is 1 where it does not move
+---@return tide.View
+local function view_in_loop(access, ends, is_output)
+  local shape, strides, at, run_end = {}, {}, 0, 1
+  for dim, product in ipairs(ends) do
+    while access.runs[at + 1] and run_end < product do
+      at = at + 1
+      run_end = run_end * access.runs[at].size
+    end
+    strides[dim] = at > 0 and run_end >= product and access.runs[at].stride * (run_end / product) or 0
+    shape[dim] = is_output and strides[dim] == 0 and 1 or product / (ends[dim - 1] or 1)
+  end
+  return views.new(access.storage, access.dtype, access.offset, shape, strides)
+end
+
+---@param step tide.Step
+---@param f tide.Builder
+---@return tide.TraceNode[] # what it stores
+local function build(step, f)
+  local value, roots = {}, {}
+  for k, input in ipairs(step.loads) do
+    value[input.key] = f.graph:node("tensor", k, input.dtype, trace.TENSOR)
+  end
+  for _, member in ipairs(step.members) do
+    local formula, operands = member.formula, {}
+    for i, operand in ipairs(formula.operands) do
+      local node = type(operand) == "table" and value[operand.key]
+      node = node and (formula.is_discontinuous or operand.storage.lasts) and rounded(node) or node
+      operands[i] = node and regarded(node, operand.dtype, operand.rank > 0 and trace.TENSOR or trace.SCALAR) or operand
+    end
+    local node = formula.build(f, unpack(operands))
+    node.discontinuous = node.discontinuous or formula.is_discontinuous
+    local output = formula.output
+    value[output.key] = formula.reduces == "across" and node or regarded(node, output.dtype, trace.TENSOR)
+  end
+  for k, output in ipairs(step.stores) do
+    roots[k] = value[output.key]
+  end
+  return roots
+end
+
+---A sum of everything needs rows too, of any length. One that is a power of two suits most other lengths of the input.
+---@param step tide.Step
+---@return integer?
+local function row_of(step)
+  local ends, sums_all = assert(group.dimensions(step.members, step.count, step.row)), false
+  for _, member in ipairs(step.members) do
+    sums_all = sums_all or member.formula.reduces == "across"
+  end
+  if step.row or not sums_all then
+    return step.row
+  end
+  local innermost, row = step.count / (ends[#ends - 1] or 1), BEST_ROW
+  while innermost % row ~= 0 do
+    row = row / 2
+  end
+  if innermost <= BEST_ROW or #ends == group.MAX_RANK then
+    return innermost
+  end
+  for length = row < LEAST_ROW and BEST_ROW or 0, LEAST_ROW, -1 do
+    row = innermost % length == 0 and math.max(row, length) or row
+  end
+  return row > 1 and row or innermost
+end
+
+---@param step tide.Step
+---@param f tide.Builder
+local function make_kernel(step, f)
+  f.numbers, step.row = {}, row_of(step)
+  local roots, numbers = build(step, f), f.numbers
+  local whole = f.graph:node("results", true, "bool", trace.TENSOR, unpack(roots))
+  whole.program = whole.program or Program.new(roots)
+  local ends, inputs, outputs, row_dims = assert(group.dimensions(step.members, step.count, step.row)), {}, {}, 0
+  for k, input in ipairs(step.loads) do
+    inputs[k] = view_in_loop(input, ends, false)
+  end
+  for k, output in ipairs(step.stores) do
+    outputs[k] = view_in_loop(output, ends, true)
+  end
+  local shape = {}
+  for dim, product in ipairs(ends) do
+    shape[dim] = product / (ends[dim - 1] or 1)
+    row_dims = row_dims + (product > step.count / (step.row or 1) and 1 or 0)
+  end
+  local program = whole.program
+  function step.op(given, targets) program:run(given, numbers, targets, row_dims, shape) end
+  step.arguments, step.allocations, step.is_cold, step.works_in_place = {n = 2, inputs, outputs}, {}, true, true
+  step.is_generated = true
+end
+
+---Gives a group the lines of all its ops, as "train.lua:12,14".
+---@param step tide.Step
+local function locate(step)
+  local seen, last_file = {}, nil
+  for _, member in ipairs(step.members) do
+    local file, line = member.place:match("^(.*):(.-)$")
+    if file and not seen[member.place] then
+      local addition = file == last_file and "," .. line or " " .. member.place
+      step.place = step.place and step.place .. addition or member.place
+      seen[member.place], last_file = true, file
+    end
+    step.backward = member.backward or step.backward
+  end
+  step.place = step.place or "?"
+end
+
+---@param program tide.Program
+return function(program)
+  local f
+  for _, step in ipairs(program.steps) do
+    local only = step.members and not step.members[2] and step.members[1]
+    if only and only.op then
+      step.name, step.op, step.arguments, step.is_cold = only.name, only.op, only.arguments, only.is_cold
+      step.allocations, step.works_in_place = only.allocations, native.elementwise[only.name] ~= nil
+    elseif step.members then
+      f = f or new_builder()
+      step.name = "fused"
+      make_kernel(step, f)
+    end
+    if step.members and program.located then
+      locate(step)
+    end
+  end
+end

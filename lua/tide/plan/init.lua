@@ -1,0 +1,177 @@
+-- Plans a traced function, and runs the plan. docs/architecture.md describes the passes.
+local drop_copies = require "tide.plan.drop_copies"
+local drop_dead = require "tide.plan.drop_dead"
+local generate = require "tide.plan.generate"
+local group = require "tide.plan.group"
+local native = require "tide.native"
+local observe = require "tide.observe"
+local place_memory = require "tide.plan.memory"
+local prepare = require "tide.plan.prepare"
+local repeat_cheap = require "tide.plan.repeat_cheap"
+local util = require "tide.util"
+local views = require "tide.plan.views"
+
+local kernels = native.kernels
+
+local MIB = 2 ^ 20
+local LARGE_ARENA, SEGMENT = 16 * MIB, 2 * MIB
+
+local plan = {}
+
+---Set, it has CPU work planned too while that is the default device. This is slow, and only for testing the planner.
+plan.on_cpu = os.getenv("TIDE_PLAN") == "cpu"
+
+---The memory that all the plans of one function share. Nothing in it is needed from one call to the next.
+---@class tide.Arena
+---@field memory? tide.Tensor
+
+---@class tide.Plan: tide.Program
+---@field bytes integer of the arena
+---@field traced_steps integer how many there were before the passes
+---@field arena? tide.Tensor the memory that its storages lie in
+---@field graph? userdata recorded for that memory
+---@field given tide.Tensor[] where the arguments go
+---@field returned table the results, until the arena is next used
+
+---@param step tide.Step
+local function call(step)
+  native.deterministic(step.deterministic)
+  local arguments = views.replace(step.arguments, views.is, views.tensor)
+  native.as_op(step.name, step.op, unpack(arguments, 1, arguments.n))
+end
+
+---Runs the steps that may be new with no memory, to find their kernels and temporaries, and compiles those kernels.
+---@param program tide.Program
+local function rehearse(program)
+  local outer, deterministic = native.observe(nil), native.deterministic()
+  native.tracing("cuda")
+  util.finally(function(ok)
+    native.tracing()
+    native.observe(outer)
+    native.deterministic(deterministic)
+    native.settle_kernels(ok)
+  end, pcall(function()
+    for _, step in ipairs(program.steps) do
+      if step.is_cold then
+        views.replace(step.arguments, views.is, function(view)
+          local storage = view.storage
+          storage.memory = storage.memory or not storage.traced and storage.root
+            or kernels.empty({storage.bytes}, "u8", "cuda")
+        end)
+        native.take_log()
+        call(step)
+        step.allocations = step.is_generated and native.take_log() or step.allocations
+      end
+    end
+  end))
+end
+
+---@param program tide.Program a finished trace
+---@return tide.Plan # the same table
+function plan.make(program)
+  ---@cast program tide.Plan
+  program.traced_steps = #program.steps
+  if program.fuses then
+    prepare.keep_timed_work(program)
+    drop_copies(program)
+    prepare.clear_first(program)
+    drop_dead(program)
+    group.run(program)
+    drop_dead(program)
+    repeat_cheap(program)
+    drop_dead(program)
+    generate(program)
+  end
+  if program.device == "cuda" then
+    rehearse(program)
+  end
+  program.bytes = place_memory(program)
+  if observe.on_plan then
+    observe.on_plan(program)
+  end
+  return program
+end
+
+---Makes the arena large enough. The plans that lay in the old one move when they next run.
+---@param arena tide.Arena
+---@param bytes integer
+---@param device tide.Device
+local function grow(arena, bytes, device)
+  local old = arena.memory
+  if not (old and native.numel(old) >= bytes and native.device(old) == device) then
+    arena.memory = nil
+    native.release(old)
+    -- A large one fills its segment, so that all of it can go back to the driver.
+    local is_large = bytes >= LARGE_ARENA
+    arena.memory = native.arena(is_large and math.ceil(bytes / SEGMENT) * SEGMENT or bytes, device, is_large)
+  end
+end
+
+---@param self tide.Plan
+---@param arena tide.Arena
+local function move_into(self, arena)
+  grow(arena, self.bytes, self.device)
+  ---@param storage tide.Storage
+  local function locate(storage)
+    if storage.traced and storage.lasts and not storage.is_furnished then
+      native.furnish(storage.address, self.device)
+      storage.is_furnished = true
+    end
+    storage.memory = storage.block and native.borrow(arena.memory, storage.block.offset, storage.bytes)
+      or storage.is_furnished and native.borrow(storage.root, 0, storage.bytes) or storage.root
+  end
+  for _, storage in ipairs(self.storages) do
+    locate(storage)
+  end
+  for _, step in ipairs(self.steps) do
+    step.places = {}
+    for i, allocation in ipairs(step.allocations) do
+      if not allocation.root then
+        locate(allocation)
+      end
+      step.places[i] = allocation.memory
+    end
+  end
+  self.given = views.replace(self.inputs, views.is, views.tensor)
+  self.returned = views.replace(self.results, views.is, views.tensor, -math.huge)
+  self.arena, self.graph = arena.memory, nil
+end
+
+---@param self tide.Plan
+local function run_steps(self)
+  local deterministic = native.deterministic()
+  util.finally(function()
+    native.place()
+    native.deterministic(deterministic)
+    observe.step = nil
+  end, pcall(function()
+    for _, step in ipairs(self.steps) do
+      native.place(not (step.is_generated and self.device == "cpu") and self.device or nil, step.places)
+      observe.step = step
+      call(step)
+    end
+  end))
+end
+
+---@param self tide.Plan
+---@param arena tide.Arena
+---@param tensors tide.Tensor[] the arguments
+---@param as_graph boolean
+---@return table results that last until the arena is next used
+function plan.run(self, arena, tensors, as_graph)
+  if not self.arena or self.arena ~= arena.memory then
+    move_into(self, arena)
+  end
+  for i, target in pairs(self.given) do
+    kernels.copy(tensors[i], target)
+  end
+  if as_graph and self.device == "cuda" then
+    self.graph = self.graph or native.record(function() run_steps(self) end)
+    native.replay(self.graph)
+  else
+    native.rehearse(function() run_steps(self) end)
+  end
+  return self.returned
+end
+
+return plan

@@ -1,0 +1,245 @@
+-- Runs a function's Lua with each op checking its arguments and giving results that have no memory, and lists the ops
+-- as steps. On the CPU, where planning only serves tests, the ops do run, and what they wrote is then put back.
+local expansions = require "tide.plan.expansions"
+local formulas = require "tide.plan.formulas"
+local native = require "tide.native"
+local observe = require "tide.observe"
+local util = require "tide.util"
+local views = require "tide.plan.views"
+
+local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
+
+---A call of an op, or later of a group's kernel.
+---@class tide.Step
+---@field name string
+---@field op? function
+---@field arguments table with views for tensors, and its length in `n`
+---@field reads tide.Storage[]
+---@field writes tide.Storage[]
+---@field allocations (tide.Storage|integer)[] in order: its results, and the bytes of its temporaries
+---@field formula? tide.Formula what it computes, if it can join a group
+---@field members? tide.Step[] of a group
+---@field has_effects? boolean it runs even if nothing reads what it writes
+---@field is_barrier? boolean nothing moves past it
+---@field is_cold? boolean it may need a kernel that is not loaded
+---@field deterministic boolean
+---@field place? string
+---@field backward? string
+---@field [string] any what the passes note
+
+---@class tide.Program
+---@field device tide.Device
+---@field steps tide.Step[]
+---@field storages tide.Storage[]
+---@field inputs table<integer, tide.View> by the number of the tensor argument
+---@field results table with views for tensors
+---@field fuses boolean
+---@field kernels tide.Kernels which add to the trace, for use inside the observer
+---@field package known table<number, tide.Storage>
+---@field package originals table<tide.Storage, tide.Tensor> on the CPU, the values of what was there before
+---@field uses_host? boolean an op was given a tensor of the other device
+---@field package outer? function the observer that the trace has displaced
+---@field package gpu_only boolean
+---@field located boolean whether steps get their lines
+local Program = {}
+Program.__index = Program
+
+---@param fn function
+---@param ... any
+---@return any ... the results of fn, whose ops really run
+function Program:untraced(fn, ...)
+  native.tracing(nil, self.gpu_only)
+  return util.finally(function() native.tracing(self.device, self.gpu_only) end, pcall(fn, ...))
+end
+
+---@param storage tide.Storage
+---@return tide.Tensor
+local function bytes_of(storage)
+  return native.borrow(storage.root, 0, storage.bytes)
+end
+
+---@param x tide.Tensor
+---@return tide.Storage
+---@return integer? allocation if it is new, which of its op's it is
+function Program:storage(x)
+  local address, bytes, allocation, foreign = native.storage_of(x)
+  if self.known[address] then
+    return self.known[address]
+  end
+  local storage = {
+    number = #self.storages + 1, address = address, bytes = bytes, root = native.alias(x), traced = allocation > 0,
+    lasts = allocation == 0, foreign = foreign, dtype = native.dtype(x),
+  }
+  self.known[address], self.storages[storage.number] = storage, storage
+  if self.device == "cpu" and storage.lasts then
+    self.originals[storage] = self:untraced(kernels.clone, bytes_of(storage))
+  end
+  return storage, allocation
+end
+
+---@param x tide.Tensor
+---@return tide.View
+function Program:view(x)
+  return views.new(self:storage(x), native.dtype(x), native.offset(x), native.shape(x), native.strides(x))
+end
+
+---@param step tide.Step
+function Program:append(step)
+  step.deterministic = native.deterministic()
+  if self.located then
+    step.place, step.backward = observe.origin()
+  end
+  for _, storage in ipairs(step.reads) do
+    step.is_foreign = step.is_foreign or storage.foreign
+  end
+  step.is_barrier = step.is_barrier or step.is_foreign
+  for _, storage in ipairs(step.writes) do
+    storage.writer = step
+  end
+  step.has_effects = step.has_effects or step.is_barrier
+  step.formula = not step.is_barrier and step.formula or nil
+  self.steps[#self.steps + 1] = step
+end
+
+---Values that come from the host are put on the device at once, and each call starts from a copy of them.
+---@param ... any a function and its arguments
+---@return any ...
+function Program:call_on_host(...)
+  local results = pack(self:untraced(...))
+  if is_tensor(results[1]) and native.device(results[1]) == self.device then
+    return self:call("clone", kernels.clone, results[1])
+  end
+  return unpack(results, 1, results.n)
+end
+
+---The observer.
+---@param name string
+---@param op function
+---@param ... any
+---@return any ... the op's results
+function Program:call(name, op, ...)
+  local given, tensors, counts = pack(...), {}, {}
+  if name == "from_table" then
+    return self:call_on_host(op, ...)
+  end
+  views.replace(given, is_tensor, function(x)
+    tensors[#tensors + 1], counts[#tensors + 1] = x, native.write_count(x)
+  end)
+  if tensors[1] and native.device(tensors[1]) ~= self.device then
+    self.uses_host = true
+    if self.outer then
+      return self:call_on_host(self.outer, name, op, ...)
+    end
+    return self:call_on_host(op, ...)
+  end
+  local step = {name = name, op = op, reads = {}, writes = {}}
+  for i, x in ipairs(tensors) do
+    step.reads[i] = self:storage(x)
+  end
+  native.take_log() -- of an op that failed
+  local results, made = pack(op(...)), {}
+  step.allocations, step.has_effects, step.is_barrier, step.is_cold = native.take_log()
+  for i, x in ipairs(tensors) do
+    step.writes[#step.writes + 1] = native.write_count(x) ~= counts[i] and step.reads[i] or nil
+  end
+  for i = 1, results.n do
+    if is_tensor(results[i]) and native.device(results[i]) == self.device then
+      local storage, allocation = self:storage(results[i])
+      if allocation then
+        step.allocations[allocation], step.writes[#step.writes + 1] = storage, storage
+      end
+      made[i] = step.writes[1] and self:view(results[i])
+    end
+  end
+  -- An op that is given no tensors, and gives none, waits for something.
+  step.is_barrier = step.is_barrier or results.n == 0 and not tensors[1] and type(given[1]) ~= "table"
+  if name == "empty" or not (step.writes[1] or step.has_effects or step.is_barrier) then
+    return unpack(results, 1, results.n)
+  end
+  step.arguments = views.replace(given, is_tensor, function(x) return self:view(x) end)
+  local expand, define = self.fuses and expansions[name], self.fuses and formulas.of[name]
+  if not (expand and expand(self, results, ...)) then
+    step.formula = define and define(made[1], unpack(step.arguments, 1, given.n)) or nil
+    self:append(step)
+  end
+  return unpack(results, 1, results.n)
+end
+
+---Finds the storages that Lua can still reach, and leaves all that were traced without memory.
+function Program:finish()
+  for storage, original in pairs(self.originals) do
+    if storage.writer then
+      kernels.copy(original, bytes_of(storage))
+    end
+  end
+  if self.storages[1] then
+    collectgarbage()
+  end
+  for _, storage in ipairs(self.storages) do
+    storage.lasts = not storage.traced or native.vacate(storage.root)
+  end
+  self.known, self.originals = {}, {}
+end
+
+---Calls a function under the rules of capture. It must be followed by `finish`, even if it raises.
+---@param fn function
+---@return boolean # whether it used the GPU
+function Program:trace(fn)
+  -- Autograd adds in place to a gradient that nothing else holds, and compiled Lua may keep a tensor for a constant. So
+  -- with the collector or the compiler running, one function could give different programs.
+  local collects, compiles = collectgarbage("isrunning"), jit.status()
+  collectgarbage("stop")
+  jit.off()
+  self.outer = native.observe(function(...) return self:call(...) end)
+  native.tracing(self.device, self.gpu_only)
+  return util.finally(function()
+    native.tracing()
+    native.observe(self.outer)
+    native.settle_kernels(false)
+    if compiles then
+      jit.on()
+    end
+    if collects then
+      collectgarbage("restart")
+    end
+  end, pcall(native.rehearse, fn))
+end
+
+---@param x tide.Tensor an argument
+---@param number integer
+---@return tide.Tensor # the function's own copy
+function Program:input(x, number)
+  if native.device(x) ~= self.device then
+    return kernels.clone(x)
+  end
+  local outer = native.observe(nil)
+  native.tracing(self.device)
+  local copy = util.finally(function()
+    native.tracing()
+    native.observe(outer)
+  end, pcall(kernels.clone, x))
+  self.inputs[number] = self:view(copy)
+  self.inputs[number].storage.is_input = true
+  return copy
+end
+
+---@param x tide.Tensor a result
+---@return tide.View|tide.Tensor
+function Program:output(x)
+  if native.device(x) ~= self.device then
+    return x
+  end
+  self:storage(x).returned = true
+  return self:view(x)
+end
+
+---@param options {device: tide.Device, fuses: boolean, gpu_only: boolean, located: boolean}
+---@return tide.Program
+return function(options)
+  local lists = {steps = {}, storages = {}, inputs = {}, results = {}, known = {}, originals = {}}
+  local program = setmetatable(util.merged(options, lists), Program)
+  program.kernels = setmetatable({}, {__index = function(_, name)
+    return function(...) return program:call(name, kernels[name], ...) end
+  end})
+  return program
+end
