@@ -98,7 +98,7 @@ end
 ---@param device tide.Device
 local function grow(arena, bytes, device)
   local old = arena.memory
-  if not (old and native.numel(old) >= bytes and native.device(old) == device) then
+  if bytes > 0 and not (old and native.numel(old) >= bytes and native.device(old) == device) then
     arena.memory = nil
     native.release(old)
     -- A large one fills its segment, so that all of it can go back to the driver.
@@ -159,7 +159,7 @@ end
 ---@param as_graph boolean
 ---@return table results that last until the arena is next used
 function plan.run(self, arena, tensors, as_graph)
-  if not self.arena or self.arena ~= arena.memory then
+  if not self.given or self.arena ~= arena.memory then
     move_into(self, arena)
   end
   for i, target in pairs(self.given) do
