@@ -76,6 +76,7 @@ void tide_gpu_solver(const tide_solver_call *c) {
   if (c->routine == TIDE_SYEVD) SOLVER(syevd_bufferSize, mode, triangle, n, a, n, values, &size);
   void *work = tide_empty(TIDE_CUDA, c->a.dtype, TIDE_SHAPE((int64_t)size + 1)).data;
   void *spare = tide_empty(TIDE_CUDA, c->a.dtype, TIDE_SHAPE(step, n)).data; // pivots, or what did not converge
+  if (tide_dry_run) return;
   for (int64_t i = 0; i < batches; i += step) {
     int *info = tide_batch_entry(&c->info, i);
     a = tide_batch_entry(&c->a, i), values = tide_batch_entry(&c->values, i);
