@@ -1,15 +1,14 @@
-#ifndef TIDE_SCAN_PARAMS_H
-#define TIDE_SCAN_PARAMS_H
+#pragma once
 
 #include "kernels/common/shared.h"
 
-// Running sums along the middle axis of [before,length,after], cut into pieces.
-typedef struct {
-  tide_strided x;
-  void *out;    // contiguous; NULL in the pass that only fills `totals`
-  void *totals; // [before,pieces,after]: each piece's sum, and then the running sum of those
-  int64_t before, length, after, pieces, piece_length;
-  int reverse;
-} scan_params;
+enum { SCAN_SUM, SCAN_PRODUCT, SCAN_WEIGHTS }; // the last is a sum in which a negative value counts as NaN
+enum { SCAN_WORDS = 4 };                       // of `totals`, for each published total
 
-#endif
+// A scan along the middle axis of contiguous [before,length,after], which has before x after lines.
+typedef struct {
+  const void *x;
+  void *out;
+  uint64_t *ticket, *totals; // zeros, if a line has several tiles; totals is [lines,2 x tiles,SCAN_WORDS]
+  int64_t lines, length, after, tiles;
+} scan_params;

@@ -1,60 +1,76 @@
-// Cumulative sums.
+// Running sums and products.
 #include "kernels/elementwise/copy.h"
 #include "kernels/scan/params.h"
 
-enum { MIN_ITERATIONS = 16 }; // of the loop, for a piece to be worth the second pass
+enum { RUN_BYTES = 128 }; // of shared memory, for each thread
 
-static void scan_cpu(const tide_tensor *x, const tide_tensor *out, bool reverse) {
-  int64_t length = x->shape[1], after = x->shape[2];
+static void scan_cpu(const tide_tensor *x, const tide_tensor *out, const scan_params *p, int kind, bool reverse) {
 #pragma omp parallel for if (tide_count(x) >= TIDE_PARALLEL_WORK)
-  for (int64_t column = 0; column < x->shape[0] * after; column++) {
-    int64_t slab = column / after, inner = column % after, whole_sum = 0;
-    double sum = 0;
-    for (int64_t i = 0; i < length; i++) {
-      int64_t at = reverse ? length - 1 - i : i, to = (slab * length + at) * after + inner;
-      int64_t from = slab * x->stride[0] + at * x->stride[1] + inner * x->stride[2];
-      if (out->dtype == TIDE_I64)
-        ((int64_t *)out->data)[to] = whole_sum += tide_read_integer(x, from);
-      else
-        tide_write(out, to, sum += tide_read(x, from));
+  for (int64_t line = 0; line < p->lines; line++) {
+    bool product = kind == SCAN_PRODUCT;
+    uint64_t whole = product; // unsigned, to wrap
+    double real = product;
+    for (int64_t i = 0; i < p->length; i++) {
+      int64_t at = (line / p->after * p->length + (reverse ? p->length - 1 - i : i)) * p->after + line % p->after;
+      if (out->dtype == TIDE_I64) {
+        uint64_t next = (uint64_t)tide_read_integer(x, at);
+        ((uint64_t *)out->data)[at] = whole = product ? whole * next : whole + next;
+      } else {
+        double next = tide_read(x, at);
+        tide_write(out, at, real = product ? real * next : kind == SCAN_WEIGHTS && next < 0 ? NAN : real + next);
+      }
     }
   }
 }
 
-static void scan_gpu(const tide_tensor *x, const tide_tensor *out, bool reverse) {
-  int64_t length = x->shape[1], columns = x->shape[0] * x->shape[2];
-  int64_t lanes = x->shape[2] < TIDE_WARP / 4 && length > TIDE_WARP / 4 ? TIDE_WARP : 1;
-  int64_t pieces =
-      tide_max(1, tide_min(tide_full_gpu_threads() / (columns * lanes), length / (lanes * MIN_ITERATIONS)));
-  tide_dtype sums = tide_accumulator(x->dtype);
-  scan_params params = {tide_strided_of(x),   .before = x->shape[0], .length = length,
-                        .after = x->shape[2], .pieces = pieces,      .piece_length = tide_ceil_div(length, pieces),
-                        .reverse = reverse};
+static void scan_gpu(const tide_tensor *x, const tide_tensor *out, scan_params *p, int kind, bool reverse) {
+  tide_dtype staged = tide_accumulator(out->dtype);
+  int64_t longest_run = RUN_BYTES / tide_dtype_size(staged);
+  int64_t fewest_lines = tide_min(tide_power_of_two_above(p->after), TIDE_WARP); // for whole reads across them
+  int64_t span = tide_min(tide_power_of_two_above(p->length), TIDE_THREADS * longest_run / fewest_lines);
+  int64_t run = tide_min(span, longest_run);
+  p->tiles = tide_ceil_div(p->length, span);
+  if (p->tiles > 1) {
+    int64_t words = p->lines * 2 * p->tiles * SCAN_WORDS;
+    p->totals = (uint64_t *)tide_zeros(TIDE_CUDA, TIDE_I64, TIDE_SHAPE(words + 1)).data;
+    p->ticket = p->totals + words;
+  }
   tide_kernel kernel = {"kernels/scan/scan.cu",
                         "scan",
-                        {TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", sums), TIDE_TYPE("OUT", out->dtype),
-                         TIDE_INT("LANES", lanes), TIDE_INT("THREADS", TIDE_THREADS)},
-                        .blocks = tide_ceil_div(columns * pieces * lanes, TIDE_THREADS),
+                        {TIDE_TYPE("X", x->dtype), TIDE_TYPE("ACC", staged), TIDE_TYPE("OUT", out->dtype),
+                         TIDE_INT("KIND", kind), TIDE_INT("REVERSE", reverse), TIDE_INT("ACROSS", p->after > 1),
+                         TIDE_INT("TILED", p->tiles > 1), TIDE_INT("SPAN", span), TIDE_INT("RUN", run),
+                         TIDE_INT("THREADS", TIDE_THREADS)},
+                        .blocks = tide_ceil_div(p->lines, TIDE_THREADS * run / span) * p->tiles,
                         .threads = TIDE_THREADS};
-  if (pieces > 1) {
-    tide_tensor totals = tide_empty(TIDE_CUDA, sums, TIDE_SHAPE(x->shape[0], pieces, x->shape[2]));
-    params.totals = totals.data;
-    tide_launch(&kernel, &params);
-    scan_gpu(&totals, &totals, false);
-  }
-  params.out = out->data;
-  tide_launch(&kernel, &params);
+  tide_launch(&kernel, p);
 }
 
 typedef struct {
   const tide_tensor *x;
   int64_t dim;
   bool reverse;
-} cumsum_args;
+} scan_args;
 
-static void cumsum(const cumsum_args *a, tide_tensor *results) {
-  tide_tensor x = tide_around(a->x, tide_axis(a->x, "dim", a->dim));
-  results[0] = tide_empty_like(a->x, tide_is_floating(x.dtype) ? x.dtype : TIDE_I64);
-  if (tide_count(&x) > 0) (x.device == TIDE_CUDA ? scan_gpu : scan_cpu)(&x, &results[0], a->reverse);
+static tide_tensor scan(const scan_args *a, int kind) {
+  int axis = tide_axis(a->x, "dim", a->dim);
+  tide_tensor x = tide_contiguous(a->x);
+  tide_tensor out = tide_empty_like(&x, kind == SCAN_WEIGHTS        ? TIDE_F64
+                                        : tide_is_floating(x.dtype) ? x.dtype
+                                                                    : TIDE_I64);
+  if (tide_count(&x) == 0) return out;
+  x = tide_around(&x, axis);
+  scan_params p = {x.data, out.data, .lines = x.shape[0] * x.shape[2], .length = x.shape[1], .after = x.shape[2]};
+  x.device == TIDE_CUDA ? scan_gpu(&x, &out, &p, kind, a->reverse) : scan_cpu(&x, &out, &p, kind, a->reverse);
+  return out;
 }
-TIDE_OP(cumsum, cumsum_args, TIDE_ARG(x), TIDE_OPTIONAL(dim, .fallback = -1), TIDE_OPTION(reverse))
+
+static void cumsum(const scan_args *a, tide_tensor *results) { results[0] = scan(a, SCAN_SUM); }
+TIDE_OP(cumsum, scan_args, TIDE_ARG(x), TIDE_OPTIONAL(dim, .fallback = -1), TIDE_OPTION(reverse))
+
+static void cumprod(const scan_args *a, tide_tensor *results) { results[0] = scan(a, SCAN_PRODUCT); }
+TIDE_OP(cumprod, scan_args, TIDE_ARG(x), TIDE_OPTIONAL(dim, .fallback = -1), TIDE_OPTION(reverse))
+
+// Running sums in f64, which are NaN from the first negative weight on.
+static void cumulative_weights(const scan_args *a, tide_tensor *results) { results[0] = scan(a, SCAN_WEIGHTS); }
+TIDE_OP(cumulative_weights, scan_args, TIDE_ARG(x), TIDE_ARG(dim))

@@ -131,18 +131,18 @@ function ops.multinomial(weights, count, options)
     check.fail("multinomial: cannot draw %d from weights %s", count, check.shape_text(shape))
   end
   shape[#shape] = count
-  local rows = kernels.clone(weights, "f64"):reshape {weights:numel() / choices, choices}
-  local sums = rows:ge(0):where(rows, 0 / 0):cumsum() -- a negative weight spoils its row, which the kernel reports
+  local rows = weights:detach():reshape {weights:numel() / choices, choices}
+  local sums = kernels.cumulative_weights(rows, 2) -- a negative weight spoils its row, which the kernel reports
   local uniform = {device = weights:device(), generator = options.generator}
   if count == 1 or options.replacement then
     return kernels.multinomial(sums, drawn("rand", {rows:size(1), count}, uniform, "f64")):reshape(shape)
   end
   -- Each choice arrives after an exponential wait at its weight's rate, and the first arrivals are the draws.
   local rates = rows / -(-drawn("rand", rows:shape(), uniform, "f64")):log1p()
-  local order = rates:argsort {descending = true}:narrow(2, 1, count)
-  local last = rows:gather(2, order:narrow(2, count, 1))
+  local order = select(2, rates:topk(count, {return_indices = true}))
+  local last = rows:gather(2, order:narrow(2, count, 1)):to "f64"
   kernels.multinomial(last + sums:narrow(2, choices, 1) * 0, last * 0) -- for its check that there were enough
-  return order:reshape(shape):contiguous()
+  return (order:reshape(shape))
 end
 
 ---@class tide.SampleOptions

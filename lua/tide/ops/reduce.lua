@@ -249,25 +249,4 @@ ops.all = composed("all", keep_options, function(x, dims)
   return sum_over(x:eq(0), dims):eq(0)
 end)
 
----@param node {dim: integer?, reverse: boolean?}
----@param grad tide.Tensor
----@return tide.Tensor
-local function cumsum_backward(node, grad)
-  return kernels.cumsum(grad, node.dim, {reverse = not node.reverse})
-end
-
----The running sum along dim.
----@param x tide.Tensor
----@param dim? integer by default -1
----@param options? {reverse: boolean?} `reverse` sums from the end
----@return tide.Tensor
-function ops.cumsum(x, dim, options)
-  dim, options = dim_and_options(dim, options)
-  local y = kernels.cumsum(x, dim, options)
-  if tracks(x) then
-    autograd.record(y, {backward = cumsum_backward, dim = dim, reverse = options and options.reverse}, x)
-  end
-  return y
-end
-
 return {ops = ops}
