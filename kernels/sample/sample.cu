@@ -9,8 +9,9 @@
 // Sums have a fixed order and the only atomics count, so a key fixes the result. Classes past the end read as -inf.
 #include "kernels/common/device.cuh"
 #include "kernels/sample/params.h"
+#include "kernels/sort/select.cuh"
 
-constexpr int WIDTH = 16 / sizeof(T), SLOTS = 16, ROUND = THREADS * WIDTH, BINS = 256;
+constexpr int WIDTH = 16 / sizeof(T), SLOTS = 16, ROUND = THREADS * WIDTH;
 
 // An unsigned number that orders as logits do, with only the bytes in which values of T can differ.
 using Key = Choose<is_same<T, f64>, uint64_t, uint32_t>;
@@ -53,47 +54,6 @@ template <class Item, class Combine> TIDE_INLINE Item across_block(Item value, C
   values[0] = of_warp[threadIdx.x % (THREADS / WARP)];
   across_team<THREADS / WARP>(values, combine);
   return values[0];
-}
-
-struct Selected {
-  Key key;
-  int wanted, equal; // how many of the k largest have that key, and how many of all
-};
-
-// The k-th largest of the keys, of `bits` bits and at least k in number, that the threads' `each_key` hand to its
-// argument.
-template <class Offer> TIDE_INLINE Selected select_largest(int k, int bits, Offer each_key) {
-  __shared__ int counts[BINS];
-  __shared__ Selected next;
-  Selected found = {0, k, 0};
-  for (int shift = (bits - 1) / 8 * 8; shift >= 0; shift -= 8) {
-    if (threadIdx.x < BINS) counts[threadIdx.x] = 0;
-    __syncthreads();
-    each_key([&](Key key) {
-      if (key >> shift >> 8 == found.key) atomicAdd(&counts[key >> shift & (BINS - 1)], 1);
-    });
-    __syncthreads();
-    if (threadIdx.x < WARP) { // each lane takes a run of bins, the first lane the highest
-      constexpr int RUN = BINS / WARP;
-      int top = BINS - 1 - RUN * threadIdx.x, own = 0;
-      UNROLL for (int i = 0; i < RUN; i++) own += counts[top - i];
-      int above = own;
-      UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
-        int earlier = __shfl_up_sync(ALL_LANES, above, distance);
-        if (threadIdx.x >= distance) above += earlier;
-      }
-      above -= own;
-      UNROLL for (int i = 0; i < RUN; i++) {
-        int count = counts[top - i];
-        if (above < found.wanted && found.wanted <= above + count)
-          next = {found.key << 8 | Key(top - i), found.wanted - above, count};
-        above += count;
-      }
-    }
-    __syncthreads();
-    found = next;
-  }
-  return found;
 }
 
 // The classes that outrank a place in the order.
@@ -154,15 +114,16 @@ struct Row {
 
 TIDE_INLINE Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
   REAL least = -INFINITY;
-  if (k <= THREADS) least = logit_of(select_largest(k, KEY_BITS, [&](auto count) { count(key_of(own_largest)); }).key);
-  Selected last = select_largest(k, KEY_BITS, [&](auto count) {
+  if (k <= THREADS)
+    least = logit_of(select_largest<Key>(k, KEY_BITS, [&](auto count) { count(key_of(own_largest)); }).key);
+  auto last = select_largest<Key>(k, KEY_BITS, [&](auto count) {
     row.each(least, [&](REAL logit, int) {
       if (logit >= least) count(key_of(logit));
     });
   });
   least = logit_of(last.key);
   if (last.wanted == last.equal || least == -INFINITY) return {least, row.classes};
-  Selected tie = select_largest(last.wanted, 32 - __clz(row.classes), [&](auto count) {
+  auto tie = select_largest<Key>(last.wanted, 32 - __clz(row.classes), [&](auto count) {
     row.each(least, [&](REAL logit, int at) {
       if (logit == least) count(row.classes - at);
     });

@@ -1,29 +1,30 @@
-#ifndef TIDE_SORT_PARAMS_H
-#define TIDE_SORT_PARAMS_H
+#pragma once
 
 #include "kernels/common/shared.h"
 
-enum { SORT_THREADS = 1024, SORT_CHUNK = 2 * SORT_THREADS };
+enum { SORT_BINS = 256 }; // a digit is a byte
 
-// Rows are padded to a power of two, and laid end to end in `keys` and `indices`.
+// Every array is [rows,length] and contiguous, unless it says otherwise.
 typedef struct {
-  tide_strided x;
-  uint64_t *keys;
-  int64_t *indices;
-  int64_t length, padded, count;
-  int64_t run, distance; // where in the sorting network this launch starts
+  const void *x;
+  const int64_t *origins; // the index that each element of x stands for; NULL for its own
+  void *values;           // [rows,kept]; may be NULL, except in a sweep
+  int64_t *indices;       // [rows,kept], or NULL
+  int64_t rows, length, kept, tiles;
   int descending;
+  int quota; // how many elements selection keeps of each tile
+  // For sweeps. The last four start as zeros.
+  int digit;
+  void *spare_values, *spare_indices;
+  uint64_t *tickets;   // [digits]
+  uint64_t *varying;   // [rows]: the bits in which the row's keys differ
+  uint64_t *histogram; // [rows,digits,SORT_BINS]
+  uint64_t *progress;  // [rows,tiles,SORT_BINS]
 } sort_params;
 
-// Keys order as their values do, with NaN above all and both zeros alike.
-TIDE_INLINE uint64_t sort_key_of_real(double value) {
-  union {
-    double value;
-    uint64_t bits;
-  } number = {value == 0 ? 0 : value};
-  return value != value ? ~0ULL : number.bits >> 63 ? ~number.bits : number.bits | 1ULL << 63;
-}
-
-TIDE_INLINE uint64_t sort_key_of_integer(int64_t value) { return (uint64_t)value ^ 1ULL << 63; }
-
-#endif
+typedef struct {
+  const void *sorted, *values; // [rows,length] and [rows,per_row]
+  int64_t *out;
+  int64_t length, per_row, count;
+  int right;
+} search_params;

@@ -38,6 +38,7 @@ local seeds = {
   {"scatter", x, 2, index, x, {add = true}}, {"index_put", x, 1, ints {1, 0}, x}, {"embedding", index, real(3, 4)},
   {"matmul", heads, real(2, 1, 8, 5)}, {"linear", stream, real(5, 8), real(5), {activation = "gelu_tanh"}},
   {"pick", x, {2, 0}}, {"pick", x, 1},
+  {"searchsorted", row, x, {right = true}}, {"quantile", x, {0.2, 1}, 2}, {"bincount", index, x, {length = 3}},
   {"dropout", x, 0.5}, {"multinomial", plain, 2}, {"sample", plain, {top_k = 2, top_p = 0.9}},
   {"attention", heads, few, few, {causal = true, window = {2, 0}, alibi = tide.rand {4}, softcap = 5, dropout = 0.2}},
   {"attention", heads, few, few, {bias = real(4, 3, 3), mask = tide.eye(3):gt(0), k_lengths = lengths}},

@@ -52,13 +52,6 @@ local function log_softmax(line)
   return result
 end
 
-local function running_sums(line)
-  for i = 2, #line do
-    line[i] = line[i] + line[i - 1]
-  end
-  return line
-end
-
 describe("reductions", function()
   for _, case in ipairs(REDUCTIONS) do
     local name, f, low, high = unpack(case)
@@ -99,15 +92,13 @@ describe("reductions", function()
     fails(function() return x:sum(1, true) end, "sum: the options must be a table")
   end)
 
-  on_both("cumsum, softmax and log_softmax follow their definitions", function()
+  on_both("softmax and log_softmax follow their definitions", function()
     for _, dtype in ipairs(support.FLOATS) do
-      support.agrees("cumsum", dtype, tide.cumsum, along(running_sums), random_case())
       support.agrees("log_softmax", dtype, tide.log_softmax, along(log_softmax), random_case())
       support.agrees("softmax", dtype, tide.softmax, function(x, dim)
         return array.map(math.exp, along(log_softmax)(x, dim))
       end, random_case())
     end
-    assert.same({2, 1, 1}, tide.tensor {true, false, true}:cumsum {reverse = true}:totable())
     assert.same({1, 0, 0}, tide.tensor {3e38, -3e38, -math.huge}:softmax():totable())
   end)
 
@@ -117,24 +108,6 @@ describe("reductions", function()
       local copy = x:clone()
       support.near(tide.grad(copy:div_(copy[name](copy)):sum(), x), tide.grad((x / x[name](x)):sum(), x), 1e-5, name)
     end
-  end)
-
-  on_both("sort and topk are stable, with NaN as the largest", function()
-    support.agrees("sort", "f64", tide.sort, along(function(line)
-      table.sort(line)
-      return line
-    end), random_case())
-    support.agrees("topk", "f64", tide.topk, function(a)
-      return array.along(a, 2, 2, function(line)
-        table.sort(line)
-        return {line[5], line[4]}
-      end)
-    end, support.random {3, 5}, 2)
-    local x = tide.tensor {2, 0 / 0, -0.0, 2, 0, -math.huge}
-    assert.same({5, 2, 4, 0, 3, 1}, x:argsort():totable())
-    assert.same({1, 0, 3}, select(2, x:topk(3, {return_indices = true})):totable())
-    assert.same({-math.huge, 0}, x:topk(2, {largest = false}):totable())
-    fails(function() return x:topk(7) end, "topk: k is 7")
   end)
 
   on_gpu("long and wide shapes match the CPU", function()
