@@ -376,6 +376,12 @@ describe("schedule", function()
     support.fails(function() optim.schedule {lr = 1} end, "steps must be an integer")
   end)
 
+  it("holds the peak between the warm-up and the decay", function()
+    local rate = optim.schedule {lr = 3, final_lr = 1, warmup = 2, steady = 4, steps = 10, decay = "sqrt"}
+    assert.same({1.5, 3, 3, 2, 1, 1}, {rate(1), rate(2), rate(6), rate(7), rate(10), rate(11)})
+    support.fails(function() optim.schedule {lr = 1, steps = 4, warmup = 2, steady = 3} end, "steady must be at most")
+  end)
+
   it("gives every step of a run a rate above 0", function()
     for _, decay in ipairs {"cosine", "linear", "constant"} do
       assert.equal(1, optim.schedule {lr = 1, steps = 1, decay = decay}(1))
