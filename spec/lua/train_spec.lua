@@ -9,6 +9,43 @@ local function saved_step(out)
   return tonumber(training.outcome(out).metadata.step)
 end
 
+describe("a loss that returns more", function()
+  support.on_both("has those figures averaged over a step's batches, captured or not", function()
+    for _, capture in ipairs {true, false} do
+      local layer = tide.nn.Linear(2, 1)
+      local step = train.stepper(tide.optim.SGD(layer:parameters()), function(batch)
+        local figures = {sum = batch.x:sum(), by = {column = batch.x:sum(1)}, size = #batch.x, huge = tide.ones {2000}}
+        return layer(batch.x):sum(), figures, not capture and batch.x:max():item() or "unread"
+      end, {capture = capture})
+      for i = 1, 4 do
+        local _, figures = step({{x = tide.full({1, 2}, i)}, {x = tide.full({3, 2}, 3 * i)}}, 4)
+        figures.sum, figures["by.column"] = figures.sum:item(), figures["by.column"]:totable()
+        assert.same({sum = 10 * i, ["by.column"] = {5 * i, 5 * i}, size = 2, extra2 = capture and "unread" or 2 * i},
+          figures)
+      end
+    end
+  end)
+
+  support.on_cpu("has them logged beside the run's own, which they never replace", function()
+    local layer, out, calls = tide.nn.Linear(2, 1), support.temporary_folder(), 0
+    local loader = {next = function() return {}, 1 end, state = function() return {} end, load_state = function() end}
+    for _, steps in ipairs {1, 2} do
+      train.run {
+        model = layer, optimizer = tide.optim.SGD(layer:parameters()), loader = loader, steps = steps, out = out,
+        quiet = true, capture = false, loss = function()
+          calls = calls + layer.bias:isfinite():sum():item()
+          return layer.bias:sum(), steps == 2 and {step = 7, note = '"a"\n=1', aux = tide.tensor {0.5, 2}} or nil
+        end,
+      }
+    end
+    local first, second = support.read_file(out .. "/metrics.jsonl"):match("^(.-)\n(.-)\n$")
+    local record = require("tide.native").json_decode(second)
+    assert.same({2, 7, '"a"\n=1', {0.5, 2}}, {record.step, record["extra.step"], record.note, record.aux})
+    assert.same({nil, 4}, {first:find("extra"), calls})
+    assert.matches("loss", tostring(tide.plot(out .. "/metrics.jsonl")))
+  end)
+end)
+
 describe("train.stepper", function()
   support.on_both("follows the mean over all targets, however the batches share them", function(device)
     local layer, calls = tide.nn.Linear(5, 7):to("f64"), 0

@@ -14,6 +14,7 @@ local train = {}
 ---@field steps integer the step to end at
 ---@field out string the folder of checkpoint.safetensors and metrics.jsonl
 ---@field loss? tide.Loss by default `tide.train.language_loss(model)`
+---@field capture? boolean false runs every step op by op, so that the loss may read values
 ---@field schedule? fun(step: integer): number by default the optimiser's rate stays
 ---@field accumulate? integer batches in a step; by default 1
 ---@field validation? tide.Loader its next batches are measured every time, and it is left where it was
@@ -83,7 +84,7 @@ end
 ---@param done integer steps
 ---@param signalled fun(): boolean
 local function loop(run, folder, done, signalled)
-  local step_on, totals = tide.train.stepper(run.optimizer, run.loss), folder.notes
+  local step_on, totals = tide.train.stepper(run.optimizer, run.loss, {capture = run.capture}), folder.notes
   local held_out = run.validation and {peek(run.validation, run.validation_batches)}
   local log = folder:metrics(done)
   local progress = not run.quiet and tide.Progress(run.steps, {done = done})
@@ -93,7 +94,8 @@ local function loop(run, folder, done, signalled)
       run.optimizer:set_lr(run.schedule(step))
     end
     local batches, targets = tide.train.take(run.loader, run.accumulate)
-    local loss, all_targets = step_on(batches, targets), tide.dist.all_reduce(targets)
+    local loss, figures = step_on(batches, targets)
+    local all_targets = tide.dist.all_reduce(targets)
     losses[#losses + 1], totals.tokens = loss, totals.tokens + all_targets
     if progress and progress:due(step) then
       progress:show(step, function(rate)
@@ -116,6 +118,13 @@ local function loop(run, folder, done, signalled)
         validation_loss = validating and finite_loss(run, step, unpack(held_out)) or nil,
       }
       if logging then
+        for name, value in pairs(figures or {}) do
+          local taken = record[name] ~= nil or name == "version" or name == "validation_loss"
+          if tide.is_tensor(value) then
+            value = value:totable()
+          end
+          record[taken and "extra." .. name or name] = value
+        end
         log(record)
       end
       if progress and validating then
