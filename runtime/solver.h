@@ -27,7 +27,6 @@ static inline void *tide_batch_entry(const tide_tensor *x, int64_t index) {
   return x->storage ? tide_element(x, index * x->stride[0]) : NULL;
 }
 
-void tide_cpu_solver(const tide_solver_call *call);
 void tide_gpu_solver(const tide_solver_call *call); // GESVD and SYEVD wait for the GPU, so no graph can record them
 
 #endif

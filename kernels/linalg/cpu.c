@@ -1,8 +1,9 @@
 // LAPACK's routines from OpenBLAS. They are Fortran's, so all arguments are pointers, followed by the strings' lengths.
+#include "kernels/linalg/cpu.h"
+
 #include <stdio.h>
 
 #include "kernels/common/host.h"
-#include "runtime/solver.h"
 
 typedef void fortran_routine();
 

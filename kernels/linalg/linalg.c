@@ -2,8 +2,8 @@
 // LAPACK or cuSOLVER work on the copy, and copies the results back. Half precision goes through f32.
 #include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
+#include "kernels/linalg/cpu.h"
 #include "kernels/linalg/params.h"
-#include "runtime/solver.h"
 
 enum { MOST_ELEMENTS = 1 << 28 }; // of one matrix: the libraries count workspaces of several times that in an int
 enum { MOST_LISTED_SIZE = 256 };  // larger systems fill the GPU one at a time
