@@ -38,6 +38,9 @@ FUNCTION(minimum, 2, MAP_PROMOTE, x != x || x < y ? x : y, x < y ? x : y, "the s
 FUNCTION(maximum_backward, 3, MAP_REAL, x < y ? 0 : x == y ? g / 2 : g, 0)
 FUNCTION(at_least, 2, MAP_PROMOTE, x != x || x >= y ? x : y, x < y ? y : x)
 FUNCTION(at_most, 2, MAP_PROMOTE, x != x || x <= y ? x : y, x > y ? y : x)
+FUNCTION(lerp, 3, MAP_REAL, 2 * z < 1 ? x + z * (y - x) : y - (1 - z) * (y - x), 0,
+         "x + z (y - x), which is exactly y where z is 1")
+FUNCTION(lerp_backward, 3, MAP_REAL, unless_zero(g, g * (y - x)), 0)
 FUNCTION(where, 3, MAP_SELECT, x != 0 ? y : z, x ? y : z)
 
 FUNCTION(eq, 2, MAP_TEST, x == y, x == y, "true where x equals y")
@@ -92,6 +95,7 @@ CURVE(tanh, tanh(x), g * (4 * sigmoid_slope(2 * x)), "the hyperbolic tangent")
 CURVE(erf, erf(x), g * exp(-x * x) * (real)1.1283791670955126, "the error function")
 CURVE(sigmoid, sigmoid(x), g * sigmoid_slope(x), "1 / (1 + exp(-x))")
 CURVE(softplus, fmax(x, (real)0) + log1p(exp(-fabs(x))), g * sigmoid(x), "log(1 + exp(x))")
+CURVE(logsigmoid, fmin(x, (real)0) - log1p(exp(-fabs(x))), g * sigmoid(-x), "log(sigmoid(x)), without underflow")
 CURVE(elu, x > 0 ? x : expm1(x), x > 0 ? g : g * exp(x), "x above 0, and exp(x) - 1 below")
 CURVE(silu, gated(x, sigmoid(x)), g * gated_slope(x, x, 1), "x times sigmoid(x)")
 CURVE(gelu, gated(x, normal_cdf(x)), g * (normal_cdf(x) + gated(x, normal_pdf(x))))

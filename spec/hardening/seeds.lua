@@ -37,8 +37,11 @@ local seeds = {
   {"clamp_", plain, 0, 1}, {"topk", x, 2, 2}, {"gather", x, 2, index}, {"index_select", x, 2, {2, 0}},
   {"scatter", x, 2, index, x, {add = true}}, {"index_put", x, 1, ints {1, 0}, x}, {"embedding", index, real(3, 4)},
   {"matmul", heads, real(2, 1, 8, 5)}, {"linear", stream, real(5, 8), real(5), {activation = "gelu_tanh"}},
-  {"pick", x, {2, 0}}, {"pick", x, 1},
   {"searchsorted", row, x, {right = true}}, {"quantile", x, {0.2, 1}, 2}, {"bincount", index, x, {length = 3}},
+  {"pick", x, {2, 0}}, {"pick", x, 1}, {"einsum", "ij,...kj->i...", x, real(2, 2, 3)}, {"lerp", x, row, 0.5},
+  {"pad", x, {1, -1, 0, 1}, {mode = "reflect"}}, {"pad", x, {1, 2}, {value = 1}}, {"roll", x, {1, 2}, {1, 2}},
+  {"repeat_interleave", x, 2, 1}, {"repeat_interleave", x, ints {1, 2}, 1, {output_size = 3}}, {"outer", row, row},
+  {"diag", row, 1}, {"diagonal", heads, 1, 2, 3}, {"normalize", x, 1, {p = 3}}, {"kl_div", x, x, {log_target = true}},
   {"dropout", x, 0.5}, {"multinomial", plain, 2}, {"sample", plain, {top_k = 2, top_p = 0.9}},
   {"attention", heads, few, few, {causal = true, window = {2, 0}, alibi = tide.rand {4}, softcap = 5, dropout = 0.2}},
   {"attention", heads, few, few, {bias = real(4, 3, 3), mask = tide.eye(3):gt(0), k_lengths = lengths}},
@@ -81,7 +84,7 @@ local function add(list)
 end
 
 local metatable = debug.getmetatable(x)
-for _, key in ipairs {2, {{}, {1, -1, 2}}, ints {1, 0}, mask} do
+for _, key in ipairs {2, {{}, {1, -1, 2}}, ints {1, 0}, mask, {ints {1, 0}, ints {2}}} do
   add {{metatable.__index, x, key}, {metatable.__newindex, plain, key, 1}}
 end
 add {{metatable.__newindex, x, "grad", plain}, {metatable.__newindex, plain, "requires_grad", true}}
@@ -155,7 +158,7 @@ add {
   {"tokenizer.load", "bpe"}, {tokenizer, "encode", "in the"}, {tokenizer, "decode", {1, 2}}, {tokenizer, "id", "a"},
   {tokenizer, "decode", ints {1, 2}}, {tokenizer:stream(), 1}, {tokenizer:encoder(), "a"},
   {tokenizer, "save", "copy"},
-  {"optim.schedule", {lr = 1, steps = 9}, use = on(2)}, {tide.optim.schedule {lr = 1, steps = 9}, 2},
+  {"optim.schedule", {lr = 1, steps = 9, steady = 3}, use = on(2)}, {tide.optim.schedule {lr = 1, steps = 9}, 2},
   {"train.language_loss", model, use = on(batch)}, {"train.stepper", parts.optimizer, loss, use = on({batch}, 8)},
   {tide.train.stepper(parts.optimizer, loss), {batch}, 8}, {"train.evaluate", model, loss, {batch}, 8},
   {"train.check_losses", {row:sum()}, 1}, {"train.save", "checkpoint", parts, {notes = {a = 1}}},

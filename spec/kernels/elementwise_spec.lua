@@ -27,6 +27,7 @@ local UNARY = {
   asin = {"math.asin(x)", -0.9, 0.9}, acos = {"math.acos(x)", -0.9, 0.9}, atan = {"math.atan(x)"},
   sinh = {"math.sinh(x)"}, cosh = {"math.cosh(x)"}, tanh = {"math.tanh(x)"}, relu = {"math.max(x, 0)"},
   elu = {"x > 0 and x or math.exp(x) - 1"}, leaky_relu = {"x > 0 and x or 0.01 * x"},
+  logsigmoid = {"-math.log(1 + math.exp(-x))"},
   sigmoid = {"1 / (1 + math.exp(-x))"}, silu = {"x / (1 + math.exp(-x))"}, softplus = {"math.log(1 + math.exp(x))"},
   gelu = {"x * (1 + erf(x / 2 ^ 0.5)) / 2"}, sign = {"x > 0 and 1 or -1"}, floor = {"math.floor(x)"},
   ceil = {"math.ceil(x)"}, trunc = {"(math.modf(x))"}, round = {"math.floor(x + 0.5)", 0.6, 1.4},

@@ -7,6 +7,7 @@ local members = require "tide.help.members"
 local TITLES = { -- of the files whose names are not titles
   create = "Making tensors", dlpack = "DLPack", generator = "Random", index = "Indexing", kv_cache = "Attention",
   native = "Runtime", recompute = "Autograd", reduce = "Reductions", rotary = "Attention", view = "Shapes",
+  einsum = "Linear algebra", linalg = "Linear algebra",
 }
 
 ---@return {title: string, entries: tide.Entry[]}[]

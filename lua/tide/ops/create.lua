@@ -3,6 +3,7 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
+local random = require("tide.ops.random").functions
 
 local kernels = native.kernels
 
@@ -106,6 +107,21 @@ end
 functions.zeros_like = like_filled_with(0)
 ---Ones with x's shape and, unless the options say otherwise, its dtype and device.
 functions.ones_like = like_filled_with(1)
+
+---@param name "rand"|"randn"
+---@return fun(x: tide.Tensor, options: tide.RandomOptions?): tide.Tensor
+local function drawn_like(name)
+  return function(x, options)
+    check.tensor(name .. "_like", "x", x)
+    options = check.with_defaults(name .. "_like", {dtype = x:dtype(), device = x:device()}, options)
+    return (random[name](x:shape(), options))
+  end
+end
+
+---`rand` with x's shape and, unless the options say otherwise, its dtype and device.
+functions.rand_like = drawn_like "rand"
+---`randn` with x's shape and, unless the options say otherwise, its dtype and device.
+functions.randn_like = drawn_like "randn"
 
 ---@param count integer
 ---@param start number

@@ -23,7 +23,7 @@ local ops = {}
 ---@return tide.Tensor?
 local function partial(node, grad, input, shape)
   local by, saved = derivatives[node.name][input], assert(node.saved)
-  return engine.needs(node, input) and autograd.sum_to(by(kernels, grad, saved[1], saved[2]), shape) or nil
+  return engine.needs(node, input) and autograd.sum_to(by(kernels, grad, saved[1], saved[2], saved[3]), shape) or nil
 end
 
 ---@param node tide.Node
@@ -58,7 +58,7 @@ local function define(name)
     local keeps_x = reads == "all" or reads == "first" or reads == "other" and tracks(y)
     local keeps_y = reads == "all" or reads == "other" and tracks(x)
     return autograd.record(result, {
-      name = name, backward = backward, saved = {keeps_x and x, keeps_y and y},
+      name = name, backward = backward, saved = {keeps_x and x, keeps_y and y, reads == "all" and z or nil},
       x_shape = shape_if_broadcast(x, result), y_shape = shape_if_broadcast(y, result),
       z_shape = shape_if_broadcast(z, result),
     }, x, y, z)
@@ -153,6 +153,24 @@ function ops.clamp(x, low, high)
     x = tracks(x, high) and ops.where(ops.gt(x, high), high, x) or defined.at_most(x, high)
   end
   return x
+end
+
+local nan_options = check.options "ops.nan_to_num"
+
+---Replaces NaN and the infinities, which get no gradient.
+---@param x tide.Tensor
+---@param options? {nan: number?, posinf: number?, neginf: number?} by default 0, and the dtype's finite extremes
+---@return tide.Tensor
+function ops.nan_to_num(x, options)
+  options = nan_options("nan_to_num", options)
+  check.that(is_tensor(x), "nan_to_num", "x", "a tensor", x)
+  if not dtypes.accumulator[x:dtype()] then
+    return is_traced(x) and x or x:clone()
+  end
+  local least = dtypes.traits[x:dtype()].least
+  local y = ops.where(ops.isnan(x), options.nan or 0, x)
+  y = ops.where(ops.eq(x, math.huge), options.posinf or -least, y)
+  return (ops.where(ops.eq(x, -math.huge), options.neginf or least, y))
 end
 
 for name, op in pairs(ops) do

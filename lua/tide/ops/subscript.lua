@@ -1,6 +1,7 @@
 -- x[key] and x[key] = value. A key is a position, a tensor of indices, a bool mask, or a list with an entry for each
--- leading dimension: a position, or a range {first, last, step} whose missing parts reach the ends.
+-- leading dimension: one of those, or a range {first, last, step} whose missing parts reach the ends.
 local check = require "tide.check"
+local create = require("tide.ops.create").functions
 local native = require "tide.native"
 local trace = require "tide.trace"
 
@@ -18,35 +19,69 @@ local function at(x, dim, position)
   return (x:select(dim, position))
 end
 
+---@alias tide.Lookup {dim: integer, last: integer, index: tide.Tensor} a tensor subscript, for those dimensions
+
+---Applies a key's positions and ranges.
 ---@param x tide.Tensor
----@param key any not a tensor
----@return tide.Tensor
+---@param key any
+---@return tide.Tensor view
+---@return tide.Lookup[] # the key's tensors
 local function view_of(x, key)
-  local entries = type(key) == "table" and key or {key}
-  if table.maxn(entries) > x:rank() then
-    check.fail("index: x %s has too few dimensions for %d subscripts", check.shape_text(x:shape()), table.maxn(entries))
+  local entries, lookups, dim, whole = type(key) == "table" and key or {key}, {}, 1, x
+  for i = 1, table.maxn(entries) do
+    local entry = entries[i]
+    if dim > x:rank() then
+      check.fail("index: x %s has too few dimensions for %d subscripts", check.shape_text(whole:shape()),
+        table.maxn(entries))
+    elseif type(entry) == "number" then
+      x = at(x, dim, entry)
+    elseif type(entry) == "table" then
+      x, dim = x:slice(dim, entry[1], entry[2], entry[3]), dim + 1
+    else
+      local expected = "a position or a range {first, last, step}, or a tensor"
+      check.that(native.is_tensor(entry), "index", "a subscript", expected, entry)
+      local last = entry:dtype() == "bool" and dim + entry:rank() - 1 or dim
+      if entry:dtype() == "bool" then
+        local covered = check.shape_text {unpack(x:shape(), dim, math.min(last, x:rank()))}
+        expected = ("shaped like the %s dimensions of x "):format(i == 1 and "leading" or "next")
+        check.that(last >= dim and check.shape_text(entry:shape()) == covered, "index", "a mask",
+          expected .. check.shape_text(whole:shape()), entry)
+        entry = entry:nonzero()
+      end
+      lookups[#lookups + 1], dim = {dim = dim, last = last, index = entry}, last + 1
+    end
   end
-  for dim = table.maxn(entries), 1, -1 do
-    local entry = entries[dim]
-    local valid = type(entry) == "number" or type(entry) == "table"
-    check.that(valid, "index", "a subscript", "a position or a range {first, last, step}", entry)
-    x = type(entry) == "table" and x:slice(dim, entry[1], entry[2], entry[3]) or at(x, dim, entry)
-  end
-  return x
+  return x, lookups
 end
 
+---Turns lookups into one, in the dimensions that they cover merged: where those are if they adjoin, and else in front.
 ---@param x tide.Tensor
----@param key tide.Tensor
----@return tide.Tensor x with the dimensions of a mask merged
+---@param lookups tide.Lookup[]
+---@return tide.Tensor view of x, with those dimensions side by side
+---@return tide.Tensor merged
+---@return integer dim
 ---@return tide.Tensor index
-local function flat_index(x, key)
-  if key:dtype() ~= "bool" then
-    return x, key
+local function merge(x, lookups)
+  local order, covered, index = {}, {}, nil
+  for _, lookup in ipairs(lookups) do
+    local size, ids = 1, lookup.index
+    for dim = lookup.dim, lookup.last do
+      order[#order + 1], covered[dim], size = dim, true, size * x:size(dim)
+    end
+    if lookups[2] then -- an id out of range is a fault here, and must not pass for one in the next row
+      local checked = create.arange(size, {device = x:device()}):index_select(1, ids)
+      ids = checked:eq(ids):where(index and index * size + checked or checked, -1)
+    end
+    index = ids
   end
-  local leading = check.shape_text {unpack(x:shape(), 1, math.min(key:rank(), x:rank()))}
-  local fits = key:rank() > 0 and check.shape_text(key:shape()) == leading
-  check.that(fits, "index", "a mask", "shaped like the leading dimensions of x " .. check.shape_text(x:shape()), key)
-  return x:flatten(1, key:rank()), key:nonzero()
+  local first, count = order[1], #order
+  if order[count] - first >= count then
+    for dim = 1, x:rank() do
+      order[#order + 1] = not covered[dim] and dim or nil
+    end
+    x, first = x:permute(order), 1
+  end
+  return x, count > 1 and x:flatten(first, first + count - 1) or x, first, index
 end
 
 ---With a traced index among them, `x[{i, j}]` is `x[i][j]`.
@@ -66,18 +101,19 @@ end
 
 ---@param x tide.Tensor
 ---@param key any
----@return tide.Tensor # a view, or for a tensor key a copy
+---@return tide.Tensor # a view, or a copy if the key has a tensor
 function subscript.read(x, key)
   for i = 1, type(key) == "table" and #key or 0 do
     if trace.is_value(key[i]) then
       return traced_element(x, key, trace.node_of(key[i]).graph)
     end
   end
-  if not native.is_tensor(key) then
-    return (view_of(x, key))
+  local view, lookups = view_of(x, key)
+  if not lookups[1] then
+    return view
   end
-  local flat, index = flat_index(x, key)
-  return (flat:index_select(1, index))
+  local _, merged, dim, index = merge(view, lookups)
+  return (merged:index_select(dim, index))
 end
 
 ---@param x tide.Tensor
@@ -87,14 +123,16 @@ function subscript.write(x, key, value)
   if type(value) == "table" or type(value) == "boolean" then
     value = native.from_table(value, x:dtype(), x:device())
   end
-  if not native.is_tensor(key) then
-    view_of(x, key):copy_(value)
-  elseif key:dtype() == "bool" and type(value) == "number" and native.same_shape(key, x) then
+  if native.is_tensor(key) and key:dtype() == "bool" and type(value) == "number" and native.same_shape(key, x) then
     x:masked_fill_(key, value) -- no need to wait for the count
-  else
-    local flat, index = flat_index(x, key)
-    x:copy_(flat:index_put(1, index, value):reshape(x:shape()))
+    return
   end
+  local view, lookups = view_of(x, key)
+  if lookups[1] then
+    local target, merged, dim, index = merge(view, lookups)
+    view, value = target, merged:index_put(dim, index, value):reshape(target:shape())
+  end
+  view:copy_(value)
 end
 
 native.public_names[subscript.read], native.public_names[subscript.write] = "index", "index"

@@ -3,7 +3,7 @@
 -- backward, and as makers of nodes for a traced one.
 local native = require "tide.native"
 
----@alias tide.Partial fun(f: table<string, function>, g: any, x: any, y: any): any
+---@alias tide.Partial fun(f: table<string, function>, g: any, x: any, y: any, z: any): any
 
 ---@class tide.Derivative
 ---@field [integer] tide.Partial
@@ -45,6 +45,10 @@ local derivatives = {
     function(f, g, x, y) return f.where(f.gt(x, y), 0, g) end,
     function(f, g, x, y) return f.where(f.gt(x, y), g, 0) end},
   leaky_relu = {function(f, g, x, y) return f.leaky_relu_backward(x, y, g) end, reads = "all"},
+  lerp = {reads = "all",
+    function(f, g, _, _, z) return f.lerp_backward(z, 1, g) end,
+    function(f, g, _, _, z) return f.mul_backward(z, g) end,
+    function(f, g, x, y) return f.lerp_backward(x, y, g) end},
   where = {reads = "first",
     [2] = function(f, g, condition) return f.where(condition, g, 0) end,
     [3] = function(f, g, condition) return f.where(condition, 0, g) end},

@@ -202,7 +202,7 @@ function Graph:gradients(outputs, seeds)
     local partials = node.op == "cast" and derivatives.add or derivatives[node.op]
     for input, operand in ipairs(grad and partials and node or {}) do
       if partials[input] and dtypes.accumulator[operand.dtype] and operand.priority ~= Graph.NUMBER then
-        add(operand, partials[input](f, grad, node[1], node[2]))
+        add(operand, partials[input](f, grad, node[1], node[2], node[3]))
       end
     end
   end

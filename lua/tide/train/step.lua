@@ -8,7 +8,7 @@ local util = require "tide.util"
 ---@class tide.train
 local train = {}
 
----Gives the sum of the losses of a batch's counted targets, not their mean; and perhaps a table of other figures to log.
+---Gives the sum of the losses of a batch's counted targets, not their mean; and perhaps other figures to log.
 ---@alias tide.Loss fun(batch: table): tide.Tensor, ...: any
 
 local MOST_LOGGED = 1024 -- elements of a tensor; a larger one, such as the logits, is no figure
