@@ -189,7 +189,7 @@ describe("fuse", function()
       ["return x:gt(0) or y:lt(x)"] = "branches on the result of gt", ["return math.exp(x)"] = "write x:exp()",
       ["local big = x:gt(0); y = -y; if big then return x end return y"] = "the result of gt is never used",
       ["return x:gt(0) and y:lt(x)"] = ":logical_and", ["return x * (not y)"] = "got the boolean false",
-      ["return x:sum()"] = "has no 'sum'", ["return x:add_(1)"] = "has no 'add_'", ["return x[1]"] = "has no '1'",
+      ["return x:prod()"] = "has no 'prod'", ["return x:add_(1)"] = "has no 'add_'", ["return x[1]"] = "has no '1'",
       ["return 2"] = "result 1 must be computed from its arguments, got 2", ["local _ = x"] = "result 1",
       ["return x:where(1, 2)"] = "the condition must be bool", ["return x:to('cpu')"] = "must be one of bf16",
       ["return tide.ones {3}[x]"] = "cannot be indexed", ["return x + tide.ones {4}"] = "do not broadcast",

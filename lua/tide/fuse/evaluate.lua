@@ -13,14 +13,25 @@ local function to(x, dtype)
   return native.dtype(x) == dtype and x or kernels.clone(x, dtype)
 end
 
----@type table<string, fun(x: tide.Tensor, dims: integer[]): tide.Tensor>
+---@param centred boolean
+---@param root boolean
+---@param averaged boolean
+---@return fun(x: tide.Tensor, dims: integer[], count: number): tide.Tensor
+local function squares(centred, root, averaged)
+  return function(x, dims, count)
+    local options = {keepdim = true, root = root, centred = centred, divisor = averaged and count or 1}
+    return (kernels.sum_squares(x, dims, options))
+  end
+end
+
+---@type table<string, fun(x: tide.Tensor, dims: integer[], count: number): tide.Tensor>
 local reductions = {
   row_sum = function(x, dims) return kernels.sum(x, dims, KEEP) end,
   row_mean = function(x, dims) return kernels.mean(x, dims, KEEP) end,
   row_max = function(x, dims) return kernels.max(x, dims, KEEP) end,
   row_min = function(x, dims) return kernels.min(x, dims, KEEP) end,
-  row_norm = function(x, dims) return x:norm(dims, KEEP) end,
-  row_deviation = function(x, dims) return x:std(dims, {keepdim = true, correction = 0}) end,
+  row_norm = squares(false, true, false), row_rms = squares(false, true, true),
+  row_var = squares(true, false, true), row_std = squares(true, true, true),
   row_sum_exp = function(x, dims)
     local largest = x:max(dims, KEEP)
     return (x - largest:eq(-math.huge):where(0, largest)):exp():sum(dims, KEEP)
@@ -77,7 +88,7 @@ return function(nodes, tensors, numbers, shape, row_dims)
     elseif op == "cast" then
       result = to(result, node.dtype)
     elseif reductions[op] then
-      result = reductions[op](kernels.expand(result, shape), dims)
+      result = reductions[op](kernels.expand(result, shape), dims, math.max(length - (tonumber(node.detail) or 0), 0))
     elseif node.common then
       result = apply(node, {result, value[node[2]], value[node[3]]})
     end

@@ -1,11 +1,12 @@
--- One direction of a fused function: expressions of its "tensor" and "number" nodes, each of which names a position in
--- the lists of a call. The GPU computes them in one kernel, and the CPU op by op.
+-- Expressions of "tensor" and "number" nodes, each of which names a position in the lists of a call. The GPU computes
+-- them in one kernel, and the CPU op by op.
 local autograd = require "tide.autograd"
-local cuda = require "tide.trace.cuda"
+local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local evaluate = require "tide.fuse.evaluate"
 local native = require "tide.native"
 local trace = require "tide.trace"
+local write_source = require "tide.fuse.source"
 
 local kernels = native.kernels
 
@@ -14,9 +15,8 @@ local kernels = native.kernels
 ---@field nodes tide.TraceNode[] all, each after its operands
 ---@field tensors tide.TraceNode[] those that it reads
 ---@field numbers tide.TraceNode[] likewise
----@field body? string
----@field codes? integer[] of the results' dtypes
-local Program = {MAX_RESULTS = 6}
+---@field sources table<string, tide.KernelSource> by the kinds of its outputs
+local Program = {}
 Program.__index = Program
 
 ---@param roots tide.TraceNode[]
@@ -26,57 +26,38 @@ function Program.new(roots)
   for _, node in ipairs(nodes) do
     table.insert(leaves[node.op] or {}, node)
   end
-  return setmetatable({roots = roots, nodes = nodes, tensors = leaves.tensor, numbers = leaves.number}, Program)
+  return setmetatable({roots = roots, nodes = nodes, tensors = leaves.tensor, numbers = leaves.number, sources = {}},
+    Program)
 end
 
-function Program:write_body()
-  local read, values, all_half = {}, {}, true
-  for macro, leaves in pairs {INPUT = self.tensors, NUMBER = self.numbers} do
-    for k, leaf in ipairs(leaves) do
-      read[leaf] = ("%s(%d, %s)"):format(macro, k - 1, cuda.type(leaf.dtype))
+---@param shape integer[] is widened to cover the sizes
+---@param sizes integer[]
+---@return integer[] shape
+function Program.broadcast(shape, sizes)
+  for dim = 0, #sizes - 1 do
+    local have, size = shape[#shape - dim], sizes[#sizes - dim]
+    if have and have ~= size and have ~= 1 and size ~= 1 then
+      check.fail("fuse: shapes %s and %s do not broadcast", check.shape_text(shape), check.shape_text(sizes))
+    elseif not have then
+      table.insert(shape, 1, size)
+    elseif have == 1 then
+      shape[#shape - dim] = size
     end
   end
-  self.codes = {}
-  for k, root in ipairs(self.roots) do
-    all_half = all_half and cuda.type(root.dtype) ~= root.dtype
-    values[k] = root.op == "cast" and not root.discontinuous and root[1] or root -- the store rounds it anyway
-    self.codes[k] = dtypes.traits[root.dtype].code
-  end
-  ---@param leaf tide.TraceNode
-  ---@return string
-  local function leaf_text(leaf) return read[leaf] end
-  local body, names = cuda.statements(values, {tensor = leaf_text, number = leaf_text}, all_half)
-  for k, name in ipairs(names) do
-    body = ("%s OUTPUT(%d, %s)"):format(body, k - 1, name)
-  end
-  self.body = body
-end
-
----@param shape integer[] is widened to cover x
----@param x tide.Tensor
-local function broadcast(shape, x)
-  local sizes = x:shape()
-  while #shape < #sizes do
-    table.insert(shape, 1, 1)
-  end
-  for dim, size in ipairs(sizes) do
-    local at = #shape - #sizes + dim
-    shape[at] = shape[at] == 1 and size or shape[at]
-  end
-end
-
----@param tensors tide.Tensor[]
----@param outputs? tide.Tensor[]
----@return integer[] # what they broadcast to, if they do
-function Program:shape(tensors, outputs)
-  local shape = {}
-  for _, leaf in ipairs(self.tensors) do
-    broadcast(shape, tensors[leaf.detail])
-  end
-  for _, output in ipairs(outputs or {}) do
-    broadcast(shape, output)
-  end
   return shape
+end
+
+---@param output tide.Tensor
+---@param row_dims integer
+---@return boolean # whether it has one value a row
+local function is_single(output, row_dims)
+  local sizes = row_dims > 0 and native.shape(output)
+  for dim = 0, row_dims - 1 do
+    if (sizes[#sizes - dim] or 1) ~= 1 then
+      return false
+    end
+  end
+  return row_dims > 0
 end
 
 ---@param tensors tide.Tensor[]
@@ -87,50 +68,68 @@ end
 function Program:on_cpu(tensors, numbers, outputs, row_dims, shape)
   local values, results = autograd.with_mode(false, evaluate, self.nodes, tensors, numbers, shape, row_dims), {}
   for k, root in ipairs(self.roots) do
-    local value, sizes, outer = kernels.expand(values[root], shape), outputs[k]:shape(), {}
+    local value, sizes, outer, single = values[root], {unpack(shape)}, {}, is_single(outputs[k], row_dims)
     for dim = 1, #shape do
+      local own = dim - #shape + native.rank(value)
       if dim <= #shape - row_dims then
         outer[dim] = dim
-      elseif (sizes[#sizes - #shape + dim] or 1) == 1 and shape[dim] ~= 1 then
-        value = shape[dim] > 0 and value:narrow(dim, 1, 1) or kernels.expand(values[root], {unpack(sizes)})
+      elseif single then
+        value, sizes[dim] = own > 0 and value:size(own) > 1 and value:narrow(own, 1, 1) or value, 1
       end
     end
+    value = kernels.expand(value, sizes)
     value = root.op == "sum_rows" and outer[1] and kernels.sum(value, outer) or value
-    results[k] = kernels.reshape(kernels.clone(value, outputs[k]:dtype()), sizes) -- an output may be an input
+    results[k] = kernels.clone(value, outputs[k]:dtype()) -- as an output may be an input
   end
   for k, result in ipairs(results) do
-    kernels.copy(result, outputs[k])
+    kernels.copy(kernels.reshape(result, outputs[k]:shape()), outputs[k])
   end
 end
 
+---@param outputs tide.Tensor[]
+---@param row_dims integer
+---@return tide.KernelSource
+function Program:source(outputs, row_dims)
+  local key = ""
+  for _, output in ipairs(outputs) do
+    key = key .. native.dtype(output) .. (is_single(output, row_dims) and "." or ":")
+  end
+  if not self.sources[key] then
+    local kinds = {}
+    for dtype, mark in key:gmatch "(%w+)(%p)" do
+      kinds[#kinds + 1] = {dtype = dtype, single = mark == "."}
+    end
+    self.sources[key] = write_source(self, kinds)
+  end
+  return self.sources[key]
+end
+
+---Each output has the whole shape, or size 1 along the row; that of a "sum_rows" has size 1 along all the rest. One of
+---the whole shape may be the very same elements as an input.
 ---@param tensors tide.Tensor[]
 ---@param numbers number[]
----@param outputs? tide.Tensor[]
----@param row_dims? integer
----@param shape? integer[]
----@return tide.Tensor[]
+---@param outputs tide.Tensor[] one for each root
+---@param row_dims? integer how many of the last dimensions make a row; by default none
+---@param shape? integer[] by default, what the inputs and outputs broadcast to
 function Program:run(tensors, numbers, outputs, row_dims, shape)
-  if native.device(outputs and outputs[1] or tensors[self.tensors[1].detail]) == "cpu" then
-    shape = shape or self:shape(tensors, outputs)
-    if not outputs then
-      outputs = {}
-      for k, root in ipairs(self.roots) do
-        outputs[k] = kernels.empty(shape, root.dtype, "cpu")
-      end
-    end
-    self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
-    return outputs
-  elseif not self.body then
-    self:write_body()
-  end
   local inputs, text = {}, ""
   for k, leaf in ipairs(self.tensors) do
     inputs[k] = tensors[leaf.detail]
   end
+  if not shape then
+    shape = {}
+    for k = 1, #inputs + #outputs do
+      Program.broadcast(shape, native.shape(inputs[k] or outputs[k - #inputs]))
+    end
+  end
+  if native.device(outputs[1]) == "cpu" then
+    return self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
+  end
   for _, leaf in ipairs(self.numbers) do
     text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
   end
-  return {kernels.fuse(self.body, inputs, text, self.codes)}
+  local source = self:source(outputs, row_dims or 0)
+  kernels.fuse(source.body, inputs, outputs, text, shape, source.passes and (row_dims or 0), source.passes)
 end
 
 return Program

@@ -3,6 +3,7 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
+local trace = require "tide.trace"
 
 local kernels, tracks = native.kernels, autograd.tracks
 
@@ -31,6 +32,7 @@ local ops = {}
 
 local KEEP = {keepdim = true}
 local keep_options = check.options "tide.ReduceOptions"
+local sum_options = check.options "tide.SumOptions"
 local spread_options = check.options "tide.SpreadOptions"
 
 ---Lets the options stand where `dim` is left out.
@@ -238,6 +240,15 @@ ops.logsumexp = composed("logsumexp", keep_options, function(x, dims, count)
   local sums = sum_over((x - largest:isfinite():where(largest, 0)):exp(), dims)
   return (sums:clamp(1):log() + largest):to(dtype) -- only a row of -inf sums to less, and it gets no gradient
 end)
+
+for name, read_options in pairs {sum = sum_options, mean = sum_options, max = keep_options, min = keep_options,
+  var = spread_options, std = spread_options, norm = keep_options, logsumexp = keep_options} do
+  trace.methods[name] = function(x, dim, options)
+    dim, options = dim_and_options(dim, options)
+    return trace.reduce(name, x, dim, read_options(name, options))
+  end
+end
+
 ---Whether any value is other than 0, over dim: one dimension, a list, or by default all.
 ---@type tide.Reduce
 ops.any = composed("any", keep_options, function(x, dims)

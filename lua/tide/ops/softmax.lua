@@ -1,6 +1,7 @@
 -- Softmax and its logarithm.
 local autograd = require "tide.autograd"
 local native = require "tide.native"
+local trace = require "tide.trace"
 
 local kernels = native.kernels
 
@@ -18,7 +19,11 @@ end
 ---@return fun(x: tide.Tensor, dim: integer?): tide.Tensor # along dim, by default the last
 local function normalizer(name)
   local kernel = kernels[name .. "_forward"]
+  trace.methods[name] = function(x, dim) return trace.reduce(name, x, dim or -1, {keepdim = true}) end
   return function(x, dim)
+    if trace.is_value(x) then
+      return trace.methods[name](x, dim)
+    end
     local y = kernel(x, dim)
     if autograd.tracks(x) then
       autograd.record(y, {name = name, backward = softmax_backward, saved = {y}, dim = dim}, x)

@@ -37,19 +37,39 @@ local function call(node, operands, fast)
   return ("Math<%s, %s>().map_%s(%s)"):format(compute, tostring(fast), node.op, table.concat(operands, ", "))
 end
 
+---Finds where the hardware's approximations will do: not on the way to a comparison or a rounding, nor to a precise
+---result, unless that is a reduction of half precision.
+---@param nodes tide.TraceNode[] each after its operands
+---@param precise tide.TraceNode[] the results that are not rounded to half precision
+---@return table<tide.TraceNode, boolean>
+function cuda.approximable(nodes, precise)
+  local tested, needed, fast = {}, {}, {}
+  for _, root in ipairs(precise) do
+    needed[root] = "by a result"
+  end
+  for i = #nodes, 1, -1 do
+    local node = nodes[i]
+    fast[node] = not tested[node] and (not needed[node] or needed[node] == "by a reduction"
+      and cuda.type(node.dtype) ~= node.dtype)
+    for _, operand in ipairs(node) do
+      tested[operand] = tested[operand] or tested[node] or node.discontinuous
+      if needed[node] and needed[operand] ~= "by a result" then
+        needed[operand] = trace.is_reduction(node) and "by a reduction" or needed[node]
+      end
+    end
+  end
+  return fast
+end
+
 ---@param roots tide.TraceNode[]
----@param own table<string, fun(node: tide.TraceNode, ...: string): string> for each of the owner's ops, its
----expression, given the names of its operands
----@param fast? boolean allows the hardware's approximations, except on the way to a comparison or a rounding
+---@param own table<string, fun(node: tide.TraceNode, ...: string): string> for each of the owner's ops and each
+---reduction, its expression; an op is given the names of its operands
+---@param fast? boolean|table<tide.TraceNode, boolean> the nodes that may be approximate; true for all that can
 ---@return string statements they declare the constants t1, t2 and so on
 ---@return string[] names of the roots' values
 function cuda.statements(roots, own, fast)
-  local nodes, exact, name_of, lines, names = trace.sorted(roots), {}, {}, {}, {}
-  for i = #nodes, 1, -1 do
-    for _, operand in ipairs(nodes[i]) do
-      exact[operand] = exact[operand] or exact[nodes[i]] or nodes[i].discontinuous
-    end
-  end
+  local nodes, name_of, lines, names = trace.sorted(roots, trace.is_reduction), {}, {}, {}
+  fast = fast == true and cuda.approximable(nodes, {}) or fast or {}
   for i, node in ipairs(nodes) do
     local operands, held = {}, cuda.type(node.dtype)
     for k, operand in ipairs(node) do
@@ -60,10 +80,10 @@ function cuda.statements(roots, own, fast)
       text = literal(node)
     elseif node.op == "cast" then
       text = ("convert<%s>(convert<%s>(%s))"):format(held, node.dtype, operands[1])
-    elseif node.op == "detach" then
+    elseif node.op == "detach" or node.op == "relabel" then
       text = operands[1]
     elseif node.common then
-      text = call(node, operands, fast and not exact[node] or false)
+      text = call(node, operands, fast[node] or false)
     else
       text = own[node.op](node, unpack(operands))
     end

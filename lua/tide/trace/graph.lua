@@ -3,9 +3,13 @@
 local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
+local rows = require "tide.trace.rows"
+
+local COPIES = {cast = derivatives.add, relabel = derivatives.add}
 
 ---Its array part holds its operands. `op` is a function of kernels/elementwise/functions.h, a reduction, "constant",
----"cast", "detach", "column" or "length", or any other name that the graph's owner gives to a node of its own.
+---"cast", "detach", "relabel", "column" or "length", or any other name that the graph's owner gives to a node of its
+---own. A "relabel" is its operand's value, unrounded, under another dtype.
 ---@class tide.TraceNode
 ---@field [integer] tide.TraceNode
 ---@field op string
@@ -22,6 +26,7 @@ local native = require "tide.native"
 ---@field number? fun(value: number, dtype: tide.Dtype): tide.TraceNode by default, a constant
 ---@field tensor? fun(x: tide.Tensor): tide.TraceNode for a tensor used as an operand; by default refused
 ---@field subscript? fun(x: tide.Tensor, index: tide.TraceNode): any what `x[index]` gives; by default refused
+---@field has_rows? boolean whether the function may reduce the last dimension
 
 ---@class tide.TraceGraph
 ---@field name string starts its errors
@@ -128,15 +133,21 @@ function Graph:apply(name, x, y, z, lift)
   return node
 end
 
----A reduction gives its result to every element of the row. "row_deviation" is the standard deviation with no
----correction, and "row_sum_exp" sums exp(x - row_max(x)), to 0 for a row of -inf. "sum_rows" adds the rows to one
----another, and can only be a root.
----@param op "row_sum"|"row_mean"|"row_max"|"row_min"|"row_norm"|"row_deviation"|"row_sum_exp"|"sum_rows"
+---A reduction gives its result to every element of the row. "row_sum_exp" sums exp(x - row_max(x)), to 0 for a masked
+---row. "row_rms" is the root of the mean square. "sum_rows" adds the rows to one another, and can only be a root.
+---@param op "row_sum"|"row_mean"|"row_max"|"row_min"|"row_norm"|"row_rms"|"row_var"|"row_std"|"row_sum_exp"|"sum_rows"
 ---@param x tide.TraceNode
+---@param correction? number what "row_var" and "row_std" take from the count
 ---@return tide.TraceNode
-function Graph:reduce(op, x)
+function Graph:reduce(op, x, correction)
   local dtype = dtypes.accumulator[x.dtype] or (op == "row_sum" or op == "sum_rows") and "i64" or "f32"
-  return self:node(op, true, (op == "row_max" or op == "row_min") and x.dtype or dtype, Graph.TENSOR, x)
+  return self:node(op, correction or true, (op == "row_max" or op == "row_min") and x.dtype or dtype, Graph.TENSOR, x)
+end
+
+---@param node tide.TraceNode
+---@return boolean # whether it reduces a row
+function Graph.is_reduction(node)
+  return node.op:sub(1, 4) == "row_"
 end
 
 ---@return tide.TraceNode # an element's place in its row, from 0
@@ -162,14 +173,15 @@ function Graph:functions()
 end
 
 ---@param roots tide.TraceNode[]
+---@param stops? fun(node: tide.TraceNode): boolean whether to leave out a node's operands
 ---@return tide.TraceNode[] # all that they depend on, each after its operands, in an order that the roots alone decide
-function Graph.sorted(roots)
+function Graph.sorted(roots, stops)
   local nodes, seen = {}, {}
   ---@param node tide.TraceNode
   local function visit(node)
     if not seen[node] then
       seen[node] = true
-      for _, operand in ipairs(node) do
+      for _, operand in ipairs(stops and stops(node) and {} or node) do
         visit(operand)
       end
       nodes[#nodes + 1] = node
@@ -181,28 +193,67 @@ function Graph.sorted(roots)
   return nodes
 end
 
+---@param roots tide.TraceNode[]
+---@param replace fun(node: tide.TraceNode, original: tide.TraceNode): tide.TraceNode? is given each node with its
+---operands already replaced
+---@return tide.TraceNode[] # the new roots
+function Graph.rewritten(roots, replace)
+  local new, results = {}, {}
+  for _, node in ipairs(Graph.sorted(roots)) do
+    local copy, x, y, z = node, new[node[1]], new[node[2]], new[node[3]]
+    if x ~= node[1] or y ~= node[2] or z ~= node[3] then
+      copy = node.graph:node(node.op, node.detail, node.dtype, node.priority, x, y, z)
+      copy.common, copy.discontinuous = node.common, node.discontinuous
+    end
+    new[node] = replace(copy, node) or copy
+  end
+  for k, root in ipairs(roots) do
+    results[k] = new[root]
+  end
+  return results
+end
+
+---@param nodes tide.TraceNode[] each after its operands
+---@param spans fun(leaf: tide.TraceNode): boolean whether a tensor has more than one value a row
+---@return table<tide.TraceNode, boolean> # the same of every node
+function Graph.spanning(nodes, spans)
+  local found = {}
+  for _, node in ipairs(nodes) do
+    found[node] = node.op == "tensor" and spans(node) or node.op == "column"
+      or not Graph.is_reduction(node) and (found[node[1]] or found[node[2]] or found[node[3]]) or false
+  end
+  return found
+end
+
 ---Differentiates in reverse. Gradients reach the owner's own nodes, and do not pass through them.
 ---@param outputs tide.TraceNode[]
 ---@param seeds tide.TraceNode[] the gradient of each
+---@param spanning? table<tide.TraceNode, boolean> in a graph of rows; any other node has one gradient a row
 ---@return table<tide.TraceNode, tide.TraceNode> # the gradient of every node that has one
-function Graph:gradients(outputs, seeds)
-  local gradient, f = {}, self:functions()
+function Graph:gradients(outputs, seeds, spanning)
+  local gradient, to_sum, f = {}, {}, self:functions()
+  ---@param sums table<tide.TraceNode, tide.TraceNode>
   ---@param node tide.TraceNode
   ---@param part tide.TraceNode
-  local function add(node, part)
+  local function add(sums, node, part)
     part = node.dtype == "f64" and self:cast(part, "f64") or part
-    gradient[node] = gradient[node] and f.add(gradient[node], part) or part
+    sums[node] = sums[node] and f.add(sums[node], part) or part
   end
   for i, output in ipairs(outputs) do
-    add(output, seeds[i])
+    add(gradient, output, seeds[i])
   end
   local nodes = Graph.sorted(outputs)
   for i = #nodes, 1, -1 do
-    local node, grad = nodes[i], gradient[nodes[i]]
-    local partials = node.op == "cast" and derivatives.add or derivatives[node.op]
-    for input, operand in ipairs(grad and partials and node or {}) do
+    local node = nodes[i]
+    if to_sum[node] then
+      add(gradient, node, f.row_sum(to_sum[node]))
+    end
+    local partials = gradient[node] and (derivatives[node.op] or rows.derivatives[node.op] or COPIES[node.op])
+    for input, operand in ipairs(partials and node or {}) do
       if partials[input] and dtypes.accumulator[operand.dtype] and operand.priority ~= Graph.NUMBER then
-        add(operand, partials[input](f, grad, node[1], node[2], node[3]))
+        local broadcast = spanning and spanning[node] and not spanning[operand]
+        local part = partials[input](f, gradient[node], node[1], node[2] or node, node[3])
+        add(broadcast and to_sum or gradient, operand, part)
       end
     end
   end

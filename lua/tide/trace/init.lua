@@ -18,12 +18,14 @@ local dtypes = require "tide.dtypes"
 local ffi = require "ffi"
 local find_branch = require "tide.trace.branches"
 local native = require "tide.native"
+local rows = require "tide.trace.rows"
 
 local MAX_OPERATIONS = 256 -- each is inlined many times, so more would take minutes to compile
 local NO_BRANCHES = "Lua's if, and, or and not take any traced value for true; use tide.where, :logical_and, "
   .. ":logical_or and :logical_not"
 
 local trace = {TENSOR = Graph.TENSOR, SCALAR = Graph.SCALAR, NUMBER = Graph.NUMBER, sorted = Graph.sorted}
+trace.rewritten, trace.spanning, trace.is_reduction = Graph.rewritten, Graph.spanning, Graph.is_reduction
 
 ---The methods of values. tide.ops.elementwise adds its own.
 ---@type table<string, function>
@@ -141,6 +143,30 @@ function trace.apply(name, x, y, z)
   return made(node)
 end
 
+---A function of tide.trace.rows, under the arguments and dtypes of the op of that name.
+---@param name string
+---@param x any a traced value
+---@param dim any
+---@param options {keepdim: boolean?, correction: number?, dtype: tide.Dtype?}
+---@return any
+function trace.reduce(name, x, dim, options)
+  local node = trace.node_of(x)
+  local graph, dtype = node.graph, options.dtype or node.dtype
+  if not graph.hooks.has_rows then
+    check.fail("%s: a traced value has no '%s'. It stands for one element", graph.name, name)
+  end
+  check.that(dim == -1, name, "dim", "-1 in a fused function", dim)
+  if trace.kind(node.dtype) == "real" or name:find "softmax" or options.dtype and name == "mean" then
+    check.that(trace.kind(dtype) == "real", name, options.dtype and "dtype" or "x", "floating point", dtype)
+  elseif not (options.dtype or name == "max" or name == "min") then
+    dtype = name == "sum" and "i64" or "f32"
+  end
+  local correction = (name == "var" or name == "std") and (options.correction or 1) or nil
+  local result = rows[name](dtype == "f64" and graph:cast(node, dtype) or node, correction)
+  result = dtypes.accumulator[dtype] == result.dtype and result or graph:cast(result, dtype)
+  return made(graph:node("relabel", options.keepdim and "kept" or "dropped", dtype, trace.TENSOR, result))
+end
+
 ---@param x tide.Tensor
 ---@param index any a traced value
 ---@return any
@@ -238,8 +264,8 @@ end
 ---@return function
 function metatable.__index(x, key)
   if not methods[key] then
-    check.fail("%s: a traced value has no '%s'. It stands for one element, and has only the elementwise methods, "
-      .. "to, dtype and detach", owner(x), tostring(key))
+    check.fail("%s: a traced value has no '%s'. It has only the elementwise methods, to, dtype and detach; and in "
+      .. "tide.fuse, reductions of a row", owner(x), tostring(key))
   end
   return methods[key]
 end

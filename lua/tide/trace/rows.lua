@@ -1,4 +1,5 @@
--- What is built from the reductions of a row. Each takes nodes and gives one, which is f32 for half precision.
+-- What is built from the reductions of a row, and their derivatives. Each function takes nodes and gives one, which is
+-- f32 for half precision.
 local rows = {}
 
 ---@param x tide.TraceNode
@@ -59,20 +60,65 @@ function rows.log_softmax_backward(grad, y)
   return f.sub(grad, f.masked_product(f.exp(wide), f.row_sum(grad)))
 end
 
----@param x tide.TraceNode
----@param correction tide.TraceNode|number is taken from the count
----@return tide.TraceNode
-function rows.std(x, correction)
-  local f, wide = widened(x)
-  local count = x.graph:cast(x.graph:length(), wide.dtype)
-  return f.mul(f.row_deviation(wide), f.sqrt(f.div(count, f.at_least(f.sub(count, correction), 0))))
+for _, name in ipairs {"sum", "mean", "max", "min", "norm", "var", "std"} do
+  ---@param x tide.TraceNode
+  ---@param correction? number what `var` and `std` take from the count
+  ---@return tide.TraceNode
+  rows[name] = function(x, correction) return x.graph:reduce("row_" .. name, x, correction) end
 end
 
----@param x tide.TraceNode
----@param correction tide.TraceNode|number
----@return tide.TraceNode
-function rows.var(x, correction)
-  return x.graph:apply("square", rows.std(x, correction))
+---@param f table<string, function>
+---@param y tide.TraceNode a reduction
+---@return tide.TraceNode count of the row's elements
+---@return tide.TraceNode # that, less the reduction's correction
+local function counts(f, y)
+  local count = y.graph:cast(y.graph:length(), y.dtype)
+  return count, f.at_least(f.sub(count, tonumber(y.detail) or 0), 0)
 end
+
+---Halves, as the distance itself may overflow. A second mean undoes the rounding of the first, unless x is far coarser.
+---@param x tide.TraceNode
+---@return tide.TraceNode # half the distance from the mean
+local function half_deviation(x)
+  local f, wide = widened(x)
+  local half = f.sub(f.mul(wide, 0.5), f.mul(f.row_mean(wide), 0.5))
+  return wide == x and f.sub(half, f.row_mean(half)) or half
+end
+
+---A root has no derivative at 0, and 0 is the smallest of its subgradients.
+---@param f table<string, function>
+---@param x tide.TraceNode
+---@param root tide.TraceNode
+---@param g tide.TraceNode
+---@return tide.TraceNode # g x / root
+local function over_root(f, x, root, g)
+  local flat = f.eq(root, 0)
+  return f.mul_backward(f.div(x, f.where(flat, 1, root)), f.where(flat, 0, g))
+end
+
+---Equal extremes share the gradient.
+---@type tide.Partial
+local function to_extremes(f, g, x, y)
+  local hits = f.logical_or(f.eq(x, y), f.isnan(x))
+  return f.where(hits, f.div(g, f.row_sum(x.graph:cast(hits, x.dtype == "f64" and "f64" or "f32"))), 0)
+end
+
+---As in tide.trace.derivatives, with the reduction itself for y. Roots are taken of means, which cannot overflow.
+---@type table<string, tide.Partial[]>
+rows.derivatives = {
+  row_sum = {function(_, g) return g end},
+  row_mean = {function(f, g, _, y) return f.div(g, (counts(f, y))) end},
+  row_max = {to_extremes},
+  row_min = {to_extremes},
+  row_sum_exp = {function(f, g, x) return f.mul_backward(f.exp((shifted_and_sum(f, x))), g) end},
+  row_norm = {function(f, g, x, y) return over_root(f, x, f.row_rms(x), f.div(g, f.sqrt((counts(f, y))))) end},
+  row_var = {function(f, g, x, y)
+    return f.mul(f.mul_backward(half_deviation(x), f.div_backward_x(select(2, counts(f, y)), g)), 4)
+  end},
+  row_std = {function(f, g, x, y)
+    local slope = f.div_backward_x(f.mul(f.sqrt(f.mul(counts(f, y))), 0.5), g)
+    return over_root(f, half_deviation(x), f.row_std(x, 0), slope)
+  end},
+}
 
 return rows

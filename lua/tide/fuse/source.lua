@@ -1,0 +1,154 @@
+-- Writes a program as the body of a kernel: kernels/elementwise/elementwise.cu, or kernels/rows/rows.cu if it has rows.
+local cuda = require "tide.trace.cuda"
+local trace = require "tide.trace"
+
+local is_reduction = trace.is_reduction
+
+---For each reduction, its total in kernels/rows/totals.cuh, and how that is read. $ is the type, and # the divisor.
+local TOTALS = {
+  row_sum = {"Sum<$>", "over(1)"}, row_mean = {"Sum<$>", "over(p.length)"},
+  row_max = {"Extreme<$, true>", "best"}, row_min = {"Extreme<$, false>", "best"},
+  row_sum_exp = {"Exponentials<$>", "sum"}, row_norm = {"Squares<$, false>", "root_over(1)"},
+  row_rms = {"Squares<$, false>", "root_over(p.length)"},
+  row_var = {"Squares<$, true>", "over(#)"}, row_std = {"Squares<$, true>", "root_over(#)"},
+}
+
+---@class tide.KernelSource
+---@field body string
+---@field passes? {reductions: integer, rounds: integer, last_pass: integer, summed: integer} if it has rows
+
+---Finds sum(exp(x - max(x))), which need not wait for the maximum.
+---@param node tide.TraceNode
+---@return tide.TraceNode?
+local function online_sum(node)
+  local shifted = node.op == "row_sum" and node[1].op == "exp" and node[1][1]
+  local largest = shifted and shifted.op == "sub" and (shifted[2].op == "detach" and shifted[2][1] or shifted[2])
+  if largest and largest.op == "row_max" and largest[1] == shifted[1] and cuda.type(largest.dtype) == node.dtype then
+    local f = node.graph:functions()
+    return f.where(f.eq(largest, -math.huge), 0 / 0, f.row_sum_exp(largest[1]))
+  end
+end
+
+---@param nodes tide.TraceNode[]
+---@return table<tide.TraceNode, integer> # how many rounds of reductions must come before each
+local function rounds_before(nodes)
+  local rounds = {}
+  for _, node in ipairs(nodes) do
+    rounds[node] = 0
+    for _, operand in ipairs(node) do
+      rounds[node] = math.max(rounds[node], rounds[operand] + (is_reduction(node) and 1 or 0))
+    end
+  end
+  return rounds
+end
+
+---Gives each reduction a total. Those of one operand share one where they can.
+---@param nodes tide.TraceNode[]
+---@return {name: string, type: string, held: string, operand: tide.TraceNode}[] totals
+---@return table<tide.TraceNode, string> # the expression of each reduction
+local function assign_totals(nodes)
+  local totals, by_key, reads, has_exponentials = {}, {}, {}, {}
+  for _, node in ipairs(nodes) do
+    if node.op == "row_sum_exp" then
+      has_exponentials[node[1]] = cuda.type(node[1].dtype) == node.dtype
+    end
+  end
+  for _, node in ipairs(nodes) do
+    if is_reduction(node) then
+      local held = trace.kind(node.dtype) == "real" and cuda.type(node.dtype) or "i64"
+      local total = TOTALS[node.op == "row_max" and has_exponentials[node[1]] and "row_sum_exp" or node.op]
+      local type = total[1]:gsub("%$", held)
+      local key = ("%s %p"):format(type, node[1])
+      if not by_key[key] then
+        by_key[key] = {name = "r" .. #totals, type = type, held = held, operand = node[1]}
+        totals[#totals + 1] = by_key[key]
+      end
+      local divisor = ("fmax(%s(p.length) - %s(%a), %s(0))"):format(held, held, tonumber(node.detail) or 0, held)
+      reads[node] = by_key[key].name .. ".total." .. TOTALS[node.op][2]:gsub("#", divisor)
+    end
+  end
+  return totals, reads
+end
+
+---@param program tide.FusedProgram
+---@param reads table<tide.TraceNode, string> the expressions of reductions; it gains those of the leaves
+---@return table<string, fun(node: tide.TraceNode): string>
+local function readers(program, reads)
+  for macro, leaves in pairs {INPUT = program.tensors, NUMBER = program.numbers} do
+    for k, leaf in ipairs(leaves) do
+      reads[leaf] = ("%s(%d, %s)"):format(macro, k - 1, cuda.type(leaf.dtype))
+    end
+  end
+  local builtin = {column = "column", length = "p.length"}
+  ---@param node tide.TraceNode
+  ---@return string
+  local function read(node) return reads[node] or builtin[node.op] end
+  return setmetatable({}, {__index = function() return read end})
+end
+
+---@param program tide.FusedProgram
+---@param outputs {dtype: tide.Dtype, single: boolean}[] `single` is for one value a row
+---@return tide.KernelSource
+return function(program, outputs)
+  local values, wide, summed, has_rows = trace.rewritten(program.roots, online_sum), {}, 0, false
+  for k, root in ipairs(values) do
+    if root.op == "sum_rows" then
+      values[k], summed = root[1], summed + 2 ^ (k - 1)
+    elseif root.op == "cast" and root.dtype == outputs[k].dtype and not root.discontinuous then
+      values[k] = root[1] -- the store rounds it anyway
+    end
+    wide[#wide + 1] = cuda.type(outputs[k].dtype) == outputs[k].dtype and values[k] or nil
+    has_rows = has_rows or outputs[k].single
+  end
+  local nodes = trace.sorted(values)
+  local totals, reads = assign_totals(nodes)
+  local own, before, fast = readers(program, reads), rounds_before(nodes), cuda.approximable(nodes, wide)
+  for _, node in ipairs(nodes) do
+    has_rows = has_rows or node.op == "column" or node.op == "length"
+  end
+
+  local passes, finish, rounds, last_pass, text = {}, {}, 0, 0, {}
+  for slot, total in ipairs(totals) do
+    rounds, text[slot] = math.max(rounds, before[total.operand] + 1), ("Reduction<%d, %s> %s;"):format(slot - 1,
+      total.type, total.name)
+  end
+  for k, value in ipairs(values) do
+    last_pass = math.max(last_pass, rounds - 1, outputs[k].single and 0 or before[value])
+  end
+  for pass = 0, last_pass do
+    passes[pass] = {totals = ""}
+  end
+  for _, total in ipairs(totals) do
+    local pass = passes[before[total.operand]]
+    pass[#pass + 1], pass.totals = {total.operand, total.name .. ".next[i] = %s;"}, pass.totals .. ", " .. total.name
+  end
+  for k, value in ipairs(values) do
+    table.insert(outputs[k].single and finish or passes[last_pass], {value, ("OUTPUT(%d, %%s)"):format(k - 1)})
+  end
+
+  ---@param uses {[1]: tide.TraceNode, [2]: string}[] each a node, and the statement that takes its name
+  ---@return string
+  local function statements(uses)
+    local roots = {}
+    for i, use in ipairs(uses) do
+      roots[i] = use[1]
+    end
+    local declarations, names = cuda.statements(roots, own, fast)
+    for i, use in ipairs(uses) do
+      names[i] = use[2]:format(names[i])
+    end
+    return declarations .. " " .. table.concat(names, " ")
+  end
+  if not (has_rows or totals[1] or summed > 0) then
+    return {body = statements(passes[0])}
+  end
+  for pass = 0, last_pass do
+    text[#text + 1] = ("if (!row.pass<%d>(EACH { %s }%s)) return;"):format(pass, statements(passes[pass]),
+      passes[pass].totals)
+  end
+  text[#text + 1] = ("row.finish(EACH { %s });"):format(statements(finish))
+  return {
+    body = table.concat(text, " "),
+    passes = {reductions = #totals, rounds = rounds, last_pass = last_pass, summed = summed},
+  }
+end
