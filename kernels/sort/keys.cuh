@@ -40,4 +40,16 @@ template <int COUNT> TIDE_INLINE int tile_index(int item) {
   return threadIdx.x / WARP * (WARP * COUNT) + threadIdx.x % WARP + item * WARP;
 }
 
+// Bits with the last key, to fill a tile. They come after every element, so they stay last.
+TIDE_INLINE Key padding(bool descending) {
+  if (!is_floating<X>) return key_of(LAST_KEY, descending);                  // an integer's key is its own inverse
+  return descending ? LAST_KEY - (Key(1) << (PRECISION - 1)) + 1 : LAST_KEY; // -inf or NaN
+}
+
+template <int COUNT> TIDE_INLINE void load_tile(Key (&bits)[COUNT], const Bits *from, int count, bool descending) {
+  int first = tile_index<COUNT>(0);
+  UNROLL for (int i = 0; i < COUNT; i++) bits[i] =
+      i * WARP < count - first ? from[first + i64(i) * WARP] : padding(descending);
+}
+
 TIDE_INLINE int lanes_before(unsigned lanes) { return __popc(lanes & ((1U << threadIdx.x % WARP) - 1)); }

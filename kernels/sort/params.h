@@ -2,7 +2,8 @@
 
 #include "kernels/common/shared.h"
 
-enum { SORT_BINS = 256 }; // a digit is a byte
+enum { SORT_BINS = 256 };        // a digit is a byte
+enum { SORT_MIN_SHRINKAGE = 4 }; // of a tile, for a selection to be worth its pass
 
 // Every array is [rows,length] and contiguous, unless it says otherwise.
 typedef struct {

@@ -14,12 +14,6 @@ TIDE_INLINE int digit_of(Key bits, bool descending, int digit) {
   return key_of(bits, descending) >> 8 * digit & (BINS - 1);
 }
 
-// Bits with the last key, to fill a tile. Each of its digits is the highest, so they stay last.
-TIDE_INLINE Key padding(bool descending) {
-  if (!is_floating<X>) return key_of(LAST_KEY, descending);                  // an integer's key is its own inverse
-  return descending ? LAST_KEY - (Key(1) << (PRECISION - 1)) + 1 : LAST_KEY; // -inf or NaN
-}
-
 // The sum of the bins before this thread's. The whole block calls it, with a barrier between calls.
 template <class Count> TIDE_INLINE Count sum_of_earlier_bins(Count own) {
   __shared__ Count of_warp[WARPS];
@@ -34,6 +28,17 @@ template <class Count> TIDE_INLINE Count sum_of_earlier_bins(Count own) {
   return sum - own;
 }
 
+// The lanes that have the same bin. Votes are quicker than the match instruction for many different values.
+TIDE_INLINE unsigned lanes_with(int bin) {
+  unsigned others = 0;
+  UNROLL for (int bit = 1; bit < BINS; bit *= 2) {
+    bool is_clear = (bin & bit) == 0; // testing for a set bit compiles to twice the instructions
+    unsigned clear = __ballot_sync(ALL_LANES, is_clear);
+    others |= is_clear ? ~clear : clear;
+  }
+  return ~others;
+}
+
 struct Bin {
   int start, count;
 };
@@ -45,11 +50,7 @@ TIDE_INLINE Bin rank_tile(const Key (&bits)[ITEMS], bool descending, int digit, 
   UNROLL for (int bin = 0; bin < BINS; bin += WARP) of_warp[bin + threadIdx.x % WARP] = 0;
   UNROLL for (int i = 0; i < ITEMS; i++) {
     int bin = digit_of(bits[i], descending, digit);
-    unsigned peers = ALL_LANES; // by votes, as the match instruction is slow for many different values
-    UNROLL for (int bit = 1; bit < BINS; bit *= 2) {
-      unsigned set = __ballot_sync(ALL_LANES, bin & bit);
-      peers &= bin & bit ? set : ~set;
-    }
+    unsigned peers = lanes_with(bin);
     __syncwarp();
     int seen = of_warp[bin], before = lanes_before(peers);
     __syncwarp();
@@ -77,12 +78,6 @@ union Stage {
   Key bits[TILE];
   INDEX indices[INDEXED ? TILE : 1];
 };
-
-TIDE_INLINE void load_tile(Key (&bits)[ITEMS], const Bits *from, int count, bool descending) {
-  UNROLL for (int i = 0; i < ITEMS; i++) {
-    bits[i] = tile_index<ITEMS>(i) < count ? from[tile_index<ITEMS>(i)] : padding(descending);
-  }
-}
 
 template <class Item> TIDE_INLINE void reorder(Item (&items)[ITEMS], const int (&places)[ITEMS], Item *stage) {
   UNROLL for (int i = 0; i < ITEMS; i++) stage[places[i]] = items[i];

@@ -6,13 +6,11 @@
 KERNEL(select_in_tiles, sort_params, THREADS, 2) {
   constexpr int TILE = THREADS * ITEMS;
   i64 row = blockIdx.x / unsigned(p.tiles), tile = blockIdx.x % unsigned(p.tiles), first = tile * TILE;
-  int count = tide_min(TILE, p.length - first);
-  const Bits *from = row_of(p, row) + first + tile_index<ITEMS>(0);
-  int left = count - tile_index<ITEMS>(0);
-  Key keys[ITEMS]; // reversed, so that the largest are wanted; padding loses every tie
-  UNROLL for (int i = 0; i < ITEMS; i++) keys[i] = i * WARP < left ? from[i * WARP] : 0;
-  UNROLL for (int i = 0; i < ITEMS; i++) keys[i] = i * WARP < left ? key_of(keys[i], !p.descending) : 0;
-  auto last = select_largest<Key>(tide_min(p.quota, count), 8 * DIGITS,
+  int count = tide_min(TILE, p.length - first), quota = min(p.quota, count);
+  Key keys[ITEMS];
+  load_tile(keys, row_of(p, row) + first, count, p.descending);
+  UNROLL for (int i = 0; i < ITEMS; i++) keys[i] = key_of(keys[i], !p.descending); // so that the largest are wanted
+  auto last = select_largest<Key>(quota, 8 * DIGITS,
                                   [&](auto offer) { UNROLL for (int i = 0; i < ITEMS; i++) offer(keys[i]); });
 
   __shared__ int of_warp[THREADS / WARP][2];
@@ -23,14 +21,17 @@ KERNEL(select_in_tiles, sort_params, THREADS, 2) {
   __syncthreads();
   for (int warp = 0; warp < threadIdx.x / WARP; warp++) above += of_warp[warp][0], ties += of_warp[warp][1];
 
+  __shared__ uint16_t chosen[TILE / SORT_MIN_SHRINKAGE]; // gathered first, so that their loads overlap
   UNROLL for (int i = 0; i < ITEMS; i++) {
     unsigned reaching = __ballot_sync(ALL_LANES, keys[i] >= last.key);
     if (!reaching) continue;
     unsigned tied = __ballot_sync(ALL_LANES, keys[i] == last.key);
     int earlier_ties = ties + lanes_before(tied);
     int place = above + lanes_before(reaching ^ tied) + min(earlier_ties, last.wanted);
-    if (keys[i] > last.key || (keys[i] == last.key && earlier_ties < last.wanted))
-      emit(p, row, first + tile_index<ITEMS>(i), tile * p.quota + place);
+    if (keys[i] > last.key || (keys[i] == last.key && earlier_ties < last.wanted)) chosen[place] = tile_index<ITEMS>(i);
     above += __popc(reaching ^ tied), ties += __popc(tied);
   }
+  __syncthreads();
+  for (int place = threadIdx.x; place < quota; place += THREADS)
+    emit(p, row, first + chosen[place], tile * p.quota + place);
 }

@@ -1,4 +1,6 @@
 // Sorting, the first k of a sort, and searching what is sorted. Equal values keep their order.
+#include "kernels/sort/sort.h"
+
 #include <stdlib.h>
 
 #include "kernels/elementwise/copy.h"
@@ -7,7 +9,6 @@
 enum { SHORT_ROW = 512 };                     // the longest that a warp sorts
 enum { MAX_TILE_THREADS = 512 };              // of a block that sorts or selects
 enum { SORT_BYTES = 64, SELECT_BYTES = 128 }; // of keys, in each thread's registers
-enum { MIN_SHRINKAGE = 4 };                   // for a selection to be worth its pass
 
 // Keys order as their values do, with NaN above all and both zeros alike.
 static uint64_t key_at(const tide_tensor *x, int64_t offset) {
@@ -67,7 +68,7 @@ static tide_kernel tiled(const char *source, const char *name, tide_dtype dtype,
 // Shortens the rows to some candidates for their first `kept`, while that pays.
 static void select_candidates(tide_dtype dtype, sort_params *p) {
   int64_t items = SELECT_BYTES / tide_max(tide_dtype_size(dtype), 4), tile = MAX_TILE_THREADS * items;
-  while (p->length > SHORT_ROW && p->kept * MIN_SHRINKAGE <= tide_min(p->length, tile)) {
+  while (p->length > SHORT_ROW && p->kept * SORT_MIN_SHRINKAGE <= tide_min(p->length, tile)) {
     sort_params pass = *p;
     tide_kernel kernel = tiled("kernels/sort/select.cu", "select_in_tiles", dtype, items, &pass);
     pass.quota = (int)p->kept;
@@ -96,8 +97,8 @@ static void sweep_digits(tide_kernel *kernel, tide_dtype dtype, tide_dtype index
   p.histogram = p.progress + p.rows * p.tiles * SORT_BINS;
   p.varying = p.histogram + p.rows * digits * SORT_BINS;
   p.tickets = p.varying + p.rows;
-  p.spare_values = gpu_rows(dtype, p.rows, p.length);
-  if (p.indices) p.spare_indices = gpu_rows(index_dtype, p.rows, p.length);
+  if (digits > 1) p.spare_values = gpu_rows(dtype, p.rows, p.length);
+  if (digits > 1 && p.indices) p.spare_indices = gpu_rows(index_dtype, p.rows, p.length);
   kernel->entry = "count_digits";
   tide_launch(kernel, &p);
   kernel->entry = "sweep";
@@ -162,6 +163,10 @@ static void sort_along(const sort_args *a, bool values, bool indices, tide_tenso
     shaped = tide_transpose(&shaped, axis, last);
     *results++ = tide_contiguous(&shaped);
   }
+}
+
+void tide_sort(const tide_tensor *x, int axis, tide_tensor results[2]) {
+  sort_along(&(sort_args){x, axis + 1, .k = INT64_MAX}, true, true, results);
 }
 
 static void sort(const sort_args *a, tide_tensor *results) { sort_along(a, true, a->return_indices, results); }

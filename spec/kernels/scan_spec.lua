@@ -65,6 +65,13 @@ describe("scans", function()
     support.matches_cpu("integers", 0, tide.cumsum, tide.randint(-2 ^ 30, 2 ^ 30, {2, 9000}, {dtype = "i32"}))
   end)
 
+  on_gpu("reach past 32-bit offsets #large", function()
+    local x = tide.zeros({2 ^ 31 + 8192}, {dtype = "bf16"})
+    x[2], x[-2] = 1, 2
+    assert.same({1, 3, 3}, x:cumsum():narrow(1, 2 ^ 31 + 8190, 3):totable())
+    assert.same({0, 2, 0}, x:reshape {-1, 64}:cumsum(1)[-1]:narrow(1, 62, 3):totable())
+  end)
+
   on_gpu("give the same bits every time, in a graph too", function()
     local x = tide.randn({600, 40}, {dtype = "f64"})
     local first, replayed = x:cumsum(1), tide.capture(function(a) return a:cumsum(1) end)

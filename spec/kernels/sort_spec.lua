@@ -65,6 +65,13 @@ describe("sorting", function()
     assert.same({{0, 0, 0}, {0, 0, 0}}, tide.grad(x:topk(0):sum(), x):totable())
   end)
 
+  on_both("lets topk's indices change before backward", function()
+    local x = tide.tensor({3, 1, 2}, {requires_grad = true})
+    local values, indices = x:topk(2, {return_indices = true})
+    indices:add_(1)
+    assert.same({1, 0, 1}, tide.grad(values:sum(), x):totable())
+  end)
+
   for dtype, lengths in pairs {
     f32 = {1, 3, 128, 500, 513, 8192, 20000}, bf16 = {50, 3000, 9000}, f16 = {300, 8193}, f64 = {33, 700, 9000},
     i64 = {200, 5000}, i32 = {7, 9000}, u8 = {20, 600, 9000}, bool = {9000},
@@ -86,6 +93,30 @@ describe("sorting", function()
 
   on_gpu("looks back over many tiles", function()
     check_against_cpu(awkward({70001}, "bf16"), 1, 70001, true)
+  end)
+
+  on_gpu("starts afresh on each replay of a graph", function()
+    local function both(x)
+      return x:argsort(), select(2, x:topk(5, {return_indices = true}))
+    end
+    local replayed = tide.capture(both)
+    for _ = 1, 3 do
+      local x = awkward({9000}, "bf16")
+      local order, top = replayed(x:to "cuda")
+      local expected_order, expected_top = both(x)
+      assert_same(expected_order, order)
+      assert_same(expected_top, top)
+    end
+  end)
+
+  on_gpu("reaches past 32-bit offsets #large", function()
+    local length = 2 ^ 31 + 5000
+    local x = tide.ones({length}, {dtype = "u8"})
+    x[3], x[length - 1] = 2, 0
+    assert.same({2, 0}, select(2, x:topk(2, {return_indices = true})):totable())
+    assert.same({length - 2, 0}, select(2, x:topk(2, {largest = false, return_indices = true})):totable())
+    local order = x:argsort()
+    assert.same({length - 2, 0, length - 1, 2}, {order[1]:item(), order[2]:item(), order[-2]:item(), order[-1]:item()})
   end)
 
   on_gpu("selects the first k as the CPU does", function()

@@ -50,7 +50,8 @@ local function first_sorted(name, x, dim, k, descending, return_indices)
   local tracked = autograd.tracks(x)
   local values, indices = kernels.sort(x, dim, k, {descending = descending, return_indices = return_indices or tracked})
   if tracked then
-    autograd.record(values, {name = name, backward = sort_backward, dim = dim, shape = x:shape(), saved = {indices}}, x)
+    local own = return_indices and k < x:size(dim) and indices:clone() or indices -- topk's caller may change them
+    autograd.record(values, {name = name, backward = sort_backward, dim = dim, shape = x:shape(), saved = {own}}, x)
   end
   if return_indices then
     return values, indices
