@@ -23,10 +23,11 @@ static void check(int status, const char *routine) {
 static void start(void) {
   static bool started;
   if (started) return;
+  tide_gpu(); // a dry run may not have made the context and the stream yet
   // It depends on cuBLAS, whose symbols are then found through it.
   library = tide_open_library("libcusolver.so." TEXT_OF(CUSOLVER_VER_MAJOR),
                               "cannot load cuSOLVER; add the CUDA Toolkit's lib64 folder to LD_LIBRARY_PATH");
-  if (!tide_graph_recording()) tide_release_cache(TIDE_CUDA); // the libraries need memory of their own
+  tide_release_cache(TIDE_CUDA); // the libraries need memory of their own
   if (!solver) CALL(cusolverDnCreate, &solver);
   if (!blas) CALL(cublasCreate, &blas);
   CALL(cusolverDnSetStream, solver, tide_stream);

@@ -41,6 +41,7 @@ local seeds = {
   {"pick", x, {2, 0}}, {"pick", x, 1}, {"einsum", "ij,...kj->i...", x, real(2, 2, 3)}, {"lerp", x, row, 0.5},
   {"pad", x, {1, -1, 0, 1}, {mode = "reflect"}}, {"pad", x, {1, 2}, {value = 1}}, {"roll", x, {1, 2}, {1, 2}},
   {"repeat_interleave", x, 2, 1}, {"repeat_interleave", x, ints {1, 2}, 1, {output_size = 3}}, {"outer", row, row},
+  {"lerp_", plain, plain, 0.5},
   {"diag", row, 1}, {"diagonal", heads, 1, 2, 3}, {"normalize", x, 1, {p = 3}}, {"kl_div", x, x, {log_target = true}},
   {"dropout", x, 0.5}, {"multinomial", plain, 2}, {"sample", plain, {top_k = 2, top_p = 0.9}},
   {"attention", heads, few, few, {causal = true, window = {2, 0}, alibi = tide.rand {4}, softcap = 5, dropout = 0.2}},

@@ -83,6 +83,8 @@ describe("linear algebra", function()
       support.near(a:solve_triangular(a:tril():matmul(x:unsqueeze(-1))):squeeze(-1), x, 1e-5)
       support.near(a:solve(a[1]:matmul(x[1]))[1], x[1], 1e-5)
     end
+    local stack, square = tide.eye(2):expand {2, 2, 2}, tide.ones {2, 2} -- two vectors for one, a matrix for the other
+    assert.same({{2, 2}, {2, 2, 2}}, {stack:solve(square):shape(), stack:solve_triangular(square):shape()})
     assert.same({0, 3, 2}, tide.solve(tide.eye(3), tide.ones {0, 3, 2}):shape())
     assert.same({0}, tide.solve(tide.eye(0), tide.ones {0}):shape())
   end)

@@ -73,6 +73,7 @@ describe("rearranging", function()
         support.agrees(mode, dtype, tide.pad, padded, x, widths, {mode = mode, value = mode == "constant" and 3 or nil})
       end)
     end
+    assert.same({false, true}, tide.tensor {false}:pad({0, 1}, {value = true}):totable())
     assert.same({{7}, {}}, {tide.ones {0}:pad({1, 0}, {value = 7}):totable(), tide.ones {2}:pad {-2, 0}:totable()})
   end)
 
@@ -190,6 +191,10 @@ describe("subscripts by several tensors", function()
     local x = tide.arange(12):reshape {2, 2, 3}
     assert.same({{1, 5}, {7, 11}}, x[{{}, tide.tensor {{false, true, false}, {false, false, true}}}]:totable())
     assert.same({8, 6}, x[{tide.tensor {false, true}, 1, support.i32 {2, 0}}]:totable())
+    assert.same({{8, 6}, {11, 9}}, x[{support.i32 {1}[1], {}, support.i32 {2, 0}}]:totable())
+    local y, mask = tide.zeros {1, 2, 2}, tide.tensor {false, true}
+    tide.capture(function() y[{{}, mask}] = 5 end)()
+    assert.same({{{0, 0}, {5, 5}}}, y:totable())
     for _, ids in ipairs {{0, 2}, {1, -1}, {2, 0}} do
       support.fails(function() x[{support.i32 {ids[1]}, support.i32 {ids[2]}}] = 99 end, "out of range", "of 2")
     end

@@ -16,7 +16,8 @@ describe("small functions", function()
       support.agrees("outer", dtype, tide.outer, function(a, b)
         return array.build({#a.data, #b.data}, function(at) return a.data[at[1]] * b.data[at[2]] end)
       end, support.random(support.shape(1)), support.random(support.shape(1)))
-      local lerp = case % 3 == 0 and tide.fuse(tide.lerp) or tide.lerp
+      local lerp = case % 3 == 0 and tide.fuse(tide.lerp) or case % 3 == 1 and tide.lerp
+        or function(a, ...) return a:clone():lerp_(...) end
       support.agrees("lerp", dtype, lerp, function(...)
         return array.map(function(a, b, weight) return a + weight * (b - a) end, ...)
       end, support.random(shape), support.random(support.broadcastable(shape)),
@@ -39,6 +40,7 @@ describe("small functions", function()
         end)
       end, support.random(shape), dim, {p = p})
     end)
+    assert.equal(0, tide.tensor {INF, 1}:normalize {p = 3}[2]:item())
     for _, p in ipairs {2, 3} do
       local x = tide.tensor({{0, 0}, {0, 1e30}}, {requires_grad = true})
       assert.same({{0, 0}, {0, 1}}, x:normalize {p = p}:totable())

@@ -74,6 +74,14 @@ function ops.zero_(x)
   return (ops.copy_(x, 0))
 end
 
+---An op may save its operands, which a write to x is about to change.
+---@param x tide.Tensor
+---@param operand any
+---@return any
+local function apart_from(x, operand)
+  return native.is_tensor(operand) and native.shares_storage(x, operand) and operand:clone() or operand
+end
+
 ---@param name string an elementwise op of two operands
 ---@return fun(x: tide.Tensor, y: tide.Operand): tide.Tensor
 local function in_place(name)
@@ -83,10 +91,8 @@ local function in_place(name)
       kernel(x, y, x)
       return x
     end
-    -- The op may save its operands, which the write is about to change.
     check.that(dtypes.accumulator[x:dtype()], public_name, "x", "floating point, as y is", x)
-    local result = op(x:clone(), type(y) == "userdata" and native.shares_storage(x, y) and y:clone() or y)
-    return (ops.copy_(x, result))
+    return (ops.copy_(x, op(x:clone(), apart_from(x, y))))
   end
 end
 
@@ -98,6 +104,20 @@ ops.sub_ = in_place "sub"
 ops.mul_ = in_place "mul"
 ---Divides x by y in place, and gives x.
 ops.div_ = in_place "div"
+
+---`lerp`, in place, as for a moving average.
+---@param x tide.Tensor
+---@param y tide.Operand
+---@param weight tide.Operand
+---@return tide.Tensor x
+function ops.lerp_(x, y, weight)
+  if not is_tracked_write("lerp_", x, y) and not autograd.tracks(weight) then
+    kernels.lerp(x, y, weight, x)
+    return x
+  end
+  check.that(dtypes.accumulator[x:dtype()], "lerp_", "x", "floating point", x)
+  return (ops.copy_(x, x:clone():lerp(apart_from(x, y), apart_from(x, weight))))
+end
 
 ---`clamp`, in place.
 ---@param x tide.Tensor

@@ -35,7 +35,7 @@ local function solution(name, a, b, triangle)
   check.tensor(name, "b", b)
   local rows = a:shape()
   rows[#rows] = nil
-  if b:rank() == 1 or b:rank() > 0 and check.shape_text(rows) == check.shape_text(b:shape()) then
+  if b:rank() == 1 or not triangle and b:rank() > 0 and check.shape_text(rows) == check.shape_text(b:shape()) then
     return (solution(name, a, b:unsqueeze(-1), triangle):squeeze(-1))
   end
   local x = kernels[name](a, b, triangle)
@@ -63,7 +63,7 @@ local triangle_options = check.options "ops.solve_triangular"
 
 ---As `solve`, reading only one triangle of a.
 ---@param a tide.Tensor [...,n,n]
----@param b tide.Tensor
+---@param b tide.Tensor [...,n,k], or one vector [n]
 ---@param options? {upper: boolean?, unitriangular: boolean?} by default the lower one; whether the diagonal counts as 1
 ---@return tide.Tensor
 function ops.solve_triangular(a, b, options)

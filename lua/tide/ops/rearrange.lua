@@ -21,7 +21,7 @@ local function resized(x, dim, size)
 end
 
 ---For each mode, the `count` entries that go before x along dim, or else after it.
----@type table<string, fun(x: tide.Tensor, dim: integer, count: integer, before: boolean, value: number): tide.Tensor>
+---@type table<string, fun(x: tide.Tensor, dim: integer, count: integer, before: boolean, value: any): tide.Tensor>
 local borders = {
   constant = function(x, dim, count, _, value)
     return create.full({}, value, {dtype = x:dtype(), device = x:device()}):expand(resized(x, dim, count))
@@ -38,20 +38,21 @@ local borders = {
 }
 local pad_options = check.options "ops.pad"
 
----A copy of x with entries added at the ends of its last dimensions, or taken off for a negative width.
+---A copy of x with entries added at the ends of its last dimensions, or taken off for a negative width. The default
+---mode adds a constant value.
 ---
 ---Example:
 ---    print(tide.ones {2, 3}:pad {1, 0}, tide.arange(4):pad({2, 2}, {mode = "reflect"}))
 ---@param x tide.Tensor
 ---@param widths integer[] before and after the last dimension, then the one before it, and so on
----@param options? {mode: "constant"|"reflect"|"replicate"|"circular"|nil, value: number?} by default a constant 0
+---@param options? {mode: "constant"|"reflect"|"replicate"|"circular"|nil, value: number|boolean|nil} by default 0
 ---@return tide.Tensor
 function ops.pad(x, widths, options)
   options = pad_options("pad", options)
   check.tensor("pad", "x", x)
   local mode, y = options.mode or "constant", x
   local border = check.choice("pad", "mode", mode, borders)
-  check.that(mode == "constant" or not options.value, "pad", "mode", '"constant" to take a value', mode)
+  check.that(mode == "constant" or (options.value or 0) == 0, "pad", "mode", '"constant" to take a value', mode)
   check.that(type(widths) == "table" and #widths % 2 == 0 and #widths <= 2 * x:rank(), "pad", "widths",
     "a list of two numbers each for up to " .. x:rank() .. " dimensions", widths)
   check.list("pad", "widths", widths)

@@ -46,7 +46,6 @@ local function view_of(x, key)
         expected = ("shaped like the %s dimensions of x "):format(i == 1 and "leading" or "next")
         check.that(last >= dim and check.shape_text(entry:shape()) == covered, "index", "a mask",
           expected .. check.shape_text(whole:shape()), entry)
-        entry = entry:nonzero()
       end
       lookups[#lookups + 1], dim = {dim = dim, last = last, index = entry}, last + 1
     end
@@ -55,6 +54,7 @@ local function view_of(x, key)
 end
 
 ---Turns lookups into one, in the dimensions that they cover merged: where those are if they adjoin, and else in front.
+---An index with no dimensions has no say in that, as a position has none.
 ---@param x tide.Tensor
 ---@param lookups tide.Lookup[]
 ---@return tide.Tensor view of x, with those dimensions side by side
@@ -62,26 +62,35 @@ end
 ---@return integer dim
 ---@return tide.Tensor index
 local function merge(x, lookups)
-  local order, covered, index = {}, {}, nil
+  local covered, count, first, index = {}, 0, nil, nil
   for _, lookup in ipairs(lookups) do
-    local size, ids = 1, lookup.index
-    for dim = lookup.dim, lookup.last do
-      order[#order + 1], covered[dim], size = dim, true, size * x:size(dim)
+    local size, ids, place = 1, lookup.index, lookup.dim - count
+    if ids:rank() > 0 then
+      first = (first or place) == place and place or 1
     end
+    for dim = lookup.dim, lookup.last do
+      covered[dim], count, size = true, count + 1, size * x:size(dim)
+    end
+    ids = ids:dtype() == "bool" and ids:nonzero() or ids
     if lookups[2] then -- an id out of range is a fault here, and must not pass for one in the next row
       local checked = create.arange(size, {device = x:device()}):index_select(1, ids)
       ids = checked:eq(ids):where(index and index * size + checked or checked, -1)
     end
     index = ids
   end
-  local first, count = order[1], #order
-  if order[count] - first >= count then
-    for dim = 1, x:rank() do
-      order[#order + 1] = not covered[dim] and dim or nil
-    end
-    x, first = x:permute(order), 1
+  if count == 1 then
+    return x, x, lookups[1].dim, index
   end
-  return x, count > 1 and x:flatten(first, first + count - 1) or x, first, index
+  local order, others = {}, {}
+  for dim = 1, x:rank() do
+    table.insert(covered[dim] and order or others, dim)
+  end
+  first = first or 1
+  for i, dim in ipairs(others) do
+    table.insert(order, i < first and i or #order + 1, dim)
+  end
+  x = x:permute(order)
+  return x, x:flatten(first, first + count - 1), first, index
 end
 
 ---With a traced index among them, `x[{i, j}]` is `x[i][j]`.
@@ -120,15 +129,19 @@ end
 ---@param key any
 ---@param value tide.Tensor|number|boolean|table
 function subscript.write(x, key, value)
-  if type(value) == "table" or type(value) == "boolean" then
+  if type(value) == "boolean" then
+    value = value and 1 or 0
+  elseif type(value) == "table" then
     value = native.from_table(value, x:dtype(), x:device())
   end
-  if native.is_tensor(key) and key:dtype() == "bool" and type(value) == "number" and native.same_shape(key, x) then
-    x:masked_fill_(key, value) -- no need to wait for the count
-    return
-  end
   local view, lookups = view_of(x, key)
-  if lookups[1] then
+  if #lookups == 1 and lookups[1].index:dtype() == "bool" and type(value) == "number" then
+    local mask = lookups[1].index
+    for _ = lookups[1].last + 1, view:rank() do
+      mask = mask:unsqueeze(-1)
+    end
+    value = view:masked_fill(mask, value) -- no need to wait for the count
+  elseif lookups[1] then
     local target, merged, dim, index = merge(view, lookups)
     view, value = target, merged:index_put(dim, index, value):reshape(target:shape())
   end

@@ -45,8 +45,8 @@ function ops.normalize(x, dim, options)
   check.that(p > 0, "normalize", "p", "above 0", p)
   local length = (p == 2 or x:numel() == 0) and wide:norm(dim, KEEP) or wide:abs():max(dim, KEEP)
   if p ~= 2 and p < math.huge then -- over the largest, so that no power overflows
-    local scale = length:detach()
-    length = ((wide:abs() / scale:eq(0):where(1, scale)) ^ p):sum(dim, KEEP) ^ (1 / p) * scale
+    local scale = length:gt(0):logical_and(length:isfinite()):where(length:detach(), 1)
+    length = ((wide:abs() / scale) ^ p):sum(dim, KEEP) ^ (1 / p) * scale
   end
   return ((wide / length:clamp(check.number("normalize", "eps", options.eps or 1e-12, 0))):to(x:dtype()))
 end
