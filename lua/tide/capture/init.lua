@@ -192,7 +192,7 @@ end
 local function run_planned(self, variant, arguments, tensors, as_graph)
   local device = plan.on_cpu and native.default_device() or "cuda"
   local program = new_program {
-    device = device, fuses = self.fuses and device == "cpu",
+    device = device, fuses = self.fuses,
     gpu_only = as_graph and device == "cuda", located = observe.is_running(),
   }
   local watched, traced, outcome = watch.during(function()
