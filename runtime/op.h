@@ -4,9 +4,7 @@
 //
 // Each parameter names a field of the struct, and takes its kind from that field's type. Before the op runs, its
 // tensors are known to be on one device, and those it changes are known not to repeat elements.
-#ifndef TIDE_OP_H
-#define TIDE_OP_H
-
+#pragma once
 #include "runtime/tide.h"
 
 enum { TIDE_MAX_ARGS_BYTES = 512 };
@@ -41,5 +39,3 @@ enum { TIDE_MAX_ARGS_BYTES = 512 };
 
 void tide_register(tide_op *op);
 void tide_set_fallback(const tide_parameter *parameter, char *args); // for one that is left out
-
-#endif

@@ -1,7 +1,5 @@
 // The geometry of tensors. Nothing here touches their elements. Axes count from 0.
-#ifndef TIDE_TENSOR_H
-#define TIDE_TENSOR_H
-
+#pragma once
 #include "runtime/dtype.h"
 
 typedef struct {
@@ -37,5 +35,3 @@ bool tide_try_view(const tide_tensor *x, int rank, const int64_t *shape, tide_te
 bool tide_try_expand(const tide_tensor *x, int rank, const int64_t *shape, tide_tensor *view);
 // Widens `shape` to cover x too, by NumPy's rules. False if they do not broadcast.
 bool tide_broadcast(tide_integers *shape, int rank, const int64_t *sizes);
-
-#endif

@@ -3,7 +3,9 @@
 
 #include <stdlib.h>
 
+enum { BOTTOM_RIGHT, TOP_LEFT };
 static const char *const alignments[] = {"bottom_right", "top_left", NULL};
+enum { BEST_FAMILY, MMA_FAMILY };
 static const char *const families[] = {"best", "mma", NULL};
 
 typedef struct {
@@ -22,6 +24,11 @@ typedef struct {
 
 static bool is_packed(const attention_args *a) { return a->offsets || a->q_offsets || a->k_offsets; }
 
+static void check_head_size(const tide_tensor *x, const char *name) {
+  if (x->shape[x->rank - 1] < 1 || x->shape[x->rank - 1] > ATTENTION_MAX_HEAD_SIZE)
+    tide_fail("the head size of %s must be from 1 to 256, got shape %s", name, TIDE_SHAPE_TEXT(x));
+}
+
 static void check_heads(const attention_args *a) {
   const tide_tensor *q = a->q, *k = a->k, *v = a->v;
   tide_check_floating(q, "q");
@@ -37,9 +44,8 @@ static void check_heads(const attention_args *a) {
                         : "[B,Lq,H,D], [B,Lk,Hkv,D] and [B,Lk,Hkv,Dv]");
   if (k->shape[head] == 0 ? q->shape[head] != 0 : q->shape[head] % k->shape[head] != 0)
     tide_fail("the %" PRId64 " heads of q must be a multiple of the %" PRId64 " of k", q->shape[head], k->shape[head]);
-  for (const tide_tensor *x = q; x; x = x == q && q != v ? v : NULL)
-    if (x->shape[rank - 1] < 1 || x->shape[rank - 1] > ATTENTION_MAX_HEAD_SIZE)
-      tide_fail("the head size of %s must be from 1 to 256, got shape %s", x == q ? "q" : "v", TIDE_SHAPE_TEXT(x));
+  check_head_size(q, "q");
+  check_head_size(v, "v");
   for (int axis = 0; axis <= head; axis++)
     if (tide_max(q->shape[axis], k->shape[axis]) > ATTENTION_MAX_ROWS)
       tide_fail("q %s and k %s may be at most 2^29 long in a dimension", TIDE_SHAPE_TEXT(q), TIDE_SHAPE_TEXT(k));
@@ -82,6 +88,10 @@ static tide_tensor over_scores(const tide_tensor *x, const char *name, const att
   return view;
 }
 
+static int window_side(int64_t keys) {
+  return keys < 0 || keys > ATTENTION_UNBOUNDED ? ATTENTION_UNBOUNDED : (int)keys;
+}
+
 static void read_score_options(const attention_args *a, attention_job *job) {
   attention_params *p = &job->params;
   p->scale = a->scale == -INFINITY ? 1 / sqrt((double)a->q->shape[a->q->rank - 1]) : a->scale;
@@ -96,11 +106,8 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   if (window.count != 2 || window.at[0] < -1 || window.at[1] < -1)
     tide_fail("window must be {left, right}, each a count of keys or -1, got %s",
               tide_sizes_text(window.count, window.at).chars);
-  p->left = (int)(window.at[0] < 0 ? ATTENTION_UNBOUNDED : tide_min(window.at[0], ATTENTION_UNBOUNDED));
-  p->right = (int)(a->causal          ? 0
-                   : window.at[1] < 0 ? ATTENTION_UNBOUNDED
-                                      : tide_min(window.at[1], ATTENTION_UNBOUNDED));
-  p->top_left = a->align;
+  p->left = window_side(window.at[0]), p->right = a->causal ? 0 : window_side(window.at[1]);
+  p->top_left = a->align == TOP_LEFT;
 
   if (a->bias) tide_check_floating(a->bias, "bias");
   if (a->mask) tide_check_dtype(a->mask, "mask", TIDE_BOOL);
@@ -114,6 +121,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
               TIDE_SHAPE_TEXT(a->alibi));
 }
 
+// The text of a kernel's constant must stay at one address.
 static const char *lasting(const char *text, tide_device device) {
   return text && device == TIDE_CUDA ? tide_intern(text) : text;
 }
@@ -154,7 +162,7 @@ static attention_job start_job(const attention_args *a) {
                        laid_out(a->v),
                        .splits = a->splits,
                        .deterministic = a->deterministic || tide_deterministic,
-                       .force_mma = a->family};
+                       .force_mma = a->family == MMA_FAMILY};
   job.params = (attention_params){.heads = (int)job.q.shape[2],
                                   .kv_heads = (int)job.k.shape[2],
                                   .head_size = (int)job.q.shape[3],
@@ -243,15 +251,11 @@ static void attention_backward(const attention_args *a, tide_tensor *results) {
   int64_t scores[] = {job.q.shape[0], job.q.shape[2], job.q.shape[1], job.k.shape[1]};
   job.grad = output_like(a->grad, "grad", a);
   job.out = output_like(a->out, "out", a);
-  tide_check_dtype(a->statistics, "statistics", real);
-  tide_check_sizes(a->statistics, "statistics", TIDE_SHAPE(scores[0], scores[1], scores[2], 2));
+  tide_check_array(a->statistics, "statistics", real, TIDE_SHAPE(scores[0], scores[1], scores[2], 2));
   job.statistics = tide_rows_aligned(a->statistics, 2 * tide_dtype_size(real)) ? tide_contiguous(a->statistics)
                                                                                : tide_clone(a->statistics, real);
-  if (a->lse_grad) {
-    tide_check_dtype(a->lse_grad, "lse_grad", real);
-    tide_check_sizes(a->lse_grad, "lse_grad", 3 - is_packed(a), scores + is_packed(a));
-    job.lse_grad = tide_contiguous(a->lse_grad);
-  }
+  tide_check_array(a->lse_grad, "lse_grad", real, 3 - is_packed(a), scores + is_packed(a));
+  if (a->lse_grad) job.lse_grad = tide_contiguous(a->lse_grad);
   if (a->wants_bias_grad && a->bias) {
     // The GPU sums over a broadcast with atomics, in any order. To be deterministic, each score gets its own place.
     bool apart = job.deterministic && job.q.device == TIDE_CUDA;

@@ -20,12 +20,12 @@ static void *head_at(const task *t, const tide_tensor *x, int row, int head) {
   return tide_element(x, t->s.batch * x->stride[0] + row * x->stride[1] + head * x->stride[2]);
 }
 
-static void load_query(const task *t, double *to, const tide_tensor *x) {
-  tide_load(to, head_at(t, x, t->s.q.start + t->query, t->head), x->dtype, 1, x->shape[3]);
+static void load_head(const task *t, double *to, const tide_tensor *x, int row, int head) {
+  tide_load(to, head_at(t, x, row, head), x->dtype, 1, x->shape[3]);
 }
 
-static void store_query(const task *t, const tide_tensor *x, const double *from) {
-  tide_store(head_at(t, x, t->s.q.start + t->query, t->head), x->dtype, 1, from, x->shape[3]);
+static void store_head(const task *t, const tide_tensor *x, int row, int head, const double *from) {
+  tide_store(head_at(t, x, row, head), x->dtype, 1, from, x->shape[3]);
 }
 
 static double product(const task *t, const double *q, int key) {
@@ -87,11 +87,11 @@ static void softmax_row(const task *t, const double *q, double statistics[2]) {
 static void forward_query(const task *t) {
   const attention_job *job = t->job;
   double q[ATTENTION_MAX_HEAD_SIZE], out[ATTENTION_MAX_HEAD_SIZE] = {0}, statistics[2];
-  load_query(t, q, &job->q);
+  load_head(t, q, &job->q, t->s.q.start + t->query, t->head);
   softmax_row(t, q, statistics);
   for (int key = t->seen.first; key < t->seen.end; key++)
     add_scaled(out, t->weights[key] * t->factors[key], t->v + (int64_t)key * t->p->value_size, t->p->value_size);
-  store_query(t, &job->out, out);
+  store_head(t, &job->out, t->s.q.start + t->query, t->head, out);
   int64_t row = attention_statistic_offset(t->p, &t->s, t->head, t->query);
   tide_store(tide_element(&job->statistics, 2 * row), job->statistics.dtype, 1, statistics, 2);
   if (job->lse.storage) tide_write(&job->lse, row, statistics[0] + log(statistics[1]));
@@ -102,8 +102,8 @@ static void backward_query(const task *t) {
   const attention_params *p = t->p;
   int64_t size = p->head_size, value_size = p->value_size;
   double q[ATTENTION_MAX_HEAD_SIZE], grad[ATTENTION_MAX_HEAD_SIZE], dq[ATTENTION_MAX_HEAD_SIZE] = {0}, statistics[2];
-  load_query(t, q, &job->q);
-  load_query(t, grad, &job->grad);
+  load_head(t, q, &job->q, t->s.q.start + t->query, t->head);
+  load_head(t, grad, &job->grad, t->s.q.start + t->query, t->head);
   softmax_row(t, q, statistics);
   double mean =
       job->lse_grad.storage ? -tide_read(&job->lse_grad, attention_statistic_offset(p, &t->s, t->head, t->query)) : 0;
@@ -122,16 +122,15 @@ static void backward_query(const task *t) {
     add_scaled(dq, product_grad, t->k + key * size, size);
     add_scaled(t->dk + key * size, product_grad, q, size);
   }
-  store_query(t, &job->dq, dq);
+  store_head(t, &job->dq, t->s.q.start + t->query, t->head, dq);
 }
 
 static void run_task(task *t, bool backward) {
   const attention_job *job = t->job;
   int64_t size = t->p->head_size, value_size = t->p->value_size;
   for (int key = 0; key < t->s.k.used; key++) {
-    tide_load(t->k + key * size, head_at(t, &job->k, t->s.k.start + key, t->kv_head), job->k.dtype, 1, size);
-    tide_load(t->v + key * value_size, head_at(t, &job->v, t->s.k.start + key, t->kv_head), job->v.dtype, 1,
-              value_size);
+    load_head(t, t->k + key * size, &job->k, t->s.k.start + key, t->kv_head);
+    load_head(t, t->v + key * value_size, &job->v, t->s.k.start + key, t->kv_head);
   }
   if (backward) {
     memset(t->dk, 0, (size_t)(t->s.k.owned * size) * sizeof(double));
@@ -145,9 +144,8 @@ static void run_task(task *t, bool backward) {
     }
   }
   for (int key = 0; backward && key < t->s.k.owned; key++) {
-    tide_store(head_at(t, &job->dk, t->s.k.start + key, t->kv_head), job->dk.dtype, 1, t->dk + key * size, size);
-    tide_store(head_at(t, &job->dv, t->s.k.start + key, t->kv_head), job->dv.dtype, 1, t->dv + key * value_size,
-               value_size);
+    store_head(t, &job->dk, t->s.k.start + key, t->kv_head, t->dk + key * size);
+    store_head(t, &job->dv, t->s.k.start + key, t->kv_head, t->dv + key * value_size);
   }
 }
 

@@ -2,8 +2,6 @@
 #include "kernels/attention/hopper_params.h"
 #include "kernels/attention/launch.h"
 
-enum { HOPPER_ROWS = 64 }; // of one warpgroup
-
 typedef void attention_launcher(const attention_job *job);
 
 // What the copy engine can describe.
@@ -15,9 +13,9 @@ static bool suits_hopper(const attention_job *job) {
   const attention_params *p = &job->params;
   bool card_fits = tide_gpu()->architecture == 90 && tide_gpu()->shared_bytes >= HOPPER_SHARED_BYTES;
   int64_t mean_queries = p->queries.rows / (p->queries.offsets ? tide_max(p->queries.count, 1) : 1);
-  int64_t tiles = tide_max(attention_tiles(p, false, HOPPER_ROWS), attention_tiles(p, true, HOPPER_ROWS));
+  int64_t tiles = tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS));
   return card_fits && !job->force_mma && tide_is_half(job->q.dtype) && !job->mask.storage &&
-         mean_queries > HOPPER_ROWS / 2 && // fewer would leave its tiles mostly empty
+         mean_queries > GROUP_ROWS / 2 && // fewer would leave its tiles mostly empty
          p->keys.rows > 0 && tiles * p->heads < INT32_MAX && has_plain_strides(&job->q) && has_plain_strides(&job->k) &&
          has_plain_strides(&job->v) && has_plain_strides(&job->grad);
 }
@@ -25,7 +23,7 @@ static bool suits_hopper(const attention_job *job) {
 // Only the mma.sync kernel splits the keys, which a few queries need to fill the card.
 static attention_launcher *choose_forward(const attention_job *job) {
   const attention_params *p = &job->params;
-  bool few_tiles = attention_tiles(p, false, 2L * HOPPER_ROWS) * p->heads * 4 <= tide_gpu()->multiprocessors;
+  bool few_tiles = attention_tiles(p, false, 2L * GROUP_ROWS) * p->heads * 4 <= tide_gpu()->multiprocessors;
   bool splits = job->splits ? job->splits > 1 : few_tiles && p->keys.rows >= 2048;
   return suits_hopper(job) && !splits ? attention_hopper_forward : attention_mma_forward;
 }

@@ -2,10 +2,8 @@
 #include "kernels/attention/hopper_params.h"
 #include "kernels/attention/launch.h"
 
-enum { STRIP = 16, PANEL = 64, GROUP_ROWS = 64, WARPGROUP = 128, ELEMENT_BYTES = 2, BOOKKEEPING_BYTES = 3 << 10 };
+enum { PANEL = 64, WARPGROUP = 128, ELEMENT_BYTES = 2, BOOKKEEPING_BYTES = 3 << 10 };
 enum { SECTION_BYTES = 20 << 20 }; // of the tensors that a section's tiles all walk, to fit the L2 cache
-
-static int64_t in_panels(int64_t size) { return tide_ceil_div(size, PANEL) * PANEL; }
 
 // The dimensions are those of `source_of` in hopper.cuh. The map starts one whole length before x, which is never read.
 static void describe(tile_map *map, const tide_tensor *x, int64_t box_rows) {
@@ -35,7 +33,7 @@ static void launch_resident(const attention_job *job, tide_kernel *kernel, hoppe
 
 void attention_hopper_forward(const attention_job *job) {
   const attention_params *p = &job->params;
-  int64_t size = in_panels(p->head_size), value_size = in_panels(p->value_size),
+  int64_t size = round_up(p->head_size, PANEL), value_size = round_up(p->value_size, PANEL),
           pair_bytes = (size + value_size) * ELEMENT_BYTES;
   tide_kernel kernel = attention_kernel(job, "kernels/attention/hopper_forward.cu", "attention_forward");
   // Narrow heads are bound by the softmax, which a third warpgroup helps to hide, if its taller tiles waste little.
@@ -66,7 +64,7 @@ void attention_hopper_forward(const attention_job *job) {
 
 void attention_hopper_one_pass(const attention_job *job) {
   const attention_params *p = &job->params;
-  int64_t size = in_panels(tide_max(p->head_size, p->value_size)), queries = HOPPER_BACKWARD_TILE / size;
+  int64_t size = round_up(tide_max(p->head_size, p->value_size), PANEL), queries = HOPPER_BACKWARD_TILE / size;
   int64_t tiles = attention_tiles(p, false, queries), terms_floats = HOPPER_TERMS_FLOATS(queries);
   hopper_params h = {.attention = *p, .query_tiles = (unsigned)tiles};
   h.terms = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p->heads, tiles, terms_floats)).data;

@@ -3,6 +3,8 @@
 #include "kernels/attention/attention.h"
 #include "kernels/common/tiles.h"
 
+enum { STRIP = 16, GROUP_ROWS = 64 }; // the rows of a tensor core's product: of one warp, and of Hopper's warpgroup
+
 void attention_mma_forward(const attention_job *job);
 void attention_mma_one_pass(const attention_job *job);
 void attention_mma_two_passes(const attention_job *job);
@@ -16,6 +18,8 @@ tide_kernel attention_kernel(const attention_job *job, const char *source, const
 void attention_list_steps(const attention_job *job, attention_params *p, int64_t tiles, attention_tiling tiling);
 // Gives the job's parameters with the RowTerms filled in, and as dq these f32 sums, cleared, or none.
 attention_params attention_prepare_rows(const attention_job *job, const tide_tensor *dq_sums);
+
+static inline int64_t round_up(int64_t value, int64_t unit) { return tide_ceil_div(value, unit) * unit; }
 
 // How many tiles of `rows` cover the queries, or by key the keys, of one head.
 static inline int64_t attention_tiles(const attention_params *p, bool by_key, int64_t rows) {

@@ -2,9 +2,7 @@
 #include "kernels/attention/launch.h"
 #include "kernels/elementwise/elementwise.h"
 
-enum { STRIP = 16, COLUMN_UNIT = 32, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128 };
-
-static int64_t round_up(int64_t value, int64_t unit) { return tide_ceil_div(value, unit) * unit; }
+enum { COLUMN_UNIT = 32, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128 };
 
 // Of a tile of keys and one of values. The kernels assert the sums of these against their `Shared`.
 static int64_t pair_bytes(int64_t rows, int64_t size, int64_t value_size, int64_t element) {

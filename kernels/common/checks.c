@@ -32,9 +32,14 @@ void tide_check_dense(const tide_tensor *x, const char *name) {
   if (!tide_is_contiguous(x)) tide_fail("%s must be contiguous, but is a strided view", name);
 }
 
-void tide_check_buffer(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape) {
+void tide_check_array(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape) {
+  if (!x) return;
   tide_check_dtype(x, name, dtype);
   tide_check_sizes(x, name, rank, shape);
+}
+
+void tide_check_buffer(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape) {
+  tide_check_array(x, name, dtype, rank, shape);
   tide_check_dense(x, name);
 }
 

@@ -20,6 +20,8 @@ void tide_check_ids(const tide_tensor *x, const char *name); // an integer dtype
 void tide_check_dtype(const tide_tensor *x, const char *name, tide_dtype dtype);
 void tide_check_same_dtype(const tide_tensor *a, const char *a_name, const tide_tensor *b, const char *b_name);
 void tide_check_sizes(const tide_tensor *x, const char *name, int rank, const int64_t *shape);
+// Its dtype and its shape, unless it is absent.
+void tide_check_array(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape);
 // Refuses an expanded, transposed or sliced tensor where a kernel walks raw memory.
 void tide_check_dense(const tide_tensor *x, const char *name);
 void tide_check_buffer(const tide_tensor *x, const char *name, tide_dtype dtype, int rank, const int64_t *shape);

@@ -17,16 +17,12 @@ static kv_params start_params(const cache_args *a, int64_t batch, int64_t rows, 
   return (kv_params){.chunk = tide_sequences_of(batch, rows, a->offsets, a->lengths), .capacity = capacity};
 }
 
-static tide_strided lengths_of(const tide_tensor *x, const char *name, int64_t batch) {
-  if (x) tide_check_dtype(x, name, TIDE_I32), tide_check_sizes(x, name, 1, &batch);
-  return tide_strided_of(x);
-}
-
 // Adds what reserving needs. The results are the starts and the counts.
 static void plan_room(const cache_args *a, kv_params *p, tide_tensor *results) {
   tide_device device = a->cache_lengths->device;
-  p->lengths = lengths_of(a->cache_lengths, "cache.lengths", p->chunk.count);
-  p->state_lengths = lengths_of(a->state_lengths, "cache.state_lengths", p->chunk.count);
+  tide_check_array(a->cache_lengths, "cache.lengths", TIDE_I32, 1, &p->chunk.count);
+  tide_check_array(a->state_lengths, "cache.state_lengths", TIDE_I32, 1, &p->chunk.count);
+  p->lengths = tide_strided_of(a->cache_lengths), p->state_lengths = tide_strided_of(a->state_lengths);
   p->kept = tide_counts(a->kept, "lengths", p->chunk.count);
   for (int i = 0; i < 2; i++) results[i] = tide_empty_like(a->cache_lengths, TIDE_I32);
   p->starts = (int32_t *)results[0].data, p->counts = (int32_t *)results[1].data;

@@ -60,11 +60,9 @@ static tide_tensor with_ones(const tide_tensor *v, tide_dtype dtype) {
 }
 
 static tide_tensor checked_state(const tide_tensor *state, const char *name, const linear_scan *scan) {
-  if (!state) return (tide_tensor){0};
-  tide_check_dtype(state, name, tide_accumulator(scan->q.dtype));
-  tide_check_sizes(state, name,
-                   TIDE_SHAPE(scan->sequences.count, scan->v.shape[2], scan->q.shape[3], scan->v.shape[3]));
-  return *state;
+  int64_t shape[] = {scan->sequences.count, scan->v.shape[2], scan->q.shape[3], scan->v.shape[3]};
+  tide_check_array(state, name, tide_accumulator(scan->q.dtype), 4, shape);
+  return state ? *state : (tide_tensor){0};
 }
 
 // The forward scan, but for its outputs.
@@ -118,10 +116,6 @@ static void linear_attention_update(const linear_args *a, tide_tensor *results) 
   results[0] = output_of(&scan, a, ONE_TOKEN);
 }
 
-static tide_tensor transposed_state(const tide_tensor *state) {
-  return state->storage ? tide_transpose(state, 2, 3) : *state;
-}
-
 // Of [B,L,H,D], over the heads that share each of `groups`.
 static tide_tensor group_sums(const tide_tensor *x, int64_t groups) {
   if (x->shape[2] == groups) return *x;
@@ -146,12 +140,12 @@ static void linear_attention_backward(const linear_args *a, tide_tensor *results
   bool for_decay = a->decay && a->wants_decay_grad;
 
   linear_scan for_q = forward, for_v = forward;
-  for_q.q = grad, for_q.k = forward.v, for_q.v = forward.k, for_q.initial = transposed_state(&forward.initial);
+  for_q.q = grad, for_q.k = forward.v, for_q.v = forward.k, for_q.initial = tide_transpose(&forward.initial, 2, 3);
   for_v.q = forward.k, for_v.k = forward.q, for_v.v = grad;
   for_v.initial = checked_state(a->state_grad, "state_grad", &forward);
   for_v.reverse = true, for_v.read_scale = 1, for_v.write_scale = a->scale;
   linear_scan for_k = for_v;
-  for_k.q = forward.v, for_k.k = grad, for_k.v = forward.q, for_k.initial = transposed_state(&for_v.initial);
+  for_k.q = forward.v, for_k.k = grad, for_k.v = forward.q, for_k.initial = tide_transpose(&for_v.initial, 2, 3);
   if (a->state) results[4] = for_v.final = new_states(&forward, all->count, heads, a->state->dtype);
   if (for_decay) {
     int64_t pieces = tide_tile_count(all, LINEAR_PIECE);

@@ -54,15 +54,6 @@ static tide_tensor checked_positions(const rotary_args *a, int64_t batch, int64_
   return view;
 }
 
-static void check_start(tide_operand start, int64_t batch) {
-  if (start.tensor) {
-    tide_check_dtype(start.tensor, "start", TIDE_I32);
-    tide_check_sizes(start.tensor, "start", 1, &batch);
-  } else if (!(fabs(start.number) <= 0x1p53 && start.number == floor(start.number))) {
-    tide_fail("start must be an integer or an i32 tensor, got %g", start.number);
-  }
-}
-
 // How many columns of a head are turned.
 static int64_t checked_size(const rotary_args *a) {
   const tide_tensor *frequencies = a->frequencies;
@@ -163,7 +154,9 @@ static tide_tensor turned(const rotary_args *a, double direction) {
                     .base = a->base == -INFINITY ? DEFAULT_BASE : a->base, .direction = direction};
   if (!(job.base > 0 && isfinite(job.base))) tide_fail("base must be finite and greater than 0, got %g", job.base);
   job.positions = checked_positions(a, job.x.shape[0], job.x.shape[1]);
-  check_start(a->start, job.x.shape[0]);
+  tide_check_array(a->start.tensor, "start", TIDE_I32, 1, job.x.shape);
+  if (!a->start.tensor && !(fabs(a->start.number) <= 0x1p53 && a->start.number == floor(a->start.number)))
+    tide_fail("start must be an integer or an i32 tensor, got %g", a->start.number);
   if (job.pairs == 0) return tide_clone(a->x, a->x->dtype);
   tide_tensor out = tide_empty_like(a->x, a->x->dtype);
   job.out = tide_with_batch(&out);

@@ -6,10 +6,8 @@
 enum { MAX_PACKED_SEQUENCES = 1 << 29 }; // so that sums of their numbers fit an int
 
 const int32_t *tide_counts(const tide_tensor *x, const char *name, int64_t count) {
-  if (!x) return NULL;
-  tide_check_dtype(x, name, TIDE_I32);
-  tide_check_sizes(x, name, 1, &count);
-  return (const int32_t *)tide_contiguous(x).data;
+  tide_check_array(x, name, TIDE_I32, 1, &count);
+  return x ? (const int32_t *)tide_contiguous(x).data : NULL;
 }
 
 tide_sequences tide_named_sequences(int64_t batch, int64_t rows, const tide_tensor *offsets, const char *offsets_name,

@@ -76,13 +76,6 @@ local function rounds(options, functions)
   end
 end
 
----@param name string the function
----@param work {flops: any, bytes: any}
-local function check_work(name, work)
-  check.number(name, "flops", work.flops or 0, 0)
-  check.number(name, "bytes", work.bytes or 0, 0)
-end
-
 local check_options = check.options "tide.BenchOptions"
 
 ---The same as calling `tide.bench`.
@@ -93,7 +86,8 @@ function bench.time(fn, options)
   check.callable("bench", "fn", fn)
   options = check_options("bench", options)
   timer.check("bench", options)
-  check_work("bench", options)
+  check.number("bench", "flops", options.flops or 0, 0)
+  check.number("bench", "bytes", options.bytes or 0, 0)
   local timing, times = timer.prepare("bench", fn, options), {}
   for round in rounds(options, 1) do
     times[round] = timing.sample()
@@ -167,8 +161,8 @@ local function sweep_point(config, point, names, list)
   local entries, work = {}, {flush = config.flush}
   for _, key in ipairs {"flops", "bytes"} do
     work[key] = type(config[key]) == "function" and config[key](point.values) or config[key]
+    check.number("sweep", key, work[key] or 0, 0)
   end
-  check_work("sweep", work)
   ---@param entry table
   ---@param action function
   local function attempt(entry, action)

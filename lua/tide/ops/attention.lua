@@ -1,4 +1,5 @@
 -- Softmax attention, in memory that is linear in the length.
+local arange = require("tide.ops.create").functions.arange
 local autograd = require "tide.autograd"
 local engine = require "tide.autograd.engine"
 local generator = require "tide.generator"
@@ -68,12 +69,10 @@ local function dropout_mask(q, k, key, options)
     dropout = options.dropout, offsets = options.offsets, q_offsets = options.q_offsets, k_offsets = options.k_offsets,
   }
   local device, keys, parts = q:device(), k:size(-3), {}
-  local positions = kernels.empty({keys, 1, 1}, "i64", device)
-  kernels.ramp(0, 1, positions)
+  local positions = arange(keys, {device = device}):reshape {keys, 1, 1}
   local zero = native.from_table(0, "f32", device)
   for first = 0, math.max(keys - 1, 0), MAX_HEAD_SIZE do
-    local columns, shape = kernels.empty({MAX_HEAD_SIZE}, "i64", device), k:shape()
-    kernels.ramp(first, 1, columns)
+    local columns, shape = arange(first, first + MAX_HEAD_SIZE, {device = device}), k:shape()
     shape[#shape] = MAX_HEAD_SIZE
     local one_hot = positions:eq(columns):to("f32"):expand(shape)
     local out = kernels.attention_forward(zero:expand(q:shape()), zero:expand(k:shape()), one_hot, key, plain)

@@ -2,7 +2,7 @@
 local new_optimizer = require "tide.optim.optimizer"
 
 ---@class tide.optim
-local optim = {schedule = require("tide.optim.schedule").schedule}
+local optim = {schedule = require "tide.optim.schedule"}
 
 ---@class tide.OptimizerOptions
 ---@field lr? number by default 1e-3

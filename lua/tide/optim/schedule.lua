@@ -1,9 +1,6 @@
 -- Learning-rate schedules.
 local check = require "tide.check"
 
----@class tide.optim
-local optim = {}
-
 ---@class tide.ScheduleOptions
 ---@field lr number the peak; required
 ---@field steps integer where the decay ends; required
@@ -36,7 +33,7 @@ local decays = {
 ---the step before it.
 ---@param options tide.ScheduleOptions
 ---@return fun(step: integer): number # the rate for a step, counted from 1
-function optim.schedule(options)
+local function schedule(options)
   options = schedule_options("schedule", options)
   local lr = check.number("schedule", "lr", options.lr, 0)
   local final = check.number("schedule", "final_lr", options.final_lr or 0, 0)
@@ -54,4 +51,4 @@ function optim.schedule(options)
   end
 end
 
-return optim
+return schedule
