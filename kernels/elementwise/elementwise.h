@@ -40,7 +40,7 @@ typedef struct {
   map_number number[MAP_MAX_NUMBERS];
 } map_plan;
 
-extern const map_function map_copy, map_mul, map_div, map_maximum, map_neg, map_ramp, map_sub;
+extern const map_function map_add, map_copy, map_mul, map_div, map_maximum, map_neg, map_ramp, map_sub;
 extern const map_function *const map_functions[]; // all of them, then NULL
 
 typedef struct {

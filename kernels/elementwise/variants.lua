@@ -4,6 +4,11 @@ local randn, both_ways = ...
 for _, dtype in ipairs {"bf16", "f64"} do
   both_ways(randn({4096, 384}, dtype):gelu {approximate = "tanh"})
 end
+for _, case in ipairs {{"bf16", 512}, {"f32", 511}} do
+  local x = randn({case[2], case[2]}, case[1])
+  both_ways(x:transpose():contiguous():flip(2) + x:transpose())
+  both_ways(x:slice(2, 1, -2, 2) * x:slice(2, 2, -1, 2))
+end
 tide.arange(8):floor_divide(2)
 
 both_ways(tide.fuse(function(a, b) return a:silu() * b end)(unpack(randn({4096, 64}, "bf16"):split(32, 2))))

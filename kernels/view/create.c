@@ -1,5 +1,8 @@
 // New tensors, and copies of old ones.
+#include <stdio.h>
+
 #include "kernels/elementwise/copy.h"
+#include "kernels/elementwise/elementwise.h"
 
 typedef struct {
   tide_integers shape;
@@ -32,6 +35,45 @@ static void clone(const create_args *a, tide_tensor *results) {
 TIDE_OP(clone, create_args, TIDE_ARG(x), TIDE_OPTIONAL(dtype, TIDE_DTYPES), TIDE_OPTIONAL(device, TIDE_DEVICES))
 
 typedef struct {
+  const tide_tensor *x;
+  int64_t dim;
+} flip_args;
+
+// No tensor has a negative stride, but a copy can read by one.
+static void flip(const flip_args *a, tide_tensor *results) {
+  int axis = tide_axis(a->x, "dim", a->dim);
+  tide_tensor reversed = *a->x;
+  if (tide_count(&reversed) > 0) {
+    reversed.data = tide_element(&reversed, (reversed.shape[axis] - 1) * reversed.stride[axis]);
+    reversed.stride[axis] *= -1;
+  }
+  results[0] = tide_clone(&reversed, reversed.dtype);
+}
+TIDE_OP(flip, flip_args, TIDE_ARG(x), TIDE_OPTIONAL(dim, .fallback = 1))
+
+// Copies parts of one shape in one pass, if each is so thin that by itself it would write only bits of memory's
+// sectors.
+static bool interleave(const tide_tensors *parts, const tide_tensor *joined, int axis) {
+  enum { SECTOR_BYTES = 32 };
+  int count = (int)tide_min(parts->count, TIDE_MAX_RESULTS);
+  int64_t size = parts->at[0]->shape[axis];
+  if (joined->device != TIDE_CUDA || count < parts->count || tide_count(joined) == 0 ||
+      size * joined->stride[axis] * tide_dtype_size(joined->dtype) >= SECTOR_BYTES)
+    return false;
+  tide_tensor operands[2 * TIDE_MAX_RESULTS];
+  char body[TIDE_MAX_RESULTS * 40], *end = body;
+  for (int k = 0; k < count; k++) {
+    if (parts->at[k]->shape[axis] != size) return false;
+    operands[k] = *parts->at[k], operands[count + k] = tide_narrow(joined, axis, k * size, size);
+    end += sprintf(end, "OUTPUT(%d, INPUT(%d, Wide<%d>))", k, k, k);
+  }
+  map_plan plan = {.inputs = count, .outputs = count};
+  tide_map_plan(&plan, operands);
+  tide_map_gpu(&plan, "interleave", tide_intern(body), NULL);
+  return true;
+}
+
+typedef struct {
   tide_tensors tensors;
   int64_t dim;
 } cat_args;
@@ -52,6 +94,7 @@ static void cat(const cat_args *a, tide_tensor *results) {
     tide_check_shape(joined.rank, joined.shape);
   }
   results[0] = tide_empty_like(&joined, joined.dtype);
+  if (interleave(&a->tensors, &results[0], axis)) return;
   for (int64_t i = 0, start = 0; i < a->tensors.count; start += a->tensors.at[i++]->shape[axis]) {
     tide_tensor part = tide_narrow(&results[0], axis, start, a->tensors.at[i]->shape[axis]);
     tide_copy(&part, a->tensors.at[i]);

@@ -80,6 +80,14 @@ function ops.permute(x, ...)
   return record_view(y, x, kernels.permute, inverse)
 end
 
+---@param x tide.Tensor
+---@param dim? integer by default 1
+---@return tide.Tensor # a copy, with that dimension reversed
+function ops.flip(x, dim)
+  local y = kernels.flip(x, dim)
+  return tracks(x) and record_view(y, x, kernels.flip, dim) or y
+end
+
 ---Repeats x along new dimensions and those of size 1, without copying. A size of -1 keeps x's own.
 ---@param x tide.Tensor
 ---@param ... integer[]|integer the shape
