@@ -1,9 +1,19 @@
 // Reading and writing by index: gather, index_select, embedding, and their inverses. Indices count from 0. A bad one is
 // reported and skipped, and reads as 0.
 #include "kernels/elementwise/copy.h"
+#include "kernels/elementwise/elementwise.h"
 #include "kernels/index/params.h"
 
-typedef enum { GATHER, SCATTER, SCATTER_ADD } movement;
+// Where an index repeats, SCATTER_ANY may keep any of the values, even in deterministic mode.
+typedef enum { GATHER, SCATTER, SCATTER_ANY, SCATTER_ADD } movement;
+
+enum {
+  STAGED_BYTES = 48 << 10, // of a row in shared memory; more would leave too few blocks on a multiprocessor
+  LEAST_STAGED = 1024,     // elements of that row, and of its list, to keep a block's threads busy
+  STAGING_THREADS = 512,
+  CACHED_BYTES = 8 << 20,  // of a table that stays in the L2 cache while its list streams through
+  LEAST_STRIP_BYTES = 256, // shorter runs would slow device memory
+};
 
 static const char BAD_INDEX[] = "index holds %lld, out of range for a dimension of %lld (indices count from 0)";
 static const char BAD_ID[] = "ids holds %lld, out of range for a weight of %lld rows (ids count from 0)";
@@ -12,9 +22,11 @@ static void move_run(movement how, const tide_tensor *table, int64_t at, const t
                      int64_t count) {
   size_t size = (size_t)tide_dtype_size(table->dtype);
   for (int64_t k = 0; k < count; k++, at += table->stride[2], from += listed->stride[2]) {
-    if (how == GATHER)
+    if (how == GATHER && listed->dtype != table->dtype)
+      tide_write(listed, from, tide_read(table, at));
+    else if (how == GATHER)
       memcpy(tide_element(listed, from), tide_element(table, at), size);
-    else if (how == SCATTER)
+    else if (how != SCATTER_ADD)
       memcpy(tide_element(table, at), tide_element(listed, from), size);
     else if (table->dtype == TIDE_I64)
       ((int64_t *)table->data)[at] += tide_read_integer(listed, from);
@@ -25,51 +37,95 @@ static void move_run(movement how, const tide_tensor *table, int64_t at, const t
 
 static void move_cpu(movement how, const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index,
                      const index_params *p) {
-  int64_t run = index->stride[2] == 0 ? p->after : 1;
-  for (int64_t i = 0; i < p->before; i++) {
+  int64_t run = index->stride[2] == 0 ? listed->shape[2] : 1;
+  for (int64_t i = 0; i < listed->shape[0]; i++) {
     for (int64_t j = 0; j < p->count; j++) {
-      for (int64_t k = 0; k < p->after; k += run) {
+      for (int64_t k = 0; k < listed->shape[2]; k += run) {
         int64_t id = tide_read_integer(index, i * index->stride[0] + j * index->stride[1] + k * index->stride[2]);
-        if (id < 0 || id >= p->limit)
-          tide_report(p->fault, id, p->limit);
-        else
-          move_run(how, table, i * table->stride[0] + id * table->stride[1] + k * table->stride[2], listed,
-                   i * listed->stride[0] + j * listed->stride[1] + k * listed->stride[2], run);
+        int64_t from = i * listed->stride[0] + j * listed->stride[1] + k * listed->stride[2];
+        if (id >= 0 && id < p->limit) {
+          move_run(how, table, i * table->stride[0] + id * table->stride[1] + k * table->stride[2], listed, from, run);
+          continue;
+        }
+        tide_report(p->fault, id, p->limit);
+        for (int64_t n = 0; how == GATHER && n < run; n++) tide_write(listed, from + n * listed->stride[2], 0);
       }
     }
   }
+}
+
+// Whether each row of the table should go through shared memory.
+static bool stages_rows(const tide_tensor *table, const tide_tensor *listed) {
+  int64_t size = table->shape[1], count = listed->shape[1];
+  return listed->shape[2] == 1 && table->stride[1] == 1 && listed->shape[0] >= tide_gpu()->multiprocessors &&
+         size * tide_dtype_size(table->dtype) <= STAGED_BYTES && size >= LEAST_STAGED && count >= LEAST_STAGED &&
+         count >= size / 4;
+}
+
+// A list that is longer than its table names rows again. If all of it is done for one strip of columns before the
+// next, that strip is still in the cache by then. The strips become the outer dimension.
+static void cut_into_strips(tide_tensor *table, tide_tensor *listed, tide_tensor *index) {
+  int64_t size = tide_dtype_size(table->dtype), rows = table->shape[1], strip = table->shape[2];
+  if (listed->shape[0] > 1 || index->stride[2] != 0 || listed->shape[1] < 2 * rows) return;
+  while (rows * strip * size > CACHED_BYTES && strip * size % (2 * LEAST_STRIP_BYTES) == 0) strip /= 2;
+  if (rows * strip * size > 2 * CACHED_BYTES) return;
+  tide_tensor *all[] = {table, listed, index};
+  for (int k = 0; k < 3; k++) {
+    all[k]->shape[0] = all[k]->shape[2] / strip, all[k]->stride[0] = strip * all[k]->stride[2];
+    all[k]->shape[2] = strip;
+  }
+}
+
+static index_params params_of(const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index,
+                              const char *message) {
+  return (index_params){tide_strided_of(table), tide_strided_of(listed),
+                        tide_strided_of(index), table->shape[1],
+                        listed->shape[1],       .fault = tide_fault_site_for(table->device, message)};
+}
+
+static int64_t width_for(const tide_tensor *table, const tide_tensor *listed) {
+  int64_t width = tide_min(TIDE_VECTOR_BYTES / tide_dtype_size(table->dtype), 8);
+  return tide_moves_in_vectors(table, width) && tide_moves_in_vectors(listed, width) ? width : 1;
+}
+
+static void move_gpu(movement how, tide_tensor table, tide_tensor listed, tide_tensor index, const char *message) {
+  bool in_order = (how == SCATTER || how == SCATTER_ADD) && tide_deterministic;
+  if (!in_order) cut_into_strips(&table, &listed, &index);
+  index_params p = params_of(&table, &listed, &index, message);
+  int64_t width = index.stride[2] == 0 ? width_for(&table, &listed) : 1;
+  int64_t columns = listed.shape[2] / width, lists = listed.shape[0] * columns, entries = p.count;
+  if (in_order) entries = tide_power_of_two_above(tide_min(p.limit, tide_full_gpu_threads() / 2 / lists));
+  p.vectors = lists * entries, p.columns = tide_divisor_of(columns), p.entries = tide_divisor_of(entries);
+  int64_t unrolled = in_order || p.vectors < 4 * tide_full_gpu_threads() ? 1 : how == GATHER ? 4 : 2;
+  tide_kernel kernel = {"kernels/index/index.cu",
+                        how == GATHER ? "gather"
+                        : in_order    ? "scatter_in_order"
+                                      : "scatter",
+                        .blocks = tide_ceil_div(p.vectors, unrolled * TIDE_THREADS), .threads = TIDE_THREADS};
+  if (!in_order && stages_rows(&table, &listed)) {
+    kernel.source = "kernels/index/staged.cu", kernel.entry = how == GATHER ? "gather_staged" : "scatter_staged";
+    kernel.blocks = listed.shape[0], kernel.shared_bytes = (int)(p.limit * tide_dtype_size(table.dtype));
+    tide_tensor rows = tide_select(&table, 2, 0);
+    width = width_for(&rows, &rows), unrolled = 4, kernel.threads = STAGING_THREADS;
+  }
+  TIDE_DEFINE(&kernel, TIDE_TYPE("TABLE", table.dtype), TIDE_TYPE("LISTED", listed.dtype),
+              TIDE_TYPE("INDEX", index.dtype), TIDE_INT("WIDTH", width), TIDE_INT("UNROLLED", unrolled),
+              TIDE_INT("THREADS", kernel.threads), TIDE_INT("ADD", how == SCATTER_ADD),
+              TIDE_INT("DETERMINISTIC", in_order),
+              TIDE_TEXT("COUNTER", p.vectors * width < INT32_MAX ? "uint32_t" : "uint64_t"));
+  tide_launch(&kernel, &p);
 }
 
 // All three are [before,*,after].
 static void move(movement how, const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index,
                  const char *message) {
   if (tide_count(listed) == 0) return;
-  index_params p = {tide_strided_of(table),
-                    tide_strided_of(listed),
-                    tide_strided_of(index),
-                    listed->shape[0],
-                    listed->shape[1],
-                    listed->shape[2],
-                    table->shape[1],
-                    1,
-                    tide_fault_site_for(table->device, message)};
-  if (table->device == TIDE_CPU) {
-    move_cpu(how, table, listed, index, &p);
+  if (table->device == TIDE_CUDA) {
+    move_gpu(how, *table, *listed, *index, message);
     return;
   }
-  int64_t width = tide_min(TIDE_VECTOR_BYTES / tide_dtype_size(table->dtype), 8);
-  if (index->stride[2] != 0 || !tide_moves_in_vectors(table, width) || !tide_moves_in_vectors(listed, width)) width = 1;
-  int64_t columns = p.before * p.after / width;
-  bool deterministic = how != GATHER && tide_deterministic;
-  if (deterministic) p.partitions = tide_power_of_two_above(tide_min(p.limit, tide_full_gpu_threads() / 2 / columns));
-  tide_kernel kernel = {"kernels/index/index.cu",
-                        how == GATHER ? "gather" : "scatter",
-                        {TIDE_TYPE("TABLE", table->dtype), TIDE_TYPE("LISTED", listed->dtype),
-                         TIDE_TYPE("INDEX", index->dtype), TIDE_INT("WIDTH", width),
-                         TIDE_INT("ADD", how == SCATTER_ADD), TIDE_INT("DETERMINISTIC", deterministic)},
-                        .blocks = tide_ceil_div(columns * (deterministic ? p.partitions : p.count), TIDE_THREADS),
-                        .threads = TIDE_THREADS};
-  tide_launch(&kernel, &p);
+  index_params p = params_of(table, listed, index, message);
+  move_cpu(how, table, listed, index, &p);
 }
 
 typedef struct {
@@ -144,6 +200,36 @@ static void embedding(const index_args *a, tide_tensor *results) {
 }
 TIDE_OP(embedding, index_args, TIDE_PARAMETER("ids", index), TIDE_PARAMETER("weight", x))
 
+// Adds a list of one entry to a table of half precision. No index can repeat, so nothing needs a wider sum.
+static void add_to_one_row(const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index) {
+  tide_tensor row = tide_empty_like(listed, table->dtype);
+  move(GATHER, table, &row, index, BAD_INDEX);
+  tide_map(&map_add, (tide_operand[MAP_INPUTS]){{&row, 0}, {listed, 0}}, &row);
+  move(SCATTER_ANY, table, &row, index, BAD_INDEX);
+}
+
+// Adds a short list to a long table of half precision, widening only the rows that it names. Each such row elects one
+// of its entries, and is summed in that entry's place. Places count from 1, as a bad index reads 0.
+static void add_to_few_rows(const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index) {
+  tide_tensor ids = *index; // without what it repeats
+  for (int axis = 0; axis < 3; axis += 2) ids.shape[axis] = ids.stride[axis] == 0 ? 1 : ids.shape[axis];
+  tide_tensor places = tide_empty(ids.device, TIDE_I32, TIDE_SHAPE(ids.shape[1], 1)), candidates, winners;
+  tide_map(&map_ramp, (tide_operand[MAP_INPUTS]){{NULL, 1}, {NULL, 1}}, &places);
+  tide_try_expand(&places, 3, ids.shape, &candidates);
+  tide_tensor votes = tide_empty(ids.device, TIDE_I32, TIDE_SHAPE(ids.shape[0], table->shape[1], ids.shape[2]));
+  tide_tensor elected = tide_empty_like(&ids, TIDE_I32);
+  tide_tensor sums = tide_empty(ids.device, TIDE_F32, TIDE_SHAPE(listed->shape[0], ids.shape[1] + 1, listed->shape[2]));
+  tide_tensor starts = tide_narrow(&sums, 1, 1, ids.shape[1]);
+  move(SCATTER_ANY, &votes, &candidates, &ids, BAD_INDEX);
+  move(GATHER, &votes, &elected, &ids, BAD_INDEX);
+  tide_try_expand(&elected, 3, listed->shape, &winners);
+  move(GATHER, table, &starts, index, BAD_INDEX);
+  move(SCATTER_ADD, &sums, listed, &winners, BAD_INDEX);
+  tide_tensor rows = tide_empty_like(listed, table->dtype);
+  move(GATHER, &sums, &rows, &winners, BAD_INDEX);
+  move(SCATTER_ANY, table, &rows, index, BAD_INDEX);
+}
+
 // Sums are made in the accumulator's dtype, in a copy if the target has another or has no [before,*,after] view.
 static void write_through(const index_args *a, const tide_tensor *target, int axis, tide_tensor listed,
                           tide_tensor index) {
@@ -153,9 +239,15 @@ static void write_through(const index_args *a, const tide_tensor *target, int ax
   if (!a->add) listed = tide_cast(&listed, target->dtype);
   if (tide_may_overlap(&listed, target)) listed = tide_clone(&listed, listed.dtype);
   if (tide_may_overlap(&index, target)) index = tide_clone(&index, index.dtype);
-  tide_tensor table = tide_cast(target, a->add ? tide_accumulator(target->dtype) : target->dtype);
+  if (tide_count(&listed) == 0) return;
+  bool few =
+      a->add && tide_is_half(target->dtype) && listed.shape[1] <= tide_min(target->shape[axis] / 3, INT32_MAX - 1);
+  tide_tensor table = tide_cast(target, a->add && !few ? tide_accumulator(target->dtype) : target->dtype);
   table = tide_around(&table, axis);
-  move(a->add ? SCATTER_ADD : SCATTER, &table, &listed, &index, BAD_INDEX);
+  if (few)
+    (listed.shape[1] == 1 ? add_to_one_row : add_to_few_rows)(&table, &listed, &index);
+  else
+    move(a->add ? SCATTER_ADD : SCATTER, &table, &listed, &index, BAD_INDEX);
   if (table.storage == target->storage) return;
   table = tide_reshape(&table, target->rank, target->shape);
   tide_copy(target, &table);

@@ -1,63 +1,65 @@
-// Gather and scatter. A thread moves WIDTH neighbouring elements that share an index.
+// Gather and scatter. A thread moves UNROLLED vectors, each of WIDTH neighbouring elements that share an index. It
+// reads all its indices, then all its vectors, so that their latencies overlap.
 //
 // A scatter adds with atomics, in any order. A DETERMINISTIC one instead partitions the table's rows among threads:
 // each walks the whole list, and handles in turn the entries that fall to it.
-#include "kernels/common/device.cuh"
-#include "kernels/index/params.h"
+#include "kernels/index/entries.cuh"
 
-struct Position {
-  i64 outer, entry, column;
-};
+TIDE_INLINE COUNTER vector_of_thread(int u) { return (COUNTER(blockIdx.x) * UNROLLED + u) * THREADS + threadIdx.x; }
 
-TIDE_INLINE Position position_of_thread(const index_params &p, i64 entries) {
-  i64 thread = global_thread(), columns = p.after / WIDTH, row = thread / columns, outer = row / entries;
-  return {outer, row - outer * entries, (thread - row * columns) * WIDTH};
+// A vector past the end reads as the last does, as a branch would make each load wait for the one before.
+TIDE_INLINE Position position_of(const index_params &p, COUNTER vector) {
+  if (vector >= COUNTER(p.vectors)) vector = p.vectors - 1;
+  COUNTER column = divide(vector, p.columns) * WIDTH, entry = divide(vector, p.entries);
+  return {vector, entry, column};
 }
 
-TIDE_INLINE i64 offset_in(const tide_strided &x, Position at, i64 entry) {
-  return at.outer * x.stride[0] + entry * x.stride[1] + at.column * x.stride[2];
-}
-
-// The index, or -1 if it is bad.
-TIDE_INLINE i64 checked_index(const index_params &p, Position at, i64 entry) {
-  i64 id = load_one<INDEX, i64>(p.index.data, offset_in(p.index, at, entry));
-  if (id >= 0 && id < p.limit) return id;
-  tide_report(p.fault, id, p.limit);
-  return -1;
-}
-
-KERNEL(gather, index_params, 256) {
-  Position at = position_of_thread(p, p.count);
-  if (at.outer >= p.before) return;
-  i64 id = checked_index(p, at, at.entry);
-  TABLE values[WIDTH] = {};
-  if (id >= 0) load<TABLE>(values, p.table.data, offset_in(p.table, at, id));
-  store<TABLE>(p.listed.data, offset_in(p.listed, at, at.entry), values);
-}
-
-template <class T, int N> TIDE_INLINE void put(T *to, T (&values)[N]) {
-  if constexpr (!ADD) {
-    store<T>(to, 0, values);
-  } else if constexpr (DETERMINISTIC) {
-    UNROLL for (int i = 0; i < N; i++) to[i] += values[i];
-  } else if constexpr (is_same<T, f32> && N == 4) {
-    atomic_add(to, values);
-  } else if constexpr (is_same<T, i64>) {
-    UNROLL for (int i = 0; i < N; i++) atomicAdd(reinterpret_cast<uint64_t *>(to) + i, values[i]);
-  } else {
-    UNROLL for (int i = 0; i < N; i++) atomicAdd(to + i, values[i]);
+KERNEL(gather, index_params, THREADS) {
+  Position at[UNROLLED];
+  i64 id[UNROLLED];
+  Vector<TABLE, WIDTH> loaded[UNROLLED] = {};
+  UNROLL for (int u = 0; u < UNROLLED; u++) {
+    at[u] = position_of(p, vector_of_thread(u));
+    id[u] = index_at(p, at[u], at[u].entry);
+  }
+  UNROLL for (int u = 0; u < UNROLLED; u++) {
+    if (in_range(p, id[u])) loaded[u] = fetch<TABLE, WIDTH>(p.table.data, offset_in(p.table, at[u], id[u]));
+  }
+  UNROLL for (int u = 0; u < UNROLLED; u++) {
+    if (vector_of_thread(u) >= COUNTER(p.vectors)) return;
+    store<LISTED>(p.listed.data, offset_in(p.listed, at[u], at[u].entry), loaded[u].at);
+    if (!in_range(p, id[u])) tide_report(p.fault, id[u], p.limit);
   }
 }
 
-KERNEL(scatter, index_params, 256) {
-  Position at = position_of_thread(p, DETERMINISTIC ? p.partitions : p.count);
-  if (at.outer >= p.before) return;
-  // No two threads write one row of a partitioned table, so each row's sum is made in the list's order.
-  for (i64 entry = DETERMINISTIC ? 0 : at.entry; entry < (DETERMINISTIC ? p.count : at.entry + 1); entry++) {
-    i64 id = checked_index(p, at, entry);
-    if (id < 0 || (DETERMINISTIC && (id & (p.partitions - 1)) != at.entry)) continue;
-    TABLE values[WIDTH];
-    load<LISTED>(values, p.listed.data, offset_in(p.listed, at, entry));
-    put(static_cast<TABLE *>(p.table.data) + offset_in(p.table, at, id), values);
+TIDE_INLINE void put_at(const index_params &p, Position at, i64 id, const Vector<LISTED, WIDTH> &loaded) {
+  if (!in_range(p, id)) return tide_report(p.fault, id, p.limit);
+  TABLE values[WIDTH];
+  widen(values, loaded);
+  put(static_cast<TABLE *>(p.table.data) + offset_in(p.table, at, id), values);
+}
+
+KERNEL(scatter, index_params, THREADS) {
+  Position at[UNROLLED];
+  i64 id[UNROLLED];
+  Vector<LISTED, WIDTH> loaded[UNROLLED];
+  UNROLL for (int u = 0; u < UNROLLED; u++) {
+    at[u] = position_of(p, vector_of_thread(u));
+    id[u] = index_at(p, at[u], at[u].entry);
+    loaded[u] = fetch<LISTED, WIDTH>(p.listed.data, offset_in(p.listed, at[u], at[u].entry));
+  }
+  UNROLL for (int u = 0; u < UNROLLED; u++) {
+    if (vector_of_thread(u) < COUNTER(p.vectors)) put_at(p, at[u], id[u], loaded[u]);
+  }
+}
+
+// No two threads write one row of a partitioned table, so each row's sum is made in the list's order.
+KERNEL(scatter_in_order, index_params, THREADS) {
+  if (vector_of_thread(0) >= COUNTER(p.vectors)) return;
+  Position at = position_of(p, vector_of_thread(0));
+  for (i64 entry = 0; entry < p.count; entry++) {
+    i64 id = index_at(p, at, entry);
+    if ((id & (p.entries.size - 1)) != at.entry) continue;
+    put_at(p, at, id, fetch<LISTED, WIDTH>(p.listed.data, offset_in(p.listed, at, entry)));
   }
 }

@@ -1,13 +1,14 @@
 #ifndef TIDE_INDEX_PARAMS_H
 #define TIDE_INDEX_PARAMS_H
 
-#include "kernels/common/shared.h"
+#include "kernels/common/divisor.h"
 
 // Entry [i,j,k] of `listed` pairs with entry [i,index[i,j,k],k] of `table`.
 typedef struct {
   tide_strided table, listed, index;
-  int64_t before, count, after, limit;
-  int64_t partitions; // a deterministic scatter gives each column of the table to this many threads
+  int64_t limit;                 // the table's rows
+  int64_t count, vectors;        // the list's entries, and all threads' work
+  tide_divisor columns, entries; // the two inner sides of that work; a deterministic scatter's entries are partitions
   tide_fault_site fault;
 } index_params;
 

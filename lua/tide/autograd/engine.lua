@@ -106,6 +106,7 @@ local function gradient_dtype(node)
   local dtype = assert(node.dtype)
   return node.leaf and not running.wanted and dtypes.accumulator[dtype] or dtype
 end
+engine.gradient_dtype = gradient_dtype
 
 ---@param leaf tide.Node
 ---@param grad tide.Tensor the engine's own
@@ -137,12 +138,13 @@ end
 local function take_gradient(node)
   local grad, parts = running.pending[node], running.slices[node]
   running.pending[node], running.slices[node] = nil, nil
-  if parts then
-    local joined = strided.join_slices(parts)
-    for _, part in ipairs(parts) do
-      release(part.grad)
-    end
-    grad = merged(grad, converted(joined, gradient_dtype(node)))
+  if parts and grad and native.owns_storage(grad) then
+    strided.add_slices(grad, parts)
+  elseif parts then
+    grad = merged(grad, converted(strided.join_slices(parts), gradient_dtype(node)))
+  end
+  for _, part in ipairs(parts or native.no_record) do
+    release(part.grad)
   end
   for _, entry in ipairs(grad and node.hooks or native.no_record) do
     grad = converted(grad, gradient_dtype(node), true) -- the hook may change it in place
@@ -203,6 +205,25 @@ local function run_backward(node, grads)
 end
 
 ---@param node tide.Node
+---@param part tide.SliceGradient
+local function add_part(node, part)
+  running.slices[node] = running.slices[node] or {}
+  table.insert(running.slices[node], part)
+end
+
+---A slice of everything, such as the first in `x[{{}, i}]`, hands on its own slices' gradients instead of joining them.
+---@param node tide.Node
+local function pass_on_parts(node)
+  local slice, is_watched = node.slice, node.hooks or running.wanted and running.wanted[node]
+  if slice and slice.dim and slice.count == slice.shape[slice.dim] and not is_watched then
+    for _, part in ipairs(running.slices[node]) do
+      add_part(node[1], part)
+    end
+    running.slices[node] = nil
+  end
+end
+
+---@param node tide.Node
 local function visit(node)
   local pass = running
   if node.outputs then
@@ -212,6 +233,8 @@ local function visit(node)
       run_backward(node, grads)
     end
     return
+  elseif pass.slices[node] then
+    pass_on_parts(node)
   end
   local grad = take_gradient(node)
   if not grad then
@@ -231,8 +254,7 @@ local function visit(node)
     pass.pending[node[1]] = pass.pending[node[1]] or {}
     pass.pending[node[1]][node.port] = grad
   elseif node.slice then
-    pass.slices[node[1]] = pass.slices[node[1]] or {}
-    table.insert(pass.slices[node[1]], {slice = node.slice, grad = grad})
+    add_part(node[1], {slice = node.slice, grad = grad})
   else
     run_backward(node, {grad})
   end

@@ -6,14 +6,18 @@ local kernels = native.kernels
 
 local strided = {}
 
----@class tide.Slice
----@field shape integer[] of the whole
----@field dim integer
----@field first integer
----@field count integer
----@field step integer
+local MAX_RANK = 8
 
 ---@alias tide.Geometry {shape: integer[], strides: integer[], offset: integer}
+
+---A range of one dimension, or else any `view` of a contiguous tensor.
+---@class tide.Slice
+---@field shape integer[] of the whole
+---@field dim? integer
+---@field first? integer
+---@field count? integer
+---@field step? integer
+---@field view? tide.Geometry
 
 ---@param shape integer[]
 ---@param like tide.Tensor
@@ -47,29 +51,37 @@ local function geometry_in(x, base)
   return {shape = x:shape(), strides = x:strides(), offset = math.max(native.offset(x) - native.offset(base), 0)}
 end
 
----Lays out a zeroed gradient of the base as the base is, and gives it with the view's place in it.
----@param node {base: tide.Geometry, view: tide.Geometry}
----@param like tide.Tensor
----@return tide.Tensor base
----@return tide.Tensor view with no element repeated
-local function mirror(node, like)
-  local span, shape = 1, {}
-  for dim, size in ipairs(node.base.shape) do
-    span = span + math.max(size - 1, 0) * node.base.strides[dim]
+---@param whole tide.Tensor laid out as the view's base is
+---@param view tide.Geometry
+---@return tide.Tensor # the view's place in it, with no element repeated
+local function place_in(whole, view)
+  local shape = {}
+  for dim, size in ipairs(view.shape) do
+    shape[dim] = view.strides[dim] == 0 and math.min(size, 1) or size
   end
-  for dim, size in ipairs(node.view.shape) do
-    shape[dim] = node.view.strides[dim] == 0 and math.min(size, 1) or size
+  return kernels.as_strided(whole, shape, view.strides, view.offset)
+end
+
+---@param base tide.Geometry
+---@param like tide.Tensor
+---@return tide.Tensor # zeros, laid out as the base is
+local function mirror(base, like)
+  local span = 1
+  for dim, size in ipairs(base.shape) do
+    span = span + math.max(size - 1, 0) * base.strides[dim]
   end
   local flat = strided.zeros({span}, like)
-  return kernels.as_strided(flat, node.base.shape, node.base.strides),
-    kernels.as_strided(flat, shape, node.view.strides, node.view.offset)
+  local zeros = kernels.as_strided(flat, base.shape, base.strides)
+  native.release(flat)
+  return zeros
 end
 
 ---@param node {base: tide.Geometry, view: tide.Geometry}
 ---@param grad tide.Tensor of the view
 ---@return tide.Tensor # of the base
 local function view_backward(node, grad)
-  local base, view = mirror(node, grad)
+  local base = mirror(node.base, grad)
+  local view = place_in(base, node.view)
   kernels.copy(strided.sum_to(grad, view:shape()), view)
   return base
 end
@@ -79,18 +91,27 @@ end
 ---@param view tide.Tensor
 ---@return tide.Node
 function strided.view_node(base_node, base, view)
+  if base:is_contiguous() then
+    return {base_node, slice = {shape = base:shape(), view = geometry_in(view, base)}}
+  end
   return {base_node, backward = view_backward, base = geometry_in(base, base), view = geometry_in(view, base)}
 end
 
----@param node {base: tide.Geometry, view: tide.Geometry, shape: integer[]}
+---Clears the written part of the gradient in place where it can, so that a write costs only its own size.
+---@param node {base: tide.Geometry, view: tide.Geometry, shape: integer[], contiguous: boolean}
 ---@param grad tide.Tensor of the base, after the write
 ---@return tide.Tensor # of the base before it
 ---@return tide.Tensor # of what was written
 local function overwrite_backward(node, grad)
-  local base, view = mirror(node, grad)
-  kernels.copy(grad, base)
+  local base = grad
+  if not (node.contiguous and native.owns_storage(grad)) then
+    base = mirror(node.base, grad)
+    kernels.copy(grad, base)
+  end
+  local view = place_in(base, node.view)
   local written = strided.sum_to(kernels.clone(view), node.shape)
   kernels.copy(0, view)
+  native.release(view)
   return base, written
 end
 
@@ -99,25 +120,31 @@ end
 ---@param shape integer[] of what is written, before broadcasting
 ---@return tide.Node # for inputs (base, what is written)
 function strided.overwrite_node(base, view, shape)
-  return {backward = overwrite_backward, base = geometry_in(base, base), view = geometry_in(view, base), shape = shape}
+  return {
+    backward = overwrite_backward, base = geometry_in(base, base), view = geometry_in(view, base), shape = shape,
+    contiguous = base:is_contiguous(),
+  }
 end
 
 ---@alias tide.SliceGradient {slice: tide.Slice, grad: tide.Tensor}
 
+---Tiles lie one after another, or take turns if they have a step.
 ---@param parts tide.SliceGradient[]
 ---@return tide.SliceGradient[]? # in order, if they cover the whole with no gap or overlap
 local function tiling(parts)
-  local by_first, ordered, whole, first = {}, {}, parts[1].slice, 1
+  local by_first, ordered, head, first, covered = {}, {}, parts[1].slice, 1, 0
   for _, part in ipairs(parts) do
-    if part.slice.dim ~= whole.dim or part.slice.step ~= 1 or part.grad:numel() == 0 then
+    local slice = part.slice
+    local fits = slice.step == 1 or slice.step == #parts and slice.count == head.count
+    if not fits or slice.dim ~= head.dim or slice.step ~= head.step or part.grad:numel() == 0 then
       return nil
     end
-    by_first[part.slice.first] = part
+    by_first[slice.first], covered = part, covered + slice.count
   end
   while by_first[first] do
-    ordered[#ordered + 1], first = by_first[first], first + by_first[first].slice.count
+    ordered[#ordered + 1], first = by_first[first], first + (head.step == 1 and by_first[first].slice.count or 1)
   end
-  return #ordered == #parts and first == whole.shape[whole.dim] + 1 and ordered or nil
+  return #ordered == #parts and covered == head.shape[head.dim] and ordered or nil
 end
 
 ---The whole as a view, if the gradients of two or more tiles already lie side by side in one buffer.
@@ -142,26 +169,51 @@ local function joined_in_place(tiles)
   return step >= 0 and step % 1 == 0 and kernels.as_strided(head.grad, whole.shape, strides) or nil
 end
 
+---@param tiles tide.SliceGradient[]
+---@return tide.Tensor
+local function concatenated(tiles)
+  local grads, head = {}, tiles[1].slice
+  local shape = tiles[1].grad:shape()
+  table.insert(shape, head.dim + 1, 1)
+  for i, tile in ipairs(tiles) do
+    grads[i] = head.step == 1 and tile.grad or kernels.reshape(tile.grad, shape)
+  end
+  local joined = kernels.cat(grads, head.step == 1 and head.dim or head.dim + 1)
+  local whole = kernels.reshape(joined, head.shape)
+  native.release(joined)
+  for i = 1, head.step == 1 and 0 or #grads do
+    native.release(grads[i])
+  end
+  return whole
+end
+
+---Adds each part to its place.
+---@param whole tide.Tensor contiguous
+---@param parts tide.SliceGradient[]
+function strided.add_slices(whole, parts)
+  for _, part in ipairs(parts) do
+    local slice = part.slice
+    local place = slice.view and place_in(whole, slice.view)
+      or kernels.narrow(whole, slice.dim, slice.first, slice.count, slice.step)
+    kernels.add(place, slice.view and strided.sum_to(part.grad, place:shape()) or part.grad, place)
+    native.release(place)
+  end
+end
+
 ---The gradient of a tensor from those of its slices: one buffer for all, where each would otherwise fill its own.
 ---@param parts tide.SliceGradient[]
 ---@return tide.Tensor
 function strided.join_slices(parts)
-  local tiles, shape, like = tiling(parts), parts[1].slice.shape, parts[1].grad
-  local whole = tiles and tiles[2] and joined_in_place(tiles)
-  if whole then
-    return whole
+  local tiles, head = tiling(parts), parts[1].slice
+  if tiles and not tiles[2] then
+    return native.alias(tiles[1].grad)
+  elseif tiles and head.step == 1 then
+    return joined_in_place(tiles) or concatenated(tiles)
+  elseif tiles and #head.shape < MAX_RANK then
+    return concatenated(tiles)
   end
-  whole = tiles and kernels.empty(shape, like:dtype(), like:device()) or strided.zeros(shape, like)
-  for _, part in ipairs(parts) do
-    local slice = part.slice
-    local place = kernels.narrow(whole, slice.dim, slice.first, slice.count, slice.step)
-    if tiles then
-      kernels.copy(part.grad, place)
-    else
-      kernels.add(place, part.grad, place)
-    end
-    native.release(place)
-  end
+  local whole = strided.zeros(head.shape, parts[1].grad)
+  strided.add_slices(whole, parts)
   return whole
 end
 

@@ -22,7 +22,10 @@ local put_options = check.options "tide.Put"
 ---@param grad tide.Tensor
 ---@return tide.Tensor?
 local function read_backward(node, grad)
-  local sums, result = engine.accumulator(node, 1, node.shape, dtypes.accumulator[grad:dtype()], grad:device())
+  -- The kernel sums in the accumulator's dtype by itself, which saves widening the many rows that a short index misses.
+  local short = 3 * grad:numel() <= node.count
+  local dtype = short and engine.gradient_dtype(node[1]) or dtypes.accumulator[grad:dtype()]
+  local sums, result = engine.accumulator(node, 1, node.shape, dtype, grad:device())
   node.inverse(sums, node.dim, node.saved[1], grad, ADD)
   return result
 end
@@ -37,7 +40,8 @@ end
 local function record_read(name, result, x, dim, index, inverse)
   if tracks(x) then
     autograd.record(result, {
-      name = name, backward = read_backward, inverse = inverse, dim = dim, shape = x:shape(), saved = {index},
+      name = name, backward = read_backward, inverse = inverse, dim = dim, shape = x:shape(), count = x:numel(),
+      saved = {index},
     }, x)
   end
   return result
@@ -156,21 +160,11 @@ ops.index_put = writer("index_put", kernels.index_select)
 ---@param size integer
 ---@param like tide.Tensor
 ---@param start? integer
----@param step? integer
 ---@return tide.Tensor # i64
-local function counting(size, like, start, step)
+local function counting(size, like, start)
   local numbers = kernels.empty({size}, "i64", like:device())
-  kernels.ramp(start or 0, step or 1, numbers)
+  kernels.ramp(start or 0, 1, numbers)
   return numbers
-end
-
----@param x tide.Tensor
----@param dim? integer by default 1
----@return tide.Tensor # a copy, with that dimension reversed
-function ops.flip(x, dim)
-  check.tensor("flip", "x", x)
-  local size = x:size(native.dimension(x, dim or 1, "flip"))
-  return (ops.index_select(x, dim or 1, counting(size, x, size - 1, -1)))
 end
 
 ---@param name "tril"|"triu"
