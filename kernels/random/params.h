@@ -4,6 +4,7 @@
 #include "kernels/common/philox.h"
 
 enum { RANDOM_UNIFORM, RANDOM_NORMAL, RANDOM_INTEGER };
+enum { FILL_DRAWS = 4 };
 
 typedef struct {
   tide_key *state, *key;

@@ -50,7 +50,7 @@ static void fill(const random_args *a, int kind) {
   int precision = tide_traits[out->dtype].digits;
   fill_params p = {out->data, tide_key_of(a->key), tide_count(out), a->low, a->high - a->low, precision};
   if (out->device == TIDE_CUDA) {
-    launch("random_fill", out->dtype, kind, tide_ceil_div(p.count, 2), &p);
+    launch("random_fill", out->dtype, kind, tide_ceil_div(p.count, 2 * (int64_t)FILL_DRAWS), &p);
     return;
   }
 #pragma omp parallel for if (p.count >= TIDE_PARALLEL_WORK)

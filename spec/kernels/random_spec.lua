@@ -88,6 +88,12 @@ describe("random ops", function()
       support.near(tide[name]({1001}, {generator = tide.Generator(3)}),
         tide[name]({1001}, {generator = tide.Generator(3), device = "cpu"}), 1e-6)
     end
+    local function normal(device, dtype)
+      return tide.randn({100001}, {generator = tide.Generator(4), device = device, dtype = dtype}):to("f64", "cpu")
+    end
+    for dtype, tolerance in pairs {f32 = 1e-5, f64 = 1e-12} do -- each value, as few are in the tails or near 0
+      assert.is_true((normal("cuda", dtype) - normal("cpu", "f64")):abs():max():item() < tolerance)
+    end
     support.matches_cpu("dropout", 1e-6, function(x) return x:dropout(0.2) end, tide.randn {37, 101})
   end)
 
