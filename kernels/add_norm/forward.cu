@@ -39,7 +39,7 @@ TIDE_INLINE void measure_scaled(const add_norm_params &p, bool wanted, REAL &mea
 
 KERNEL(add_norm_forward, add_norm_params, THREADS) {
   i64 row = i64(blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
-  bool active = row < p.rows;
+  bool active = BLOCK_ROWS == 1 || row < p.rows;
   RowInfo at = row_info(p, row, active);
   Values sum[SLOTS];
   auto make_sum = [&](int slot, i64 column) {
@@ -92,14 +92,19 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
   REAL statistics[] = {mean, scale};
   if (active && threadIdx.x % ROW_THREADS == 0) store<REAL>(p.statistics, 2 * row, statistics);
 
+  Values y[SLOTS];
+  auto make_y = [&](int slot, i64 column) {
+    apply_weight<WEIGHT, BIAS>(y[slot], sum[slot], mean, scale, p.weight, p.bias, column);
+  };
+  constexpr bool WEIGHTS_FIRST = EXACTLY && !given<WEIGHT2>; // the parallel form has no registers for both y and sum
+  if (WEIGHTS_FIRST) each_vector(p, active && at.has_y, make_y);
   each_vector(p, active && at.has_y, [&](int slot, i64 column) {
     if (!CACHED) make_sum(slot, column);
-    Values y;
-    apply_weight<WEIGHT, BIAS>(y, sum[slot], mean, scale, p.weight, p.bias, column);
-    store<X>(p.y.data, at.y_row * p.columns + column, y);
+    if (!WEIGHTS_FIRST) make_y(slot, column);
+    store<X>(p.y.data, at.y_row * p.columns + column, y[slot]);
     if constexpr (given<WEIGHT2>) {
-      apply_weight<WEIGHT2, BIAS2>(y, sum[slot], mean, scale, p.weight2, p.bias2, column);
-      store<X>(p.y2.data, at.y_row * p.columns + column, y);
+      apply_weight<WEIGHT2, BIAS2>(y[slot], sum[slot], mean, scale, p.weight2, p.bias2, column);
+      store<X>(p.y2.data, at.y_row * p.columns + column, y[slot]);
     }
   });
 }

@@ -100,7 +100,8 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
   TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),
-              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL));
+              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL),
+              TIDE_INT("EXACTLY", !backward && plan.row_threads * plan.vectors * plan.width == job->columns));
   add_norm_params params = params_of(job);
   tide_launch(&kernel, &params);
 }

@@ -1,6 +1,7 @@
 // How both add_norm kernels walk a row. ROW_THREADS threads own it, and take its vectors of WIDTH elements in turn, so
 // that their loads coalesce. With VECTORS above 0, that many for each thread cover the row and stay in registers. A
-// wider row has VECTORS 0, and is read again for each pass.
+// wider row has VECTORS 0, and is read again for each pass. If they cover it EXACTLY, no branch lies between a thread's
+// vectors, so their loads overlap.
 #pragma once
 #include "kernels/add_norm/params.h"
 #include "kernels/common/dropout.cuh"
@@ -16,8 +17,9 @@ using Values = REAL[WIDTH];
 template <class Visit> TIDE_INLINE void each_vector(const add_norm_params &p, bool active, Visit visit) {
   int first = threadIdx.x % ROW_THREADS * WIDTH;
   if constexpr (CACHED) {
+    if (EXACTLY && !active) return;
     UNROLL for (int slot = 0; slot < VECTORS; slot++) {
-      if (active && first + slot * ROW_THREADS * WIDTH < int(p.columns))
+      if (EXACTLY || (active && first + slot * ROW_THREADS * WIDTH < int(p.columns)))
         visit(slot, first + slot * ROW_THREADS * WIDTH);
     }
   } else {
