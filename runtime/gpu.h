@@ -42,7 +42,7 @@ enum { TIDE_MAX_DEFINES = 32 };
 const char *tide_intern(const char *text); // a lasting copy, at one address for equal texts
 
 typedef struct {
-  const char *source; // a path such as "kernels/softmax/softmax.cu"; or, if it starts with #, the text itself
+  const char *source; // a path such as "kernels/rotary/rotary.cu"; or, if it starts with #, the text itself
   const char *entry;  // an extern "C" kernel that takes one struct
   tide_define defines[TIDE_MAX_DEFINES];
   int64_t blocks; // grids have one dimension, the only one whose limit is far off

@@ -55,6 +55,7 @@ static void map_rows(const fuse_args *a, tide_tensor *operands) {
 }
 
 static void fuse(const fuse_args *a, tide_tensor *results) {
+  (void)results;
   int64_t count = a->inputs.count + a->outputs.count;
   if (a->outputs.count < 1 || count > ROWS_MAX_OPERANDS)
     tide_fail("it takes an output, and at most %d tensors in all", ROWS_MAX_OPERANDS);

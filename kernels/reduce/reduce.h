@@ -2,16 +2,18 @@
 #define TIDE_REDUCE_H
 
 #include "kernels/elementwise/copy.h"
-#include "kernels/reduce/params.h"
+
+enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_SQUARES, REDUCE_EXPONENTIALS };
 
 typedef struct {
   int kind;
-  tide_tensor x;               // [before,length,after]
-  tide_tensor values, indices; // contiguous, with before * after elements; indices may be missing
-  double divisor;
-  bool accumulate;
-  bool root;             // of the quotient
-  const double *centres; // NULL, or one for each of the values, which must be f64; subtracted from the entries
+  tide_tensor x;
+  unsigned axes;      // a bit for each that is reduced
+  tide_tensor values; // contiguous
+  tide_tensor extra;  // likewise, if wanted: the places of extremes, or the means that squares are centred on
+  double divisor;     // for a sum, 1 or the count
+  bool accumulate, centred;
+  bool root; // of the quotient
 } reduction;
 
 void tide_reduce_cpu(const reduction *r);

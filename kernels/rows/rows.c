@@ -1,7 +1,16 @@
 // Shares out rows among the GPU's threads, and launches rows.cu.
 #include "kernels/rows/rows.h"
 
+#include "kernels/elementwise/copy.h"
 #include "kernels/rows/params.h"
+
+#include <stdlib.h>
+static int64_t knob(const char *name, int64_t fallback) { // TEMPORARY: for tuning
+  static int tuning = -1;
+  if (tuning < 0) tuning = getenv("TIDE_ROWS_TUNE") != NULL;
+  const char *text = tuning ? getenv(name) : NULL;
+  return text ? strtol(text, NULL, 10) : fallback;
+}
 
 enum {
   MAX_AXES = TIDE_MAX_RANK + 1,
@@ -10,13 +19,18 @@ enum {
   STREAMED_BYTES = 64,  // that one thread has in flight
   MAX_ELEMENTS = 32,    // of one thread; each is a copy of the body to compile
   BLOCKS_PER_SM = 6,    // where blocks run long: whole waves, whether 1, 2, 3 or 6 fit at once
+  LEAST_RUN = 64,       // bytes that neighbouring threads read together
+  STREAMED_RUN = 256,   // likewise, across rows that are read once
+  SMALL_ROW = 2048,
+  SMALL_COUNT = 16384,
 };
 
 typedef struct {
   int operands, row_axes, axes; // axes run from the innermost out, the row's first
   int64_t size[MAX_AXES], stride[ROWS_MAX_OPERANDS][MAX_AXES];
   int layout[ROWS_MAX_OPERANDS];
-  int64_t width, lanes, teams, vectors;
+  bool single[ROWS_MAX_OPERANDS];
+  int64_t width, vector_bytes, lanes, teams, vectors, whole_vectors;
   bool across, resident, sums_rows;
   rows_range range;
 } row_plan;
@@ -61,27 +75,49 @@ static int64_t add_axes(row_plan *plan, const row_map *map, unsigned chosen) {
   return count;
 }
 
-static void choose_layouts(row_plan *plan, const row_map *map) {
-  int votes_across = 0;
-  plan->width = 8;
+static void find_singles(row_plan *plan, const row_map *map) {
   for (int k = 0; k < plan->operands; k++) {
-    if (plan->layout[k] == ROWS_SUMMED) continue;
-    bool single = tide_count(&map->operands[k]) > 0;
-    for (int axis = 0; axis < plan->row_axes; axis++) single &= plan->stride[k][axis] == 0;
-    plan->layout[k] = single ? ROWS_SINGLE : plan->stride[k][0] == 0 ? ROWS_REPEATED : ROWS_STRIDED;
-    if (plan->layout[k] != ROWS_STRIDED) continue;
-    plan->width = tide_min(plan->width, TIDE_VECTOR_BYTES / tide_dtype_size(map->operands[k].dtype));
-    if (plan->stride[k][plan->row_axes] != 0)
-      votes_across += plan->stride[k][0] == 1 ? -1 : plan->stride[k][plan->row_axes] == 1;
+    plan->single[k] = plan->layout[k] != ROWS_SUMMED && tide_count(&map->operands[k]) > 0;
+    for (int axis = 0; axis < plan->row_axes; axis++) plan->single[k] &= plan->stride[k][axis] == 0;
+  }
+}
+
+// A launch costs more than so little work, so all shapes share two variants, and a new one compiles nothing.
+static void share_out_small(row_plan *plan) {
+  rows_range *range = &plan->range;
+  for (int k = 0; k < plan->operands; k++) plan->layout[k] = plan->single[k] ? ROWS_REPEATED : ROWS_STRIDED;
+  plan->across = plan->resident = false, plan->width = plan->vectors = 1, plan->whole_vectors = 0;
+  plan->lanes = range->length <= 4 * (int64_t)TIDE_WARP ? TIDE_WARP : MAX_THREADS;
+  plan->teams = tide_ceil_div(TIDE_THREADS, plan->lanes);
+  range->vectors = range->piece_vectors = range->length, range->pieces = 1;
+  range->groups = tide_ceil_div(range->rows, plan->teams);
+}
+
+// Vectors run along the rows or across them, whichever more of the operands are dense in.
+static void choose_vectors(row_plan *plan, const row_map *map) {
+  int64_t votes_across = 0, widest = 1;
+  for (int k = 0; k < plan->operands; k++) {
+    if (plan->layout[k] == ROWS_SUMMED || plan->single[k]) continue;
+    int64_t along = plan->stride[k][0], across = plan->stride[k][plan->row_axes];
+    if (along != 0) widest = tide_max(widest, tide_dtype_size(map->operands[k].dtype));
+    if (across != 0) votes_across += along == 1 ? -1 : across == 1;
   }
   plan->across = votes_across > 0 && !plan->sums_rows;
-  while (plan->size[0] % plan->width || (plan->across && plan->width > 1)) plan->width /= 2;
+  int vector_axis = plan->across ? plan->row_axes : 0;
+  plan->width = tide_min(TIDE_VECTOR_BYTES / widest, plan->across ? knob("ACROSS_WIDTH", 8) : 8);
+  while (plan->size[vector_axis] % plan->width) plan->width /= 2;
+  plan->vector_bytes = plan->width * widest;
+  plan->size[vector_axis] /= plan->width;
+  plan->range.vectors = plan->range.length / (plan->across ? 1 : plan->width);
+  plan->range.rows /= plan->across ? plan->width : 1;
   for (int k = 0; k < plan->operands; k++) {
+    if (plan->layout[k] == ROWS_SUMMED) continue;
     const tide_tensor *x = &map->operands[k];
-    bool dense = plan->layout[k] == ROWS_STRIDED && plan->stride[k][0] == 1 &&
-                 (uintptr_t)x->data % (uintptr_t)(plan->width * tide_dtype_size(x->dtype)) == 0;
-    for (int axis = 1; axis < plan->axes; axis++) dense &= plan->stride[k][axis] % plan->width == 0;
-    if (dense) plan->layout[k] = ROWS_DENSE;
+    int64_t step = plan->stride[k][vector_axis], bytes = plan->width * tide_dtype_size(x->dtype);
+    bool dense = step == 1 && (uintptr_t)x->data % (uintptr_t)tide_min(bytes, TIDE_VECTOR_BYTES) == 0;
+    for (int axis = 0; axis < plan->axes; axis++)
+      dense &= axis == vector_axis || plan->stride[k][axis] % plan->width == 0;
+    plan->layout[k] = dense ? ROWS_DENSE : step == 0 ? ROWS_REPEATED : ROWS_STRIDED;
   }
 }
 
@@ -91,40 +127,62 @@ static int64_t held_bytes(const row_plan *plan, const row_map *map) {
   for (int k = 0; k < plan->operands; k++) {
     tide_dtype dtype = map->operands[k].dtype;
     if (plan->layout[k] == ROWS_SUMMED) bytes += plan->width * tide_dtype_size(tide_accumulator(dtype));
-    if (k < map->inputs && plan->layout[k] != ROWS_SINGLE) bytes += tide_max(plan->width * tide_dtype_size(dtype), 4);
+    if (k < map->inputs && !plan->single[k]) bytes += tide_max(plan->width * tide_dtype_size(dtype), 4);
   }
   return tide_max(bytes, 4);
 }
 
+// Chooses the threads of a team, and says whether they hold their row.
+static bool choose_lanes(row_plan *plan, const row_map *map, int64_t held) {
+  int64_t vectors = plan->range.vectors, rows = plan->range.rows;
+  int64_t holding = tide_power_of_two_above(tide_ceil_div(vectors, held));
+  int64_t filling = tide_power_of_two_above(tide_ceil_div(2 * tide_full_gpu_threads(), rows));
+  bool reads_once = map->last_pass == 0 && !plan->sums_rows;
+  int64_t run =
+      tide_min((plan->across && reads_once ? knob("STREAMED_RUN", STREAMED_RUN) : knob("LEAST_RUN", LEAST_RUN)) /
+                   plan->vector_bytes,
+               TIDE_WARP);
+  if (plan->across) {
+    run = tide_min(run, tide_power_of_two_above(plan->size[plan->row_axes]));
+    plan->lanes = reads_once ? tide_min(tide_min(holding, filling), TIDE_THREADS / run)
+                             : tide_min(holding, knob("MAX_THREADS", MAX_THREADS) / run);
+    plan->teams = tide_max(run, TIDE_THREADS / plan->lanes);
+    return !reads_once && plan->lanes == holding;
+  }
+  // Merging lanes is slower than loading more, so a row that need not be held has fewer. With few such rows, all
+  // lengths share a variant. Rows that are only added to one another are cut up, which leaves fewer partial sums.
+  bool few = reads_once && holding > TIDE_WARP && rows <= tide_gpu()->multiprocessors;
+  int64_t most = plan->sums_rows && map->rounds == 0 ? knob("SUM_LANES", TIDE_WARP) : knob("MAX_THREADS", MAX_THREADS);
+  int64_t wanted =
+      reads_once ? tide_min(holding, tide_max(tide_max(filling, holding / knob("ONCE", 4)), TIDE_WARP)) : holding;
+  plan->lanes = few ? most : clamp(wanted, tide_min(tide_power_of_two_above(vectors), run), most);
+  plan->teams = tide_ceil_div(knob("THREADS", TIDE_THREADS), plan->lanes);
+  return plan->sums_rows || (plan->lanes >= holding && !few);
+}
+
 static void share_out(row_plan *plan, const row_map *map) {
   rows_range *range = &plan->range;
-  int64_t vectors = range->length / plan->width, bytes = held_bytes(plan, map), sms = tide_gpu()->multiprocessors;
-  int64_t most_vectors = clamp(RESIDENT_BYTES / bytes, 1, MAX_ELEMENTS / plan->width);
-  // Enough threads must lie side by side to use whole cache lines.
-  int64_t most_lanes =
-      MAX_THREADS / (plan->across ? tide_min(tide_power_of_two_above(plan->size[plan->row_axes]), 16) : 1);
-  int64_t least_lanes = plan->across ? 1 : tide_min(tide_power_of_two_above(vectors), plan->width > 1 ? 8 : TIDE_WARP);
-  plan->lanes = tide_max(tide_power_of_two_above(tide_ceil_div(vectors, most_vectors)), least_lanes);
-  plan->resident = vectors > 0 && (plan->lanes <= most_lanes || plan->sums_rows);
-  range->piece_vectors = vectors;
-  if (plan->lanes <= most_lanes) {
-    plan->vectors = tide_max(tide_ceil_div(vectors, plan->lanes), 1);
-    if (plan->vectors > 4)
-      plan->vectors = tide_min(tide_ceil_div(plan->vectors, 4) * 4, most_vectors); // fewer variants
-  } else if (plan->sums_rows) {
-    plan->lanes = TIDE_THREADS, plan->vectors = most_vectors, range->piece_vectors = plan->lanes * most_vectors;
-  } else {
-    plan->lanes = most_lanes, plan->vectors = clamp(STREAMED_BYTES / bytes, 1, most_vectors);
-  }
-  plan->teams = tide_max(TIDE_THREADS / plan->lanes, MAX_THREADS / most_lanes);
+  int64_t vectors = range->vectors, bytes = held_bytes(plan, map);
+  int64_t held =
+      clamp(knob("RESIDENT_BYTES", RESIDENT_BYTES) / bytes, 1, knob("MAX_ELEMENTS", MAX_ELEMENTS) / plan->width);
+  plan->resident = choose_lanes(plan, map, held) && vectors > 0;
+  plan->vectors = plan->resident ? tide_min(tide_ceil_div(vectors, plan->lanes), held)
+                                 : clamp(knob("STREAMED_BYTES", STREAMED_BYTES) / bytes, 1, held);
+  int64_t grain = plan->vectors > 8 ? 4 : 1; // fewer variants
+  plan->vectors = tide_min(tide_ceil_div(plan->vectors, grain) * grain, held);
+  int64_t batch = plan->lanes * plan->vectors, batches = tide_ceil_div(vectors, batch);
+  int64_t sms = tide_gpu()->multiprocessors, blocks = knob("BLOCKS_PER_SM", BLOCKS_PER_SM) * sms;
   range->groups = tide_ceil_div(range->rows, plan->teams);
-  if (!plan->resident && 2 * range->groups < 3 * sms) {
-    int64_t batch = plan->lanes * plan->vectors, batches = tide_ceil_div(vectors, batch);
-    range->piece_vectors = batch * tide_max(tide_ceil_div(batches, BLOCKS_PER_SM * sms / range->groups), 2);
-  }
-  range->pieces = vectors > 0 ? tide_ceil_div(vectors, range->piece_vectors) : 1;
-  // A team's sums cost as much as a row or two, so it takes several.
-  if (plan->sums_rows) range->groups = clamp(BLOCKS_PER_SM * sms / range->pieces, 1, tide_ceil_div(range->groups, 8));
+  range->piece_vectors = plan->resident ? batch : tide_max(vectors, 1);
+  if (!plan->resident && batches >= 8 && range->groups * plan->lanes * plan->teams < sms * knob("SPLIT_BELOW", 768))
+    range->piece_vectors = batch * tide_max(tide_ceil_div(batches, tide_ceil_div(blocks, range->groups)), 2);
+  range->pieces = tide_max(tide_ceil_div(vectors, range->piece_vectors), 1);
+  plan->whole_vectors = !plan->resident        ? 0
+                        : vectors % batch == 0 ? plan->vectors
+                        : range->pieces > 1    ? 0
+                                               : plan->vectors - grain;
+  // A block's sums cost as much as a row or two, so each team takes several.
+  if (plan->sums_rows) range->groups = clamp(blocks / range->pieces, 1, tide_ceil_div(range->groups, 4));
 }
 
 static void launch(row_plan *plan, const row_map *map) {
@@ -135,10 +193,11 @@ static void launch(row_plan *plan, const row_map *map) {
     if (k >= 10) *end++ = (char)('0' + k / 10);
     end = stpcpy(end, (char[]){(char)('0' + k % 10), ',', 0});
     end = stpcpy(end, tide_dtype_names[map->operands[k].dtype]);
-    end = stpcpy(end, (char[]){',', (char)('0' + plan->layout[k]), '>', 0});
+    end = stpcpy(end, (char[]){',', (char)('0' + plan->layout[k]), ',', (char)('0' + plan->single[k]), '>', 0});
   }
   bool split = range->pieces > 1;
-  int64_t whole_vectors = split || !plan->resident ? 0 : plan->vectors > 4 ? plan->vectors - 4 : plan->vectors - 1;
+  // Left to itself, the compiler holds loads back to save registers. A library op's body is known to need few.
+  bool is_light = map->defines && !plan->resident && !plan->across;
   tide_kernel kernel = {
       "kernels/rows/rows.cu",
       map->entry,
@@ -154,12 +213,15 @@ static void launch(row_plan *plan, const row_map *map) {
        TIDE_INT("OUTER_AXES", plan->axes - plan->row_axes),
        TIDE_INT("WIDTH", plan->width),
        TIDE_INT("VECTORS", plan->vectors),
-       TIDE_INT("WHOLE_VECTORS", whole_vectors),
+       TIDE_INT("WHOLE_VECTORS", plan->whole_vectors),
        TIDE_INT("LANES", plan->lanes),
        TIDE_INT("TEAMS", plan->teams),
        TIDE_INT("ACROSS", plan->across),
        TIDE_INT("RESIDENT", plan->resident),
        TIDE_INT("SPLIT", split),
+       TIDE_INT("EVICTS", !plan->resident && map->last_pass > 0 && plan->width > 1 && knob("EVICTS", 1)),
+       TIDE_INT("MIN_BLOCKS", knob("RESIDENT_THREADS", is_light ? 1024 : 0) / (plan->lanes * plan->teams)),
+       TIDE_INT("PREFETCH", plan->sums_rows && knob("PREFETCH", 1)),
        TIDE_INT("SUMS_ROWS", plan->sums_rows),
        TIDE_TEXT("INDEX", tide_max(range->rows, range->length) < INT32_MAX ? "uint32_t" : "uint64_t")},
       .threads = (int)(plan->lanes * plan->teams)};
@@ -167,18 +229,22 @@ static void launch(row_plan *plan, const row_map *map) {
 
   struct {
     rows_range range;
-    int64_t words[MAX_AXES + ROWS_MAX_OPERANDS * (1 + MAX_AXES) + MAP_MAX_NUMBERS + 1];
+    int64_t words[2 * MAX_AXES + ROWS_MAX_OPERANDS * (1 + MAX_AXES) + MAP_MAX_NUMBERS + 1];
   } params;
   int64_t *word = params.words;
-  for (int axis = 0; axis < plan->axes; axis++) *word++ = plan->size[axis] / (axis == 0 ? plan->width : 1);
+  for (int axis = 0; axis < plan->axes; axis++, word += sizeof(tide_divisor) / sizeof *word) {
+    tide_divisor size = tide_divisor_of(tide_max(plan->size[axis], 1));
+    memcpy(word, &size, sizeof size);
+  }
   for (int k = 0; k < plan->operands; k++) {
     *word++ = (int64_t)(uintptr_t)map->operands[k].data;
     for (int axis = 0; axis < plan->axes; axis++) *word++ = plan->stride[k][axis];
   }
   for (int k = 0; k < map->numbers; k++) *word++ = map->number[k].as_i64;
-  if (split && map->reductions > 0)
-    range->totals =
-        tide_empty(TIDE_CUDA, TIDE_U8, TIDE_SHAPE(map->reductions, range->rows, range->pieces, ROWS_TOTAL_BYTES)).data;
+  if (split && map->reductions > 0) {
+    int64_t totals = map->reductions * range->rows * (plan->across ? plan->width : 1) * range->pieces;
+    range->totals = tide_empty(TIDE_CUDA, TIDE_U8, TIDE_SHAPE(totals, ROWS_TOTAL_BYTES)).data;
+  }
   for (; range->stage <= (split ? map->rounds : 0); range->stage++) {
     params.range = *range;
     kernel.blocks = range->groups * (range->stage <= map->last_pass ? range->pieces : 1);
@@ -205,15 +271,18 @@ void tide_map_rows(const row_map *map) {
   }
   plan.range = (rows_range){.length = add_axes(&plan, map, map->row_axes)};
   plan.row_axes = plan.axes;
-  plan.range.rows = add_axes(&plan, map, ~map->row_axes);
-  plan.teams = 0;
-  if (plan.range.rows > 0) choose_layouts(&plan, map), share_out(&plan, map);
+  int64_t rows = plan.range.rows = add_axes(&plan, map, ~map->row_axes), length = plan.range.length;
+  find_singles(&plan, map);
+  if (rows > 0 && length <= SMALL_ROW && rows * length <= SMALL_COUNT && !plan.sums_rows)
+    share_out_small(&plan);
+  else if (rows > 0)
+    choose_vectors(&plan, map), share_out(&plan, map);
   for (int k = map->inputs; k < plan.operands; k++) {
     tide_tensor *x = &map->operands[k];
     if (plan.layout[k] == ROWS_SUMMED)
-      *x = new_parts(x, TIDE_SHAPE(1, plan.range.groups * plan.teams, plan.range.length));
+      *x = new_parts(x, TIDE_SHAPE(1, plan.range.groups, length));
     else if (map->summed >> (k - map->inputs) & 1)
-      tide_try_view(&(tide_tensor[]){*x}[0], TIDE_SHAPE(1, plan.range.rows, 1), x);
+      *x = tide_reshape(x, TIDE_SHAPE(1, rows, 1));
   }
-  if (plan.range.rows > 0) launch(&plan, map);
+  if (rows > 0) launch(&plan, map);
 }

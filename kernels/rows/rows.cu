@@ -1,16 +1,21 @@
 // Runs BODY on each row of its operands: elementwise statements around reductions of the row. This is a softmax:
 //
-//   Reduction<0, Exponentials<f32>> r0;
-//   if (!row.pass<0>(EACH { r0.next[i] = INPUT(0, f32); }, r0)) return;
-//   row.pass<1>(EACH { OUTPUT(0, exp(INPUT(0, f32) - r0.total.best) / r0.total.sum) });
+//   Reduction<0, Exponentials<f32>> r;
+//   if (!row.pass<0>(EACH { r.next[i] = INPUT(0, f32); }, r)) return;
+//   row.pass<1>(EACH { OUTPUT(0, exp(INPUT(0, f32) - r[i].best) / r[i].sum) });
+//   row.finish(EACH {});
 //
 // The first ROUNDS passes reduce. The full-size outputs are stored in LAST_PASS, after each element's last load, so one
-// may be an input too. Those of one value a row are set afterwards, in `row.finish(EACH {...})`.
+// may be an input too. Those of one value a row are set afterwards, in `row.finish(EACH {...})`, which ends every
+// body: if rows have one element, it stores all the outputs.
 //
-// A team of LANES threads owns a row, and a block has TEAMS teams. A team's threads are neighbours; but with ACROSS,
-// where neighbouring rows are closer in memory than a row's own elements, neighbouring threads take neighbouring rows.
-// A thread loads VECTORS vectors of WIDTH elements before it uses any. With RESIDENT that is all its share, which stays
-// in registers. Otherwise each pass reads the row again, starting where the last one ended, as that is still in cache.
+// A team of LANES threads owns a row, and a block has TEAMS teams. A team's threads are neighbours, and a vector is
+// WIDTH elements of the row. ACROSS is for rows that lie closer in memory than their own elements do: there a vector
+// has an element of each of WIDTH rows, which one team owns, and neighbouring threads are of different teams.
+//
+// A thread loads VECTORS vectors before it uses any. With RESIDENT that is all its share, which stays in registers.
+// Otherwise each pass reads the row again, starting where the last one ended, as that part is still in cache;
+// and with EVICTS the last pass tells the cache to let go of what it reads and writes.
 //
 // With SPLIT, blocks take pieces of a row, and each pass is a launch: a block merges the totals that all the pieces
 // left in earlier passes, makes its own pass, and leaves its totals. With SUMS_ROWS a team takes many rows, and adds up
@@ -20,11 +25,14 @@
 #include "kernels/rows/params.h"
 #include "kernels/rows/totals.cuh"
 
-constexpr int AXES = ROW_AXES + OUTER_AXES, THREADS = LANES * TEAMS, LANE_STEP = ACROSS ? TEAMS : 1;
+constexpr int AXES = ROW_AXES + OUTER_AXES, VECTOR_AXIS = ACROSS ? ROW_AXES : 0;
+constexpr int TEAM_ROWS = ACROSS ? WIDTH : 1, THREADS = LANES * TEAMS, LANE_STEP = ACROSS ? TEAMS : 1;
+constexpr int LANES_IN_WARP = LANE_STEP >= WARP ? 1 : LANES < WARP / LANE_STEP ? LANES : WARP / LANE_STEP;
+constexpr int WARPS = LANES / LANES_IN_WARP; // that a team is spread over
 
-// Axes run from the innermost out, and the size of the first is in vectors.
+// Axes run from the innermost out, the row's first. The size of VECTOR_AXIS is in vectors.
 struct rows_params : rows_range {
-  i64 size[AXES];
+  tide_divisor axis[AXES];
   struct {
     void *data;
     i64 stride[AXES];
@@ -36,80 +44,104 @@ template <int FIRST, int COUNT> struct Coordinates {
   INDEX along[COUNT];
 
   TIDE_INLINE Coordinates(const rows_params &p, INDEX index) {
-    UNROLL for (int axis = 0; axis < COUNT - 1; axis++) {
-      along[axis] = index % INDEX(p.size[FIRST + axis]);
-      index /= INDEX(p.size[FIRST + axis]);
-    }
+    UNROLL for (int k = 0; k < COUNT - 1; k++) along[k] = divide(index, p.axis[FIRST + k]);
     along[COUNT - 1] = index;
   }
-  TIDE_INLINE i64 offset(const i64 *stride, i64 innermost_stride) const {
-    i64 sum = along[0] * innermost_stride;
-    UNROLL for (int axis = 1; axis < COUNT; axis++) sum += along[axis] * stride[FIRST + axis];
+  TIDE_INLINE i64 offset(const i64 *stride, i64 step) const {
+    i64 sum = along[0] * (FIRST == VECTOR_AXIS ? step * WIDTH : stride[FIRST]);
+    UNROLL for (int k = 1; k < COUNT; k++) sum += along[k] * stride[FIRST + k];
     return sum;
   }
 };
 using InRow = Coordinates<0, ROW_AXES>;
 using OfRow = Coordinates<ROW_AXES, OUTER_AXES>;
 
-// One thread's part of operand K. OPERANDS lists them, inputs first.
-template <int K, class Item, int LAYOUT> struct Operand {
+// Gives the first team the sum of all the teams' values.
+template <class Item> TIDE_INLINE void add_teams(Item (&values)[WIDTH]) {
+  __shared__ Item of_thread[WIDTH][THREADS];
+  __syncthreads();
+  UNROLL for (int i = 0; i < WIDTH; i++) of_thread[i][threadIdx.x] = values[i];
+  __syncthreads();
+#pragma unroll 1
+  for (int other = threadIdx.x + LANES; threadIdx.x < LANES && other < THREADS; other += LANES) {
+    UNROLL for (int i = 0; i < WIDTH; i++) values[i] += of_thread[i][other];
+  }
+}
+
+// One thread's part of operand K. OPERANDS lists them, inputs first. A SINGLE one has one value a row.
+template <int K, class Item, int LAYOUT, bool SINGLE> struct Operand {
   using Wide = Choose<is_half<Item>, f32, Item>;
-  static constexpr bool IS_INPUT = K < INPUTS, IS_SINGLE = LAYOUT == ROWS_SINGLE;
+  static constexpr bool IS_INPUT = K < INPUTS;
   Item *row;
   Vector<Item, WIDTH> loaded[VECTORS];
   Wide at[WIDTH] = {}, sums[LAYOUT == ROWS_SUMMED ? VECTORS : 1][WIDTH] = {};
 
-  TIDE_INLINE void start(const rows_params &p, OfRow place) {
-    row = static_cast<Item *>(p.operand[K].data) + place.offset(p.operand[K].stride, p.operand[K].stride[ROW_AXES]);
-    if constexpr (IS_INPUT && IS_SINGLE) {
-      UNROLL for (int i = 0; i < WIDTH; i++) at[i] = convert<Wide>(*row);
+  static TIDE_INLINE i64 step(const rows_params &p) {
+    return LAYOUT == ROWS_DENSE ? 1 : LAYOUT == ROWS_REPEATED ? 0 : p.operand[K].stride[VECTOR_AXIS];
+  }
+  TIDE_INLINE Item *address(const rows_params &p, InRow place) const {
+    return row + place.offset(p.operand[K].stride, step(p));
+  }
+  TIDE_INLINE void load_from(const rows_params &p, const Item *from, int v, bool is_last) {
+    if (EVICTS && is_last && LAYOUT == ROWS_DENSE && sizeof loaded[v] == sizeof(uint4)) {
+      uint4 words = __ldcs(reinterpret_cast<const uint4 *>(from));
+      memcpy(&loaded[v], &words, sizeof loaded[v]);
+    } else if constexpr (LAYOUT == ROWS_DENSE) {
+      loaded[v] = fetch<Item, WIDTH>(from, 0);
+    } else {
+      UNROLL for (int i = 0; i < WIDTH; i++) loaded[v].at[i] = from[i * step(p)];
     }
   }
-  TIDE_INLINE i64 step(const rows_params &p) const {
-    return LAYOUT == ROWS_DENSE ? 1 : LAYOUT == ROWS_REPEATED ? 0 : p.operand[K].stride[0];
+  TIDE_INLINE void store_to(const rows_params &p, Item *to) const {
+    if constexpr (LAYOUT == ROWS_DENSE && sizeof(Item) * WIDTH == sizeof(uint4)) { // or the compiler may split it
+      Vector<Item, WIDTH> vector = narrow<Item>(at);
+      uint4 words;
+      memcpy(&words, &vector, sizeof words);
+      EVICTS ? __stcs(reinterpret_cast<uint4 *>(to), words) : __stwb(reinterpret_cast<uint4 *>(to), words);
+    } else if constexpr (LAYOUT == ROWS_DENSE) {
+      store<Item>(to, 0, at);
+    } else {
+      UNROLL for (int i = 0; i < (SINGLE ? TEAM_ROWS : WIDTH); i++) store_one<Item>(to, i * step(p), at[i]);
+    }
   }
-  TIDE_INLINE Item *vector(const rows_params &p, InRow place) const {
-    return row + place.offset(p.operand[K].stride, step(p) * WIDTH);
+
+  TIDE_INLINE void start(const rows_params &p, OfRow place) {
+    row = static_cast<Item *>(p.operand[K].data) + place.offset(p.operand[K].stride, step(p));
+    if constexpr (IS_INPUT && SINGLE) load_from(p, row, 0, false), widen(at, loaded[0]);
   }
-  TIDE_INLINE void read(const rows_params &p, int v, InRow place) {
+  TIDE_INLINE void read(const rows_params &p, int v, InRow place, bool is_last) {
+    if constexpr (IS_INPUT && !SINGLE) load_from(p, address(p, place), v, is_last);
+  }
+  TIDE_INLINE void prefetch(const rows_params &p, OfRow next, InRow place) const {
     if constexpr (IS_INPUT && LAYOUT == ROWS_DENSE) {
-      loaded[v] = fetch<Item, WIDTH>(vector(p, place), 0);
-    } else if constexpr (IS_INPUT && !IS_SINGLE) {
-      UNROLL for (int i = 0; i < WIDTH; i++) loaded[v].at[i] = vector(p, place)[i * step(p)];
+      i64 offset = next.offset(p.operand[K].stride, 1) + place.offset(p.operand[K].stride, 1);
+      if (p.operand[K].stride[ROW_AXES] != 0)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<Item *>(p.operand[K].data) + offset));
     }
   }
   TIDE_INLINE void unpack(int v) {
-    if constexpr (IS_INPUT && !IS_SINGLE) widen(at, loaded[v]);
+    if constexpr (IS_INPUT && !SINGLE) widen(at, loaded[v]);
   }
   TIDE_INLINE void write(const rows_params &p, int v, InRow place) {
     if constexpr (LAYOUT == ROWS_SUMMED) {
       UNROLL for (int i = 0; i < WIDTH; i++) sums[v][i] += at[i];
-    } else if constexpr (!IS_INPUT && LAYOUT == ROWS_DENSE) {
-      store<Item>(vector(p, place), 0, at);
-    } else if constexpr (!IS_INPUT && !IS_SINGLE) {
-      UNROLL for (int i = 0; i < WIDTH; i++) store_one<Item>(vector(p, place), i * step(p), at[i]);
+    } else if constexpr (!IS_INPUT && !SINGLE) {
+      store_to(p, address(p, place));
     }
   }
-  TIDE_INLINE void write_single() {
-    if constexpr (!IS_INPUT && IS_SINGLE) store_one<Item>(row, 0, at[0]);
+  TIDE_INLINE void write_single(const rows_params &p) {
+    if constexpr (!IS_INPUT && SINGLE) store_to(p, row);
   }
-  TIDE_INLINE void write_sums(const rows_params &p, int v, i64 offset) {
-    if constexpr (LAYOUT == ROWS_SUMMED) store<Item>(p.operand[K].data, offset, sums[v]);
-  }
-};
-template <int K, class Item, int LAYOUT> TIDE_INLINE auto &operand(Operand<K, Item, LAYOUT> &one) { return one; }
-
-template <int SLOT, class Total> struct Reduction {
-  static_assert(sizeof(Total) <= ROWS_TOTAL_BYTES);
-  Total total;
-  typename Total::Value next[WIDTH];
-
-  TIDE_INLINE Total &of_piece(const rows_params &p, i64 row, i64 piece) {
-    return *reinterpret_cast<Total *>(p.totals + ((SLOT * p.rows + row) * p.pieces + piece) * ROWS_TOTAL_BYTES);
+  TIDE_INLINE void write_sums(const rows_params &p, int v, i64 offset, bool wanted) {
+    if constexpr (LAYOUT == ROWS_SUMMED) {
+      if constexpr (TEAMS > 1) add_teams(sums[v]);
+      if (wanted) store<Item>(p.operand[K].data, offset, sums[v]);
+    }
   }
 };
-
-constexpr int LANES_IN_WARP = LANE_STEP >= WARP ? 1 : LANES < WARP / LANE_STEP ? LANES : WARP / LANE_STEP;
+template <int K, class Item, int LAYOUT, bool SINGLE> TIDE_INLINE auto &operand(Operand<K, Item, LAYOUT, SINGLE> &one) {
+  return one;
+}
 
 template <int MEMBERS, class Total> TIDE_INLINE void merge_in_warp(Total &total) {
   UNROLL for (int distance = MEMBERS / 2; distance > 0; distance /= 2) {
@@ -122,11 +154,15 @@ template <int MEMBERS, class Total> TIDE_INLINE void merge_in_warp(Total &total)
   }
 }
 
+TIDE_INLINE void *room_for_totals() {
+  __shared__ i64 room[WARPS * TEAMS * ROWS_TOTAL_BYTES / 8];
+  return room;
+}
+
 template <class Total> TIDE_INLINE void merge_warps(Total &total, int team, int lane) {
-  constexpr int WARPS = LANES / LANES_IN_WARP, MEMBERS = WARPS < LANES_IN_WARP ? WARPS : LANES_IN_WARP;
+  constexpr int MEMBERS = WARPS < LANES_IN_WARP ? WARPS : LANES_IN_WARP;
   if constexpr (WARPS > 1) {
-    __shared__ i64 room[(WARPS * TEAMS * sizeof(Total) + 7) / 8];
-    Total *of_warp = reinterpret_cast<Total *>(room) + team;
+    Total *of_warp = static_cast<Total *>(room_for_totals()) + team;
     __syncthreads();
     if (lane % LANES_IN_WARP == 0) of_warp[lane / LANES_IN_WARP * TEAMS] = total;
     __syncthreads();
@@ -136,19 +172,51 @@ template <class Total> TIDE_INLINE void merge_warps(Total &total, int team, int 
   }
 }
 
+// The totals of a team's rows. A pass sets `next` for each element of a vector.
+template <int SLOT, class Total> struct Reduction {
+  static_assert(sizeof(Total) <= ROWS_TOTAL_BYTES);
+  Total totals[TEAM_ROWS];
+  typename Total::Value next[WIDTH];
+
+  TIDE_INLINE const Total &operator[](int i) const { return totals[i % TEAM_ROWS]; }
+  TIDE_INLINE void add(INDEX vector) {
+    if constexpr (ACROSS) {
+      UNROLL for (int i = 0; i < WIDTH; i++) totals[i].template add<1>({next[i]}, vector);
+    } else {
+      totals[0].add(next, vector * WIDTH);
+    }
+  }
+  TIDE_INLINE void merge_lanes(int team, int lane) {
+    UNROLL for (Total &total : totals) merge_in_warp<LANES_IN_WARP>(total);
+    UNROLL for (Total &total : totals) merge_warps(total, team, lane);
+  }
+  static TIDE_INLINE Total *of_piece(const rows_params &p, i64 row, i64 piece) {
+    char *slot = p.totals + SLOT * p.rows * p.pieces * TEAM_ROWS * ROWS_TOTAL_BYTES;
+    return reinterpret_cast<Total *>(slot) + (row * p.pieces + piece) * TEAM_ROWS;
+  }
+  TIDE_INLINE void merge_piece(const rows_params &p, i64 row, i64 piece) {
+    UNROLL for (int i = 0; i < TEAM_ROWS; i++) totals[i].merge(of_piece(p, row, piece)[i]);
+  }
+  TIDE_INLINE void leave_piece(const rows_params &p, i64 row, i64 piece) const {
+    UNROLL for (int i = 0; i < TEAM_ROWS; i++) of_piece(p, row, piece)[i] = totals[i];
+  }
+};
+
+// One thread's share of the work.
 template <class... Operands> struct Share : Operands... {
   const rows_params &p;
   int team = ACROSS ? threadIdx.x % TEAMS : threadIdx.x / LANES, lane = threadIdx.x / LANE_STEP % LANES;
   INDEX group = SPLIT ? blockIdx.x % unsigned(p.groups) : blockIdx.x;
   INDEX piece = SPLIT ? blockIdx.x / unsigned(p.groups) : 0;
-  INDEX first = piece * p.piece_vectors + lane, end = tide_min((piece + 1) * p.piece_vectors, p.length / WIDTH);
+  INDEX first = piece * p.piece_vectors + lane;
+  INDEX end = SPLIT ? tide_min((piece + 1) * p.piece_vectors, p.vectors) : p.vectors;
   INDEX index;
   bool exists; // a team past the last row repeats that one, to keep the barriers whole, and writes nothing
 
   TIDE_INLINE Share(const rows_params &params) : p(params) {}
 
   TIDE_INLINE void begin(INDEX wanted) {
-    exists = wanted < INDEX(p.rows), index = exists ? wanted : INDEX(p.rows - 1);
+    exists = TEAMS == 1 || wanted < INDEX(p.rows), index = exists ? wanted : INDEX(p.rows - 1);
     (Operands::start(p, OfRow(p, index)), ...);
   }
 
@@ -156,16 +224,18 @@ template <class... Operands> struct Share : Operands... {
   // others wait for it, so they load the row's first vector.
   template <int PASS, int COUNT, int WHOLE, class Visit, class... Reductions>
   TIDE_INLINE void batch(INDEX from, Visit visit, Reductions &...reductions) {
-    UNROLL for (int v = 0; v < COUNT; v++) {
+    UNROLL for (int v = 0; v < COUNT && (!RESIDENT || SPLIT || PASS == 0); v++) {
       InRow place(p, v < WHOLE || from + v * LANES < end ? from + v * LANES : 0);
-      if (!RESIDENT || SPLIT || PASS == 0) (Operands::read(p, v, place), ...);
+      (Operands::read(p, v, place, PASS == LAST_PASS), ...);
+      INDEX next = index + p.groups * TEAMS;
+      if (PREFETCH && next < INDEX(p.rows)) (Operands::prefetch(p, OfRow(p, next), place), ...);
     }
     UNROLL for (int v = 0; v < COUNT; v++) {
       INDEX vector = from + v * LANES;
       if (v >= WHOLE && vector >= end) continue;
       (Operands::unpack(v), ...);
-      UNROLL for (int i = 0; i < WIDTH; i++) visit(i, vector * WIDTH + i);
-      (reductions.total.add(reductions.next, vector * WIDTH), ...);
+      UNROLL for (int i = 0; i < WIDTH; i++) visit(i, ACROSS ? vector : vector * WIDTH + i);
+      (reductions.add(vector), ...);
       if (PASS == LAST_PASS && exists) (Operands::write(p, v, InRow(p, vector)), ...);
     }
   }
@@ -189,25 +259,27 @@ template <class... Operands> struct Share : Operands... {
     if (!SPLIT || PASS == p.stage) {
       sweep<PASS>(visit, reductions...);
     } else {
-      for (int other = lane; other < p.pieces; other += LANES)
-        (reductions.total.merge(reductions.of_piece(p, index, other)), ...);
+#pragma unroll 1
+      for (int other = lane; other < p.pieces; other += LANES) (reductions.merge_piece(p, index, other), ...);
     }
-    (merge_in_warp<LANES_IN_WARP>(reductions.total), ...);
-    (merge_warps(reductions.total, team, lane), ...);
+    (reductions.merge_lanes(team, lane), ...);
     if (!SPLIT || PASS != p.stage || PASS == ROUNDS) return true;
-    if (lane == 0 && exists) ((reductions.of_piece(p, index, piece) = reductions.total), ...);
+    if (lane == 0 && exists) (reductions.leave_piece(p, index, piece), ...);
     return false;
   }
 
+  template <class Visit> TIDE_INLINE void each(Visit visit) { UNROLL for (int i = 0; i < TEAM_ROWS; i++) visit(i, 0); }
+
   template <class Visit> TIDE_INLINE void finish(Visit visit) {
-    visit(0, 0);
-    if (lane == 0 && piece == 0 && exists) (Operands::write_single(), ...);
+    if (lane > 0 || piece > 0 || !exists) return;
+    each(visit);
+    (Operands::write_single(p), ...);
   }
 
   TIDE_INLINE void leave_sums() {
     UNROLL for (int v = 0; v < VECTORS; v++) {
       INDEX vector = first + v * LANES;
-      if (vector < end) (Operands::write_sums(p, v, (i64(group) * TEAMS + team) * p.length + vector * WIDTH), ...);
+      (Operands::write_sums(p, v, group * p.length + vector * WIDTH, team == 0 && vector < end), ...);
     }
   }
 };
@@ -218,9 +290,14 @@ template <class... Operands> struct Share : Operands... {
 #define OUTPUT(k, value) assign(operand<INPUTS + k>(row).at[i], value);
 template <class To, class From> TIDE_INLINE void assign(To &to, From from) { to = convert<To>(from); }
 
+#if MIN_BLOCKS
+#define BOUNDS THREADS, MIN_BLOCKS
+#else
+#define BOUNDS THREADS
+#endif
 TIDE_INLINE void run_body(const rows_params &p, Share<OPERANDS> &row){BODY}
 
-KERNEL(ENTRY, rows_params, THREADS) {
+KERNEL(ENTRY, rows_params, BOUNDS) {
   Share<OPERANDS> row(p);
   INDEX first_row = row.group * TEAMS;
   do {
@@ -228,5 +305,7 @@ KERNEL(ENTRY, rows_params, THREADS) {
     run_body(p, row);
     first_row += p.groups * TEAMS;
   } while (SUMS_ROWS && first_row < p.rows);
-  if (SUMS_ROWS && (!SPLIT || p.stage == LAST_PASS)) row.leave_sums();
+  if constexpr (SUMS_ROWS) {
+    if (!SPLIT || p.stage == LAST_PASS) row.leave_sums();
+  }
 }

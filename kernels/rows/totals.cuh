@@ -28,8 +28,38 @@ template <class Number> struct Sum {
   }
   TIDE_INLINE void merge(Sum other) { plain += other.plain, shrunk += other.shrunk; }
   TIDE_INLINE Number over(Number divisor) const {
-    if constexpr (is_floating<Number>) return fabs(plain) < INFINITY ? plain / divisor : shrunk / divisor / SHRINK;
-    return plain;
+    if constexpr (is_floating<Number>) {
+      bool fits = fabs(plain) < INFINITY;
+      return (fits ? plain : shrunk) / divisor * (fits ? 1 : 1 / SHRINK);
+    } else {
+      return plain;
+    }
+  }
+};
+
+// A product of reals has an exponent of its own, so it cannot leave the range on the way.
+template <class Number> struct Product {
+  using Value = Number;
+  Number fraction = 1;
+  i64 exponent = 0;
+
+  TIDE_INLINE Number take_exponent(Number x) {
+    int own = 0;
+    if constexpr (is_floating<Number>) x = frexp(x, &own);
+    exponent += own;
+    return x;
+  }
+  template <int N> TIDE_INLINE void add(const Number (&x)[N], i64) {
+    UNROLL for (int i = 0; i < N; i++) fraction *= take_exponent(x[i]);
+    fraction = take_exponent(fraction);
+  }
+  TIDE_INLINE void merge(Product other) {
+    exponent += other.exponent;
+    fraction = take_exponent(fraction * other.fraction);
+  }
+  TIDE_INLINE Number value() const {
+    if constexpr (is_floating<Number>) return ldexp(fraction, int(tide_max(-4096, tide_min(exponent, 4096))));
+    return fraction;
   }
 };
 
@@ -79,6 +109,8 @@ template <class Real> struct Exponentials {
     best = extreme<true>(best, other.best);
     sum = lower.sum * term(lower.best) + higher.sum;
   }
+  TIDE_INLINE Real divisor() const { return best == -INFINITY ? 1 : sum; } // a masked row has probabilities of 0
+  TIDE_INLINE Real logarithm() const { return fabs(best) == INFINITY ? best : log(sum) + best; }
 };
 
 // The sum of squares: of the elements, or with CENTRED of their distances from the mean, by Welford's update. All is in
@@ -129,6 +161,7 @@ template <class Real, bool CENTRED> struct Squares {
       mean += step, sum += gap * step * count, count += other.count;
     }
   }
+  TIDE_INLINE Real centre() const { return (first + mean) * two_to(exponent); }
   TIDE_INLINE Real over(Real divisor) const { return sum / divisor * two_to(exponent) * two_to(exponent); }
   TIDE_INLINE Real root_over(Real divisor) const { return sqrt(sum / divisor) * two_to(exponent); }
 };

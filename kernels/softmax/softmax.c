@@ -1,6 +1,10 @@
 // Softmax and log-softmax along one dimension. A row of only -inf is fully masked: its probabilities are 0.
 #include "kernels/elementwise/copy.h"
-#include "kernels/softmax/params.h"
+#include "kernels/rows/rows.h"
+
+// In backward, a 0 on either side silences an infinity or NaN on the other, such as the gradient of the logarithm of a
+// probability of 0, or the outputs of a row that was masked afterwards.
+static double masked_product(double a, double b) { return a == 0 || b == 0 ? 0 : a * b; }
 
 static void forward_row(double *x, int64_t length, bool logarithm) {
   double largest = -INFINITY, sum = 0;
@@ -13,14 +17,14 @@ static void forward_row(double *x, int64_t length, bool logarithm) {
 
 static void backward_row(double *y, const double *grad, int64_t length, bool logarithm) {
   double sum = 0;
-  for (int64_t i = 0; i < length; i++) sum += logarithm ? grad[i] : SOFTMAX_TIMES(grad[i], y[i]);
+  for (int64_t i = 0; i < length; i++) sum += logarithm ? grad[i] : masked_product(grad[i], y[i]);
   for (int64_t i = 0; i < length; i++) {
     double probability = logarithm ? exp(y[i]) : y[i];
-    y[i] = logarithm ? grad[i] - SOFTMAX_TIMES(probability, sum) : SOFTMAX_TIMES(probability, grad[i] - sum);
+    y[i] = logarithm ? grad[i] - masked_product(probability, sum) : masked_product(probability, grad[i] - sum);
   }
 }
 
-static void softmax_cpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, bool logarithm) {
+static void rows_cpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, bool logarithm) {
   int64_t length = x->shape[1];
   double *buffers = tide_thread_buffers(2 * length);
 #pragma omp parallel for if (tide_count(x) >= TIDE_PARALLEL_WORK)
@@ -37,21 +41,48 @@ static void softmax_cpu(const tide_tensor *x, const tide_tensor *grad, const tid
   }
 }
 
-static void softmax_gpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, bool logarithm) {
-  int64_t width = TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype);
-  if (!tide_moves_in_vectors(x, width) || !tide_moves_in_vectors(grad, width)) width = 1;
-  int64_t vectors = x->shape[1] / width;
-  int64_t row_threads = vectors <= 8 ? 4 : vectors <= 256 ? TIDE_WARP : vectors <= 2048 ? 256 : 1024;
-  int64_t threads = tide_max(row_threads, TIDE_THREADS);
-  tide_kernel kernel = {"kernels/softmax/softmax.cu",
-                        grad->storage ? "softmax_backward" : "softmax_forward",
-                        {TIDE_TYPE("T", x->dtype), TIDE_TYPE("REAL", tide_accumulator(x->dtype)),
-                         TIDE_INT("LOG", logarithm), TIDE_INT("WIDTH", width), TIDE_INT("ROW_THREADS", row_threads),
-                         TIDE_INT("THREADS", threads)},
-                        .blocks = tide_ceil_div(x->shape[0], threads / row_threads),
-                        .threads = (int)threads};
-  tide_launch(&kernel, &(softmax_params){tide_strided_of(x), tide_strided_of(grad), tide_strided_of(out), x->shape[0],
-                                         x->shape[1]});
+static tide_tensor rows_along(const tide_tensor *x, int axis) {
+  tide_tensor moved = tide_transpose(x, axis, x->rank - 1);
+  return tide_rows(&moved);
+}
+
+static void softmax_cpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, int axis,
+                        bool logarithm) {
+  tide_tensor moved = tide_transpose(out, axis, x->rank - 1);
+  tide_tensor dense = tide_is_contiguous(&moved) ? moved : tide_empty_like(&moved, x->dtype);
+  tide_tensor rows[] = {rows_along(x, axis), grad ? rows_along(grad, axis) : (tide_tensor){0}, tide_rows(&dense)};
+  rows_cpu(&rows[0], &rows[1], &rows[2], logarithm);
+  if (dense.storage != out->storage) tide_copy(&moved, &dense);
+}
+
+// Bodies for kernels/rows/rows.cu. The inputs are x, or the output y and its gradient.
+static const char FORWARD[] =
+    "Reduction<0, Exponentials<REAL>> r; if (!row.pass<0>(EACH { r.next[i] = INPUT(0, REAL); }, r)) return; "
+    "row.pass<1>(EACH { REAL x = INPUT(0, REAL) - r[i].shift(); "
+    "OUTPUT(0, LOG ? x - log(r[i].divisor()) : exp_for<T>(x) * (1 / r[i].divisor())) }); row.finish(EACH {});";
+static const char BACKWARD[] =
+    "auto times = [](REAL a, REAL b) { return Math<REAL, false>().map_masked_product(a, b); }; Reduction<0, Sum<REAL>> "
+    "r; "
+    "if (!row.pass<0>(EACH { r.next[i] = LOG ? INPUT(1, REAL) : times(INPUT(0, REAL), INPUT(1, REAL)); }, r)) return; "
+    "row.pass<1>(EACH { REAL y = INPUT(0, REAL), grad = INPUT(1, REAL), sum = r[i].over(1); "
+    "OUTPUT(0, LOG ? grad - times(exp_for<T>(y), sum) : times(y, grad - sum)) }); row.finish(EACH {});";
+
+static void softmax_gpu(const tide_tensor *x, const tide_tensor *grad, const tide_tensor *out, int axis,
+                        bool logarithm) {
+  row_map map = {
+      grad ? "softmax_backward" : "softmax_forward",
+      grad ? BACKWARD : FORWARD,
+      (const tide_define[]){
+          TIDE_TYPE("T", x->dtype), TIDE_TYPE("REAL", tide_accumulator(x->dtype)), TIDE_INT("LOG", logarithm), {0}},
+      .reductions = 1,
+      .rounds = 1,
+      .last_pass = 1,
+      .row_axes = 1U << axis,
+      .inputs = grad ? 2 : 1,
+      .outputs = 1,
+      .operands = (tide_tensor[]){*x, grad ? *grad : *out, *out}};
+  tide_map_broadcast(&map.shape, x);
+  tide_map_rows(&map);
 }
 
 typedef struct {
@@ -61,17 +92,14 @@ typedef struct {
 
 static tide_tensor along_dimension(const softmax_args *a, bool logarithm) {
   tide_check_floating(a->x, "x");
-  int axis = tide_axis(a->x, "dim", a->dim), last = a->x->rank - 1;
-  tide_tensor moved = tide_transpose(a->x, axis, last), x = tide_rows(&moved), grad = {0};
+  int axis = tide_axis(a->x, "dim", a->dim);
   if (a->grad) {
     tide_check_same_dtype(a->grad, "grad", a->x, "y");
     tide_check_sizes(a->grad, "grad", a->x->rank, a->x->shape);
-    grad = tide_transpose(a->grad, axis, last);
-    grad = tide_rows(&grad);
   }
-  tide_tensor out = tide_empty_like(&moved, x.dtype), out_rows = tide_rows(&out);
-  if (tide_count(&x) > 0) (x.device == TIDE_CUDA ? softmax_gpu : softmax_cpu)(&x, &grad, &out_rows, logarithm);
-  return tide_transpose(&out, axis, last);
+  tide_tensor out = tide_empty_like(a->x, a->x->dtype);
+  if (tide_count(&out) > 0) (out.device == TIDE_CUDA ? softmax_gpu : softmax_cpu)(a->x, a->grad, &out, axis, logarithm);
+  return out;
 }
 
 static void softmax_forward(const softmax_args *a, tide_tensor *results) { results[0] = along_dimension(a, false); }

@@ -15,9 +15,13 @@ local kernels = native.kernels
 ---@field nodes tide.TraceNode[] all, each after its operands
 ---@field tensors tide.TraceNode[] those that it reads
 ---@field numbers tide.TraceNode[] likewise
----@field sources table<string, tide.KernelSource> by the kinds of its outputs
+---@field sources table<string, tide.KernelSource> by the kinds of its operands
 local Program = {}
 Program.__index = Program
+
+---For the planner, which sees only the calls of `kernels.fuse`: the program that last ran each body.
+---@type table<string, tide.FusedProgram>
+Program.behind = setmetatable({}, {__mode = "v"})
 
 ---@param roots tide.TraceNode[]
 ---@return tide.FusedProgram
@@ -28,6 +32,21 @@ function Program.new(roots)
   end
   return setmetatable({roots = roots, nodes = nodes, tensors = leaves.tensor, numbers = leaves.number, sources = {}},
     Program)
+end
+
+---@param graph tide.TraceGraph
+---@param copies table<tide.TraceNode, tide.TraceNode> what stands for each tensor and number there; it gains the rest
+---@return tide.TraceNode # the first root, in that graph
+function Program:copy_to(graph, copies)
+  for _, node in ipairs(self.nodes) do
+    if not copies[node] then
+      local copy = graph:node(node.op, node.detail, node.dtype, node.priority, copies[node[1]], copies[node[2]],
+        copies[node[3]])
+      copy.common, copy.number, copy.discontinuous = node.common, node.number, copy.discontinuous or node.discontinuous
+      copies[node] = copy
+    end
+  end
+  return copies[self.roots[1]]
 end
 
 ---@param shape integer[] is widened to cover the sizes
@@ -47,13 +66,13 @@ function Program.broadcast(shape, sizes)
   return shape
 end
 
----@param output tide.Tensor
+---@param x tide.Tensor
 ---@param row_dims integer
 ---@return boolean # whether it has one value a row
-local function is_single(output, row_dims)
-  local sizes = row_dims > 0 and native.shape(output)
+local function is_single(x, row_dims)
+  local sizes = row_dims > 0 and native.shape(x)
   for dim = 0, row_dims - 1 do
-    if (sizes[#sizes - dim] or 1) ~= 1 then
+    if (sizes[#sizes - dim] or 1) ~= 1 and (native.strides(x)[#sizes - dim] ~= 0 or native.numel(x) == 0) then
       return false
     end
   end
@@ -86,20 +105,27 @@ function Program:on_cpu(tensors, numbers, outputs, row_dims, shape)
   end
 end
 
+---@param inputs tide.Tensor[]
 ---@param outputs tide.Tensor[]
 ---@param row_dims integer
 ---@return tide.KernelSource
-function Program:source(outputs, row_dims)
+function Program:source(inputs, outputs, row_dims)
   local key = ""
   for _, output in ipairs(outputs) do
     key = key .. native.dtype(output) .. (is_single(output, row_dims) and "." or ":")
   end
+  for k = 1, row_dims > 0 and #inputs or 0 do
+    key = key .. (is_single(inputs[k], row_dims) and "." or ":")
+  end
   if not self.sources[key] then
-    local kinds = {}
-    for dtype, mark in key:gmatch "(%w+)(%p)" do
-      kinds[#kinds + 1] = {dtype = dtype, single = mark == "."}
+    local kinds, singles = {}, {}
+    for k, output in ipairs(outputs) do
+      kinds[k] = {dtype = native.dtype(output), single = is_single(output, row_dims)}
     end
-    self.sources[key] = write_source(self, kinds)
+    for k, leaf in ipairs(self.tensors) do
+      singles[leaf] = is_single(inputs[k], row_dims)
+    end
+    self.sources[key] = write_source(self, kinds, singles)
   end
   return self.sources[key]
 end
@@ -128,7 +154,8 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
   for _, leaf in ipairs(self.numbers) do
     text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
   end
-  local source = self:source(outputs, row_dims or 0)
+  local source = self:source(inputs, outputs, row_dims or 0)
+  Program.behind[source.body] = self
   kernels.fuse(source.body, inputs, outputs, text, shape, source.passes and (row_dims or 0), source.passes)
 end
 

@@ -13,6 +13,8 @@ local TOTALS = {
   row_var = {"Squares<$, true>", "over(#)"}, row_std = {"Squares<$, true>", "root_over(#)"},
 }
 
+local BUILTINS = {column = function() return "column" end, length = function() return "p.length" end}
+
 ---@class tide.KernelSource
 ---@field body string
 ---@field passes? {reductions: integer, rounds: integer, last_pass: integer, summed: integer} if it has rows
@@ -64,32 +66,55 @@ local function assign_totals(nodes)
         totals[#totals + 1] = by_key[key]
       end
       local divisor = ("fmax(%s(p.length) - %s(%a), %s(0))"):format(held, held, tonumber(node.detail) or 0, held)
-      reads[node] = by_key[key].name .. ".total." .. TOTALS[node.op][2]:gsub("#", divisor)
+      reads[node] = by_key[key].name .. "[i]." .. TOTALS[node.op][2]:gsub("#", divisor)
     end
   end
   return totals, reads
 end
 
----@param program tide.FusedProgram
----@param reads table<tide.TraceNode, string> the expressions of reductions; it gains those of the leaves
----@return table<string, fun(node: tide.TraceNode): string>
-local function readers(program, reads)
-  for macro, leaves in pairs {INPUT = program.tensors, NUMBER = program.numbers} do
-    for k, leaf in ipairs(leaves) do
-      reads[leaf] = ("%s(%d, %s)"):format(macro, k - 1, cuda.type(leaf.dtype))
+---@alias tide.Use {[1]: tide.TraceNode, [2]: string} a node, and the statement that takes its name
+
+---The compiler would compute a row's own values again for each element, so they are computed before the pass.
+---@param passes tide.Use[][]
+---@param spanning table<tide.TraceNode, boolean>
+---@return tide.TraceNode[] # those that the passes use
+local function values_of_rows(passes, spanning)
+  local roots, stops, found = {}, {}, {}
+  for pass = 0, #passes do
+    for _, use in ipairs(passes[pass]) do
+      roots[#roots + 1] = use[1]
     end
   end
-  local builtin = {column = "column", length = "p.length"}
-  ---@param node tide.TraceNode
-  ---@return string
-  local function read(node) return reads[node] or builtin[node.op] end
-  return setmetatable({}, {__index = function() return read end})
+  for node, spans in pairs(spanning) do
+    stops[node] = not spans
+  end
+  for _, node in ipairs(trace.sorted(roots, stops)) do
+    found[#found + 1] = stops[node] and node[1] and node or nil
+  end
+  return found
+end
+
+---@param uses tide.Use[]
+---@param fast table<tide.TraceNode, boolean>
+---@param known table<tide.TraceNode, string>
+---@return string
+local function statements(uses, fast, known)
+  local roots = {}
+  for i, use in ipairs(uses) do
+    roots[i] = use[1]
+  end
+  local declarations, names = cuda.statements(roots, BUILTINS, fast, known)
+  for i, use in ipairs(uses) do
+    names[i] = use[2]:format(names[i])
+  end
+  return declarations .. " " .. table.concat(names, " ")
 end
 
 ---@param program tide.FusedProgram
 ---@param outputs {dtype: tide.Dtype, single: boolean}[] `single` is for one value a row
+---@param singles table<tide.TraceNode, boolean> the same of the inputs
 ---@return tide.KernelSource
-return function(program, outputs)
+return function(program, outputs, singles)
   local values, wide, summed, has_rows = trace.rewritten(program.roots, online_sum), {}, 0, false
   for k, root in ipairs(values) do
     if root.op == "sum_rows" then
@@ -101,16 +126,21 @@ return function(program, outputs)
     has_rows = has_rows or outputs[k].single
   end
   local nodes = trace.sorted(values)
-  local totals, reads = assign_totals(nodes)
-  local own, before, fast = readers(program, reads), rounds_before(nodes), cuda.approximable(nodes, wide)
+  local totals, known = assign_totals(nodes)
+  local before, fast = rounds_before(nodes), cuda.approximable(nodes, wide)
+  for macro, leaves in pairs {INPUT = program.tensors, NUMBER = program.numbers} do
+    for k, leaf in ipairs(leaves) do
+      known[leaf] = ("%s(%d, %s)"):format(macro, k - 1, cuda.type(leaf.dtype))
+    end
+  end
   for _, node in ipairs(nodes) do
-    has_rows = has_rows or node.op == "column" or node.op == "length"
+    has_rows = has_rows or BUILTINS[node.op] ~= nil
   end
 
   local passes, finish, rounds, last_pass, text = {}, {}, 0, 0, {}
   for slot, total in ipairs(totals) do
-    rounds, text[slot] = math.max(rounds, before[total.operand] + 1), ("Reduction<%d, %s> %s;"):format(slot - 1,
-      total.type, total.name)
+    rounds = math.max(rounds, before[total.operand] + 1)
+    text[slot] = ("Reduction<%d, %s> %s;"):format(slot - 1, total.type, total.name)
   end
   for k, value in ipairs(values) do
     last_pass = math.max(last_pass, rounds - 1, outputs[k].single and 0 or before[value])
@@ -125,28 +155,27 @@ return function(program, outputs)
   for k, value in ipairs(values) do
     table.insert(outputs[k].single and finish or passes[last_pass], {value, ("OUTPUT(%d, %%s)"):format(k - 1)})
   end
-
-  ---@param uses {[1]: tide.TraceNode, [2]: string}[] each a node, and the statement that takes its name
-  ---@return string
-  local function statements(uses)
-    local roots = {}
-    for i, use in ipairs(uses) do
-      roots[i] = use[1]
-    end
-    local declarations, names = cuda.statements(roots, own, fast)
-    for i, use in ipairs(uses) do
-      names[i] = use[2]:format(names[i])
-    end
-    return declarations .. " " .. table.concat(names, " ")
-  end
   if not (has_rows or totals[1] or summed > 0) then
-    return {body = statements(passes[0])}
+    return {body = statements(passes[0], fast, known)}
   end
+
+  local of_rows = values_of_rows(passes, trace.spanning(nodes, function(leaf) return not singles[leaf] end))
   for pass = 0, last_pass do
-    text[#text + 1] = ("if (!row.pass<%d>(EACH { %s }%s)) return;"):format(pass, statements(passes[pass]),
+    local ready = {}
+    for k, node in ipairs(of_rows) do
+      if before[node] == pass then
+        ready[#ready + 1] = {node, ("h%d[i] = %%s;"):format(k), name = ("h%d[i %% TEAM_ROWS]"):format(k)}
+        text[#text + 1] = ("%s h%d[TEAM_ROWS];"):format(cuda.type(node.dtype), k)
+      end
+    end
+    text[#text + 1] = ready[1] and ("row.each(EACH { %s });"):format(statements(ready, fast, known))
+    for _, use in ipairs(ready) do
+      known[use[1]] = use.name
+    end
+    text[#text + 1] = ("if (!row.pass<%d>(EACH { %s }%s)) return;"):format(pass, statements(passes[pass], fast, known),
       passes[pass].totals)
   end
-  text[#text + 1] = ("row.finish(EACH { %s });"):format(statements(finish))
+  text[#text + 1] = ("row.finish(EACH { %s });"):format(statements(finish, fast, known))
   return {
     body = table.concat(text, " "),
     passes = {reductions = #totals, rounds = rounds, last_pass = last_pass, summed = summed},

@@ -1,5 +1,6 @@
 -- The ops that can join a group. Each function here is given a call's result and arguments, as views, and says what it
 -- computes for each element or row. It gives nothing for a call that it does not cover, which then runs as it is.
+local Program = require "tide.fuse.program"
 local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
@@ -18,6 +19,8 @@ local FEW_ROWS, LONG_ROW = 64, 2 ^ 15
 ---@field reduces? "along"|"across" along each row, for later ops to use; or across the rows, which ends a kernel
 ---@field is_copy? boolean perhaps to another dtype
 ---@field is_discontinuous? boolean so it must see half precision rounded, as memory would hold it
+
+local MAX_INLINED = 48 -- nodes
 
 local formulas = {}
 
@@ -146,6 +149,46 @@ for _, name in ipairs {"softmax_forward", "log_softmax_forward", "softmax_backwa
       build = function(_, ...) return define(...) end,
     })
   end
+end
+
+for _, name in ipairs {"var", "std", "norm", "logsumexp"} do
+  formulas[name] = function(result, x, dims, options)
+    local kept, which = reduced(x, dims)
+    local output = reshaped(result, kept)
+    local correction = (name == "var" or name == "std") and (options and options.correction or 1) or nil
+    return (which == "last" or which == "all") and output and x.dtype == result.dtype and over(x.shape, output, {x}, {
+      reduces = "along", row = views.count(x.shape) / views.count(kept),
+      build = function(_, value) return rows[name](value, correction) end,
+    })
+  end
+end
+
+---A fused function, or a reduction's backward pass, joins a group if it has one result.
+function formulas.fuse(_, body, inputs, outputs, numbers, shape, row_dims)
+  local program, operands, is_discontinuous = Program.behind[body], {unpack(inputs)}, false
+  if not program or outputs[2] or program.roots[1].op == "sum_rows" or #program.nodes > MAX_INLINED then
+    return nil
+  end
+  for text in numbers:gmatch "%d(%S+)" do
+    operands[#operands + 1] = tonumber(text) or 0 / 0
+  end
+  for _, node in ipairs(program.nodes) do
+    is_discontinuous = is_discontinuous or node.discontinuous
+  end
+  local row = row_dims and views.count(shape, #shape - row_dims + 1)
+  return row ~= 1 and over(shape, outputs[1], operands, {
+    reduces = row and "along", row = row, is_discontinuous = is_discontinuous,
+    build = function(f, ...)
+      local given, copies = {...}, {}
+      for k, leaf in ipairs(program.tensors) do
+        copies[leaf] = given[k]
+      end
+      for k, leaf in ipairs(program.numbers) do
+        copies[leaf] = f.number(given[#inputs + k], leaf.dtype)
+      end
+      return program:copy_to(f.graph, copies)
+    end,
+  })
 end
 
 return {of = formulas, over = over, has_only = has_only, starves = starves}

@@ -62,13 +62,15 @@ function cuda.approximable(nodes, precise)
 end
 
 ---@param roots tide.TraceNode[]
----@param own table<string, fun(node: tide.TraceNode, ...: string): string> for each of the owner's ops and each
----reduction, its expression; an op is given the names of its operands
+---@param own table<string, fun(node: tide.TraceNode, ...: string): string> for each of the owner's ops, its expression
+---from the names of its operands
 ---@param fast? boolean|table<tide.TraceNode, boolean> the nodes that may be approximate; true for all that can
+---@param known? table<tide.TraceNode, string> the expressions of nodes that are computed elsewhere
 ---@return string statements they declare the constants t1, t2 and so on
 ---@return string[] names of the roots' values
-function cuda.statements(roots, own, fast)
-  local nodes, name_of, lines, names = trace.sorted(roots, trace.is_reduction), {}, {}, {}
+function cuda.statements(roots, own, fast, known)
+  known = known or {}
+  local nodes, name_of, lines, names = trace.sorted(roots, known), {}, {}, {}
   fast = fast == true and cuda.approximable(nodes, {}) or fast or {}
   for i, node in ipairs(nodes) do
     local operands, held = {}, cuda.type(node.dtype)
@@ -76,7 +78,9 @@ function cuda.statements(roots, own, fast)
       operands[k] = name_of[operand]
     end
     local text
-    if node.op == "constant" then
+    if known[node] then
+      text = known[node]
+    elseif node.op == "constant" then
       text = literal(node)
     elseif node.op == "cast" then
       text = ("convert<%s>(convert<%s>(%s))"):format(held, node.dtype, operands[1])

@@ -63,7 +63,8 @@ end
 function Graph:node(op, detail, dtype, priority, ...)
   local level = below(below(below(below(self.index, op), detail), dtype), priority)
   for i = 1, select("#", ...) do
-    level = below(level, select(i, ...) or false)
+    local operand = select(i, ...)
+    level = operand and below(level, operand) or level
   end
   level.node = level.node or {op = op, detail = detail, dtype = dtype, priority = priority, graph = self, ...}
   return level.node
@@ -173,7 +174,7 @@ function Graph:functions()
 end
 
 ---@param roots tide.TraceNode[]
----@param stops? fun(node: tide.TraceNode): boolean whether to leave out a node's operands
+---@param stops? table<tide.TraceNode, any> the nodes whose operands are left out
 ---@return tide.TraceNode[] # all that they depend on, each after its operands, in an order that the roots alone decide
 function Graph.sorted(roots, stops)
   local nodes, seen = {}, {}
@@ -181,7 +182,7 @@ function Graph.sorted(roots, stops)
   local function visit(node)
     if not seen[node] then
       seen[node] = true
-      for _, operand in ipairs(stops and stops(node) and {} or node) do
+      for _, operand in ipairs(stops and stops[node] and {} or node) do
         visit(operand)
       end
       nodes[#nodes + 1] = node

@@ -100,6 +100,7 @@ end
 ---@type tide.Partial
 local function to_extremes(f, g, x, y)
   local hits = f.logical_or(f.eq(x, y), f.isnan(x))
+  hits.discontinuous = true
   return f.where(hits, f.div(g, f.row_sum(x.graph:cast(hits, x.dtype == "f64" and "f64" or "f32"))), 0)
 end
 
