@@ -67,7 +67,7 @@ void tide_gpu_solver(const tide_solver_call *c) {
   int m = (int)c->a.shape[2], n = (int)c->a.shape[1], k = (int)c->values.shape[1], size = 0;
   int64_t batches = c->a.shape[0], step = !c->a_list.storage ? 1 : batches < MOST_AT_ONCE ? batches : MOST_AT_ONCE;
   void *a = c->a.data, *values = c->values.data;
-  signed char left = !c->vectors ? 'N' : c->b.shape[1] == m ? 'A' : 'S', right = c->vectors ? 'A' : 'N';
+  signed char left = (signed char)(!c->vectors ? 'N' : c->b.shape[1] == m ? 'A' : 'S'), right = c->vectors ? 'A' : 'N';
   cusolverEigMode_t mode = c->vectors ? CUSOLVER_EIG_MODE_VECTOR : CUSOLVER_EIG_MODE_NOVECTOR;
   cublasFillMode_t triangle = c->upper ? CUBLAS_FILL_MODE_UPPER : CUBLAS_FILL_MODE_LOWER;
   if (c->routine == TIDE_GESV && !c->a_list.storage) SOLVER(getrf_bufferSize, n, n, a, n, &size);

@@ -105,7 +105,9 @@ end
 ---    local u, s, vh = tide.randn {4, 3}:svd {return_vectors = true}
 ---@param a tide.Tensor [...,m,n]
 ---@param options? {return_vectors: boolean?, full_matrices: boolean?} the second makes u and vh square
----@return tide.Tensor ... s [...,k] for k = min(m,n); or u [...,m,k], s and vh [...,k,n]
+---@return tide.Tensor # s [...,k] for k = min(m,n); or with the vectors, u [...,m,k]
+---@return tide.Tensor? s
+---@return tide.Tensor? vh [...,k,n]
 function ops.svd(a, options)
   local values, u, vh = factors("svd", a, options)
   if u then

@@ -88,7 +88,7 @@ function ops.roll(x, shift, dim)
   end
   local shifts, dims = type(shift) == "table" and shift or {shift}, type(dim) == "table" and dim or {dim}
   check.that(#shifts == #dims and #dims > 0, "roll", "shift", "an integer for each dim", shift)
-  for i, along in ipairs(dims) do
+  for i, along in ipairs(dims --[=[@as integer[]]=]) do
     local size = x:size(dimension(x, along, "roll"))
     local moved = check.integer("roll", "shift", shifts[i]) % math.max(size, 1)
     x = moved == 0 and x:clone() or view.cat({x:slice(along, -moved), x:narrow(along, 1, size - moved)}, along)
