@@ -67,7 +67,8 @@ end
 function Attention:project(x, positions, start, offsets)
   local qkv = sequences.by_head(self.qkv(x), self.head_size)
   if not self.rotary then
-    return unpack(qkv:split({self.heads, self.kv_heads, self.kv_heads}, -2), 1, 3)
+    local q, k, v = unpack(qkv:split({self.heads, self.kv_heads, self.kv_heads}, -2))
+    return q, k, v
   end
   local qk, v = unpack(qkv:split({self.heads + self.kv_heads, self.kv_heads}, -2))
   qk = self.rotary(qk, {positions = positions, start = start, offsets = offsets})
