@@ -86,6 +86,14 @@ template <class Item> TIDE_INLINE void reorder(Item (&items)[ITEMS], const int (
   __syncthreads();
 }
 
+// The bits in which any of a tile's words differs from the leader. It is also a barrier.
+TIDE_INLINE Key varying_bits(const Key (&words)[ITEMS], int count, Key leader) {
+  Key varying[] = {0};
+  UNROLL for (int i = 0; i < ITEMS; i++) varying[0] |= tile_index<ITEMS>(i) < count ? words[i] ^ leader : 0;
+  across_team<THREADS>(varying, [](Key a, Key b) { return a | b; });
+  return varying[0];
+}
+
 #if SWEEPS == 0
 KERNEL(sort_tiles, sort_params, THREADS, 1) {
   __shared__ Stage stage;
@@ -93,7 +101,10 @@ KERNEL(sort_tiles, sort_params, THREADS, 1) {
   INDEX indices[ITEMS];
   load_tile(bits, row_of(p, blockIdx.x), p.length, p.descending);
   UNROLL for (int i = 0; i < ITEMS; i++) indices[i] = tile_index<ITEMS>(i);
+  // Integers' keys vary where their bits do.
+  Key varying = is_floating<X> ? LAST_KEY : varying_bits(bits, p.length, row_of(p, blockIdx.x)[0]);
   _Pragma("unroll 1") for (int digit = 0; digit < DIGITS; digit++) {
+    if (uint8_t(varying >> 8 * digit) == 0) continue;
     int places[ITEMS];
     rank_tile(bits, p.descending, digit, places);
     reorder(bits, places, stage.bits);
@@ -111,19 +122,19 @@ KERNEL(count_digits, sort_params, THREADS, 2) {
   __shared__ unsigned counts[DIGITS * BINS];
   i64 row = blockIdx.x / unsigned(p.tiles), first = blockIdx.x % unsigned(p.tiles) * i64(TILE);
   int count = tide_min(TILE, p.length - first);
-  Key bits[ITEMS], leader = key_of(row_of(p, row)[0], p.descending), varying[] = {0};
-  load_tile(bits, row_of(p, row) + first, count, p.descending);
+  Key keys[ITEMS], leader = key_of(row_of(p, row)[0], p.descending);
+  load_tile(keys, row_of(p, row) + first, count, p.descending);
+  UNROLL for (int i = 0; i < ITEMS; i++) keys[i] = key_of(keys[i], p.descending);
   for (int bin = threadIdx.x; bin < DIGITS * BINS; bin += THREADS) counts[bin] = 0;
-  __syncthreads();
+  Key varying = varying_bits(keys, count, leader);
   UNROLL for (int i = 0; i < ITEMS; i++) {
     if (tile_index<ITEMS>(i) >= count) break;
-    varying[0] |= key_of(bits[i], p.descending) ^ leader;
     UNROLL for (int digit = 0; digit < DIGITS; digit++) {
-      atomicAdd(&counts[digit * BINS + digit_of(bits[i], p.descending, digit)], 1);
+      atomicAdd(&counts[digit * BINS + uint8_t(keys[i] >> 8 * digit)], 1);
     }
   }
-  across_team<THREADS>(varying, [](Key a, Key b) { return a | b; }); // also a barrier
-  if (threadIdx.x == 0) atomicOr(&p.varying[row], uint64_t(varying[0]));
+  __syncthreads();
+  if (threadIdx.x == 0) atomicOr(&p.varying[row], uint64_t(varying));
   for (int bin = threadIdx.x; bin < DIGITS * BINS; bin += THREADS)
     if (counts[bin]) atomicAdd(&p.histogram[row * DIGITS * BINS + bin], uint64_t(counts[bin]));
 }
