@@ -21,8 +21,6 @@ TIDE_INLINE bool in_range(const index_params &p, i64 id) { return uint64_t(id) <
 template <class T, int N> TIDE_INLINE void put(T *to, T (&values)[N]) {
   if constexpr (!ADD) {
     store<T>(to, 0, values);
-  } else if constexpr (DETERMINISTIC) {
-    UNROLL for (int i = 0; i < N; i++) to[i] += values[i];
   } else if constexpr (is_same<T, f32> && N == 4) {
     atomic_add(to, values);
   } else if constexpr (is_same<T, i64>) {

@@ -3,6 +3,7 @@
 #include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/index/params.h"
+#include "kernels/sort/sort.h"
 
 // Where an index repeats, SCATTER_ANY may keep any of the values, even in deterministic mode.
 typedef enum { GATHER, SCATTER, SCATTER_ANY, SCATTER_ADD } movement;
@@ -88,14 +89,29 @@ static int64_t width_for(const tide_tensor *table, const tide_tensor *listed) {
   return tide_moves_in_vectors(table, width) && tide_moves_in_vectors(listed, width) ? width : 1;
 }
 
+static tide_tensor without_repeats(const tide_tensor *index) {
+  tide_tensor ids = *index;
+  for (int axis = 0; axis < 3; axis += 2) ids.shape[axis] = ids.stride[axis] == 0 ? 1 : ids.shape[axis];
+  return ids;
+}
+
+static void sort_index(const tide_tensor *index, index_params *p) {
+  tide_tensor ids = without_repeats(index), sorted[2];
+  tide_sort(&ids, 1, sorted);
+  p->index = tide_strided_of(&sorted[0]), p->origins = tide_strided_of(&sorted[1]);
+  for (int axis = 0; axis < 3; axis += 2)
+    if (ids.shape[axis] == 1) p->index.stride[axis] = p->origins.stride[axis] = 0;
+}
+
 static void move_gpu(movement how, tide_tensor table, tide_tensor listed, tide_tensor index, const char *message) {
-  bool in_order = (how == SCATTER || how == SCATTER_ADD) && tide_deterministic;
+  bool in_order = tide_deterministic && listed.shape[1] > 1 &&
+                  (how == SCATTER || (how == SCATTER_ADD && tide_is_floating(table.dtype)));
   if (!in_order) cut_into_strips(&table, &listed, &index);
   index_params p = params_of(&table, &listed, &index, message);
   int64_t width = index.stride[2] == 0 ? width_for(&table, &listed) : 1;
-  int64_t columns = listed.shape[2] / width, lists = listed.shape[0] * columns, entries = p.count;
-  if (in_order) entries = tide_power_of_two_above(tide_min(p.limit, tide_full_gpu_threads() / 2 / lists));
-  p.vectors = lists * entries, p.columns = tide_divisor_of(columns), p.entries = tide_divisor_of(entries);
+  int64_t columns = listed.shape[2] / width;
+  if (in_order) sort_index(&index, &p);
+  p.vectors = tide_count(&listed) / width, p.columns = tide_divisor_of(columns), p.entries = tide_divisor_of(p.count);
   int64_t unrolled = in_order || p.vectors < 4 * tide_full_gpu_threads() ? 1 : how == GATHER ? 4 : 2;
   tide_kernel kernel = {"kernels/index/index.cu",
                         how == GATHER ? "gather"
@@ -211,8 +227,7 @@ static void add_to_one_row(const tide_tensor *table, const tide_tensor *listed, 
 // Adds a short list to a long table of half precision, widening only the rows that it names. Each such row elects one
 // of its entries, and is summed in that entry's place. Places count from 1, as a bad index reads 0.
 static void add_to_few_rows(const tide_tensor *table, const tide_tensor *listed, const tide_tensor *index) {
-  tide_tensor ids = *index; // without what it repeats
-  for (int axis = 0; axis < 3; axis += 2) ids.shape[axis] = ids.stride[axis] == 0 ? 1 : ids.shape[axis];
+  tide_tensor ids = without_repeats(index);
   tide_tensor places = tide_empty(ids.device, TIDE_I32, TIDE_SHAPE(ids.shape[1], 1)), candidates, winners;
   tide_map(&map_ramp, (tide_operand[MAP_INPUTS]){{NULL, 1}, {NULL, 1}}, &places);
   tide_try_expand(&places, 3, ids.shape, &candidates);

@@ -89,6 +89,7 @@ describe("sorting", function()
     local ids = tide.randint(0, 128, {4, 5000}, {device = "cpu"})
     local scales = tide.tensor({{0}, {1}, {2 ^ 16 + 1}, {300}}, {dtype = "i64", device = "cpu"})
     check_against_cpu(ids * scales, 2, 5000, false)
+    check_against_cpu((ids * scales):narrow(2, 1, 700), 2, 700, true)
   end)
 
   on_gpu("looks back over many tiles", function()
@@ -130,6 +131,27 @@ describe("sorting", function()
     end
     check_against_cpu(tide.full({1, 700}, -math.huge, {device = "cpu"}), 2, 9, true)
     check_against_cpu(awkward({2, 600, 3}, "f32"), 2, 5, true)
+  end)
+end)
+
+describe("a deterministic scatter", function()
+  -- The terms are far apart in size, so a sum in another order would round differently.
+  on_gpu("takes each row's entries in the list's order, as the CPU does", function()
+    local cpu = {device = "cpu"}
+    tide.deterministic(true)
+    for _, case in ipairs {{1, 700, 8, 9}, {2, 45, 3, 30}, {3, 6, 1, 1}} do
+      local before, count, after, size = unpack(case)
+      local x, shape = tide.randn({before, size, after}, cpu), {before, count, after}
+      local source = (tide.randn(shape, cpu) * 5):exp() * tide.randn(shape, cpu)
+      for name, index_shape in pairs {index_put = {count}, scatter = shape} do
+        local index = tide.randint(0, size, index_shape, cpu)
+        for _, add in ipairs {false, true} do
+          local on_card = tide[name](x:to "cuda", 2, support.strided(index:to "cuda"), source:to "cuda", {add = add})
+          assert_same(tide[name](x, 2, index, source, {add = add}), on_card, name)
+        end
+      end
+    end
+    fails(function() return tide.ones {4}:index_put(1, {1, -1, 1}, 1, {add = true}) end, "index holds -1")
   end)
 end)
 
