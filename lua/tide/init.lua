@@ -1,6 +1,7 @@
 -- tide: tensors, gradients and GPU kernels. An op whose first argument is a tensor is a function here and a method.
 local check = require "tide.check"
 local native = require "tide.native"
+require "tide.jit_guard"
 
 ---@class tide: tide.Ops, tide.Functions
 ---@field nn tide.nn

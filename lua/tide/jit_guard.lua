@@ -1,0 +1,40 @@
+-- LuaJIT from October 2021 to April 2022, which Debian 12 has, now and then compiles `pairs` with a 32-bit exchange of
+-- the pointer that its helper returns, and the process crashes (LuaJIT's bug 829). Such a trace is thrown away before
+-- it runs, and its function is left to the interpreter.
+local jit_util = require "jit.util"
+
+local CALL_THEN_EXCHANGE = "\xE8()....\x92" -- call rel32; xchg edx, eax
+
+---@param address number
+---@return boolean # whether one of the VM's helpers starts there, so that the bytes are not parts of other code
+local function is_helper(address)
+  local index = 0
+  while jit_util.ircalladdr(index) and jit_util.ircalladdr(index) ~= address do
+    index = index + 1
+  end
+  return jit_util.ircalladdr(index) ~= nil
+end
+
+local started_in ---@type function not where the trace stops, which may be a C function
+
+---@param event string
+---@param trace integer
+---@param fn function
+local function check_trace(event, trace, fn)
+  started_in = event == "start" and jit_util.funcinfo(fn).linedefined and fn or started_in
+  if event ~= "stop" then
+    return
+  end
+  local code, start = jit_util.tracemc(trace)
+  for at in code:gmatch(CALL_THEN_EXCHANGE) do
+    local a, b, c, d = code:byte(at, at + 3)
+    if is_helper(start + at + 3 + bit.tobit(a + 256 * (b + 256 * (c + 256 * d)))) then
+      jit.off(started_in)
+      return jit.flush()
+    end
+  end
+end
+
+if jit.arch == "x64" and jit.version_num == 20100 then -- later ones are numbered 20199
+  jit.attach(check_trace, "trace")
+end

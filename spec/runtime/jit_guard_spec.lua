@@ -1,0 +1,29 @@
+local jit_util = require "jit.util"
+
+-- No Lua is known that makes the compiler err at will, so the guard is shown made-up machine code.
+describe("the guard against LuaJIT's bad traces", function()
+  local function traces_left(code, start)
+    local tracemc, numbers, sum = jit_util.tracemc, {}, 0
+    for i = 1, 1000 do
+      numbers["key" .. i] = i
+    end
+    local add_up = assert(load "local sum = 0 for _, x in pairs(...) do sum = sum + x end return sum")
+    jit.flush()
+    jit_util.tracemc = function() return code, start end
+    for _ = 1, 3 do
+      sum = sum + add_up(numbers)
+    end
+    jit_util.tracemc = tracemc
+    local is_left = jit_util.traceinfo(1) ~= nil
+    assert.equal(3 * 500500, sum)
+    return is_left
+  end
+
+  local spec = jit.arch == "x64" and jit.version_num == 20100 and it or pending
+  spec("drops a trace that exchanges a helper's result, and no other", function()
+    local helper = jit_util.ircalladdr(0)
+    assert.is_false(traces_left("\x90\xE8\xF0\xFF\xFF\xFF\x92", helper + 10))
+    assert.is_true(traces_left("\x90\xE8\xF0\xFF\xFF\xFF\x92", helper + 11))
+    assert.is_true(traces_left("\x90\xE8\xF0\xFF\xFF\xFF\x90", helper + 10))
+  end)
+end)
