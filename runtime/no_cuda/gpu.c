@@ -8,7 +8,7 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 const char *tide_gpu_absence(void) {
-  return "this tide was built without the CUDA Toolkit; install CUDA 13 and run scripts/setup again";
+  return "this tide was built without the CUDA Toolkit; install 12.4 or later and run scripts/setup again";
 }
 
 static _Noreturn void refuse(void) { tide_fail("no GPU to use: %s", tide_gpu_absence()); }
