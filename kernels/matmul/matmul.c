@@ -5,6 +5,7 @@ typedef struct {
   const tide_tensor *a, *b, *bias;
   tide_tensor *into;
   int dtype;
+  bool overwrite;
 } matmul_args;
 
 static tide_tensor as_batches(const tide_tensor *x, tide_integers batch) {
@@ -23,7 +24,7 @@ static tide_tensor as_one_matrix(const tide_tensor *x) {
 }
 
 // [...,m,k] by [...,k,n], with the leading dimensions broadcast. Half-precision inputs may give an f32 result, and
-// `into` is added to in place of a result.
+// `into` is added to in place of a result, or with `overwrite` written.
 static void matmul(const matmul_args *args, tide_tensor *results) {
   const tide_tensor *a = args->a, *b = args->b;
   tide_check_floating(a, "a");
@@ -48,11 +49,12 @@ static void matmul(const matmul_args *args, tide_tensor *results) {
   if (!args->into) results[0] = c;
   c = b->rank == 2 ? as_one_matrix(&c) : as_batches(&c, batch);
   if (b->rank == 2)
-    tide_multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, args->into);
+    tide_multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, args->into && !args->overwrite);
   else
-    tide_multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, args->into);
+    tide_multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, args->into && !args->overwrite);
 }
-TIDE_OP(matmul, matmul_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_OPTION(into), TIDE_OPTION(dtype, TIDE_DTYPES))
+TIDE_OP(matmul, matmul_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_OPTION(into), TIDE_OPTION(dtype, TIDE_DTYPES),
+        TIDE_OPTION(overwrite))
 
 void tide_check_linear(const tide_tensor *x, const tide_tensor *weight, const tide_tensor *bias) {
   tide_check_floating(x, "x");

@@ -106,24 +106,26 @@ static int find_candidates(plan *p, const plan_key *key, int most, cublasLtMatmu
   return count;
 }
 
-static cublasStatus_t multiply(plan *p, const cublasLtMatmulAlgo_t *algorithm, const tide_gemm *gemm, void *c) {
-  static const float single[] = {0, 1};
-  static const double wide[] = {0, 1};
+// A trial adds so small a share of the product that no sum changes, and so needs no memory of its own.
+static cublasStatus_t multiply(plan *p, const cublasLtMatmulAlgo_t *algorithm, const tide_gemm *gemm, bool is_trial) {
+  static const float single[] = {0, 1, 0x1p-60F};
+  static const double wide[] = {0, 1, 0x1p-120};
   bool f64 = gemm->problem.dtype == TIDE_F64;
-  const void *alpha = f64 ? (const void *)&wide[1] : &single[1];
-  const void *beta = f64 ? (const void *)&wide[gemm->problem.accumulate] : &single[gemm->problem.accumulate];
-  return blas.cublasLtMatmul(handle, &p->operation, alpha, gemm->b, &p->b, gemm->a, &p->a, beta, c, &p->c, c, &p->c,
-                             algorithm, workspace, WORKSPACE_BYTES, tide_stream);
+  int64_t accumulate = gemm->problem.accumulate, share = is_trial && accumulate ? 2 : 1;
+  const void *alpha = f64 ? (const void *)&wide[share] : &single[share];
+  const void *beta = f64 ? (const void *)&wide[accumulate] : &single[accumulate];
+  return blas.cublasLtMatmul(handle, &p->operation, alpha, gemm->b, &p->b, gemm->a, &p->a, beta, gemm->c, &p->c,
+                             gemm->c, &p->c, algorithm, workspace, WORKSPACE_BYTES, tide_stream);
 }
 
-static float time_candidate(plan *p, const cublasLtMatmulAlgo_t *algorithm, const tide_gemm *gemm, void *c, int runs) {
+static float time_candidate(plan *p, const cublasLtMatmulAlgo_t *algorithm, const tide_gemm *gemm, int runs) {
   static CUevent events[2];
   for (int i = 0; i < 2; i++)
     if (!events[i]) TIDE_DRIVER(cuEventCreate, &events[i], CU_EVENT_DEFAULT);
   // The first run loads the kernel, and keeps the GPU busy while the timed ones are queued.
-  if (multiply(p, algorithm, gemm, c) != CUBLAS_STATUS_SUCCESS) return INFINITY;
+  if (multiply(p, algorithm, gemm, true) != CUBLAS_STATUS_SUCCESS) return INFINITY;
   TIDE_DRIVER(cuEventRecord, events[0], tide_stream);
-  for (int run = 0; run < runs; run++) check(multiply(p, algorithm, gemm, c));
+  for (int run = 0; run < runs; run++) check(multiply(p, algorithm, gemm, true));
   TIDE_DRIVER(cuEventRecord, events[1], tide_stream);
   TIDE_DRIVER(cuEventSynchronize, events[1]);
   float milliseconds = 0;
@@ -132,18 +134,12 @@ static float time_candidate(plan *p, const cublasLtMatmulAlgo_t *algorithm, cons
 }
 
 static void tune(plan *p, const plan_key *key, const tide_gemm *gemm, double flops) {
-  const struct tide_gemm_problem *problem = &key->problem;
-  void *c = gemm->c;
-  if (problem->accumulate) { // the trial runs must not add to the real sum
-    int64_t span = (problem->batches - 1) * problem->c.batch_stride + problem->m * problem->c.leading;
-    c = tide_storage_new(TIDE_CUDA, (size_t)(span * tide_dtype_size((tide_dtype)problem->c_dtype)))->data;
-  }
   cublasLtMatmulHeuristicResult_t candidates[CANDIDATES];
   int count = find_candidates(p, key, CANDIDATES, candidates), best = 0;
   int runs = (int)fmin(ceil(FLOPS_PER_TIMING / flops), 8), rounds = flops > 10 * FLOPS_PER_TIMING ? 1 : TUNING_ROUNDS;
   float totals[CANDIDATES] = {0};
   for (int round = 0; round < rounds; round++) // interleaved, so that a drifting clock favours none
-    for (int i = 0; i < count; i++) totals[i] += time_candidate(p, &candidates[i].algo, gemm, c, runs);
+    for (int i = 0; i < count; i++) totals[i] += time_candidate(p, &candidates[i].algo, gemm, runs);
   for (int i = 1; i < count; i++)
     if (totals[i] < totals[best]) best = i;
   p->algorithm = candidates[best].algo;
@@ -179,7 +175,7 @@ void tide_gpu_gemm(const tide_gemm *gemm) {
     p->tuned = true;
     tune(p, &key, gemm, flops);
   }
-  if (multiply(p, &p->algorithm, gemm, gemm->c) == CUBLAS_STATUS_SUCCESS) return;
+  if (multiply(p, &p->algorithm, gemm, false) == CUBLAS_STATUS_SUCCESS) return;
   tide_reclaim_gpu_memory(); // it loads each kernel on first use, and does not say when that lacks memory
-  check(multiply(p, &p->algorithm, gemm, gemm->c));
+  check(multiply(p, &p->algorithm, gemm, false));
 }

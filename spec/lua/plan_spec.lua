@@ -63,7 +63,7 @@ describe("a plan", function()
   planned("computes a cheap value again in backward", function()
     local w, x = tide.randn({8, 8}, {requires_grad = true}), tide.randn {4, 8}
     local expected = {"matmul", "relu square", "matmul", "matmul", "(relu) square_backward relu_backward"}
-    expected[6], expected[7] = "copy", "matmul"
+    expected[6] = "matmul"
     check_plan(expected, function()
       local y = x:matmul(w):relu():square():matmul(w:detach())
       return (tide.grad(y, w, {grads = y:detach()}))
@@ -108,11 +108,11 @@ describe("a plan", function()
     local captured = tide.capture(function(x)
       local y = x:exp()
       y = y:sin()
-      return y + y:transpose()
+      return y:add_(1) + y:transpose()
     end)
     local text = tide.explain(captured, tide.randn {4, 4})
-    assert.matches(("plan_spec.lua:%d,%d +exp sin"):format(line + 2, line + 3), text)
-    assert.matches("add is apart from sin at .*: it uses another view", text)
+    assert.matches(("plan_spec.lua:%d,%d,%d +exp sin add"):format(line + 2, line + 3, line + 4), text)
+    assert.matches("add is apart from add at .*: it uses another view", text)
     local places = {}
     for _, op in ipairs(tide.profile(function() captured(tide.ones {4, 4}) end, {device = "cpu"}).ops) do
       places[op.op] = op.place

@@ -79,7 +79,7 @@ local function writable(grad, seeds)
   for _, seed in pairs(seeds) do
     borrowed = borrowed or is_tensor(seed) and native.shares_storage(grad, seed)
   end
-  return borrowed and kernels.clone(grad) or grad
+  return borrowed and native.as_op("clone_gradient", kernels.clone, grad) or grad
 end
 
 ---The gradients of the outputs' sum, with no `.grad` changed. Each has its input's dtype, and is zero for an input

@@ -21,11 +21,6 @@ return function(program)
     view.storage = original[view.storage] or view.storage
     view.key = view.pattern and view.storage.number .. view.pattern
   end
-  for _, storage in ipairs(program.storages) do
-    if storage.foreign then -- it may be any other, and be written
-      return
-    end
-  end
   for _, step in ipairs(program.steps) do
     if next(original) then
       views.replace(step.arguments, views.is, redirect)

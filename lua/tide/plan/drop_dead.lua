@@ -4,7 +4,8 @@ local views = require "tide.plan.views"
 
 ---@param group tide.Step
 ---@param needed table<tide.Storage, true> after the group
-local function trim(group, needed)
+---@param overwrite fun(access: tide.Access)
+local function trim(group, needed, overwrite)
   local members, wanted, written, stores, loads = {}, {}, {}, {}, {}
   for i = #group.members, 1, -1 do
     local member = group.members[i]
@@ -22,7 +23,7 @@ local function trim(group, needed)
   group.members, group.stores, group.loads, group.reads, group.writes = members, stores, loads, {}, {}
   for i, output in ipairs(stores) do
     group.writes[i] = output.storage
-    needed[output.storage] = needed[output.storage] and (output.storage.lasts or not views.is_whole(output)) or nil
+    overwrite(output)
   end
   for _, member in ipairs(members) do
     for _, input in ipairs(member.formula.inputs) do
@@ -33,24 +34,52 @@ local function trim(group, needed)
   end
 end
 
+---@param step tide.Step a `zero_grad`
+---@param needed table<tide.Storage, true>
+local function trim_clearing(step, needed)
+  local grads = {}
+  step.reads = {}
+  for _, grad in ipairs(step.arguments[1]) do
+    if needed[grad.storage] then
+      grads[#grads + 1], step.reads[#grads + 1] = grad, grad.storage
+    end
+  end
+  step.arguments[1], step.writes = grads, step.reads
+end
+
 ---@param program tide.Program
 return function(program)
-  local needed, live = {}, {}
+  local needed, tiles, live = {}, {}, {}
   for _, storage in ipairs(program.storages) do
     needed[storage] = storage.lasts or storage.returned or nil
   end
+  ---@param access tide.Access
+  local function overwrite(access)
+    local storage = access.storage
+    tiles[storage] = tiles[storage] or {}
+    table.insert(tiles[storage], access)
+    if (views.is_whole(access) or views.are_tiles(tiles[storage])) and not (storage.lasts and program.has_foreign) then
+      needed[storage] = nil
+    end
+  end
   for i = #program.steps, 1, -1 do
     local step = program.steps[i]
+    local group = step.members and step or step.formula and {members = {step}}
     local is_live = step.has_effects or step.is_timed
-    if step.members then
-      trim(step, needed)
-      is_live = step.stores[1]
+    if group then
+      trim(group, needed, overwrite)
+      is_live = group.stores[1]
+    elseif step.name == "zero_grad" then
+      trim_clearing(step, needed)
     end
     for _, storage in ipairs(step.writes) do
       is_live = is_live or needed[storage]
     end
+    if is_live and step.overwrites then
+      overwrite(step.overwrites)
+    end
     for _, storage in ipairs(is_live and step.reads or {}) do
-      needed[storage] = true
+      needed[storage], tiles[storage] = true, nil
     end
     live[i] = is_live
   end

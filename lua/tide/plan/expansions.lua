@@ -1,8 +1,11 @@
 -- Ops that a trace does in simpler ones, which can then be fused with their neighbours. Each function is given the
--- results that it must fill, and the op's arguments. It gives nothing for a call that should run as it is.
+-- results that it must fill, and the op's arguments. It gives true if it has filled them; or a formula for the op,
+-- which may read what it has prepared; or nothing, for a call that should run as it is.
+local autograd = require "tide.autograd"
 local dtypes = require "tide.dtypes"
 local formulas = require "tide.plan.formulas"
 local native = require "tide.native"
+local views = require "tide.plan.views"
 
 local expansions = {}
 
@@ -12,6 +15,20 @@ local expansions = {}
 local function is_fusable(program, x)
   local writer = program:storage(x).writer
   return writer ~= nil and writer.formula ~= nil
+end
+
+---@param program tide.Program
+---@param ... any
+---@return string # which tells these values from all others, and a tensor from what it was before a write
+local function identity(program, ...)
+  local words = {}
+  for i = 1, select("#", ...) do
+    local value = select(i, ...)
+    local view = native.is_tensor(value) and program:view(value)
+    words[i] = view and views.access(view, view.shape).key .. "@" .. native.write_count(value)
+      or type(value) == "number" and ("%a"):format(value) or tostring(value)
+  end
+  return table.concat(words, ";")
 end
 
 ---The kernel that makes a part then writes it straight into place.
@@ -31,6 +48,124 @@ function expansions.sum_into(program, _, into, x, dims, options)
     k.add(into, k.sum(x, dims, {dtype = native.dtype(into)}), into)
     return true
   end
+end
+
+---Backward uses the mask of its forward pass, which is smaller than any other pass over the tensor.
+function expansions.dropout(program, results, x, probability, key)
+  local name, shape = identity(program, "dropout", key, probability, native.numel(x)), native.shape(x)
+  if not key or native.numel(x) == 0 then
+    return nil
+  end
+  program.prepared[name] = not autograd.enabled() and program.prepared[name]
+    or program.kernels.dropout_mask(shape, probability, key)
+  local mask = program.kernels.reshape(program.prepared[name], shape)
+  return formulas.over(shape, program:view(results[1]), {program:view(x), program:view(mask)}, {
+    is_substitute = true, build = function(f, value, kept)
+      local scaled = f.with_parameters("mul", value, probability < 1 and 1 / (1 - probability) or 0)
+      return f.graph:apply("where", kept, scaled, 0)
+    end,
+  })
+end
+
+---@param program tide.Program
+---@param shape integer[] of what is turned
+---@param dtype tide.Dtype
+---@param options table
+---@return {cosines: tide.Tensor, sines: tide.Tensor} # [L,1,2,D/2], with the sines of the first half negated
+local function angles(program, shape, dtype, options)
+  local k, length, half = program.kernels, shape[#shape - 2], shape[#shape] / 2
+  local name = identity(program, "rotary", length, half, dtype, options.base, options.start, options.positions,
+    options.frequencies)
+  if not program.prepared[name] then
+    local signs, units = k.empty({2, 1}, dtype, program.device), k.empty({2, half}, dtype, program.device)
+    k.ramp(-1, 2, signs)
+    k.lt(k.expand(signs, {2, half}), 0, units)
+    local turned = k.reshape(program:as_it_is("rotary_forward",
+      k.expand(k.reshape(units, {1, 1, -1}), {length, 1, 2 * half}), options), {length, 1, 2, half})
+    program.prepared[name] = {cosines = k.narrow(turned, 3, 1, 1), sines = k.mul(k.narrow(turned, 3, 2, 1), signs)}
+  end
+  return program.prepared[name]
+end
+
+---@param view tide.View
+---@param direction 1|-1 in which the halves follow each other
+---@return tide.View # with its last dimension as [2,half]
+local function halved(view, direction)
+  local shape, strides, rank = {unpack(view.shape)}, {unpack(view.strides)}, #view.shape
+  local apart = shape[rank] / 2 * strides[rank]
+  shape[rank], shape[rank + 1], strides[rank], strides[rank + 1] = 2, shape[rank] / 2, direction * apart, strides[rank]
+  return views.new(view.storage, view.dtype, view.offset + (direction < 0 and apart or 0), shape, strides)
+end
+
+-- x times the cosines, plus x with its halves swapped times the sines; if the tables are much smaller than x.
+for name, combine in pairs {rotary_forward = "add", rotary_backward = "sub"} do
+  expansions[name] = function(program, results, x, options)
+    local shape, view = native.shape(x), program:view(x)
+    local rank, half = #shape, shape[#shape] / 2
+    options = options or {}
+    if not formulas.has_only(options, "base", "start", "positions", "frequencies") or native.is_tensor(options.start)
+      or options.positions and native.rank(options.positions) > 1 or shape[rank - 2] < 2 or half < 1
+      or options.frequencies and native.numel(options.frequencies) ~= half
+      or native.numel(x) < 16 * shape[rank - 2] * shape[rank] then
+      return nil
+    end
+    local tables = angles(program, shape, dtypes.accumulator[view.dtype], options)
+    local own = halved(view, 1)
+    local operands = {own, halved(view, -1), program:view(tables.cosines), program:view(tables.sines)}
+    return formulas.over(own.shape, halved(program:view(results[1]), 1), operands, {
+      is_substitute = true, build = function(f, this, other, cosine, sine)
+        return f.graph:apply(combine, f.graph:apply("mul", this, cosine), f.graph:apply("mul", other, sine))
+      end,
+    })
+  end
+end
+
+---@param f tide.Builder
+---@param id tide.TraceNode
+---@param value tide.TraceNode
+---@return tide.TraceNode # the value in that column, and 0 in the others
+local function only_at(f, id, value)
+  return f.graph:apply("where", f.graph:apply("eq", f.graph:cast(f.graph:column(), id.dtype), id), value, 0)
+end
+
+---@param program tide.Program
+---@param x tide.Tensor
+---@param dim integer
+---@param index tide.Tensor
+---@return string? # a name for the index, if it picks one element of each whole row
+local function one_of_each_row(program, x, dim, index)
+  local classes, dtype = native.size(x, dim), native.dtype(index)
+  return native.dimension(x, dim, "gather") == native.rank(x) and native.size(index, dim) == 1 and classes > 1
+    and native.numel(index) * classes == native.numel(x) and (dtype == "i64" or dtype == "i32" and classes < 2 ^ 31)
+    and dtypes.accumulator[native.dtype(x)] and identity(program, "gather", index, classes) or nil
+end
+
+---A loss that is written by hand picks from its logits in the kernel that makes them.
+function expansions.gather(program, results, x, dim, index)
+  local name, shape = is_fusable(program, x) and one_of_each_row(program, x, dim, index), native.shape(x)
+  local formula = name and formulas.over(shape, program:view(results[1]), {program:view(index), program:view(x)}, {
+    is_substitute = true, reduces = "along", row = shape[#shape],
+    build = function(f, id, value) return f.graph:reduce("row_sum", only_at(f, id, value)) end,
+  })
+  if formula and not program.prepared[name] then -- reports a bad index
+    local zero = program.kernels.empty({}, "f32", program.device)
+    program.kernels.copy(0, zero)
+    program:as_it_is("gather", program.kernels.expand(zero, shape), dim, index)
+    program.prepared[name] = true
+  end
+  return formula
+end
+
+---The gradient of such a gather.
+function expansions.scatter(program, _, target, dim, index, source)
+  local fill, shape = program:storage(target).writer, native.shape(target)
+  local zeros = fill and fill.formula and fill.formula.is_copy and fill.formula.operands[1] == 0
+    and views.is_whole(fill.formula.output) and not program.has_foreign
+  return zeros and native.is_tensor(source) and native.same_shape(source, index)
+    and program.prepared[one_of_each_row(program, target, dim, index) or false]
+    and formulas.over(shape, program:view(target), {program:view(index), program:view(source)}, {
+      row = shape[#shape], build = only_at, needs_kernel = true,
+    }) or nil
 end
 
 local LOSS, COUNTED, MAX, LOG_SUM = 1, 2, 3, 4 -- the rows of cross-entropy's statistics
@@ -65,7 +200,10 @@ local function cross_entropy_terms(program, logits, targets, statistics, options
     return nil
   end
   shape[#shape] = 1
-  local ids = k.reshape(k.cross_entropy_forward_ids(targets, classes, options and options.ignore), shape)
+  local name = identity(program, "targets", targets, classes, options and options.ignore)
+  program.prepared[name] = program.prepared[name]
+    or k.cross_entropy_forward_ids(targets, classes, options and options.ignore)
+  local ids = k.reshape(program.prepared[name], shape)
   local columns = k.empty({classes}, "i32", program.device)
   k.ramp(0, 1, columns)
   local is_target = redefined(program, k.eq(columns, ids), logits, ids, {build = function(f, id)
@@ -82,7 +220,7 @@ end
 ---@param counted tide.Tensor
 ---@return tide.Tensor
 local function per_counted_row(k, value, counted)
-  return k.div(value, k.at_least(k.sum(counted), 1))
+  return k.div(value, k.at_least(k.sum(k.clone(counted, native.dtype(value))), 1))
 end
 
 function expansions.cross_entropy_forward(program, results, logits, targets, options)
@@ -103,8 +241,8 @@ function expansions.cross_entropy_forward(program, results, logits, targets, opt
     k.copy(value, terms.statistic(row))
   end
   losses = terms.statistic(LOSS)
-  local loss = reduction == "none" and k.reshape(losses, native.shape(targets)) or k.sum(losses, nil, {dtype = "f64"})
-  k.copy(reduction == "mean" and per_counted_row(k, loss, terms.statistic(COUNTED)) or loss, results[1])
+  local loss = reduction == "none" and k.reshape(losses, native.shape(targets)) or k.sum(losses)
+  k.copy(reduction == "mean" and per_counted_row(k, loss, terms.counted) or loss, results[1])
   return true
 end
 
@@ -115,7 +253,7 @@ function expansions.cross_entropy_backward(program, results, grad, logits, targe
     return false
   end
   local reduction = options and options.reduction or "mean"
-  grad = reduction == "mean" and per_counted_row(k, grad, terms.statistic(COUNTED))
+  grad = reduction == "mean" and per_counted_row(k, grad, terms.counted)
     or reduction == "none" and k.reshape(grad, native.shape(terms.counted)) or grad
   local probability = k.exp(k.sub(k.sub(terms.logits, terms.statistic(MAX)), terms.statistic(LOG_SUM)))
   k.copy(k.mul_backward(k.sub(probability, terms.is_target), k.where(terms.counted, grad, 0)), results[1])

@@ -5,6 +5,7 @@ local derivatives = require "tide.trace.derivatives"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
 local rows = require "tide.trace.rows"
+local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local FEW_ROWS, LONG_ROW = 64, 2 ^ 15
@@ -18,6 +19,8 @@ local FEW_ROWS, LONG_ROW = 64, 2 ^ 15
 ---@field row? integer how many of the innermost elements make a row
 ---@field reduces? "along"|"across" along each row, for later ops to use; or across the rows, which ends a kernel
 ---@field is_copy? boolean perhaps to another dtype
+---@field needs_kernel? boolean the op itself cannot run in its place
+---@field is_substitute? boolean it needs steps that prepare its inputs, which the op alone does without
 ---@field is_discontinuous? boolean so it must see half precision rounded, as memory would hold it
 
 local MAX_INLINED = 48 -- nodes
@@ -99,6 +102,7 @@ formulas.ramp = nil -- it reads its own position
 
 function formulas.copy(result, x, target) return conversion(x, result or target) end
 function formulas.clone(result, x) return conversion(x, result) end
+formulas.clone_gradient = formulas.clone
 function formulas.reshape(result, x) return conversion(x, reshaped(result, x.shape)) end
 
 ---@param x tide.View
@@ -191,4 +195,20 @@ function formulas.fuse(_, body, inputs, outputs, numbers, shape, row_dims)
   })
 end
 
-return {of = formulas, over = over, has_only = has_only, starves = starves}
+---A step that runs a formula with other accesses, and so only in a generated kernel.
+---@param step tide.Step
+---@param changes table fields of the formula; `operands` must come with `count`, if that changes
+---@return tide.Step
+local function changed(step, changes)
+  local formula = util.merged(step.formula, changes)
+  local new = util.merged(step, {formula = formula, reads = {}, writes = {formula.output.storage}})
+  new.op, new.arguments, formula.inputs, formula.is_substitute = nil, {}, {}, nil
+  for _, operand in ipairs(formula.operands) do
+    if type(operand) == "table" then
+      formula.inputs[#new.reads + 1], new.reads[#new.reads + 1] = operand, operand.storage
+    end
+  end
+  return new
+end
+
+return {of = formulas, over = over, changed = changed, has_only = has_only, starves = starves}

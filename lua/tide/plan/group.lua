@@ -3,6 +3,7 @@
 local views = require "tide.plan.views"
 
 local MAX_MEMBERS, MAX_LOADS, MAX_STORES, MAX_RANK = 48, 16, 8, 8
+local NEAR = 4 -- unfused steps, over which more memory may be in use for the sake of fusion
 
 local NONE = {}
 
@@ -67,13 +68,13 @@ local function clash(members, count, uses)
     local formula = member.formula
     for _, input in ipairs(formula.inputs) do
       loads, loaded[input.key] = loads + (seen[input.key] and 0 or 1), loaded[input.key] or not seen[input.key]
-      seen[input.key], own_uses[input.storage] = true, (own_uses[input.storage] or 0) + 1
+      seen[input.key], own_uses[input.storage] = (seen[input.key] or 0) + 1, (own_uses[input.storage] or 0) + 1
     end
     local output = formula.output
     if loaded[output.key] and output.count ~= count then
       return "it changes a row's value in place"
     end
-    seen[output.key], written[output.storage] = true, written[output.storage] or {}
+    seen[output.key], written[output.storage] = (seen[output.key] or 0) + 1, written[output.storage] or {}
     written[output.storage][output.key] = output
     own_uses[output.storage] = (own_uses[output.storage] or 0) + 1
   end
@@ -87,7 +88,7 @@ local function clash(members, count, uses)
         end
       end
     end
-    if formula.reduces == "across" and own_uses[formula.output.storage] > 1 then
+    if formula.reduces == "across" and seen[formula.output.key] > 1 then
       return "it needs a sum over all rows"
     end
   end
@@ -107,26 +108,39 @@ local function depend(later, earlier)
   end
 end
 
+---@class tide.Grouping
+---@field uses table<tide.Storage, integer> how often the whole program reads or writes each
+---@field readers table<tide.Storage, tide.Step[]> members, and steps that are not fused
+---@field unfused integer[] how many of those steps there are up to each position
+
 ---Notes what must run before what. Any write orders all the uses of its storage.
 ---@param steps tide.Step[]
----@return table<tide.Storage, integer> uses
+---@return tide.Grouping
 local function link(steps)
-  local writer, readers, uses, last_reader, epoch, unfused = {}, {}, {}, {}, 0, nil
+  local self, writer, since_write, last_reader = {uses = {}, readers = {}, unfused = {[0] = 0}}, {}, {}, {}
+  local uses, epoch, unfused = self.uses, 0, nil
   for position, step in ipairs(steps) do
     local member = step.members and step.members[1]
     epoch = epoch + (step.is_barrier and 1 or 0)
     step.position, step.epoch, step.needs, step.feeds = position, epoch, {}, {}
+    self.unfused[position] = self.unfused[position - 1] + (member and 0 or 1)
     if member then
       member.group, member.index, member.makers, member.siblings = step, position, {}, {}
       step.count, step.row = member.formula.count, member.formula.row
       for _, input in ipairs(member.formula.inputs) do
         local maker = writer[input.storage]
+        while maker and maker.members and views.are_disjoint(maker.members[1].formula.output, input) do
+          maker = maker.earlier_writer
+        end
         member.makers[#member.makers + 1] = maker and maker.members and maker.members[1] or nil
-        if input.count == step.count and not member.formula.output.storage.lasts then
-          member.siblings[#member.siblings + 1], last_reader[input.key] = last_reader[input.key], member
+        if input.count == step.count and (member.formula.reduces or not member.formula.output.storage.lasts) then
+          member.siblings[#member.siblings + 1], last_reader[input.storage] = last_reader[input.storage], member
         end
         uses[input.storage] = (uses[input.storage] or 0) + 1
       end
+      step.earlier_writer = writer[member.formula.output.storage]
+      member.siblings[#member.siblings + 1] = step.earlier_writer and step.earlier_writer.members
+        and step.earlier_writer.members[1] or nil
       table.sort(member.makers, function(a, b) return a.index > b.index end)
     else
       depend(step, unfused)
@@ -134,58 +148,140 @@ local function link(steps)
     end
     for _, storage in ipairs(step.reads) do
       depend(step, writer[storage])
-      readers[storage], uses[storage] = readers[storage] or {}, (uses[storage] or 0) + (member and 0 or 1)
-      table.insert(readers[storage], step)
+      since_write[storage], self.readers[storage] = since_write[storage] or {}, self.readers[storage] or {}
+      uses[storage] = (uses[storage] or 0) + (member and 0 or 1)
+      table.insert(since_write[storage], step)
+      table.insert(self.readers[storage], member or step)
     end
     for _, storage in ipairs(step.writes) do
       depend(step, writer[storage])
-      for _, reader in ipairs(readers[storage] or {}) do
+      for _, reader in ipairs(since_write[storage] or NONE) do
         depend(step, reader)
       end
-      writer[storage], readers[storage], uses[storage] = step, nil, (uses[storage] or 0) + 1
+      writer[storage], since_write[storage], uses[storage] = step, nil, (uses[storage] or 0) + 1
     end
   end
-  return uses
+  return self
 end
 
+---@param self tide.Grouping
+---@param from number
+---@param to number
+---@return integer # how many steps that are not fused lie between two positions
+local function distance(self, from, to)
+  return self.unfused[math.floor(to)] - self.unfused[math.floor(from)]
+end
+
+---@param self tide.Grouping
+---@param moved tide.Step a group
+---@param other tide.Step the group that it joins
+---@return integer # by how many bytes more is alive between the two, if it moves to the other
+local function growth(self, moved, other)
+  local seen, made, spent = {}, 0, 0
+  for _, member in ipairs(moved.members) do
+    for i = #member.formula.inputs, 0, -1 do
+      local storage, is_shared, is_kept = (member.formula.inputs[i] or member.formula.output).storage, false, false
+      for _, reader in ipairs(not (seen[storage] or storage.lasts) and self.readers[storage] or NONE) do
+        local step = reader.group or reader
+        is_shared = is_shared or step ~= moved
+        is_kept = is_kept or step ~= moved and step.position >= math.max(moved.position, other.position)
+      end
+      if not (seen[storage] or storage.lasts) then
+        made = made + (i == 0 and (is_shared or storage.returned) and storage.bytes or 0)
+        spent = spent + (i > 0 and not (is_kept or storage.returned) and storage.bytes or 0)
+      end
+      seen[storage] = true
+    end
+  end
+  return moved.position > other.position and made - spent or spent - made
+end
+
+---The small groups between a and b, such as those that make the gradient of a loss, if they could come first.
+---@param a tide.Step
+---@param b tide.Step
+---@return tide.Step[]? # in order
+---@return number after the position of the last of all that they and b need besides
+local function preludes(a, b)
+  local found, seen, after = {[0] = b}, {}, math.ceil(a.position) - 1
+  for i = 0, MAX_MEMBERS do
+    for other in pairs(found[i] and found[i].needs or NONE) do
+      if other.position < a.position then
+        after = math.max(after, other.position)
+      elseif other == a and i > 0 or other ~= a and not (other.members and 16 * other.count <= b.count) then
+        return nil, after
+      elseif other ~= a and not seen[other] then
+        found[#found + 1], seen[other] = other, true
+      end
+    end
+  end
+  table.sort(found, group.is_before)
+  return #found <= MAX_MEMBERS and a.position - after > 1e-6 and found or nil, after
+end
+
+---Finds a position after all that either needs, and before all that needs either.
+---@param self tide.Grouping
 ---@param a tide.Step
 ---@param b tide.Step no earlier
----@return number? # a position after all that either needs, and before all that needs either
-local function common_position(a, b)
-  local after, before = -math.huge, math.huge
+---@return number? position
+---@return string? reason why there is none
+---@return table<tide.Step, number>? moves what must come earlier for that
+local function common_position(self, a, b)
+  local after, before, moves = -math.huge, math.huge, nil
   for other in pairs(b.needs) do
     after = other ~= a and math.max(after, other.position) or after
   end
   for other in pairs(a.feeds) do
     before = other ~= b and math.min(before, other.position) or before
   end
-  local position = after < a.position and a.position or before > b.position and b.position or (after + before) / 2
-  return after < position and position < before and position or nil
+  if after >= before then
+    local first, last = preludes(a, b)
+    if not first then
+      return nil, "other work must run between them"
+    end
+    after, moves = last, {}
+    for i, step in ipairs(first) do
+      moves[step] = last + (a.position - last) * i / (#first + 1)
+    end
+  end
+  local rises, sinks = after < a.position, before > b.position
+  local apart = distance(self, a.position, b.position)
+  local up, down = apart > 0 and growth(self, b, a) or 0, apart > 0 and growth(self, a, b) or 0
+  local position, grows = (after + before) / 2, math.max(up, down)
+  if rises and not (sinks and down < up) then
+    position, grows = a.position, up
+  elseif sinks then
+    position, grows = b.position, down
+  end
+  if apart > NEAR and grows > math.max(a.count, b.count) / 8 then
+    return nil, "it would keep more memory in use"
+  end
+  return after < position and position < before and position or nil, "other work must run between them", moves
 end
 
+---@param self tide.Grouping
 ---@param a tide.Step
----@param b tide.Step
----@param uses table<tide.Storage, integer>
+---@param b tide.Step no earlier
 ---@return string? # why not
-local function merge(a, b, uses)
-  if a.position > b.position then
-    a, b = b, a
-  end
-  local position = a.epoch == b.epoch and a.deterministic == b.deterministic and common_position(a, b)
-  if not position then
+local function merge(self, a, b)
+  if a.epoch ~= b.epoch or a.deterministic ~= b.deterministic then
     return "other work must run between them"
   elseif #a.members + #b.members > MAX_MEMBERS then
     return "the kernel would have too many ops"
   end
-  local members = {unpack(a.members)}
-  for _, member in ipairs(b.members) do
-    members[#members + 1] = member
+  local position, reason, moves = common_position(self, a, b)
+  if not position then
+    return reason
   end
+  local members = {unpack(a.members)}
+  table.move(b.members, 1, #b.members, #members + 1, members)
   table.sort(members, function(x, y) return x.index < y.index end)
   local count, row = loop_of(members)
-  local reason = not count and "their shapes or reductions differ" or clash(members, count or 0, uses)
+  reason = not count and "their shapes or reductions differ" or clash(members, count or 0, self.uses)
   if reason then
     return reason
+  end
+  for step, earlier in pairs(moves or NONE) do
+    step.position = earlier
   end
   for _, member in ipairs(b.members) do
     member.group = a
@@ -201,18 +297,23 @@ local function merge(a, b, uses)
   a.members, a.count, a.row, a.position, b.is_merged = members, count, row, position, true
 end
 
+---@param self tide.Grouping
 ---@param members tide.Step[]
 ---@param relation "makers"|"siblings"
----@param uses table<tide.Storage, integer>
+---@param reach number the greatest distance
 ---@return boolean # whether any two groups were joined
-local function join_all(members, relation, uses)
+local function join_all(self, members, relation, reach)
   local joined = false
   for i = #members, 1, -1 do
     local member = members[i]
     member.apart = relation == "siblings" and member.apart or nil
     for _, other in ipairs(member[relation]) do
-      if other.group ~= member.group then
-        local reason = merge(other.group, member.group, uses)
+      local a, b = other.group, member.group
+      if group.is_before(b, a) then
+        a, b = b, a
+      end
+      if a ~= b and distance(self, a.position, b.position) <= reach then
+        local reason = merge(self, a, b)
         joined = joined or not reason
         member.apart = member.apart or relation == "makers" and reason and {from = other, reason = reason} or nil
       end
@@ -221,21 +322,44 @@ local function join_all(members, relation, uses)
   return joined
 end
 
+---@param a tide.Step
+---@param b tide.Step
+---@return boolean
+function group.is_before(a, b)
+  return a.position < b.position or a.position == b.position and a.order < b.order
+end
+
+---@param step tide.Step
+---@return tide.Step # the op itself, for a group of one that stands in for it
+local function unless_alone(step)
+  local only = step.members and not step.members[2] and step.members[1]
+  if not (only and only.formula.is_substitute) then
+    return step
+  end
+  only.formula, only.reads = nil, {}
+  views.replace(only.arguments, views.is, function(view) table.insert(only.reads, view.storage) end)
+  return only
+end
+
 ---@param program tide.Program
 function group.run(program)
-  local uses, members, steps = link(program.steps), {}, {}
+  local self, members, steps = link(program.steps), {}, {}
   for i, step in ipairs(program.steps) do
     members[#members + 1], step.order = step.members and step.members[1], i
   end
-  repeat
-    local joined = join_all(members, "makers", uses) or join_all(members, "siblings", uses)
-  until not joined
+  -- Neighbours go first, so that a sum that runs through all the layers does not pull their work together.
+  for _, reach in ipairs {0, math.huge} do
+    repeat
+      local joined = join_all(self, members, "makers", reach) or join_all(self, members, "siblings", reach)
+    until not joined
+  end
   for _, step in ipairs(program.steps) do
     steps[#steps + 1], step.needs, step.feeds = not step.is_merged and step or nil, nil, nil
   end
-  table.sort(steps, function(a, b)
-    return a.position < b.position or a.position == b.position and a.order < b.order
-  end)
+  table.sort(steps, group.is_before)
+  for i, step in ipairs(steps) do
+    steps[i] = unless_alone(step)
+  end
   program.steps = steps
 end
 

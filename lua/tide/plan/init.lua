@@ -7,9 +7,12 @@ local native = require "tide.native"
 local observe = require "tide.observe"
 local place_memory = require "tide.plan.memory"
 local prepare = require "tide.plan.prepare"
+local reindex = require "tide.plan.reindex"
 local repeat_cheap = require "tide.plan.repeat_cheap"
+local skip_zeros = require "tide.plan.skip_zeros"
 local util = require "tide.util"
 local views = require "tide.plan.views"
+local write_in_place = require "tide.plan.write_in_place"
 
 local kernels = native.kernels
 
@@ -73,7 +76,14 @@ function plan.make(program)
   program.traced_steps = #program.steps
   if program.fuses then
     prepare.keep_timed_work(program)
-    drop_copies(program)
+    if not program.has_foreign then -- these take two storages for separate
+      drop_copies(program)
+      skip_zeros(program)
+      drop_dead(program)
+      write_in_place(program)
+      reindex(program)
+      drop_dead(program)
+    end
     prepare.clear_first(program)
     drop_dead(program)
     group.run(program)

@@ -13,9 +13,11 @@ local function keep_timed_work(program)
   local read = {}
   for i = #program.steps, 1, -1 do
     local step = program.steps[i]
-    step.is_timed = step.writes[1] and not read[step.writes[1]]
-    for _, storage in ipairs(step.reads) do
-      read[storage] = read[storage] or step.formula == nil or storage ~= step.formula.output.storage
+    if step.name ~= "clone_gradient" or read[step.writes[1]] then -- that copy only guards against a write
+      step.is_timed = step.writes[1] and not read[step.writes[1]]
+      for _, storage in ipairs(step.reads) do
+        read[storage] = read[storage] or step.formula == nil or storage ~= step.formula.output.storage
+      end
     end
   end
 end
@@ -33,6 +35,7 @@ local function clear_first(program)
         touched[storage] = touched[storage] or step
       end
     end
+    clears = clears and step.op
     step.formula, blocked = not clears and step.formula or nil, blocked or step.is_barrier
     table.insert(clears and first or rest, step)
   end

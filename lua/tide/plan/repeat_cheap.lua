@@ -26,6 +26,9 @@ local function survey(program)
     for _, storage in ipairs(not step.members and step.writes or {}) do
       table.insert(usage[storage].writes, {at = at})
     end
+    for _, storage in ipairs(step.is_foreign and program.storages or {}) do -- it may be any that lasts
+      usage[storage].writes[#usage[storage].writes + 1] = storage.lasts and {at = at} or nil
+    end
     for _, member in ipairs(step.members or {}) do
       table.insert(usage[member.formula.output.storage].writes, {at = at, member = member})
       for _, input in ipairs(member.formula.is_discontinuous and member.formula.inputs or {}) do
@@ -39,9 +42,11 @@ end
 ---@class tide.Repeat a way to get a value in one group
 ---@field usage table<tide.Storage, tide.Usage>
 ---@field at integer the group's place
----@field count integer of its loop
----@field foreign integer the last step before it that was given another library's memory
----@field held table<string, any> the keys that it loads or computes already
+---@field step tide.Step the group
+---@field held table<string|integer, true> the keys that it loads, and the indices of its members
+---@field members? tide.Step[] all, with those that are repeated
+---@field loads? tide.Access[] those that are new
+---@field bytes? integer of these
 
 ---@param way tide.Repeat
 ---@param access tide.Access
@@ -51,7 +56,8 @@ local function maker_of(way, access)
   local made = #use.writes == 1 and use.writes[1]
   local member = made and made.at < way.at and not (access.storage.lasts or use.is_compared) and made.member
   local formula = member and member.formula
-  if not formula or formula.reduces or formula.count ~= way.count or formula.output.key ~= access.key then
+  if not formula or formula.output.key ~= access.key or formula.count ~= way.step.count
+    or access.count ~= formula.count or formula.row and formula.row ~= way.step.row then
     return nil
   end
   for _, input in ipairs(formula.inputs) do
@@ -60,9 +66,6 @@ local function maker_of(way, access)
       if not (is_before or write.at > way.at) then
         return nil
       end
-    end
-    if input.storage.lasts and way.foreign > made.at then
-      return nil
     end
   end
   return member
@@ -96,66 +99,118 @@ local function expand(way, member, depth, members, loads)
   return total
 end
 
----@param way tide.Repeat
+---@param usage table<tide.Storage, tide.Usage>
 ---@param step tide.Step
----@param value tide.Access one that the group loads
----@return boolean # whether it is now computed instead
-local function try(way, step, value)
-  local maker, use, members, loads = maker_of(way, value), way.usage[value.storage], {}, {}
-  if not maker or expand(way, maker, 1, members, loads) == math.huge then
-    return false
+---@param at integer
+---@param value tide.Access
+---@return tide.Repeat? # nil unless the step is a group that loads just that view of the storage, and can compute it
+local function way_to(usage, step, at, value)
+  local way, members, loads = {usage = usage, step = step, at = at, held = {}}, {}, {}
+  for _, input in ipairs(step.loads or {}) do
+    if input.storage == value.storage and input.key ~= value.key then
+      return nil
+    end
+    way.held[input.key] = true
   end
-  local bytes, read, kept, counted = views.bytes(value), 0, 0, {}
+  local maker = step.members and maker_of(way, value)
+  if not maker or expand(way, maker, 1, members, loads) == math.huge then
+    return nil
+  end
+  way.members, way.loads, way.bytes = {unpack(step.members)}, {}, 0
+  for _, member in ipairs(step.members) do
+    way.held[member.index] = true
+  end
+  for _, member in ipairs(members) do
+    way.members[#way.members + 1] = not way.held[member.index] and util.merged(member, {is_repeat = true}) or nil
+    way.held[member.index] = true
+  end
   for _, input in ipairs(loads) do
-    if not counted[input.key] then
-      local is_kept_anyway = input.storage.lasts or way.usage[input.storage].last >= way.at
-      read, kept = read + views.bytes(input), kept + (is_kept_anyway and 0 or input.storage.bytes)
-      counted[input.key] = true
+    if not way.held[input.key] then
+      way.loads[#way.loads + 1], way.bytes, way.held[input.key] = input, way.bytes + views.bytes(input), true
     end
   end
-  local is_alone = not value.storage.returned and next(use.loads) == way.at and next(use.loads, way.at) == nil
-  local added = {}
-  for _, member in ipairs(members) do
-    added[#added + 1] = not counted[member] and util.merged(member, {is_repeat = true}) or nil
-    counted[member] = true
+  table.sort(way.members, function(a, b) return a.index < b.index end)
+  local fits = #way.members <= group.MAX_MEMBERS and #step.loads + #way.loads <= group.MAX_LOADS + 1
+  return fits and group.dimensions(way.members, step.count, step.row) and way or nil
+end
+
+---@param use tide.Usage
+---@param ways tide.Repeat[]
+---@return integer? # the last step that would still load it
+local function last_without(use, ways)
+  local gone, last = {}, nil
+  for _, way in ipairs(ways) do
+    gone[way.at] = true
   end
-  for _, member in ipairs(step.members) do
-    added[#added + 1] = member
+  for at in pairs(use.loads) do
+    last = not gone[at] and math.max(last or 0, at) or last
   end
-  table.sort(added, function(a, b) return a.index < b.index end)
-  local slack = bytes / 16 -- for a row's statistics, or a weight
-  if read > (is_alone and 2 or 1) * bytes + slack or kept > (use.last == way.at and bytes or 0) + slack
-    or #added > group.MAX_MEMBERS or #step.loads + #loads > group.MAX_LOADS + 1
-    or not group.dimensions(added, step.count, step.row) then
-    return false
+  return last
+end
+
+---@param value tide.Access
+---@param ways tide.Repeat[]
+---@param aim "traffic"|"memory"
+---@return boolean # whether they save that, and cost neither
+local function pays(value, ways, aim)
+  local usage, bytes, read, until_step = ways[1].usage, views.bytes(value), 0, {}
+  local use = usage[value.storage]
+  for _, way in ipairs(ways) do
+    read = read + way.bytes
+    for _, input in ipairs(way.loads) do
+      until_step[input.storage] = not input.storage.lasts and way.at or nil
+    end
   end
-  step.members, use.loads[way.at] = added, nil
-  for _, member in ipairs(members) do
-    way.held[member.formula.output.key] = true
+  local last, kept = value.storage.returned and use.last or last_without(use, ways), 0 -- in bytes times steps
+  for storage, at in pairs(until_step) do
+    kept = kept + storage.bytes * math.max(at - usage[storage].last, 0)
   end
+  local saved, freed = bytes * (#ways + (last and 0 or 1)), bytes * (use.last - (last or use.writes[1].at))
+  local slack = 1 + 1 / 16 -- for a row's statistics, or a weight
+  return read <= saved * slack and kept <= freed * slack + bytes * (use.last - use.writes[1].at) / 16
+    and (read * slack < saved or aim == "memory" and kept * slack < freed)
+end
+
+---@param value tide.Access
+---@param way tide.Repeat
+local function take(value, way)
+  local step, use, loads = way.step, way.usage[value.storage], way.loads
   for _, input in ipairs(loads) do
     local other = way.usage[input.storage]
-    step.loads[#step.loads + 1], way.held[input.key] = not way.held[input.key] and input or nil, true
     other.loads[way.at], other.last = true, math.max(other.last or 0, way.at)
   end
-  return true
+  for _, input in ipairs(step.loads) do
+    loads[#loads + 1] = input.key ~= value.key and input or nil
+  end
+  step.members, step.loads, use.last = way.members, loads, last_without(use, {way})
+  use.loads[way.at] = nil
+end
+
+---@param steps tide.Step[]
+---@param usage table<tide.Storage, tide.Usage>
+---@param value tide.Access that a group stores
+---@param aim "traffic"|"memory"
+local function consider(steps, usage, value, aim)
+  local ways = {}
+  for at in pairs(usage[value.storage].loads) do
+    ways[#ways + 1] = way_to(usage, steps[at], at, value)
+  end
+  table.sort(ways, function(a, b) return a.at < b.at end)
+  local all = ways[1] and pays(value, ways, aim)
+  for i = #ways, 1, -1 do
+    if all or pays(value, {ways[i]}, aim) then
+      take(value, ways[i])
+    end
+  end
 end
 
 ---@param program tide.Program
 return function(program)
-  local usage, foreign = survey(program), 0
-  for at, step in ipairs(program.steps) do
-    foreign = step.is_foreign and at or foreign
-    local way, i = {usage = usage, at = at, count = step.count, foreign = foreign, held = {}}, 1
-    for _, input in ipairs(step.loads or {}) do
-      way.held[input.key] = true
-    end
-    while step.members and step.loads[i] do
-      if try(way, step, step.loads[i]) then
-        table.remove(step.loads, i)
-        i = 1
-      else
-        i = i + 1
+  local usage = survey(program)
+  for _, aim in ipairs {"traffic", "memory"} do
+    for _, step in ipairs(program.steps) do
+      for i = #(step.stores or {}), 1, -1 do -- in the order of their makers
+        consider(program.steps, usage, step.stores[i], aim)
       end
     end
   end

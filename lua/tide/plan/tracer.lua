@@ -1,5 +1,6 @@
 -- Runs a function's Lua with each op checking its arguments and giving results that have no memory, and lists the ops
 -- as steps. On the CPU, where planning only serves tests, the ops do run, and what they wrote is then put back.
+local dtypes = require "tide.dtypes"
 local expansions = require "tide.plan.expansions"
 local formulas = require "tide.plan.formulas"
 local native = require "tide.native"
@@ -19,6 +20,7 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field allocations (tide.Storage|integer)[] in order: its results, and the bytes of its temporaries
 ---@field formula? tide.Formula what it computes, if it can join a group
 ---@field members? tide.Step[] of a group
+---@field overwrites? tide.Access what it writes without reading, if it has no formula
 ---@field has_effects? boolean it runs even if nothing reads what it writes
 ---@field is_barrier? boolean nothing moves past it
 ---@field is_cold? boolean it may need a kernel that is not loaded
@@ -37,6 +39,8 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field kernels tide.Kernels which add to the trace, for use inside the observer
 ---@field package known table<number, tide.Storage>
 ---@field package originals table<tide.Storage, tide.Tensor> on the CPU, the values of what was there before
+---@field prepared table<string, any> what expansions have made, and later ones may use
+---@field has_foreign? boolean another library lent a storage, which may overlap any other that lasts
 ---@field uses_host? boolean an op was given a tensor of the other device
 ---@field package outer? function the observer that the trace has displaced
 ---@field package gpu_only boolean
@@ -83,6 +87,15 @@ function Program:view(x)
   return views.new(self:storage(x), native.dtype(x), native.offset(x), native.shape(x), native.strides(x))
 end
 
+---@param dtype tide.Dtype
+---@param count integer
+---@return tide.Access # to all of a new storage, for a value that a pass adds
+function Program:temporary(dtype, count)
+  local storage = {number = #self.storages + 1, bytes = count * dtypes.bytes[dtype], traced = true, lasts = false}
+  self.storages[storage.number] = storage
+  return views.access(views.new(storage, dtype, 0, {count}, {1}), {count})
+end
+
 ---@param step tide.Step
 function Program:append(step)
   step.deterministic = native.deterministic()
@@ -98,6 +111,13 @@ function Program:append(step)
   end
   step.has_effects = step.has_effects or step.is_barrier
   step.formula = not step.is_barrier and step.formula or nil
+  self.has_foreign = self.has_foreign or step.is_foreign
+  if step.formula then
+    step.reads = {}
+    for i, input in ipairs(step.formula.inputs) do
+      step.reads[i] = input.storage
+    end
+  end
   self.steps[#self.steps + 1] = step
 end
 
@@ -158,11 +178,23 @@ function Program:call(name, op, ...)
   end
   step.arguments = views.replace(given, is_tensor, function(x) return self:view(x) end)
   local expand, define = self.fuses and expansions[name], self.fuses and formulas.of[name]
-  if not (expand and expand(self, results, ...)) then
-    step.formula = define and define(made[1], unpack(step.arguments, 1, given.n)) or nil
+  local expanded = expand and expand(self, results, ...)
+  if expanded ~= true then
+    step.formula = expanded or define and define(made[1], unpack(step.arguments, 1, given.n)) or nil
+    step.has_effects = step.has_effects and not expanded -- an expansion checks what the op would
+    step.op = not (expanded and expanded.needs_kernel and not step.is_foreign) and op or nil
     self:append(step)
   end
   return unpack(results, 1, results.n)
+end
+
+---For an expansion: adds a call that is itself neither expanded nor fused.
+---@param name string
+---@param ... any
+---@return any ...
+function Program:as_it_is(name, ...)
+  self.fuses = false
+  return util.finally(function() self.fuses = true end, pcall(self.call, self, name, kernels[name], ...))
 end
 
 ---Finds the storages that Lua can still reach, and leaves all that were traced without memory.
@@ -172,6 +204,7 @@ function Program:finish()
       kernels.copy(original, bytes_of(storage))
     end
   end
+  self.prepared = {}
   if self.storages[1] then
     collectgarbage()
   end
@@ -236,7 +269,7 @@ end
 ---@param options {device: tide.Device, fuses: boolean, gpu_only: boolean, located: boolean}
 ---@return tide.Program
 return function(options)
-  local lists = {steps = {}, storages = {}, inputs = {}, results = {}, known = {}, originals = {}}
+  local lists = {steps = {}, storages = {}, inputs = {}, results = {}, known = {}, originals = {}, prepared = {}}
   local program = setmetatable(util.merged(options, lists), Program)
   program.kernels = setmetatable({}, {__index = function(_, name)
     return function(...) return program:call(name, kernels[name], ...) end

@@ -24,6 +24,8 @@ local native = require "tide.native"
 ---@field shape integer[]
 ---@field strides integer[]
 
+---@alias tide.Run {size: integer, stride: integer}
+
 ---A view as a loop visits it. Dimensions are merged where they can be, and repeats at the innermost end are left out.
 ---So whatever their shapes, two ops of a kernel touch the same element at the same time just if their keys are equal.
 ---@class tide.Access
@@ -31,7 +33,7 @@ local native = require "tide.native"
 ---@field dtype tide.Dtype
 ---@field offset integer
 ---@field rank integer of the view, which decides promotion
----@field runs {size: integer, stride: integer}[] from the outermost
+---@field runs tide.Run[] from the outermost
 ---@field pattern string all but the storage
 ---@field key string
 ---@field count integer of the different elements
@@ -93,29 +95,104 @@ function views.count(shape, first, last)
   return count
 end
 
----@param view tide.View
----@param shape integer[] of the loop, to which the view is broadcast
+---@param like tide.View|tide.Access gives the storage and the dtype
+---@param rank integer
+---@param offset integer
+---@param steps tide.Run[] from the outermost
 ---@return tide.Access
-function views.access(view, shape)
-  local runs, lead, count, pattern = {}, #shape - #view.shape, 1, view.dtype .. "+" .. view.offset
-  for dim, size in ipairs(shape) do
-    local stride, last = dim > lead and view.shape[dim - lead] > 1 and view.strides[dim - lead] or 0, runs[#runs]
-    if size > 1 and last and last.stride == size * stride then
-      last.size, last.stride = last.size * size, stride
-    elseif size > 1 then
-      runs[#runs + 1] = {size = size, stride = stride}
+local function walk(like, rank, offset, steps)
+  local runs, count, pattern = {}, 1, like.dtype .. "+" .. offset
+  for _, run in ipairs(steps) do
+    local last = runs[#runs]
+    if run.size > 1 and last and last.stride == run.size * run.stride then
+      last.size, last.stride = last.size * run.size, run.stride
+    elseif run.size > 1 then
+      runs[#runs + 1] = {size = run.size, stride = run.stride}
     end
   end
   if runs[1] and runs[#runs].stride == 0 then
     runs[#runs] = nil
   end
   for _, run in ipairs(runs) do
-    pattern, count = ("%s %dx%d"):format(pattern, run.size, run.stride), count * (run.stride > 0 and run.size or 1)
+    pattern, count = ("%s %dx%d"):format(pattern, run.size, run.stride), count * (run.stride ~= 0 and run.size or 1)
   end
   return {
-    storage = view.storage, dtype = view.dtype, offset = view.offset, rank = #view.shape, runs = runs, count = count,
-    pattern = pattern, key = view.storage.number .. pattern,
+    storage = like.storage, dtype = like.dtype, offset = offset, rank = rank, runs = runs, count = count,
+    pattern = pattern, key = like.storage.number .. pattern,
   }
+end
+
+---@param view tide.View
+---@param shape integer[] of the loop, to which the view is broadcast
+---@return tide.Access
+function views.access(view, shape)
+  local runs, lead = {}, #shape - #view.shape
+  for dim, size in ipairs(shape) do
+    runs[dim] = {size = size, stride = dim > lead and view.shape[dim - lead] > 1 and view.strides[dim - lead] or 0}
+  end
+  return walk(view, #view.shape, view.offset, runs)
+end
+
+---The digits of a loop's counter, of which an access's address is a linear function.
+---@param access tide.Access
+---@param count integer of the loop
+---@param first integer a value of the counter
+---@return {unit: integer, size: integer, stride: integer, low: integer, high: integer}[] # each at `first`
+local function digits_of(access, count, first)
+  local digits = {}
+  for i = 1, #access.runs + 1 do
+    local run = access.runs[i] or {size = count, stride = 0}
+    count = count / run.size
+    local at = math.floor(first / count) % run.size
+    digits[i] = {unit = count, size = run.size, stride = run.stride, low = at, high = at}
+  end
+  return digits
+end
+
+---What an access touches if its loop visits only some counters, or visits them in another order.
+---@param access tide.Access
+---@param count integer of its loop
+---@param order tide.Access whose addresses are those counters
+---@return tide.Access? # nil unless strides can say it, which they can if no digit carries
+function views.compose(access, count, order)
+  local digits, offset, runs = digits_of(access, count, order.offset), access.offset, {}
+  for _, digit in ipairs(digits) do
+    offset = offset + digit.low * digit.stride
+  end
+  for i = #order.runs, 1, -1 do
+    local size, stride, at = order.runs[i].size, order.runs[i].stride, #digits
+    while size > 1 do
+      while at > 1 and math.abs(stride) >= digits[at].unit * digits[at].size do
+        at = at - 1
+      end
+      local digit = digits[at]
+      local step = stride / digit.unit
+      local taken = (size - 1) * math.abs(step) < digit.size and size or digit.size / math.abs(step)
+      digit.low, digit.high = digit.low + math.min(step, 0) * (taken - 1), digit.high + math.max(step, 0) * (taken - 1)
+      if step % 1 ~= 0 or taken % 1 ~= 0 or size % taken ~= 0 or taken < 2 or digit.low < 0
+        or digit.high >= digit.size then
+        return nil
+      end
+      table.insert(runs, 1, {size = taken, stride = step * digit.stride})
+      size, stride = size / taken, stride * taken
+    end
+  end
+  return walk(access, access.rank, offset, runs)
+end
+
+---@param access tide.Access
+---@return tide.Access? # the counter at which it visits each address, if it visits all of its storage once
+function views.inverse(access)
+  local runs, unit, span = {}, 1, 1
+  for i = #access.runs, 1, -1 do
+    local run = access.runs[i]
+    runs[i], unit = {size = run.size, stride = unit, place = run.stride}, unit * run.size
+  end
+  table.sort(runs, function(a, b) return a.place > b.place end)
+  for i = #runs, 1, -1 do
+    span = runs[i].place == span and span * runs[i].size or 0 / 0
+  end
+  return span * dtypes.bytes[access.dtype] == access.storage.bytes and walk(access, access.rank, 0, runs) or nil
 end
 
 ---@param access tide.Access
@@ -127,7 +204,7 @@ end
 ---@param access tide.Access
 ---@return boolean # whether it walks all of its storage, in order
 function views.is_whole(access)
-  return #access.runs <= 1 and views.bytes(access) == access.storage.bytes
+  return #access.runs <= 1 and access.offset == 0 and views.bytes(access) == access.storage.bytes
 end
 
 ---Tells apart the likes of two halves of each row, or even and odd elements.
@@ -148,9 +225,26 @@ function views.are_disjoint(a, b)
     if repeats and apart % period >= span and period - apart % period >= span then
       return true
     end
-    span = span + (runs[i].size - 1) * period
+    span = span + (runs[i].size - 1) * math.abs(period)
   end
   return apart >= span
+end
+
+---@param parts tide.Access[] of one storage
+---@return boolean # whether they surely hold each of its elements once
+function views.are_tiles(parts)
+  local bytes = 0
+  for _, part in ipairs(parts) do
+    bytes = bytes + views.bytes(part)
+  end
+  for i = 2, bytes == parts[1].storage.bytes and #parts or 0 do
+    for j = 1, i - 1 do
+      if not views.are_disjoint(parts[i], parts[j]) then
+        return false
+      end
+    end
+  end
+  return bytes == parts[1].storage.bytes
 end
 
 return views
