@@ -1,6 +1,5 @@
 local randn, both_ways = ...
 
-for _, dtype in ipairs {"bf16", "f64"} do
-  both_ways(randn({4096, 384}, dtype):softmax())
-end
-both_ways(randn {4096, 3}:transpose():log_softmax())
+both_ways(randn({4096, 384}, "bf16"):softmax())
+both_ways(randn({64, 512, 64}, "f64"):softmax(2))
+both_ways(randn {4, 50257}:log_softmax())

@@ -133,6 +133,19 @@ describe("fuse", function()
     end
   end)
 
+  on_both("divides and scales by numbers at the ends of the range", function()
+    local fused = tide.fuse(function(x, divisor, factor) return x / divisor * factor end)
+    local function run(value, divisor, factor, grad)
+      local x = tide.tensor({value}, {dtype = "bf16", requires_grad = true})
+      local y = fused(x, divisor, factor)
+      return {y:item(), tide.grad({y}, {x}, {grads = {tide.full_like(y, grad)}})[1]:item()}
+    end
+    assert.same({6, 2}, run(3, 4, 8, 1))
+    assert.same({2 ^ 20, 2 ^ 40}, run(2 ^ -120, 2 ^ -140, 1, 2 ^ -100))
+    assert.same({math.huge, 0}, run(1, 0, 1, 0))
+    assert.same({math.huge, 0}, run(1, 1, math.huge, 0))
+  end)
+
   on_both("nests, and gives results of their own", function()
     local inner, x = tide.fuse(swiglu), tide.randn {4}
     support.near(tide.fuse(function(a) return inner(inner(a, 2), a) end)(x), swiglu(swiglu(x, 2), x), 1e-6)

@@ -5,8 +5,8 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local evaluate = require "tide.fuse.evaluate"
 local native = require "tide.native"
+local source = require "tide.fuse.source"
 local trace = require "tide.trace"
-local write_source = require "tide.fuse.source"
 
 local kernels = native.kernels
 
@@ -106,11 +106,13 @@ function Program:on_cpu(tensors, numbers, outputs, row_dims, shape)
 end
 
 ---@param inputs tide.Tensor[]
+---@param numbers number[]
 ---@param outputs tide.Tensor[]
 ---@param row_dims integer
 ---@return tide.KernelSource
-function Program:source(inputs, outputs, row_dims)
-  local key = ""
+function Program:source(inputs, numbers, outputs, row_dims)
+  local ordinary = source.are_ordinary(self, numbers)
+  local key = ordinary and "" or "!"
   for _, output in ipairs(outputs) do
     key = key .. native.dtype(output) .. (is_single(output, row_dims) and "." or ":")
   end
@@ -125,7 +127,7 @@ function Program:source(inputs, outputs, row_dims)
     for k, leaf in ipairs(self.tensors) do
       singles[leaf] = is_single(inputs[k], row_dims)
     end
-    self.sources[key] = write_source(self, kinds, singles)
+    self.sources[key] = source.write(self, kinds, singles, ordinary)
   end
   return self.sources[key]
 end
@@ -154,9 +156,9 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
   for _, leaf in ipairs(self.numbers) do
     text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
   end
-  local source = self:source(inputs, outputs, row_dims or 0)
-  Program.behind[source.body] = self
-  kernels.fuse(source.body, inputs, outputs, text, shape, source.passes and (row_dims or 0), source.passes)
+  local kernel = self:source(inputs, numbers, outputs, row_dims or 0)
+  Program.behind[kernel.body] = self
+  kernels.fuse(kernel.body, inputs, outputs, text, shape, kernel.passes and (row_dims or 0), kernel.passes)
 end
 
 return Program

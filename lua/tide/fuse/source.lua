@@ -13,6 +13,7 @@ local TOTALS = {
   row_var = {"Squares<$, true>", "over(#)"}, row_std = {"Squares<$, true>", "root_over(#)"},
 }
 
+local SCALINGS = {mul_backward = 1, div_backward_x = 1, div = 2} -- the place of the factor or divisor
 local BUILTINS = {column = function() return "column" end, length = function() return "p.length" end}
 
 ---@class tide.KernelSource
@@ -29,6 +30,28 @@ local function online_sum(node)
     local f = node.graph:functions()
     return f.where(f.eq(largest, -math.huge), 0 / 0, f.row_sum_exp(largest[1]))
   end
+end
+
+---A gradient guards against a factor that is not finite, and a division against a divisor near the ends of the range.
+---Those tests would be a third of a typical kernel, and an ordinary number needs none.
+---@param roots tide.TraceNode[]
+---@param fast table<tide.TraceNode, boolean>
+---@return tide.TraceNode[]
+local function without_guards(roots, fast)
+  return trace.rewritten(roots, function(node, original)
+    local at = SCALINGS[node.op]
+    local factor = at and node[at]
+    local divides = node.op ~= "mul_backward"
+    if not factor or factor.op ~= "number" or divides and not (fast[original] and factor.dtype == "f32") then
+      return nil
+    elseif divides then
+      factor = node.graph:node("reciprocal", "f32", "f32", trace.NUMBER, factor)
+      factor.common = "f32"
+    end
+    local product = node.graph:node("mul", node.common, node.dtype, node.priority, node[3 - at], factor)
+    product.common, product.discontinuous = node.common, product.discontinuous or node.discontinuous
+    return product
+  end)
 end
 
 ---@param nodes tide.TraceNode[]
@@ -72,6 +95,17 @@ local function assign_totals(nodes)
   return totals, reads
 end
 
+---@param values tide.TraceNode[]
+---@param outputs {dtype: tide.Dtype}[]
+---@return table<tide.TraceNode, boolean>
+local function approximable(values, outputs)
+  local wide = {}
+  for k, output in ipairs(outputs) do
+    wide[#wide + 1] = cuda.type(output.dtype) == output.dtype and values[k] or nil
+  end
+  return cuda.approximable(trace.sorted(values), wide)
+end
+
 ---@alias tide.Use {[1]: tide.TraceNode, [2]: string} a node, and the statement that takes its name
 
 ---The compiler would compute a row's own values again for each element, so they are computed before the pass.
@@ -113,21 +147,22 @@ end
 ---@param program tide.FusedProgram
 ---@param outputs {dtype: tide.Dtype, single: boolean}[] `single` is for one value a row
 ---@param singles table<tide.TraceNode, boolean> the same of the inputs
+---@param ordinary boolean as `are_ordinary` says of the numbers
 ---@return tide.KernelSource
-return function(program, outputs, singles)
-  local values, wide, summed, has_rows = trace.rewritten(program.roots, online_sum), {}, 0, false
+local function write(program, outputs, singles, ordinary)
+  local values, summed, has_rows = trace.rewritten(program.roots, online_sum), 0, false
   for k, root in ipairs(values) do
     if root.op == "sum_rows" then
       values[k], summed = root[1], summed + 2 ^ (k - 1)
     elseif root.op == "cast" and root.dtype == outputs[k].dtype and not root.discontinuous then
       values[k] = root[1] -- the store rounds it anyway
     end
-    wide[#wide + 1] = cuda.type(outputs[k].dtype) == outputs[k].dtype and values[k] or nil
     has_rows = has_rows or outputs[k].single
   end
+  values = ordinary and without_guards(values, approximable(values, outputs)) or values
   local nodes = trace.sorted(values)
   local totals, known = assign_totals(nodes)
-  local before, fast = rounds_before(nodes), cuda.approximable(nodes, wide)
+  local before, fast = rounds_before(nodes), approximable(values, outputs)
   for macro, leaves in pairs {INPUT = program.tensors, NUMBER = program.numbers} do
     for k, leaf in ipairs(leaves) do
       known[leaf] = ("%s(%d, %s)"):format(macro, k - 1, cuda.type(leaf.dtype))
@@ -181,3 +216,19 @@ return function(program, outputs, singles)
     passes = {reductions = #totals, rounds = rounds, last_pass = last_pass, summed = summed},
   }
 end
+
+---@param program tide.FusedProgram
+---@param numbers number[]
+---@return boolean # whether every number that scales something is far from overflow, and every divisor from 0
+local function are_ordinary(program, numbers)
+  for _, node in ipairs(program.numbers[1] and program.nodes or {}) do
+    local factor = node[SCALINGS[node.op]]
+    local size = factor and factor.op == "number" and math.abs(numbers[factor.detail])
+    if size and (size ~= size or size > 2 ^ 100 or size < 2 ^ -100 and node.op ~= "mul_backward") then
+      return false
+    end
+  end
+  return true
+end
+
+return {write = write, are_ordinary = are_ordinary}

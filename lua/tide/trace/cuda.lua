@@ -82,6 +82,8 @@ function cuda.statements(roots, own, fast, known)
       text = known[node]
     elseif node.op == "constant" then
       text = literal(node)
+    elseif node.op == "cast" and node.dtype == "bf16" then -- as the upper of a pair, it is already an f32
+      text = ("__uint_as_float(pack<bf16>(0, float(%s)))"):format(operands[1])
     elseif node.op == "cast" then
       text = ("convert<%s>(convert<%s>(%s))"):format(held, node.dtype, operands[1])
     elseif node.op == "detach" or node.op == "relabel" then
