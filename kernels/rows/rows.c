@@ -185,6 +185,20 @@ static void share_out(row_plan *plan, const row_map *map) {
   if (plan->sums_rows) range->groups = clamp(blocks / range->pieces, 1, tide_ceil_div(range->groups, 4));
 }
 
+// A bound on every index, and on every offset in elements.
+static int64_t reach(const row_plan *plan) {
+  int64_t most = tide_max(plan->range.rows, plan->range.length);
+  for (int k = 0; k < plan->operands; k++) {
+    int64_t span = 0;
+    for (int axis = 0; axis < plan->axes; axis++) {
+      int64_t size = plan->size[axis] * (axis == (plan->across ? plan->row_axes : 0) ? plan->width : 1);
+      span += (size - 1) * llabs(plan->stride[k][axis]);
+    }
+    if (plan->layout[k] != ROWS_SUMMED) most = tide_max(most, span);
+  }
+  return most;
+}
+
 static void launch(row_plan *plan, const row_map *map) {
   rows_range *range = &plan->range;
   char list[ROWS_MAX_OPERANDS * 32], *end = list;
@@ -223,7 +237,7 @@ static void launch(row_plan *plan, const row_map *map) {
        TIDE_INT("MIN_BLOCKS", knob("RESIDENT_THREADS", is_light ? 1024 : 0) / (plan->lanes * plan->teams)),
        TIDE_INT("PREFETCH", plan->sums_rows && knob("PREFETCH", 1)),
        TIDE_INT("SUMS_ROWS", plan->sums_rows),
-       TIDE_TEXT("INDEX", tide_max(range->rows, range->length) < INT32_MAX ? "uint32_t" : "uint64_t")},
+       TIDE_TEXT("INDEX", reach(plan) < INT32_MAX ? "uint32_t" : "uint64_t")},
       .threads = (int)(plan->lanes * plan->teams)};
   if (map->defines) tide_define_more(&kernel, map->defines);
 

@@ -48,8 +48,9 @@ template <int FIRST, int COUNT> struct Coordinates {
     along[COUNT - 1] = index;
   }
   TIDE_INLINE i64 offset(const i64 *stride, i64 step) const {
-    i64 sum = along[0] * (FIRST == VECTOR_AXIS ? step * WIDTH : stride[FIRST]);
-    UNROLL for (int k = 1; k < COUNT; k++) sum += along[k] * stride[FIRST + k];
+    using Offset = Choose<sizeof(INDEX) == 4 && (COUNT > 1 || FIRST > 0), i32, i64>; // a third of the multiplications
+    Offset sum = Offset(along[0]) * Offset(FIRST == VECTOR_AXIS ? step * WIDTH : stride[FIRST]);
+    UNROLL for (int k = 1; k < COUNT; k++) sum += Offset(along[k]) * Offset(stride[FIRST + k]);
     return sum;
   }
 };
