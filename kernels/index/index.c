@@ -68,8 +68,8 @@ static bool stages_rows(const tide_tensor *table, const tide_tensor *listed) {
 static void cut_into_strips(tide_tensor *table, tide_tensor *listed, tide_tensor *index) {
   int64_t size = tide_dtype_size(table->dtype), rows = table->shape[1], strip = table->shape[2];
   if (listed->shape[0] > 1 || index->stride[2] != 0 || listed->shape[1] < 2 * rows) return;
-  while (rows * strip * size > CACHED_BYTES && strip * size % (2 * LEAST_STRIP_BYTES) == 0) strip /= 2;
-  if (rows * strip * size > 2 * CACHED_BYTES) return;
+  while (rows * strip * size > CACHED_BYTES && strip * size % (INT64_C(2) * LEAST_STRIP_BYTES) == 0) strip /= 2;
+  if (rows * strip * size > INT64_C(2) * CACHED_BYTES) return;
   tide_tensor *all[] = {table, listed, index};
   for (int k = 0; k < 3; k++) {
     all[k]->shape[0] = all[k]->shape[2] / strip, all[k]->stride[0] = strip * all[k]->stride[2];
