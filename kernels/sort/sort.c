@@ -202,7 +202,8 @@ typedef struct {
 static void searchsorted(const search_args *a, tide_tensor *results) {
   int last = a->sorted->rank - 1;
   if (last < 0) tide_fail("sorted must have 1 or more dimensions");
-  if (last > 0 && (a->values->rank != last + 1 || memcmp(a->sorted->shape, a->values->shape, last * sizeof(int64_t))))
+  if (last > 0 &&
+      (a->values->rank != last + 1 || memcmp(a->sorted->shape, a->values->shape, last * sizeof(int64_t)) != 0))
     tide_fail("sorted %s must have 1 dimension, or differ from values %s only in the last", TIDE_SHAPE_TEXT(a->sorted),
               TIDE_SHAPE_TEXT(a->values));
   // An integer and a float are compared in f64, as the float's own dtype could round them together.

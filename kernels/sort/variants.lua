@@ -8,3 +8,5 @@ for _, dtype in ipairs {"bf16", "f32", "f64"} do
 end
 local row = randn({50000}, "f32"):detach()
 row:sort():searchsorted(row)
+row:to "i64":argsort()
+row:narrow(1, 1, 2000):to "u8":sort()
