@@ -216,6 +216,25 @@ describe("quantile", function()
   end)
 end)
 
+describe("a captured function", function()
+  on_gpu("takes cumprod, quantile, bincount and searchsorted, with their gradients", function()
+    local x = tide.zeros({3, 6}, {requires_grad = true})
+    local function run(ids)
+      local y = x:cumprod():sum() + x:quantile({0.2, 0.7}, 2):sum() + ids:bincount(x, {length = 4}):square():sum()
+      return y, tide.grad(y, x), x:sort():searchsorted(x), x[1]:sort():searchsorted {0, 1}
+    end
+    local replayed = tide.capture(run)
+    for _ = 1, 3 do
+      x:detach():copy_(tide.randn {3, 6})
+      local ids = tide.randint(0, 4, {3, 6})
+      local expected = {run(ids)}
+      for i, result in ipairs {replayed(ids)} do
+        support.near(result, expected[i], 1e-5)
+      end
+    end
+  end)
+end)
+
 describe("bincount", function()
   on_both("counts ids, or sums their weights", function()
     local ids = support.i32 {3, 0, 3, 1, 3}

@@ -144,6 +144,7 @@ function ops.quantile(x, q, dim, options)
     q = native.from_table(q, "f64", x:device())
   end
   ---@cast q tide.Tensor
+  ---@cast dim integer?
   check.that(q:rank() <= 1 and q:device() == x:device(), "quantile", "q", "a number or a list, on x's device", q)
   local along, shape = dim and native.dimension(x, dim, "quantile"), q:shape()
   for other, size in ipairs(x:shape()) do
