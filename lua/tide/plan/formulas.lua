@@ -23,6 +23,7 @@ local FEW_ROWS, LONG_ROW = 64, 2 ^ 15
 ---@field is_substitute? boolean it needs steps that prepare its inputs, which the op alone does without
 ---@field is_discontinuous? boolean so it must see half precision rounded, as memory would hold it
 
+local MAX_RESULTS = 4 -- of a fused function that joins a group
 local MAX_INLINED = 48 -- nodes
 
 local formulas = {}
@@ -167,10 +168,11 @@ for _, name in ipairs {"var", "std", "norm", "logsumexp"} do
   end
 end
 
----A fused function, or a reduction's backward pass, joins a group if it has one result.
+---A fused function, or a reduction's backward pass. Each result has a formula, and grouping joins them again.
 function formulas.fuse(_, body, inputs, outputs, numbers, shape, row_dims)
-  local program, operands, is_discontinuous = Program.behind[body], {unpack(inputs)}, false
-  if not program or outputs[2] or program.roots[1].op == "sum_rows" or #program.nodes > MAX_INLINED then
+  local program, operands, is_discontinuous, all = Program.behind[body], {unpack(inputs)}, false, {}
+  local row = row_dims and views.count(shape, #shape - row_dims + 1)
+  if not program or row == 1 or #program.nodes > MAX_INLINED or #outputs > MAX_RESULTS then
     return nil
   end
   for text in numbers:gmatch "%d(%S+)" do
@@ -179,36 +181,54 @@ function formulas.fuse(_, body, inputs, outputs, numbers, shape, row_dims)
   for _, node in ipairs(program.nodes) do
     is_discontinuous = is_discontinuous or node.discontinuous
   end
-  local row = row_dims and views.count(shape, #shape - row_dims + 1)
-  return row ~= 1 and over(shape, outputs[1], operands, {
-    reduces = row and "along", row = row, is_discontinuous = is_discontinuous,
-    build = function(f, ...)
-      local given, copies = {...}, {}
-      for k, leaf in ipairs(program.tensors) do
-        copies[leaf] = given[k]
-      end
-      for k, leaf in ipairs(program.numbers) do
-        copies[leaf] = f.number(given[#inputs + k], leaf.dtype)
-      end
-      return program:copy_to(f.graph, copies)
-    end,
-  })
+  for k, root in ipairs(program.roots) do
+    all[k] = root.op ~= "sum_rows" and over(shape, outputs[k], operands, {
+      reduces = row and "along", row = row, is_discontinuous = is_discontinuous, needs_kernel = #outputs > 1,
+      build = function(f, ...)
+        local given, copies = {...}, {}
+        for i, leaf in ipairs(program.tensors) do
+          copies[leaf] = given[i]
+        end
+        for i, leaf in ipairs(program.numbers) do
+          copies[leaf] = f.number(given[#inputs + i], leaf.dtype)
+        end
+        program:copy_to(f.graph, copies)
+        return copies[root]
+      end,
+    })
+    for _, input in ipairs(outputs[2] and inputs or {}) do
+      all[k] = input.storage ~= outputs[k].storage and all[k]
+    end
+    if not all[k] then
+      return nil
+    end
+  end
+  return unpack(all)
+end
+
+---@param like tide.Step
+---@param formula tide.Formula
+---@return tide.Step # a copy that runs the formula
+local function step_of(like, formula)
+  local step = util.merged(like, {formula = formula, reads = {}, writes = {formula.output.storage}})
+  for i, input in ipairs(formula.inputs) do
+    step.reads[i] = input.storage
+  end
+  step.op = not formula.needs_kernel and step.op or nil
+  return step
 end
 
 ---A step that runs a formula with other accesses, and so only in a generated kernel.
 ---@param step tide.Step
----@param changes table fields of the formula; `operands` must come with `count`, if that changes
+---@param changes table fields of the formula
 ---@return tide.Step
 local function changed(step, changes)
   local formula = util.merged(step.formula, changes)
-  local new = util.merged(step, {formula = formula, reads = {}, writes = {formula.output.storage}})
-  new.op, new.arguments, formula.inputs, formula.is_substitute = nil, {}, {}, nil
+  formula.inputs, formula.needs_kernel, formula.is_substitute = {}, true, nil
   for _, operand in ipairs(formula.operands) do
-    if type(operand) == "table" then
-      formula.inputs[#new.reads + 1], new.reads[#new.reads + 1] = operand, operand.storage
-    end
+    formula.inputs[#formula.inputs + 1] = type(operand) == "table" and operand or nil
   end
-  return new
+  return step_of(step, formula)
 end
 
-return {of = formulas, over = over, changed = changed, has_only = has_only, starves = starves}
+return {of = formulas, over = over, step = step_of, changed = changed, has_only = has_only, starves = starves}

@@ -1,5 +1,5 @@
 -- Joins ops greedily into groups that one kernel can run. Each op first takes in those that make its inputs, and then
--- those that read the same inputs. Ops that cannot be fused keep their order.
+-- those that use the same storages. Ops that cannot be fused keep their order.
 local views = require "tide.plan.views"
 
 local MAX_MEMBERS, MAX_LOADS, MAX_STORES, MAX_RANK = 48, 16, 8, 8
@@ -113,53 +113,74 @@ end
 ---@field readers table<tide.Storage, tide.Step[]> members, and steps that are not fused
 ---@field unfused integer[] how many of those steps there are up to each position
 
----Notes what must run before what. Any write orders all the uses of its storage.
+---A use of a storage that later ones may have to wait for. Without an access, it counts for all of the storage.
+---@alias tide.Use {step: tide.Step, access: tide.Access?}
+
+---@param step tide.Step
+---@param access? tide.Access
+---@param earlier? tide.Use[]
+---@param members? tide.Step[] gets those that it must follow
+local function follow(step, access, earlier, members)
+  for _, use in ipairs(earlier or NONE) do
+    if not (access and use.access and views.are_disjoint(access, use.access)) then
+      depend(step, use.step)
+      if members and use.step.members then
+        members[#members + 1] = use.step.members[1]
+      end
+    end
+  end
+end
+
+---@param member tide.Step
+---@param latest table<any, tide.Step> by what it had in common with this one
+---@param common any
+---@param relation "twins"|"siblings"
+local function relate(member, latest, common, relation)
+  member[relation][#member[relation] + 1], latest[common] = latest[common], member
+end
+
+---Notes what must run before what, and what might share a kernel.
 ---@param steps tide.Step[]
 ---@return tide.Grouping
 local function link(steps)
-  local self, writer, since_write, last_reader = {uses = {}, readers = {}, unfused = {[0] = 0}}, {}, {}, {}
+  local self, writes, reads, latest = {uses = {}, readers = {}, unfused = {[0] = 0}}, {}, {}, {}
   local uses, epoch, unfused = self.uses, 0, nil
   for position, step in ipairs(steps) do
     local member = step.members and step.members[1]
+    local formula = member and member.formula
     epoch = epoch + (step.is_barrier and 1 or 0)
     step.position, step.epoch, step.needs, step.feeds = position, epoch, {}, {}
     self.unfused[position] = self.unfused[position - 1] + (member and 0 or 1)
     if member then
-      member.group, member.index, member.makers, member.siblings = step, position, {}, {}
-      step.count, step.row = member.formula.count, member.formula.row
-      for _, input in ipairs(member.formula.inputs) do
-        local maker = writer[input.storage]
-        while maker and maker.members and views.are_disjoint(maker.members[1].formula.output, input) do
-          maker = maker.earlier_writer
-        end
-        member.makers[#member.makers + 1] = maker and maker.members and maker.members[1] or nil
-        if input.count == step.count and (member.formula.reduces or not member.formula.output.storage.lasts) then
-          member.siblings[#member.siblings + 1], last_reader[input.storage] = last_reader[input.storage], member
-        end
-        uses[input.storage] = (uses[input.storage] or 0) + 1
-      end
-      step.earlier_writer = writer[member.formula.output.storage]
-      member.siblings[#member.siblings + 1] = step.earlier_writer and step.earlier_writer.members
-        and step.earlier_writer.members[1] or nil
-      table.sort(member.makers, function(a, b) return a.index > b.index end)
+      member.group, member.index, member.makers, member.siblings, member.twins = step, position, {}, {}, {}
+      step.count, step.row = formula.count, formula.row
+      relate(member, latest, member.call or member, "twins")
+      relate(member, latest, formula.output.storage.number, "siblings")
     else
       depend(step, unfused)
       unfused = step
     end
-    for _, storage in ipairs(step.reads) do
-      depend(step, writer[storage])
-      since_write[storage], self.readers[storage] = since_write[storage] or {}, self.readers[storage] or {}
-      uses[storage] = (uses[storage] or 0) + (member and 0 or 1)
-      table.insert(since_write[storage], step)
+    for i, storage in ipairs((member or step).reads) do
+      local access = formula and formula.inputs[i]
+      follow(step, access, writes[storage], member and member.makers)
+      reads[storage], self.readers[storage] = reads[storage] or {}, self.readers[storage] or {}
+      table.insert(reads[storage], {step = step, access = access})
       table.insert(self.readers[storage], member or step)
-    end
-    for _, storage in ipairs(step.writes) do
-      depend(step, writer[storage])
-      for _, reader in ipairs(since_write[storage] or NONE) do
-        depend(step, reader)
+      uses[storage] = (uses[storage] or 0) + 1
+      if access and access.count == step.count and (formula.reduces or not formula.output.storage.lasts) then
+        relate(member, latest, storage, "siblings")
       end
-      writer[storage], since_write[storage], uses[storage] = step, nil, (uses[storage] or 0) + 1
     end
+    for _, storage in ipairs((member or step).writes) do
+      local is_part = formula and not views.is_whole(formula.output) and #(writes[storage] or NONE) < MAX_STORES
+      local access = is_part and formula.output or nil
+      follow(step, access, writes[storage])
+      follow(step, access, reads[storage])
+      writes[storage], reads[storage] = is_part and writes[storage] or {}, is_part and reads[storage] or nil
+      table.insert(writes[storage], {step = step, access = access})
+      uses[storage] = (uses[storage] or 0) + 1
+    end
+    table.sort(member and member.makers or {}, function(a, b) return a.index > b.index end)
   end
   return self
 end
@@ -299,10 +320,11 @@ end
 
 ---@param self tide.Grouping
 ---@param members tide.Step[]
----@param relation "makers"|"siblings"
+---@param relation "twins"|"makers"|"siblings"
 ---@param reach number the greatest distance
+---@param least number the count that the larger of two groups must have
 ---@return boolean # whether any two groups were joined
-local function join_all(self, members, relation, reach)
+local function join_all(self, members, relation, reach, least)
   local joined = false
   for i = #members, 1, -1 do
     local member = members[i]
@@ -312,7 +334,7 @@ local function join_all(self, members, relation, reach)
       if group.is_before(b, a) then
         a, b = b, a
       end
-      if a ~= b and distance(self, a.position, b.position) <= reach then
+      if a ~= b and math.max(a.count, b.count) >= least and distance(self, a.position, b.position) <= reach then
         local reason = merge(self, a, b)
         joined = joined or not reason
         member.apart = member.apart or relation == "makers" and reason and {from = other, reason = reason} or nil
@@ -330,37 +352,47 @@ function group.is_before(a, b)
 end
 
 ---@param step tide.Step
----@return tide.Step # the op itself, for a group of one that stands in for it
-local function unless_alone(step)
-  local only = step.members and not step.members[2] and step.members[1]
-  if not (only and only.formula.is_substitute) then
-    return step
+---@return tide.Step[] # the step; or the ops themselves, if it is a group of nothing but their substitutes
+local function unless_substitutes(step)
+  for _, member in ipairs(step.members or NONE) do
+    if not member.formula.is_substitute then
+      return {step}
+    end
   end
-  only.formula, only.reads = nil, {}
-  views.replace(only.arguments, views.is, function(view) table.insert(only.reads, view.storage) end)
-  return only
+  for _, member in ipairs(step.members or NONE) do
+    member.formula, member.reads = nil, {}
+    views.replace(member.arguments, views.is, function(view) table.insert(member.reads, view.storage) end)
+  end
+  return step.members or {step}
 end
 
 ---@param program tide.Program
 function group.run(program)
-  local self, members, steps = link(program.steps), {}, {}
+  local self, members, steps, largest = link(program.steps), {}, {}, 0
   for i, step in ipairs(program.steps) do
     members[#members + 1], step.order = step.members and step.members[1], i
+    largest = math.max(largest, step.count or 0)
   end
-  -- Neighbours go first, so that a sum that runs through all the layers does not pull their work together.
+  join_all(self, members, "twins", 0, 0)
+  -- Neighbours go first, so that a sum that runs through all the layers does not pull their work together. Large ones
+  -- go first, so that a row's statistics join their row and not each other.
   for _, reach in ipairs {0, math.huge} do
-    repeat
-      local joined = join_all(self, members, "makers", reach) or join_all(self, members, "siblings", reach)
-    until not joined
+    for _, least in ipairs {largest / 16, largest / 256, 0} do
+      repeat
+        local joined = join_all(self, members, "makers", reach, least)
+      until not (joined or join_all(self, members, "siblings", reach, least))
+    end
   end
   for _, step in ipairs(program.steps) do
     steps[#steps + 1], step.needs, step.feeds = not step.is_merged and step or nil, nil, nil
   end
   table.sort(steps, group.is_before)
-  for i, step in ipairs(steps) do
-    steps[i] = unless_alone(step)
+  program.steps = {}
+  for _, step in ipairs(steps) do
+    for _, kept in ipairs(unless_substitutes(step)) do
+      table.insert(program.steps, kept)
+    end
   end
-  program.steps = steps
 end
 
 return group

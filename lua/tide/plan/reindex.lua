@@ -51,17 +51,35 @@ local function in_order(step, order, count, output)
   return output and formulas.changed(step, {operands = operands, count = count, output = output})
 end
 
+---@param writers? tide.Step[]
+---@param dtype tide.Dtype
+---@return tide.Access[]? # what each wrote, if together that is each element once
+local function tiles_of(writers, dtype)
+  local tiles = {}
+  for i, writer in ipairs(writers or {}) do
+    local formula = writer.formula
+    if not formula or formula.output.count ~= formula.count or formula.output.dtype ~= dtype then
+      return nil
+    end
+    tiles[i] = formula.output
+  end
+  return tiles[1] and views.are_tiles(tiles) and tiles or nil
+end
+
 ---@param self tide.Reindexing
 ---@param access tide.Access
----@return tide.Step? # the op that wrote all of its storage lately, if it would still give the same
+---@return tide.Step? # the one op that wrote those elements lately, if it would still give the same
 local function maker_of(self, access)
-  local writers = self.writers[access.storage]
-  local maker = writers and not writers[2] and not self.is_compared[access.storage] and writers[1]
-  local formula = maker and maker.formula
-  if not (formula and views.is_whole(formula.output) and formula.output.dtype == access.dtype)
-    or access.storage.lasts or self.unfused - maker.unfused > NEAR then
+  local storage, makers = access.storage, {}
+  local writers = not (storage.lasts or self.is_compared[storage]) and self.writers[storage] or {}
+  for i, tile in ipairs(tiles_of(writers, access.dtype) or {}) do
+    makers[#makers + 1] = not views.are_disjoint(tile, access) and writers[i] or nil
+  end
+  local maker = makers[1]
+  if #makers ~= 1 or self.unfused - maker.unfused > NEAR then
     return nil
   end
+  local formula = maker.formula
   for _, input in ipairs(formula.inputs) do
     if self.writers[input.storage] and self.writers[input.storage][1].index >= maker.index then
       return nil
@@ -82,7 +100,9 @@ local function cheapest(self, access, count, depth)
   local storage = access.storage
   local load = views.bytes(access) * (self.is_stored[storage] and 1 or 2)
   local maker = depth < MAX_DEPTH and access.count == count and maker_of(self, access)
-  local step = maker and in_order(maker, access, count, self.program:temporary(access.dtype, count))
+  local is_joined = maker and depth == 0 and maker.formula.output.key == access.key -- by grouping
+  local order = maker and not is_joined and views.counters(maker.formula.output, access)
+  local step = order and in_order(maker, order, count, self.program:temporary(access.dtype, count))
   if not step then
     return load, access, {}
   end
@@ -125,22 +145,17 @@ end
 ---@param input tide.Access
 ---@return tide.Step[]? # the step for each part, if the input was written in parts
 local function by_parts(self, step, input)
-  local writers, tiles, steps = self.writers[input.storage], {}, {}
-  if not (writers and writers[2] and #writers <= MAX_PARTS and views.is_whole(input))
-    or input.count ~= step.formula.count then
-    return nil
-  end
-  for i = 1, #writers do
-    local writer = writers[#writers + 1 - i]
-    local formula = writer.formula
-    tiles[i] = formula and formula.output.count == formula.count and formula.output.dtype == input.dtype
-      and self.unfused - writer.unfused <= NEAR and formula.output
-    steps[i] = tiles[i] and in_order(step, tiles[i], formula.count)
-    if not steps[i] then
+  local writers, steps = self.writers[input.storage] or {}, {}
+  local tiles = writers[2] and #writers <= MAX_PARTS and views.is_whole(input) and input.count == step.formula.count
+    and tiles_of(writers, input.dtype)
+  for i = tiles and #tiles or 0, 1, -1 do
+    local part = self.unfused - writers[i].unfused <= NEAR and in_order(step, tiles[i], tiles[i].count)
+    if not part then
       return nil
     end
+    steps[#steps + 1] = part
   end
-  return views.are_tiles(tiles) and steps or nil
+  return steps[1] and steps or nil
 end
 
 ---@param program tide.Program

@@ -20,6 +20,7 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field allocations (tide.Storage|integer)[] in order: its results, and the bytes of its temporaries
 ---@field formula? tide.Formula what it computes, if it can join a group
 ---@field members? tide.Step[] of a group
+---@field call? table the same for the steps of all the results of one op
 ---@field overwrites? tide.Access what it writes without reading, if it has no formula
 ---@field has_effects? boolean it runs even if nothing reads what it writes
 ---@field is_barrier? boolean nothing moves past it
@@ -97,7 +98,8 @@ function Program:temporary(dtype, count)
 end
 
 ---@param step tide.Step
-function Program:append(step)
+---@param of_results tide.Formula[] if the op has any, it becomes a step for each
+function Program:append(step, of_results)
   step.deterministic = native.deterministic()
   if self.located then
     step.place, step.backward = observe.origin()
@@ -105,20 +107,20 @@ function Program:append(step)
   for _, storage in ipairs(step.reads) do
     step.is_foreign = step.is_foreign or storage.foreign
   end
-  step.is_barrier = step.is_barrier or step.is_foreign
-  for _, storage in ipairs(step.writes) do
-    storage.writer = step
-  end
-  step.has_effects = step.has_effects or step.is_barrier
-  step.formula = not step.is_barrier and step.formula or nil
   self.has_foreign = self.has_foreign or step.is_foreign
-  if step.formula then
-    step.reads = {}
-    for i, input in ipairs(step.formula.inputs) do
-      step.reads[i] = input.storage
-    end
+  step.is_barrier = step.is_barrier or step.is_foreign
+  step.has_effects = step.has_effects or step.is_barrier
+  local steps = {step}
+  for i, formula in ipairs(not step.is_barrier and of_results or {}) do
+    steps[i] = formula and formulas.step(step, formula) or step
+    steps[i].call = of_results[2] and of_results
   end
-  self.steps[#self.steps + 1] = step
+  for _, new in ipairs(steps) do
+    for _, storage in ipairs(new.writes) do
+      storage.writer = new
+    end
+    self.steps[#self.steps + 1] = new
+  end
 end
 
 ---Values that come from the host are put on the device at once, and each call starts from a copy of them.
@@ -180,10 +182,8 @@ function Program:call(name, op, ...)
   local expand, define = self.fuses and expansions[name], self.fuses and formulas.of[name]
   local expanded = expand and expand(self, results, ...)
   if expanded ~= true then
-    step.formula = expanded or define and define(made[1], unpack(step.arguments, 1, given.n)) or nil
     step.has_effects = step.has_effects and not expanded -- an expansion checks what the op would
-    step.op = not (expanded and expanded.needs_kernel and not step.is_foreign) and op or nil
-    self:append(step)
+    self:append(step, expanded and {expanded} or define and {define(made[1], unpack(step.arguments, 1, given.n))} or {})
   end
   return unpack(results, 1, results.n)
 end

@@ -181,18 +181,27 @@ function views.compose(access, count, order)
 end
 
 ---@param access tide.Access
----@return tide.Access? # the counter at which it visits each address, if it visits all of its storage once
-function views.inverse(access)
-  local runs, unit, span = {}, 1, 1
+---@param other tide.Access to elements that the first visits
+---@return tide.Access? # whose addresses are the counters at which the first visits them
+function views.counters(access, other)
+  local runs, unit, count = {}, 1, access.storage.bytes / dtypes.bytes[access.dtype]
   for i = #access.runs, 1, -1 do
-    local run = access.runs[i]
-    runs[i], unit = {size = run.size, stride = unit, place = run.stride}, unit * run.size
+    runs[i], unit = {stride = unit, place = access.runs[i].stride}, unit * access.runs[i].size
   end
   table.sort(runs, function(a, b) return a.place > b.place end)
-  for i = #runs, 1, -1 do
-    span = runs[i].place == span and span * runs[i].size or 0 / 0
+  for i, run in ipairs(runs) do
+    run.size = (i > 1 and runs[i - 1].place or count) / run.place
+    if not (run.size >= 1 and run.size % 1 == 0) then
+      return nil
+    end
   end
-  return span * dtypes.bytes[access.dtype] == access.storage.bytes and walk(access, access.rank, 0, runs) or nil
+  local inverse = walk(access, 1, 0, runs)
+  local own = views.compose(inverse, count, access)
+  if not own or own.count ~= unit or own.runs[2] or own.runs[1] and own.runs[1].stride ~= 1 then
+    return nil
+  end
+  inverse.offset = -own.offset
+  return views.compose(inverse, count, other)
 end
 
 ---@param access tide.Access
@@ -207,27 +216,37 @@ function views.is_whole(access)
   return #access.runs <= 1 and access.offset == 0 and views.bytes(access) == access.storage.bytes
 end
 
----Tells apart the likes of two halves of each row, or even and odd elements.
+---@param access tide.Access
+---@param period number
+---@return number first its lowest address, if steps of whole periods are left out
+---@return number length of the range from there
+local function footprint(access, period)
+  local first, length = access.offset, 1
+  for _, run in ipairs(access.runs) do
+    local reach = (period == math.huge or run.stride % period ~= 0) and (run.size - 1) * run.stride or 0
+    first, length = first + math.min(reach, 0), length + math.abs(reach)
+  end
+  return first, length
+end
+
+---Tells apart the likes of two ranges, parts of each row, or even and odd elements.
 ---@param a tide.Access
 ---@param b tide.Access of the same storage
 ---@return boolean # whether they surely have no element in common
 function views.are_disjoint(a, b)
-  local apart, span, runs = math.abs(a.offset - b.offset), 1, a.runs
-  if a.pattern:gsub("%+%d+", "") ~= b.pattern:gsub("%+%d+", "") then
-    return false
-  end
-  for i = #runs, 1, -1 do
-    local period = runs[i].stride
-    local repeats = period > 0
-    for outer = 1, i - 1 do
-      repeats = repeats and runs[outer].stride % period == 0
+  for i = 0, a.dtype == b.dtype and #a.runs + #b.runs or -1 do
+    local period = i == 0 and math.huge or (a.runs[i] or b.runs[i - #a.runs]).stride
+    if period > 0 then
+      local first, length = footprint(a, period)
+      local other, other_length = footprint(b, period)
+      local apart = other - first
+      if i == 0 and (apart >= length or -apart >= other_length)
+        or i > 0 and apart % period >= length and apart % period + other_length <= period then
+        return true
+      end
     end
-    if repeats and apart % period >= span and period - apart % period >= span then
-      return true
-    end
-    span = span + (runs[i].size - 1) * math.abs(period)
   end
-  return apart >= span
+  return false
 end
 
 ---@param parts tide.Access[] of one storage

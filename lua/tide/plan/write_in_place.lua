@@ -14,19 +14,17 @@ local function retargeted(steps, uses, at)
   local storage, makers, parts = from.storage, {}, {}
   local own = uses[storage]
   if storage.lasts or storage.returned or storage.is_input or own[#own] ~= at or #own < 2 or #own > 9
-    or storage == to.storage or from.count ~= copy.count then
+    or storage == to.storage or from.count ~= copy.count or views.bytes(from) ~= storage.bytes then
     return nil
   end
-  local counters = views.inverse(from)
-  local places = counters and views.compose(to, copy.count, counters)
   for i = 1, #own - 1 do
     local maker = steps[own[i]]
     local formula = maker.formula
     local sums = formula and formula.reduces == "across"
     local converts = sums and dtypes.accumulator[to.dtype] and from.dtype == dtypes.accumulator[from.dtype]
-    local output = places and formula and formula.output.storage == storage and formula.output.dtype == from.dtype
-      and (from.dtype == to.dtype or converts) and (sums or #own > 2)
-      and views.compose(places, copy.count, formula.output)
+    local counters = formula and formula.output.storage == storage and formula.output.dtype == from.dtype
+      and (from.dtype == to.dtype or converts) and (sums or #own > 2) and views.counters(from, formula.output)
+    local output = counters and views.compose(to, copy.count, counters)
     for _, input in ipairs(output and formula.inputs or {}) do
       output = input.storage ~= storage and output
     end
