@@ -112,14 +112,29 @@ describe("fuse, along rows,", function()
     fails(function() tide.fuse(function(a) return a:sum(-1) end)(tide.ones {}) end, "no dimension to reduce")
   end)
 
+  on_gpu("joins a captured function's kernels, as the reductions and their backward passes do", function()
+    local shifted = tide.fuse(function(x, scale) return x * scale - x:min(-1, KEEP) end)
+    local x, weights = tide.randn({70, 256}, {requires_grad = true}), tide.randn {70, 256}
+    local function step()
+      local y = shifted(x:tanh(), 1.5)
+      y = y / y:std(-1, {keepdim = true, correction = 0}) - y:logsumexp(-1, KEEP) + y:max(-1, KEEP)
+      return y:detach(), tide.grad({y}, {x}, {grads = {weights}})[1]
+    end
+    local expected, captured = {step()}, tide.capture(step)
+    for i, actual in ipairs {captured()} do
+      support.near(actual, expected[i], 1e-5)
+    end
+    assert.matches("run as 1 step", tostring(tide.explain(captured)))
+  end)
+
   on_gpu("matches the CPU for short, held, streamed and split rows", function()
     for _, shape in ipairs {{700, 5}, {300, 64}, {3, 90, 128}, {530, 768}, {20, 3072}, {9, 4100}, {3, 50304},
       {1, 70001}} do
       local dtype, what = support.pick {"f32", "bf16"}, table.concat(shape, ",")
       local function randn(sizes) return tide.randn(sizes, {dtype = dtype}) end
-      local x, row, tolerance = randn(shape), {shape[#shape]}, support.TOLERANCE[dtype]
+      local x, y, row, tolerance = randn(shape), randn(shape), {shape[#shape]}, support.TOLERANCE[dtype]
       support.matches_cpu("norm of " .. what, tolerance, tide.fuse(layer_norm), x, randn(row), randn(row), randn {})
-      support.matches_cpu("divergence of " .. what, tolerance, tide.fuse(divergence), x, randn(shape))
+      support.matches_cpu("divergence of " .. what, tolerance, tide.fuse(divergence), x, y)
     end
   end)
 end)

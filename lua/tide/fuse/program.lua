@@ -70,7 +70,7 @@ end
 ---@param row_dims integer
 ---@return boolean # whether it has one value a row
 local function is_single(x, row_dims)
-  local sizes = row_dims > 0 and native.shape(x)
+  local sizes = row_dims > 0 and native.shape(x) or {}
   for dim = 0, row_dims - 1 do
     if (sizes[#sizes - dim] or 1) ~= 1 and (native.strides(x)[#sizes - dim] ~= 0 or native.numel(x) == 0) then
       return false
@@ -151,7 +151,8 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
     end
   end
   if native.device(outputs[1]) == "cpu" then
-    return self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
+    self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
+    return
   end
   for _, leaf in ipairs(self.numbers) do
     text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])

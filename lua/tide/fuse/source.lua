@@ -25,8 +25,11 @@ local BUILTINS = {column = function() return "column" end, length = function() r
 ---@return tide.TraceNode?
 local function online_sum(node)
   local shifted = node.op == "row_sum" and node[1].op == "exp" and node[1][1]
-  local largest = shifted and shifted.op == "sub" and (shifted[2].op == "detach" and shifted[2][1] or shifted[2])
-  if largest and largest.op == "row_max" and largest[1] == shifted[1] and cuda.type(largest.dtype) == node.dtype then
+  if not shifted or shifted.op ~= "sub" then
+    return nil
+  end
+  local largest = shifted[2].op == "detach" and shifted[2][1] or shifted[2]
+  if largest.op == "row_max" and largest[1] == shifted[1] and cuda.type(largest.dtype) == node.dtype then
     local f = node.graph:functions()
     return f.where(f.eq(largest, -math.huge), 0 / 0, f.row_sum_exp(largest[1]))
   end

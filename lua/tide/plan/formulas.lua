@@ -176,10 +176,10 @@ function formulas.fuse(_, body, inputs, outputs, numbers, shape, row_dims)
     return nil
   end
   for text in numbers:gmatch "%d(%S+)" do
-    operands[#operands + 1] = tonumber(text) or 0 / 0
+    operands[#operands + 1] = tonumber(text) or (0 / 0)
   end
   for _, node in ipairs(program.nodes) do
-    is_discontinuous = is_discontinuous or node.discontinuous
+    is_discontinuous = is_discontinuous or node.discontinuous == true
   end
   for k, root in ipairs(program.roots) do
     all[k] = root.op ~= "sum_rows" and over(shape, outputs[k], operands, {
