@@ -13,7 +13,7 @@ local function keep_timed_work(program)
   local read = {}
   for i = #program.steps, 1, -1 do
     local step = program.steps[i]
-    if step.name ~= "clone_gradient" or read[step.writes[1]] then -- that copy only guards against a write
+    if not step.is_incidental or read[step.writes[1]] then
       step.is_timed = step.writes[1] and not read[step.writes[1]]
       for _, storage in ipairs(step.reads) do
         read[storage] = read[storage] or step.formula == nil or storage ~= step.formula.output.storage

@@ -22,6 +22,7 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field members? tide.Step[] of a group
 ---@field call? table the same for the steps of all the results of one op
 ---@field overwrites? tide.Access what it writes without reading, if it has no formula
+---@field is_incidental? boolean nobody asked for it: it serves an expansion, or guards a gradient against writes
 ---@field has_effects? boolean it runs even if nothing reads what it writes
 ---@field is_barrier? boolean nothing moves past it
 ---@field is_cold? boolean it may need a kernel that is not loaded
@@ -154,7 +155,7 @@ function Program:call(name, op, ...)
     end
     return self:call_on_host(op, ...)
   end
-  local step = {name = name, op = op, reads = {}, writes = {}}
+  local step = {name = name, op = op, reads = {}, writes = {}, is_incidental = name == "clone_gradient"}
   for i, x in ipairs(tensors) do
     step.reads[i] = self:storage(x)
   end
@@ -180,7 +181,11 @@ function Program:call(name, op, ...)
   end
   step.arguments = views.replace(given, is_tensor, function(x) return self:view(x) end)
   local expand, define = self.fuses and expansions[name], self.fuses and formulas.of[name]
+  local count = #self.steps
   local expanded = expand and expand(self, results, ...)
+  for i = count + 1, #self.steps do
+    self.steps[i].is_incidental = self.steps[i].writes[1] ~= step.writes[1]
+  end
   if expanded ~= true then
     step.has_effects = step.has_effects and not expanded -- an expansion checks what the op would
     self:append(step, expanded and {expanded} or define and {define(made[1], unpack(step.arguments, 1, given.n))} or {})
