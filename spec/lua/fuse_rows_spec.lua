@@ -24,6 +24,9 @@ local function layer_norm(x, weight, bias, scale)
   return (x - x:mean(-1, KEEP)) * (spread + 0.1):rsqrt() * weight * scale + bias, spread
 end
 
+-- The terms of the scale's gradient have one sign, so their sum can be held to a relative error.
+local energy = tide.fuse(function(x, scale) return (x * scale):square():mean(-1) end)
+
 local function divergence(x, y)
   return (y:softmax() * (y:log_softmax(-1) - tide.log_softmax(x))):sum(-1)
 end
@@ -133,7 +136,8 @@ describe("fuse, along rows,", function()
       local dtype, what = support.pick {"f32", "bf16"}, table.concat(shape, ",")
       local function randn(sizes) return tide.randn(sizes, {dtype = dtype}) end
       local x, y, row, tolerance = randn(shape), randn(shape), {shape[#shape]}, support.TOLERANCE[dtype]
-      support.matches_cpu("norm of " .. what, tolerance, tide.fuse(layer_norm), x, randn(row), randn(row), randn {})
+      support.matches_cpu("norm of " .. what, tolerance, tide.fuse(layer_norm), x, randn(row), randn(row), y)
+      support.matches_cpu("energy of " .. what, tolerance, function(...) return energy(...):sum() end, x, randn {})
       support.matches_cpu("divergence of " .. what, tolerance, tide.fuse(divergence), x, y)
     end
   end)
