@@ -161,6 +161,7 @@ void tide_gpu_gemm(const tide_gemm *gemm) {
                   tide_deterministic,
                   {alignment_of(gemm->a, problem->a, problem->dtype), alignment_of(gemm->b, problem->b, problem->dtype),
                    alignment_of(gemm->c, problem->c, problem->c_dtype)}};
+  key.problem.accumulate = 0; // a first call may write a gradient that its graph adds to
   plan *p = tide_table_record(&plans, &key, sizeof key, sizeof *p);
   if (p->uses == 0) describe(p, &key);
   if (gemm->bias) SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm->bias);
