@@ -1,7 +1,7 @@
 -- LuaJIT from October 2021 to April 2022, which Debian 12 has, now and then compiles `pairs` with a 32-bit exchange of
 -- the pointer that its helper returns, and the process crashes (LuaJIT's bug 829). Such a trace is thrown away before
 -- it runs, and its function is left to the interpreter.
-local jit_util = require "jit.util"
+local jit, jit_util = jit --[[@as any]], require "jit.util" --[[@as any]] -- LuaLS declares them wrongly
 
 local CALL_THEN_EXCHANGE = "\xE8()....\x92" -- call rel32; xchg edx, eax
 
