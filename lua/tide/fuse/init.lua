@@ -192,7 +192,7 @@ local function backward(node, ...)
     for k, leaf in ipairs(part.leaves) do
       local sizes = layout.shared[leaf] and node.shapes[leaf.detail]
         or layout.spanning and not layout.spanning[leaf] and with_last(shape, 1) or shape
-      outputs[k] = kernels.empty(sizes, leaf.dtype, node.device)
+      outputs[k] = kernels.empty(sizes, part.program.roots[k].dtype, node.device)
       results[leaf.detail] = outputs[k]
     end
     part.program:run(tensors, node.numbers, outputs, fused.row_dims, shape)

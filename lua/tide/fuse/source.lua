@@ -109,10 +109,10 @@ local function approximable(values, outputs)
   return cuda.approximable(trace.sorted(values), wide)
 end
 
----@alias tide.Use {[1]: tide.TraceNode, [2]: string} a node, and the statement that takes its name
+---@alias tide.Statement {[1]: tide.TraceNode, [2]: string} a node, and the statement that takes its name
 
 ---The compiler would compute a row's own values again for each element, so they are computed before the pass.
----@param passes tide.Use[][]
+---@param passes tide.Statement[][]
 ---@param spanning table<tide.TraceNode, boolean>
 ---@return tide.TraceNode[] # those that the passes use
 local function values_of_rows(passes, spanning)
@@ -131,7 +131,7 @@ local function values_of_rows(passes, spanning)
   return found
 end
 
----@param uses tide.Use[]
+---@param uses tide.Statement[]
 ---@param fast table<tide.TraceNode, boolean>
 ---@param known table<tide.TraceNode, string>
 ---@return string
@@ -156,7 +156,7 @@ local function write(program, outputs, singles, ordinary)
   local values, summed, has_rows = trace.rewritten(program.roots, online_sum), 0, false
   for k, root in ipairs(values) do
     if root.op == "sum_rows" then
-      values[k], summed = root[1], summed + 2 ^ (k - 1)
+      summed = summed + 2 ^ (k - 1)
     elseif root.op == "cast" and root.dtype == outputs[k].dtype and not root.discontinuous then
       values[k] = root[1] -- the store rounds it anyway
     end

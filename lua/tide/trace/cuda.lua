@@ -54,7 +54,7 @@ function cuda.approximable(nodes, precise)
     for _, operand in ipairs(node) do
       tested[operand] = tested[operand] or tested[node] or node.discontinuous
       if needed[node] and needed[operand] ~= "by a result" then
-        needed[operand] = trace.is_reduction(node) and "by a reduction" or needed[node]
+        needed[operand] = (trace.is_reduction(node) or node.op == "sum_rows") and "by a reduction" or needed[node]
       end
     end
   end
@@ -86,7 +86,7 @@ function cuda.statements(roots, own, fast, known)
       text = ("__uint_as_float(pack<bf16>(0, float(%s)))"):format(operands[1])
     elseif node.op == "cast" then
       text = ("convert<%s>(convert<%s>(%s))"):format(held, node.dtype, operands[1])
-    elseif node.op == "detach" or node.op == "relabel" then
+    elseif node.op == "detach" or node.op == "relabel" or node.op == "sum_rows" then -- the kernel sums
       text = operands[1]
     elseif node.common then
       text = call(node, operands, fast[node] or false)
