@@ -5,6 +5,9 @@
 local tide = require "tide"
 local files = require "tide.files"
 
+local folder = arg[0]:gsub("%.lua$", "/")
+local operators, models = dofile(folder .. "operators.lua"), dofile(folder .. "models.lua")
+
 local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops and whole training steps.")
 parser:argument("pattern", "Plain text that a case must contain; separate alternatives with |.", "")
 parser:option("--cases", "A file with one case on each line, to time instead of the standard ones.")
@@ -37,53 +40,6 @@ if args.family then -- here, so that it also reaches the layers of a model
   end)
 end
 
-local function standard_cases()
-  local cases = {}
-  local function add(format, ...)
-    cases[#cases + 1] = format:format(...)
-  end
-  for _, size in ipairs {64, 128} do -- 16,384 tokens of width 2,048
-    for _, mask in ipairs {"", " causal=1"} do
-      for _, length in ipairs {1024, 4096, 16384} do
-        add("attention B=%d L=%d H=%d D=%d%s", 16384 / length, length, 2048 / size, size, mask)
-      end
-    end
-  end
-  for _, causal in ipairs {
-    {4, 4096, "H=8 D=256", ""}, {2, 8192, "H=32 Hkv=8 D=128", ""}, {16, 1024, "H=32 D=64", " dropout=0.1"},
-    {1, 16384, "H=16 D=128", " window=1024"}, {1, 32768, "H=16 D=128", " documents=24"},
-  } do
-    add("attention B=%d L=%d %s causal=1%s", unpack(causal))
-  end
-  for _, other in ipairs {{8, "bias=1"}, {4, "causal=1 dtype=f32"}} do
-    add("attention B=%d L=2048 H=16 D=64 %s", unpack(other))
-  end
-  add("attention B=8 Lq=1 L=%d H=32 Hkv=8 D=128 only=fwd", 2 ^ 15)
-  for _, case in ipairs {
-    "B=8 L=4096 H=32 D=64", "B=8 L=4096 H=16 D=128", "B=1 L=65536 H=8 D=64", "B=8 L=4096 H=16 D=128 decay=1",
-    "B=8 L=4096 H=32 D=64 dtype=f32", "B=1 L=65536 H=8 D=64 dtype=f32",
-  } do
-    add("linear_attention %s", case)
-  end
-  for _, conv in ipairs {
-    {8, 4096, 4096, " channels_last=1"}, {8, 4096, 4096, ""}, {1, 65536, 1536, " channels_last=1"},
-  } do
-    add("causal_conv1d B=%d L=%d C=%d%s", unpack(conv))
-  end
-  for _, shape in ipairs {{2 ^ 17, 768}, {2 ^ 15, 4096}} do
-    add("add_norm rows=%d C=%d kind=layer dropout=0.1 residual=f32", unpack(shape))
-  end
-  for _, width in ipairs {4096, 8192} do
-    add("add_norm rows=%d C=%d kind=rms residual=bf16", 2 ^ 27 / width, width)
-  end
-  add("cross_entropy rows=%d C=50304", 2 ^ 14)
-  for _, model in ipairs {{12, 50304, 32, 1024, ""}, {6, 65, 64, 256, " dropout=0.2"}} do
-    local layers = model[1]
-    add("train layers=%d H=%d C=%d vocab=%d B=%d L=%d%s", layers, layers, 64 * layers, unpack(model, 2))
-  end
-  return cases
-end
-
 local results = {}
 
 -- The median of seven batches of about 20 ms, each after a pause that lets the card cool.
@@ -97,76 +53,11 @@ local function report(name, pass, run)
   return result.seconds
 end
 
-local function randn(case, shape, dtype)
-  return tide.randn(shape, {dtype = dtype or case.dtype or "bf16", requires_grad = true})
-end
-
--- Each gives the inputs, and a function from them to the outputs.
-local operators = {}
-
-function operators.attention(c)
-  local options = {causal = c.causal == 1, dropout = c.dropout, window = c.window and {c.window, 0}, family = c.family}
-  local batch = c.B
-  if c.documents then -- their lengths grow linearly
-    local offsets = {}
-    for i = 0, c.documents do
-      offsets[i + 1] = math.floor(c.L * i * (i + 1) / (c.documents * (c.documents + 1)))
-    end
-    options.offsets, batch = tide.tensor(offsets, {dtype = "i32"}), nil
-  end
-  local function heads(length, count)
-    return randn(c, batch and {batch, length, count, c.D} or {length, count, c.D})
-  end
-  local q, k, v = heads(c.Lq or c.L, c.H), heads(c.L, c.Hkv or c.H), heads(c.L, c.Hkv or c.H)
-  options.bias = c.bias == 1 and randn(c, {1, c.H, c.Lq or c.L, c.L}) or nil
-  return {q, k, v, options.bias}, function()
-    return tide.attention(q, k, v, options)
-  end
-end
-
-function operators.linear_attention(c)
-  local shape = {c.B, c.L, c.H, c.D}
-  local q, k, v = randn(c, shape), randn(c, shape), randn(c, shape)
-  local decay = c.decay == 1 and tide.rand {c.B, c.L, c.H} * -0.1 or nil
-  if decay then
-    decay.requires_grad = true
-  end
-  return {q, k, v, decay}, function()
-    return tide.linear_attention(q, k, v, {decay = decay})
-  end
-end
-
-function operators.causal_conv1d(c)
-  local last = c.channels_last == 1
-  local x = randn(c, last and {c.B, c.L, c.C} or {c.B, c.C, c.L})
-  local weight, bias = randn(c, {c.C, c.width or 4}, "f32"), randn(c, {c.C}, "f32")
-  return {x, weight, bias}, function() -- y is given in the order of its memory, so its gradient has that layout too
-    local y = tide.causal_conv1d(last and x or x:transpose(2, 3), weight, {bias = bias, activation = "silu"})
-    return last and y or y:transpose(2, 3)
-  end
-end
-
-function operators.add_norm(c)
-  local x, residual = randn(c, {c.rows, c.C}), randn(c, {c.rows, c.C}, c.residual)
-  local weight, bias = randn(c, {c.C}, "f32"), c.kind == "layer" and randn(c, {c.C}, "f32") or nil
-  return {x, residual, weight, bias}, function()
-    local options = {kind = c.kind, bias = bias, residual = residual, dropout = c.dropout, return_sum = true}
-    return tide.add_norm(x, weight, options)
-  end
-end
-
-function operators.cross_entropy(c)
-  local logits, targets = randn(c, {c.rows, c.C}), tide.randint(0, c.C, {c.rows})
-  return {logits}, function()
-    return tide.cross_entropy(logits, targets)
-  end
-end
-
 local function time_operator(name, case, inputs, run)
   report(name, "fwd", tide.capture(function()
     tide.no_grad(run)
   end))
-  if case.only == "fwd" then
+  if case.only == "fwd" or not inputs[1] then
     return
   end
   local grads = {}
@@ -178,13 +69,10 @@ local function time_operator(name, case, inputs, run)
   end))
 end
 
--- A whole GPT-2 step: forward, backward, gradient clipping and AdamW on f32 master weights.
-local function time_training(name, c)
+-- A whole step: forward, backward, gradient clipping and AdamW on f32 master weights.
+local function time_training(name, c, model, flops_a_token)
   local ids, targets = tide.randint(0, c.vocab, {c.B, c.L}), tide.randint(0, c.vocab, {c.B, c.L})
-  local model = tide.models.GPT {
-    vocab = c.vocab, context = c.L, layers = c.layers, heads = c.H, width = c.C, dropout = c.dropout,
-  }
-  local optimizer = tide.optim.AdamW(model:to(c.dtype or "bf16"):parameters(), {lr = 1e-4, clip = 1})
+  local optimizer = tide.optim.AdamW(model:parameters(), {lr = 1e-4, clip = 1})
   local step = tide.capture(function()
     optimizer:zero_grad()
     model:loss(ids, targets):backward()
@@ -198,27 +86,18 @@ local function time_training(name, c)
   local memory = tide.memory() -- before the limits are measured, which takes memory of its own
   local peak, reserved = memory.peak / 2 ^ 30, memory.peak_reserved / 2 ^ 30
   print(("# %s: tide: peak %.2f GiB, %.2f GiB reserved"):format(name, peak, reserved))
-  -- Each token costs 6 for each weight of a matrix product, and the causal half of 12 L C for each attention.
   local tokens = c.B * c.L / seconds
-  local tflops = tokens * (6 * (12 * c.layers * c.C + c.vocab) * c.C + 6 * c.layers * c.L * c.C) / 1e12
+  local tflops = tokens * flops_a_token / 1e12
   local limit = tide.bench.limits().tflops
   print(("# %s: tide: %.0f tokens/s, %.1f TFLOP/s, %.0f%% of the measured matmul rate (%.1f TFLOP/s)"):format(name,
     tokens, tflops, 100 * tflops / limit, limit))
 end
 
-local KEYS = {
-  attention = {needed = "B L H D", optional = "Lq Hkv causal dropout window documents bias family dtype only"},
-  linear_attention = {needed = "B L H D", optional = "decay dtype only"},
-  causal_conv1d = {needed = "B L C", optional = "channels_last width dtype only"},
-  add_norm = {needed = "rows C", optional = "kind dropout residual dtype only"},
-  cross_entropy = {needed = "rows C", optional = "dtype only"},
-  train = {needed = "layers H C vocab B L", optional = "dropout dtype"},
-}
 local TAKES_WORD = {dtype = true, family = true, kind = true, only = true, residual = true}
 
 local function parse_case(name)
   local op, settings = name:match("^%s*(%S*)(.*)")
-  local keys, case = KEYS[op], {}
+  local keys, case = operators[op] or models[op], {}
   local function must(ok, problem, ...)
     return ok or parser:error(("case '%s': " .. problem):format(name, ...))
   end
@@ -238,10 +117,10 @@ end
 
 local function time_case(name, op, case)
   tide.trim_memory()
-  if op == "train" then
-    time_training(name, case)
+  if models[op] then
+    time_training(name, case, models[op].make(case))
   elseif operators[op] then
-    time_operator(name, case, operators[op](case))
+    time_operator(name, case, operators[op].make(case))
   else
     print(("# %s: tide has no %s"):format(name, op))
   end
@@ -266,8 +145,8 @@ local function cases_in(path)
   return cases[1] and cases or parser:error(("--cases: %s has no cases"):format(path))
 end
 
-local chosen = {}
-for _, name in ipairs(args.case[1] and args.case or args.cases and cases_in(args.cases) or standard_cases()) do
+local chosen, standard = {}, dofile(folder .. "standard_cases.lua")
+for _, name in ipairs(args.case[1] and args.case or args.cases and cases_in(args.cases) or standard) do
   chosen[#chosen + 1] = matches(name) and parse_case(name) or nil
 end
 if not chosen[1] then

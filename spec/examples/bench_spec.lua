@@ -25,6 +25,15 @@ describe("examples/bench/ops.lua", function()
     assert.matches("peak 0.00 GiB", output, 1, true)
   end)
 
+  support.on_cpu("times the other models' steps, and a product alone", function()
+    local cases = {
+      "decoder layers=1 H=2 Hkv=1 D=8 C=8 hidden=8 vocab=5 qk_norm=1 B=1 L=4", "lab layers=1 H=1 C=8 vocab=5 B=1 L=4",
+      "matmul M=2 N=3 K=4",
+    }
+    local rows, output = bench(("--case '%s' "):rep(3):format(unpack(cases)))
+    assert.same({cases[1] .. " step", cases[2] .. " step", cases[3] .. " fwd"}, rows, output)
+  end)
+
   support.on_cpu("saves its results, and fails on a regression against saved ones", function()
     local csv, path = support.temporary_file(), support.temporary_file()
     local case = ("--case '%s' "):format(NORM)

@@ -157,6 +157,10 @@ describe("a model's folder", function()
     assert.equal(0.6, json.read("spec", folder .. "/generation_config.json").temperature)
   end)
 
+  on_cpu("has no format for a Llama with qk_norm", function()
+    support.fails(function() saved("Llama", {qk_norm = true}) end, "models.save: qk_norm", "tide.save")
+  end)
+
   on_cpu("reads shards, and leaves none when it is saved over", function()
     local model = saved("Llama")
     shard()

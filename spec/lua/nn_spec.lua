@@ -56,6 +56,17 @@ describe("layers", function()
     support.near(layer(x)[1], layer.out(tide.cat(heads, 2)), 1e-4)
   end)
 
+  support.on_both("Attention with qk_norm normalises each head of q and k before it turns them", function()
+    local layer = nn.Attention {width = 8, heads = 2, kv_heads = 1, qk_norm = true, eps = 0.5, rotary = {}}
+    local x = tide.randn {1, 5, 8}
+    local projected = layer.qkv(x):reshape(1, 5, 4, 4):split({2, 1, 1}, 3)
+    for i, norm in ipairs {layer.q_norm, layer.k_norm} do
+      norm.weight:detach():copy_(tide.randn {4})
+      local unit = projected[i] / (projected[i]:square():mean(-1, {keepdim = true}) + 0.5):sqrt()
+      support.near((select(i, layer:project(x))), (unit * norm.weight):rotary(), 1e-4)
+    end
+  end)
+
   support.on_both("Attention passes on the results that are asked for", function()
     local layer, x = nn.Attention {width = 8, heads = 2, dropout = 0.5}, tide.randn {1, 3, 8}
     local _, lse, mask = layer(x, {return_lse = true, return_mask = true})

@@ -121,6 +121,7 @@ end
 ---@param config tide.LlamaConfig
 ---@return tide.StoredPart[]
 function format.parts(layer, field, block, config)
+  check.that(not config.qk_norm, "models.save", "qk_norm", "off, as transformers' Llama has none; use tide.save", true)
   if not block then
     return {{name = LAYERS[layer] .. "." .. field}}
   end

@@ -11,6 +11,7 @@ local nn, joining = tide.nn, Decoder.joining
 ---@field rope_base? number by default 10000
 ---@field rope_scaling? tide.RopeScaling `{kind = "linear", factor}`, or
 ---  `{kind = "llama3", factor, original_context, low_turns, high_turns}`
+---@field qk_norm? boolean normalise each head of q and k, as Qwen3 does. `models.save` has no format for that
 ---@field attention_dropout? number on the attention weights
 ---@field attention_bias? boolean whether attention's projections have a bias; by default they do not
 ---@field mlp_bias? boolean likewise for the MLP
@@ -33,6 +34,7 @@ function Block:init(config, window)
   self.attention = nn.Attention {
     width = width, heads = config.heads, kv_heads = config.kv_heads, head_size = config.head_size, causal = true,
     window = window, rotary = {base = config.rope_base, scaling = config.rope_scaling},
+    qk_norm = config.qk_norm, eps = config.eps,
     dropout = config.attention_dropout, bias = config.attention_bias == true, std = STD, out_std = out_std,
   }
   self.gate_up = nn.Linear(width, 2 * self.hidden, {bias = config.mlp_bias == true, std = STD})

@@ -17,6 +17,8 @@ local attention_options = check.options "tide.AttentionConfig"
 ---@field causal? boolean hides later tokens
 ---@field window? integer[] as for tide.attention
 ---@field rotary? {base: number?, scaling: tide.RopeScaling?} turns q and k by an nn.Rotary with these options
+---@field qk_norm? boolean first passes each head of q and of k through an nn.RMSNorm, `q_norm` and `k_norm`
+---@field eps? number of those norms; by default 1e-5
 ---@field dropout? number on the attention weights, in training only
 ---@field bias? boolean whether the projections have one; by default they do
 ---@field std? number as for nn.Linear
@@ -42,6 +44,10 @@ function Attention:init(options)
   self.head_size = check.integer("Attention", "head_size", options.head_size or width / self.heads, 1)
   self.causal, self.window = options.causal, options.window
   self.rotary = options.rotary and Rotary(self.head_size, options.rotary)
+  if options.qk_norm then
+    local norm = {eps = check.number("Attention", "eps", options.eps or 1e-5, 0)}
+    self.q_norm, self.k_norm = nn.RMSNorm(self.head_size, norm), nn.RMSNorm(self.head_size, norm)
+  end
   self.dropout = check.number("Attention", "dropout", options.dropout or 0, 0, 1)
   local projected = (self.heads + 2 * self.kv_heads) * self.head_size
   self.qkv = nn.Linear(width, projected, {bias = options.bias, std = options.std})
@@ -56,7 +62,7 @@ function Attention:new_cache(options)
   return tide.KVCache(util.merged({heads = self.kv_heads, size = self.head_size}, options))
 end
 
----The projections of x, with q and k turned if the layer is rotary.
+---The projections of x, with q and k normalised and turned as the layer's options say.
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param positions? tide.Tensor
 ---@param start? tide.Tensor
@@ -66,12 +72,19 @@ end
 ---@return tide.Tensor v likewise
 function Attention:project(x, positions, start, offsets)
   local qkv = sequences.by_head(self.qkv(x), self.head_size)
-  if not self.rotary then
+  local places = {positions = positions, start = start, offsets = offsets}
+  if self.q_norm or not self.rotary then
     local q, k, v = unpack(qkv:split({self.heads, self.kv_heads, self.kv_heads}, -2))
+    if self.q_norm then
+      q, k = self.q_norm(q), self.k_norm(k)
+    end
+    if self.rotary then
+      q, k = self.rotary(q, places), self.rotary(k, places)
+    end
     return q, k, v
   end
   local qk, v = unpack(qkv:split({self.heads + self.kv_heads, self.kv_heads}, -2))
-  qk = self.rotary(qk, {positions = positions, start = start, offsets = offsets})
+  qk = self.rotary(qk, places)
   local q, k = unpack(qk:split({self.heads, self.kv_heads}, -2))
   return q, k, v
 end

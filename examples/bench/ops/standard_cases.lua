@@ -1,0 +1,55 @@
+-- The cases that ops.lua times unless it is given others.
+local cases = {}
+local function add(format, ...)
+  cases[#cases + 1] = format:format(...)
+end
+for _, size in ipairs {64, 128} do -- 16,384 tokens of width 2,048
+  for _, mask in ipairs {"", " causal=1"} do
+    for _, length in ipairs {1024, 4096, 16384} do
+      add("attention B=%d L=%d H=%d D=%d%s", 16384 / length, length, 2048 / size, size, mask)
+    end
+  end
+end
+for _, causal in ipairs {
+  {4, 4096, "H=8 D=256", ""}, {2, 8192, "H=32 Hkv=8 D=128", ""}, {16, 1024, "H=32 D=64", " dropout=0.1"},
+  {1, 16384, "H=16 D=128", " window=1024"}, {1, 32768, "H=16 D=128", " documents=24"},
+} do
+  add("attention B=%d L=%d %s causal=1%s", unpack(causal))
+end
+for _, other in ipairs {{8, "bias=1"}, {4, "causal=1 dtype=f32"}} do
+  add("attention B=%d L=2048 H=16 D=64 %s", unpack(other))
+end
+add("attention B=8 Lq=1 L=%d H=32 Hkv=8 D=128 only=fwd", 2 ^ 15)
+for _, case in ipairs {
+  "B=8 L=4096 H=32 D=64", "B=8 L=4096 H=16 D=128", "B=1 L=65536 H=8 D=64", "B=8 L=4096 H=16 D=128 decay=1",
+  "B=8 L=4096 H=32 D=64 dtype=f32", "B=1 L=65536 H=8 D=64 dtype=f32",
+} do
+  add("linear_attention %s", case)
+end
+for _, conv in ipairs {
+  {8, 4096, 4096, " channels_last=1"}, {8, 4096, 4096, ""}, {1, 65536, 1536, " channels_last=1"},
+} do
+  add("causal_conv1d B=%d L=%d C=%d%s", unpack(conv))
+end
+for _, shape in ipairs {{2 ^ 17, 768}, {2 ^ 15, 4096}} do
+  add("add_norm rows=%d C=%d kind=layer dropout=0.1 residual=f32", unpack(shape))
+end
+for _, width in ipairs {4096, 8192} do
+  add("add_norm rows=%d C=%d kind=rms residual=bf16", 2 ^ 27 / width, width)
+end
+add("cross_entropy rows=%d C=50304", 2 ^ 14)
+for _, model in ipairs {{12, 50304, 32, 1024, ""}, {6, 65, 64, 256, " dropout=0.2"}} do
+  local layers = model[1]
+  add("train layers=%d H=%d C=%d vocab=%d B=%d L=%d%s", layers, layers, 64 * layers, unpack(model, 2))
+end
+for _, model in ipairs {
+  {16, "H=32 Hkv=8 C=2048 hidden=8192 vocab=128256", 4}, {4, "H=32 Hkv=8 C=4096 hidden=14336 vocab=32000", 2},
+  {28, "H=16 Hkv=8 D=128 C=1024 hidden=3072 vocab=151936 qk_norm=1", 8},
+} do
+  add("decoder layers=%d %s B=%d L=%d", model[1], model[2], model[3], 2 ^ 14 / model[3])
+end
+add("lab layers=12 H=6 C=768 vocab=50304 B=16 L=%d", 2 ^ 11)
+for _, sides in ipairs {{16384, 2048}, {4096, 14336}} do
+  add("matmul M=16384 N=%d K=%d", unpack(sides))
+end
+return cases
