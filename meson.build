@@ -19,7 +19,8 @@ patterns = {
   'module': 'lua/module/*.c',
   'program': 'lua/program/*.c',
   'no_cuda': 'runtime/no_cuda/*.c',
-  'tide_kernel_sources': 'runtime/fault.h runtime/dtype_table.h kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
+  'tide_kernel_sources': 'runtime/fault.h runtime/dtype_table.h runtime/float8.h ' +
+    'kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
   'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua',
 }
 found = {}

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "runtime/float8.h"
+
 #define NAME_OF(id, name, ...) [TIDE_##id] = #name,
 const char *const tide_dtype_names[TIDE_DTYPE_COUNT + 1] = {TIDE_DTYPE_TABLE(NAME_OF)};
 
@@ -24,21 +26,16 @@ bool tide_holds(tide_dtype dtype, double value) {
          (value == floor(value) && value >= traits->least && value < (double)(UINT64_C(1) << traits->digits));
 }
 
-typedef union {
-  float value;
-  uint32_t bits;
-} float_bits;
-
-static float from_bf16(uint16_t bits) { return (float_bits){.bits = (uint32_t)bits << 16}.value; }
+static float from_bf16(uint16_t bits) { return (tide_float_bits){.bits = (uint32_t)bits << 16}.value; }
 
 static uint16_t to_bf16(double value) {
-  uint32_t bits = (float_bits){(float)value}.bits;
+  uint32_t bits = (tide_float_bits){(float)value}.bits;
   return isnan(value) ? 0x7fff : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16); // ties go to even
 }
 
 static float from_f16(uint16_t bits) {
   uint32_t magnitude = bits & 0x7fffU;
-  float value = (float_bits){.bits = magnitude << 13}.value * 0x1p112F; // the two exponent biases differ by 112
+  float value = (tide_float_bits){.bits = magnitude << 13}.value * 0x1p112F; // the two exponent biases differ by 112
   if (magnitude >= 0x7c00) value = magnitude == 0x7c00 ? INFINITY : NAN;
   return bits & 0x8000 ? -value : value;
 }
@@ -49,9 +46,14 @@ static uint16_t to_f16(double value) {
   float magnitude = fabsf((float)value);
   if (magnitude >= 65520) return (uint16_t)(sign | 0x7c00);
   if (magnitude < 0x1p-14F) return (uint16_t)(sign | (uint32_t)rintf(magnitude * 0x1p24F)); // subnormal
-  uint32_t bits = (float_bits){magnitude}.bits - (112U << 23);
+  uint32_t bits = (tide_float_bits){magnitude}.bits - (112U << 23);
   return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
 }
+
+static float from_f8e4m3(uint8_t code) { return tide_from_float8(code, TIDE_E4M3); }
+static float from_f8e5m2(uint8_t code) { return tide_from_float8(code, TIDE_E5M2); }
+static uint8_t to_f8e4m3(double value) { return tide_to_float8((float)value, TIDE_E4M3); }
+static uint8_t to_f8e5m2(double value) { return tide_to_float8((float)value, TIDE_E5M2); }
 
 static int64_t truncated(double value) {
   if (isnan(value)) return 0;
@@ -84,6 +86,8 @@ void tide_load(double *to, const void *from, tide_dtype dtype, int64_t stride, i
   case TIDE_BF16: LOAD(uint16_t, from_bf16);
   case TIDE_F32: LOAD(float, (double));
   case TIDE_F64: LOAD(double, (double));
+  case TIDE_F8E4M3: LOAD(uint8_t, from_f8e4m3);
+  case TIDE_F8E5M2: LOAD(uint8_t, from_f8e5m2);
   }
 }
 
@@ -97,6 +101,8 @@ void tide_store(void *to, tide_dtype dtype, int64_t stride, const double *from, 
   case TIDE_BF16: STORE(uint16_t, to_bf16);
   case TIDE_F32: STORE(float, (float));
   case TIDE_F64: STORE(double, (double));
+  case TIDE_F8E4M3: STORE(uint8_t, to_f8e4m3);
+  case TIDE_F8E5M2: STORE(uint8_t, to_f8e5m2);
   }
 }
 

@@ -22,6 +22,7 @@ enum { TIDE_DTYPE_COUNT = sizeof tide_traits / sizeof *tide_traits };
 static inline int64_t tide_dtype_size(tide_dtype dtype) { return tide_traits[dtype].bytes; }
 static inline bool tide_is_floating(tide_dtype dtype) { return tide_traits[dtype].kind == TIDE_FLOATING; }
 static inline bool tide_is_half(tide_dtype dtype) { return dtype == TIDE_F16 || dtype == TIDE_BF16; }
+static inline bool tide_is_float8(tide_dtype dtype) { return dtype == TIDE_F8E4M3 || dtype == TIDE_F8E5M2; }
 static inline tide_dtype tide_accumulator(tide_dtype dtype) { return tide_traits[dtype].accumulator; }
 
 // The one of the higher kind; or, within a kind, the smallest dtype with the precision and the range of both.

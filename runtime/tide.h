@@ -18,7 +18,18 @@ extern "C" {
 
 enum { TIDE_MAX_RANK = 8, TIDE_MAX_RESULTS = 6 };
 
-typedef enum { TIDE_BOOL, TIDE_U8, TIDE_I32, TIDE_I64, TIDE_F16, TIDE_BF16, TIDE_F32, TIDE_F64 } tide_dtype;
+typedef enum {
+  TIDE_BOOL,
+  TIDE_U8,
+  TIDE_I32,
+  TIDE_I64,
+  TIDE_F16,
+  TIDE_BF16,
+  TIDE_F32,
+  TIDE_F64,
+  TIDE_F8E4M3,
+  TIDE_F8E5M2
+} tide_dtype;
 typedef enum { TIDE_CPU, TIDE_CUDA } tide_device;
 extern const char *const tide_dtype_names[], *const tide_device_names[]; // each ends with NULL
 

@@ -1,7 +1,7 @@
 ---@meta _
 -- The tensor type, which the binding makes and lua/tide/tensor.lua completes.
 
----@alias tide.Dtype "f64"|"f32"|"f16"|"bf16"|"i64"|"i32"|"u8"|"bool"
+---@alias tide.Dtype "f64"|"f32"|"f16"|"bf16"|"f8e4m3"|"f8e5m2"|"i64"|"i32"|"u8"|"bool"
 ---@alias tide.Device "cpu"|"cuda"
 ---@alias tide.Sizes integer|integer[]
 ---@alias tide.PositiveInteger integer

@@ -2,6 +2,7 @@
 #pragma once
 #include "kernels/common/shared.h"
 #include "runtime/dtype_table.h"
+#include "runtime/float8.h"
 
 using u8 = uint8_t;
 using i32 = int32_t;
@@ -14,10 +15,17 @@ struct f16 {
 struct bf16 {
   uint16_t bits;
 };
+template <int FRACTION_BITS> struct Float8 {
+  static constexpr int FORMAT = FRACTION_BITS;
+  uint8_t bits;
+};
+using f8e4m3 = Float8<TIDE_E4M3>;
+using f8e5m2 = Float8<TIDE_E5M2>;
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class Item> constexpr bool is_half = is_same<Item, f16> || is_same<Item, bf16>;
+template <class Item> constexpr bool is_float8 = is_same<Item, f8e4m3> || is_same<Item, f8e5m2>;
 template <class Item> constexpr bool is_floating = false;
 #define DEVICE_TRAITS(id, name, bytes, kind, ...)                                                                      \
   static_assert(sizeof(name) == (bytes));                                                                              \
@@ -71,6 +79,10 @@ template <class To, class From> TIDE_INLINE To convert(From value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return convert<To>(wide);
+  } else if constexpr (is_float8<From>) {
+    return convert<To>(tide_from_float8(value.bits, From::FORMAT));
+  } else if constexpr (is_float8<To>) {
+    return {tide_to_float8(float(value), To::FORMAT)};
   } else if constexpr (is_half<To>) {
     return {uint16_t(pack<To>(float(value), 0))};
   } else if constexpr (is_floating<From> && !is_floating<To> && !is_same<To, bool>) {

@@ -71,7 +71,7 @@ template <class Item> TIDE_INLINE void add_teams(Item (&values)[WIDTH]) {
 
 // One thread's part of operand K. OPERANDS lists them, inputs first. A SINGLE one has one value a row.
 template <int K, class Item, int LAYOUT, bool SINGLE> struct Operand {
-  using Wide = Choose<is_half<Item>, f32, Item>;
+  using Wide = Choose<is_half<Item> || is_float8<Item>, f32, Item>;
   static constexpr bool IS_INPUT = K < INPUTS;
   Item *row;
   Vector<Item, WIDTH> loaded[VECTORS];

@@ -10,13 +10,15 @@ constexpr Key SIGN = Key(1) << (8 * DIGITS - 1), LAST_KEY = SIGN | (SIGN - 1);
 
 #define PRECISION_OF(id, name, bytes, kind, digits, ...) is_same<X, name> ? (digits):
 constexpr int PRECISION = TIDE_DTYPE_TABLE(PRECISION_OF) 0;
+// The bits of the largest real: infinity, where X has one.
+constexpr Key LARGEST = is_same<X, f8e4m3> ? TIDE_E4M3_MOST : SIGN - (Key(1) << (PRECISION - 1));
 
 // Keys rise as values do, or as they fall, with NaN above all and both zeros alike. The lowest value has 0.
 TIDE_INLINE Key key_of(Key bits, bool descending) {
   Key key = PRECISION == 8 * DIGITS ? bits : bits ^ SIGN;
   if constexpr (is_floating<X>) {
-    Key size = bits & (SIGN - 1), infinity = SIGN - (Key(1) << (PRECISION - 1));
-    key = size > infinity ? LAST_KEY : bits & SIGN ? infinity - size : infinity + size;
+    Key size = bits & (SIGN - 1);
+    key = size > LARGEST ? LAST_KEY : bits & SIGN ? LARGEST - size : LARGEST + size;
   }
   return key ^ (descending ? LAST_KEY : 0);
 }
@@ -42,8 +44,8 @@ template <int COUNT> TIDE_INLINE int tile_index(int item) {
 
 // Bits with the last key, to fill a tile. They come after every element, so they stay last.
 TIDE_INLINE Key padding(bool descending) {
-  if (!is_floating<X>) return key_of(LAST_KEY, descending);                  // an integer's key is its own inverse
-  return descending ? LAST_KEY - (Key(1) << (PRECISION - 1)) + 1 : LAST_KEY; // -inf or NaN
+  if (!is_floating<X>) return key_of(LAST_KEY, descending); // an integer's key is its own inverse
+  return descending ? SIGN | LARGEST : LAST_KEY;            // the lowest real, or NaN
 }
 
 template <int COUNT> TIDE_INLINE void load_tile(Key (&bits)[COUNT], const Bits *from, int count, bool descending) {

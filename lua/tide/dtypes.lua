@@ -20,6 +20,9 @@ local dtypes = {
   ---The type of sums and of `.grad`, for each floating-point type and for those alone.
   ---@type table<string, tide.Dtype>
   accumulator = {},
+  ---The floating-point types that layers have kernels for.
+  ---@type table<string, true>
+  of_models = {},
   ---@type table<string, tide.Dtype>
   of_safetensors = {},
 }
@@ -27,6 +30,7 @@ local dtypes = {
 for _, traits in ipairs(native.dtypes) do
   dtypes.traits[traits.name], dtypes.bytes[traits.name] = traits, traits.bytes
   dtypes.accumulator[traits.name] = traits.kind == "real" and traits.accumulator or nil
+  dtypes.of_models[traits.name] = traits.kind == "real" and traits.bytes > 1 or nil
   dtypes.of_safetensors[traits.safetensors] = traits.name
 end
 

@@ -102,7 +102,7 @@ function functions.KVCache(config)
   local size = check.integer("KVCache", "size", config.size, 1)
   local value_size = check.integer("KVCache", "value_size", config.value_size or size, 1)
   local like = {dtype = config.dtype or "f32", device = config.device}
-  check.that(dtypes.accumulator[like.dtype], "KVCache", "dtype", dtypes.listed(dtypes.accumulator), like.dtype)
+  check.that(dtypes.of_models[like.dtype], "KVCache", "dtype", dtypes.listed(dtypes.of_models), like.dtype)
   return setmetatable({
     k = create.zeros({batch, capacity, heads, size}, like),
     v = create.zeros({batch, capacity, heads, value_size}, like),

@@ -9,7 +9,8 @@ import threading
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64,
+          torch.float8_e4m3fn, torch.float8_e5m2]
 VIEWS = [lambda x: x, lambda x: x.t(), lambda x: x[1:, 1::2], lambda x: x[2].expand(3, 6), lambda x: x[1, 1], lambda x: x[:0]]
 
 

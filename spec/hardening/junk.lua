@@ -5,7 +5,7 @@ local tide = require "tide"
 
 local junk = {}
 
-local DTYPES = {"f64", "f32", "bf16", "f16", "i64", "i32", "u8", "bool"}
+local DTYPES = {"f64", "f32", "bf16", "f16", "f8e4m3", "f8e5m2", "i64", "i32", "u8", "bool"}
 local SMALL = {0, -0.0, 1, -1, 2, 3, 4, 7, 9, -2, -9, 0.5, -1.5, 1e-300, 0 / 0, -math.huge, -2 ^ 31, -2 ^ 53, -2 ^ 63}
 local LARGE = {2 ^ 31 - 1, 2 ^ 31, 2 ^ 32, 2 ^ 32 + 1, 2 ^ 40, 2 ^ 53, 2 ^ 62, 2 ^ 63, 2 ^ 64, 1e300, math.huge}
 local STRINGS = {"", "x", "1", "a\0b", "\255\254", "%s%n", "cpu", "cuda", "f32", "bool", "i32", "none", ("w"):rep(9000)}

@@ -174,7 +174,7 @@ describe("DLPack", function()
     for text, changes in pairs {
       ["dtype is int16"] = {code = 0, bits = 16},
       ["dtype is complex64"] = {code = 5, bits = 64},
-      ["code 10"] = {code = 10, bits = 8},
+      ["code 11"] = {code = 11, bits = 8},
       ["4 lanes"] = {lanes = 4},
       ["device is ROCm"] = {device_type = 10},
       ["(type 77)"] = {device_type = 77},

@@ -16,7 +16,7 @@ end
 
 describe("the table of dtypes", function()
   it("keeps the values of the public header", function()
-    for code, name in ipairs {"bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64"} do
+    for code, name in ipairs {"bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64", "f8e4m3", "f8e5m2"} do
       assert.equal(code - 1, dtypes.traits[name].code)
     end
   end)
@@ -110,7 +110,7 @@ describe("the table of dtypes", function()
   support.on_cpu("promotes as PyTorch does", function()
     for _, case in ipairs {
       {"f16", "bf16", "f32"}, {"u8", "i32", "i32"}, {"i64", "f16", "f16"}, {"bool", "u8", "u8"}, {"bf16", "f64", "f64"},
-      {"f16", "f32", "f32"}, {"i32", "i64", "i64"},
+      {"f16", "f32", "f32"}, {"i32", "i64", "i64"}, {"f8e4m3", "f8e5m2", "f16"}, {"f8e5m2", "bf16", "bf16"},
     } do
       assert.equal(case[3], (zero_one(case[1]) * zero_one(case[2])):dtype())
       assert.equal(case[3], (zero_one(case[2]) * zero_one(case[1])):dtype())

@@ -108,7 +108,7 @@ end
 function folders.load(classes, folder, options)
   files.check_path("models.load", folder)
   local dtype, device = options.dtype or "f32", options.device or tide.default_device()
-  check.that(dtypes.accumulator[dtype], "models.load", "dtype", dtypes.listed(dtypes.accumulator), dtype)
+  check.that(dtypes.of_models[dtype], "models.load", "dtype", dtypes.listed(dtypes.of_models), dtype)
   check.choice("models.load", "device", device, {cpu = true, cuda = true})
   local format, config, source = configs.read(folder)
   local weights, refuse = list_weights(folder, format), files.refuser("models.load", folder)

@@ -145,7 +145,7 @@ end
 ---@return tide.Module self
 function Module:to(...)
   local dtype, device = create.destination(...)
-  check.that(not dtype or dtypes.accumulator[dtype], "to", "a module's dtype", "floating point", dtype)
+  check.that(not dtype or dtypes.of_models[dtype], "to", "a module's dtype", "floating point of 16 bits or more", dtype)
   local converted = {}
   for _, tensor in each(self, native.is_tensor) do
     local wanted = dtypes.accumulator[tensor:dtype()] and dtype_in(tensor, dtype)

@@ -13,7 +13,7 @@ local ops = {}
 local functions = {}
 
 ---@class tide.CreateOptions
----@field dtype? tide.Dtype f64, f32, f16, bf16, i64, i32, u8 or bool; by default f32, unless stated
+---@field dtype? tide.Dtype f64, f32, f16, bf16, f8e4m3, f8e5m2, i64, i32, u8 or bool; by default f32, unless stated
 ---@field device? tide.Device "cpu" or "cuda"; by default `tide.default_device()`
 ---@field requires_grad? boolean whether `backward` gives it a `.grad`; by default false
 

@@ -169,6 +169,9 @@ function ops.nan_to_num(x, options)
   end
   local least = dtypes.traits[x:dtype()].least
   local y = ops.where(ops.isnan(x), options.nan or 0, x)
+  if x:dtype() == "f8e4m3" then -- it has no infinity, and its largest value would be taken for one
+    return y
+  end
   y = ops.where(ops.eq(x, math.huge), options.posinf or -least, y)
   return (ops.where(ops.eq(x, -math.huge), options.neginf or least, y))
 end
