@@ -63,6 +63,8 @@ local seeds = {
   {"add_norm", stream, gain, {bias = gain, residual = stream, dropout = 0.2, column_scale = gain, return_sum = true}},
   {"add_norm", x, row, {input_rows = ints {1, -1, 0}, output_rows = ints {0, 1, -1}, output_count = 2, row_scale = 2}},
   {"parallel_add_norm", x, x, row, row, {bias1 = row, residual = x, dropout = 0.2, kind = "rms"}},
+  {"grouped_linear", real(6, 8), real(2, 3, 8), offsets, {bias = x}},
+  {"experts", real(2, 8), real(3, 4, 8), real(3, 8, 2), index, x, {gate_up_bias = real(3, 4), down_bias = real(3, 8)}},
   {"cross_entropy", stream, index, {ignore = 1, reduction = "none"}},
   {"linear_cross_entropy", stream, real(5, 8), index},
   {"linear_cross_entropy", stream, real(5, 8), index, {reduction = "none", label_smoothing = 0.1, softcap = 5}},
@@ -105,6 +107,7 @@ local norm = tide.nn.RMSNorm(8)
 for _, layer in ipairs {
   {"Linear", 8, 4}, {"LayerNorm", 8}, {"RMSNorm", 8}, {"Dropout", 0.5}, {"MLP", {width = 8}},
   {"Attention", {width = 8, heads = 2, window = {2, 0}, rotary = {scaling = {kind = "linear", factor = 2}}}},
+  {"Experts", {width = 8, hidden = 2, experts = 3, top = 2, shared = 1, bias = true, z_loss = 0.1}},
   {"LinearAttention", {width = 8, heads = 2}}, {"CausalConv1d", 8, 4}, {"Sequential", norm, doubled},
   {"ParallelNorm", norm, norm}, {"Embedding", 3, 4, input = index}, {"Rotary", 8, input = heads},
 } do
@@ -112,7 +115,7 @@ for _, layer in ipairs {
   add {{"nn." .. layer[1], use = on(input), unpack(layer, 2)}, {tide.nn[layer[1]](unpack(layer, 2)), input}}
 end
 add {
-  {"nn.Module", "Name", tide.nn.Linear, use = on(2, 2)}, {"nn.parameter", plain},
+  {"nn.Module", "Name", tide.nn.Linear, use = on(2, 2)}, {"nn.parameter", plain}, {"nn.router_loss", doubled, x},
   {"nn.new_parameter", {2}, tide.ones}, {norm, "load_state", norm:state()}, {tide.nn.Linear(2, 2), "to", "f16"},
 }
 

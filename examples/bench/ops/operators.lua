@@ -76,6 +76,20 @@ function operators.cross_entropy.make(c)
   end
 end
 
+operators.experts = {needed = "tokens C hidden experts top", optional = "dtype only"}
+
+function operators.experts.make(c)
+  local x, router = randn(c, {c.tokens, c.C}), randn(c, {c.experts, c.C})
+  local gate_up, down = randn(c, {c.experts, 2 * c.hidden, c.C}), randn(c, {c.experts, c.C, c.hidden})
+  for _, weight in ipairs {router, gate_up, down} do
+    weight:detach():mul_(0.02)
+  end
+  return {x, router, gate_up, down}, function()
+    local scores, chosen = x:linear(router):to("f32"):topk(c.top, {return_indices = true})
+    return tide.experts(x, gate_up, down, chosen, scores:softmax())
+  end
+end
+
 operators.matmul = {needed = "M N K", optional = "dtype"}
 
 function operators.matmul.make(c)

@@ -38,6 +38,9 @@ for _, width in ipairs {4096, 8192} do
   add("add_norm rows=%d C=%d kind=rms residual=bf16", 2 ^ 27 / width, width)
 end
 add("cross_entropy rows=%d C=50304", 2 ^ 14)
+for _, mixture in ipairs {{2 ^ 15, 2048, 768, 128, 8}, {2 ^ 15, 2048, 1024, 64, 8}, {2 ^ 14, 4096, 14336, 8, 2}} do
+  add("experts tokens=%d C=%d hidden=%d experts=%d top=%d", unpack(mixture))
+end
 for _, model in ipairs {{12, 50304, 32, 1024, ""}, {6, 65, 64, 256, " dropout=0.2"}} do
   local layers = model[1]
   add("train layers=%d H=%d C=%d vocab=%d B=%d L=%d%s", layers, layers, 64 * layers, unpack(model, 2))

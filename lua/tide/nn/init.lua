@@ -1,4 +1,5 @@
 -- Layers.
+local experts = require "tide.nn.experts"
 local module = require "tide.nn.module"
 local util = require "tide.util"
 
@@ -7,6 +8,7 @@ local nn = util.merged(require "tide.nn.basic")
 
 nn.Module, nn.parameter, nn.new_parameter = module.new_class, module.parameter, module.new_parameter
 nn.CausalConv1d = require "tide.nn.causal_conv1d"
+nn.Experts, nn.router_loss = experts.Experts, experts.router_loss
 nn.Rotary = require "tide.nn.rotary"
 nn.Attention = require "tide.nn.attention"
 nn.LinearAttention = require "tide.nn.linear_attention"

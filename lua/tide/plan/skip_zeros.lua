@@ -30,6 +30,19 @@ function onto_zeros.matmul(step, is_zero)
   }) or nil
 end
 
+function onto_zeros.grouped_outer(step, is_zero)
+  local left, right, offsets, options = unpack(step.arguments, 1, 4)
+  local into = options and options.into and views.access(options.into, options.into.shape)
+  local reads = {}
+  for _, storage in ipairs(into and step.reads or {}) do
+    reads[#reads + 1] = storage ~= into.storage and storage or nil
+  end
+  return into and #reads == #step.reads - 1 and is_zero(into) and util.merged(step, {
+    arguments = {n = 4, left, right, offsets, util.merged(options, {overwrite = true})}, reads = reads,
+    overwrites = into, is_cold = true, is_generated = true,
+  }) or nil
+end
+
 ---@param step tide.Step
 ---@return tide.Storage[] # that it fills with zeros
 local function cleared_by(step)
