@@ -73,7 +73,9 @@ typedef struct {
   struct tide_gemm_problem { // all 64-bit, so that it has no padding and can be a key
     int64_t m, n, k, batches, dtype, c_dtype, accumulate;
     tide_matrix_layout a, b, c;
+    int64_t b_dtype, fast_sums; // if a is of 8-bit floats
   } problem;
+  const float *a_scale, *b_scale; // likewise; on the device, or NULL for 1
 } tide_gemm;
 
 void tide_gpu_gemm(const tide_gemm *gemm);

@@ -64,6 +64,9 @@ void tide_map_cpu(const map_plan *plan, const map_function *function, tide_dtype
 // `body` is as elementwise.cu describes, and `more` is NULL or further constants for it.
 void tide_map_gpu(const map_plan *plan, const char *entry, const char *body, const tide_define *more);
 
+// In the text, each is the digit of the dtype that a body reads it as, then its value and a space. Gives their count.
+int tide_read_numbers(map_number numbers[MAP_MAX_NUMBERS], const char *text);
+
 static inline map_number map_number_as(tide_dtype dtype, double value) {
   if (dtype == TIDE_F32) return (map_number){.as_f32 = (float)value};
   return dtype == TIDE_I64 ? (map_number){.as_i64 = (int64_t)value} : (map_number){.as_f64 = value};

@@ -1,6 +1,4 @@
 // Runs a body that lua/tide/fuse/source.lua wrote: in the elementwise kernel, or, given `row_dims`, in that of rows.
-#include <stdlib.h>
-
 #include "kernels/elementwise/copy.h"
 #include "kernels/reduce/reduce.h"
 #include "kernels/rows/rows.h"
@@ -8,26 +6,15 @@
 typedef struct {
   const char *body;
   tide_tensors inputs, outputs;
-  const char *numbers; // each is the digit of the dtype that the body reads it as, then its value and a space
+  const char *numbers; // as tide_read_numbers takes them
   tide_integers shape;
   int64_t row_dims, reductions, rounds, last_pass, summed;
 } fuse_args;
 
-static int read_numbers(map_number *numbers, const char *text) {
-  int count = 0;
-  for (char *end = NULL; *text; text = end + 1) {
-    int dtype = *text - '0';
-    double value = strtod(text + 1, &end);
-    if (*end != ' ' || count == MAP_MAX_NUMBERS) tide_fail("the numbers are malformed, or too many");
-    numbers[count++] = map_number_as((tide_dtype)dtype, value);
-  }
-  return count;
-}
-
 static void map_elements(const fuse_args *a, tide_tensor *operands) {
   map_plan plan;
   plan.inputs = (int)a->inputs.count, plan.outputs = (int)a->outputs.count;
-  plan.numbers = read_numbers(plan.number, a->numbers);
+  plan.numbers = tide_read_numbers(plan.number, a->numbers);
   for (int k = 0; k < plan.inputs + plan.outputs; k++) {
     tide_tensor given = operands[k];
     tide_try_expand(&given, a->shape.count, a->shape.at, &operands[k]);
@@ -43,7 +30,7 @@ static void map_rows(const fuse_args *a, tide_tensor *operands) {
   tide_map_rows(&(row_map){"fused_rows", tide_intern(a->body), .reductions = (int)a->reductions,
                            .rounds = (int)a->rounds, .last_pass = (int)a->last_pass, .shape = a->shape,
                            .row_axes = ~0U << (a->shape.count - a->row_dims), .inputs = (int)a->inputs.count,
-                           .outputs = (int)a->outputs.count, .numbers = read_numbers(numbers, a->numbers),
+                           .outputs = (int)a->outputs.count, .numbers = tide_read_numbers(numbers, a->numbers),
                            .operands = operands, .number = numbers, .summed = (unsigned)a->summed});
   for (int k = 0; k < a->outputs.count; k++) {
     if (!(a->summed >> k & 1)) continue;

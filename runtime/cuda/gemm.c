@@ -25,7 +25,7 @@ static const double LEAST_FLOPS_TO_TUNE = 1e8, FLOPS_PER_TIMING = 5e10;
 
 typedef struct {
   struct tide_gemm_problem problem;
-  int64_t has_bias, deterministic, alignment[3];
+  int64_t has_bias, scales, deterministic, alignment[3];
 } plan_key;
 
 typedef struct {
@@ -82,8 +82,12 @@ static void describe(plan *p, const plan_key *key) {
   SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_TRANSA, first);
   SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_TRANSB, second);
   SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+  bool is_float8 = tide_is_float8((tide_dtype)problem->dtype);
+  int8_t fast_sums = (int8_t)problem->fast_sums;
+  if (is_float8) SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, fast_sums);
+  int64_t b_dtype = is_float8 ? problem->b_dtype : problem->dtype;
   describe_matrix(&p->a, problem->dtype, problem->m, problem->k, problem->a, (int32_t)problem->batches);
-  describe_matrix(&p->b, problem->dtype, problem->k, problem->n, problem->b, (int32_t)problem->batches);
+  describe_matrix(&p->b, b_dtype, problem->k, problem->n, problem->b, (int32_t)problem->batches);
   describe_matrix(&p->c, problem->c_dtype, problem->m, problem->n, problem->c, (int32_t)problem->batches);
 }
 
@@ -158,6 +162,7 @@ void tide_gpu_gemm(const tide_gemm *gemm) {
   const struct tide_gemm_problem *problem = &gemm->problem;
   plan_key key = {*problem,
                   gemm->bias != NULL,
+                  (gemm->a_scale ? 1 : 0) + (gemm->b_scale ? 2 : 0),
                   tide_deterministic,
                   {alignment_of(gemm->a, problem->a, problem->dtype), alignment_of(gemm->b, problem->b, problem->dtype),
                    alignment_of(gemm->c, problem->c, problem->c_dtype)}};
@@ -165,6 +170,8 @@ void tide_gpu_gemm(const tide_gemm *gemm) {
   plan *p = tide_table_record(&plans, &key, sizeof key, sizeof *p);
   if (p->uses == 0) describe(p, &key);
   if (gemm->bias) SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm->bias);
+  if (gemm->b_scale) SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm->b_scale);
+  if (gemm->a_scale) SET(MatmulDesc, &p->operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm->a_scale);
   if (p->uses == 0) {
     cublasLtMatmulHeuristicResult_t first;
     find_candidates(p, &key, 1, &first);

@@ -28,10 +28,11 @@ describe("examples/bench/ops.lua", function()
   support.on_cpu("times the other models' steps, and a product alone", function()
     local cases = {
       "decoder layers=1 H=2 Hkv=1 D=8 C=8 hidden=8 vocab=5 qk_norm=1 B=1 L=4", "lab layers=1 H=1 C=8 vocab=5 B=1 L=4",
-      "matmul M=2 N=3 K=4",
+      "matmul M=2 N=3 K=4", "decoder layers=1 H=1 Hkv=1 C=8 hidden=8 vocab=5 B=1 L=4 fp8=1", "matmul M=2 N=3 K=4 fp8=1",
     }
-    local rows, output = bench(("--case '%s' "):rep(3):format(unpack(cases)))
-    assert.same({cases[1] .. " step", cases[2] .. " step", cases[3] .. " fwd"}, rows, output)
+    local rows, output = bench(("--case '%s' "):rep(5):format(unpack(cases)))
+    assert.same({cases[1] .. " step", cases[2] .. " step", cases[3] .. " fwd", cases[4] .. " step", cases[5] .. " fwd"},
+      rows, output)
   end)
 
   support.on_cpu("saves its results, and fails on a regression against saved ones", function()
@@ -82,5 +83,14 @@ describe("examples/bench/ops.lua", function()
     local command = [[$TIDE --device cpu -e "%s" examples/bench/ops.lua --family mma --case '%s' --case '%s']]
     local output, status = support.shell(command:format(spy, ATTENTION, TRAIN))
     assert.equal(0, status, output)
+  end)
+end)
+
+describe("examples/bench/fp8.lua", function()
+  support.on_cpu("trains twice, and compares the validation losses", function()
+    local output, status = support.shell("$TIDE --device cpu examples/bench/fp8.lua README.md --steps 20 --batch 8 "
+      .. "--context 16 --layers 1 --heads 1 --width 16")
+    assert.equal(0, status, output)
+    assert.matches("^bf16  validation loss 4%.%d+ .*\nfp8   validation loss 4%.%d+ .*\nFP8 differs by", output)
   end)
 end)

@@ -42,6 +42,8 @@ local seeds = {
   {"pad", x, {1, -1, 0, 1}, {mode = "reflect"}}, {"pad", x, {1, 2}, {value = 1}}, {"roll", x, {1, 2}, {1, 2}},
   {"repeat_interleave", x, 2, 1}, {"repeat_interleave", x, ints {1, 2}, 1, {output_size = 3}}, {"outer", row, row},
   {"lerp_", plain, plain, 0.5},
+  {"quantize", plain, "f8e5m2"}, {"fp8_linear", stream, real(5, 8), real(5)},
+  {"scaled_matmul", plain:to "f8e5m2", plain:to "f8e4m3":transpose(), {a_scale = tide.ones {}, bias = tide.ones {2}}},
   {"diag", row, 1}, {"diagonal", heads, 1, 2, 3}, {"normalize", x, 1, {p = 3}}, {"kl_div", x, x, {log_target = true}},
   {"dropout", x, 0.5}, {"multinomial", plain, 2}, {"sample", plain, {top_k = 2, top_p = 0.9}},
   {"attention", heads, few, few, {causal = true, window = {2, 0}, alibi = tide.rand {4}, softcap = 5, dropout = 0.2}},
@@ -116,6 +118,7 @@ for _, layer in ipairs {
 end
 add {
   {"nn.Module", "Name", tide.nn.Linear, use = on(2, 2)}, {"nn.parameter", plain}, {"nn.router_loss", doubled, x},
+  {"nn.fp8", tide.nn.Linear(3, 2), {filter = tostring}, use = on(x)},
   {"nn.new_parameter", {2}, tide.ones}, {norm, "load_state", norm:state()}, {tide.nn.Linear(2, 2), "to", "f16"},
 }
 

@@ -32,4 +32,19 @@ function float8.round(dtype, x)
   return float8.value(dtype, (x < 0 or 1 / x < 0) and code + 128 or code)
 end
 
+-- The rounded values and the scale, of a list of finite numbers.
+function float8.quantize(dtype, values)
+  local most, step = float8.value(dtype, FORMATS[dtype].last), dtype == "f8e4m3" and 2 or 16
+  local scale, rounded = 2 ^ -124, {}
+  for _, value in ipairs(values) do
+    while math.abs(value) > most * scale do
+      scale = scale * step
+    end
+  end
+  for i, value in ipairs(values) do
+    rounded[i] = float8.round(dtype, value / scale)
+  end
+  return rounded, scale
+end
+
 return float8

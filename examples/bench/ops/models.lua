@@ -19,7 +19,7 @@ function models.train.make(c)
   return model:to(c.dtype or "bf16"), flops(c, 12 * c.C ^ 2, c.C)
 end
 
-models.decoder = {needed = "layers H Hkv C hidden vocab B L", optional = "D qk_norm dtype"}
+models.decoder = {needed = "layers H Hkv C hidden vocab B L", optional = "D qk_norm dtype fp8"}
 
 function models.decoder.make(c)
   local size = c.D or c.C / c.H
@@ -27,6 +27,7 @@ function models.decoder.make(c)
     vocab = c.vocab, layers = c.layers, heads = c.H, kv_heads = c.Hkv, head_size = size, width = c.C,
     hidden = c.hidden, qk_norm = c.qk_norm == 1,
   }
+  model = c.fp8 == 1 and nn.fp8(model) or model
   return model:to(c.dtype or "bf16"), flops(c, (2 * (c.H + c.Hkv) * size + 3 * c.hidden) * c.C, c.H * size)
 end
 

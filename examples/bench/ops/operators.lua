@@ -90,10 +90,16 @@ function operators.experts.make(c)
   end
 end
 
-operators.matmul = {needed = "M N K", optional = "dtype"}
+operators.matmul = {needed = "M N K", optional = "dtype fp8"}
 
 function operators.matmul.make(c)
   local x, weight = randn(c, {c.M, c.K}), randn(c, {c.N, c.K})
+  if c.fp8 == 1 then
+    local a, b, one = x:detach():to "f8e4m3", weight:detach():to "f8e4m3":transpose(), tide.ones {}
+    return {}, function()
+      return tide.scaled_matmul(a, b, {a_scale = one, b_scale = one, dtype = c.dtype})
+    end
+  end
   return {}, function()
     return x:linear(weight)
   end

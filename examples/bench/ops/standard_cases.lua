@@ -1,5 +1,6 @@
 -- The cases that ops.lua times unless it is given others.
-local cases = {}
+local gpu = require("tide").gpu()
+local cases, has_fp8 = {}, not gpu or gpu.architecture >= 89
 local function add(format, ...)
   cases[#cases + 1] = format:format(...)
 end
@@ -50,9 +51,15 @@ for _, model in ipairs {
   {28, "H=16 Hkv=8 D=128 C=1024 hidden=3072 vocab=151936 qk_norm=1", 8},
 } do
   add("decoder layers=%d %s B=%d L=%d", model[1], model[2], model[3], 2 ^ 14 / model[3])
+  if has_fp8 and model[3] < 8 then
+    add("%s fp8=1", cases[#cases])
+  end
 end
 add("lab layers=12 H=6 C=768 vocab=50304 B=16 L=%d", 2 ^ 11)
 for _, sides in ipairs {{16384, 2048}, {4096, 14336}} do
   add("matmul M=16384 N=%d K=%d", unpack(sides))
+  if has_fp8 then
+    add("%s fp8=1", cases[#cases])
+  end
 end
 return cases

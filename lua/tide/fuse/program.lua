@@ -132,6 +132,35 @@ function Program:source(inputs, numbers, outputs, row_dims)
   return self.sources[key]
 end
 
+---@param program tide.FusedProgram
+---@param numbers number[]
+---@return string # as the kernels take them
+local function numbers_text(program, numbers)
+  local text = ""
+  for _, leaf in ipairs(program.numbers) do
+    text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
+  end
+  return text
+end
+
+---Runs inside the kernel of `quantize`, whose matrix is the roots side by side.
+---@param tensors tide.Tensor[] [rows,columns of a root]
+---@param numbers number[]
+---@param dtype tide.Dtype of the roots
+---@param format tide.Dtype
+---@param options? table these two as for `kernels.quantize`
+function Program:run_as_prologue(tensors, numbers, dtype, format, options)
+  local inputs, kinds = {tensors[1]}, {}
+  for k, leaf in ipairs(self.tensors) do
+    inputs[k] = tensors[leaf.detail]
+  end
+  for k = 1, #self.roots do
+    kinds[k] = {dtype = dtype, single = false}
+  end
+  local body = source.write(self, kinds, {}, source.are_ordinary(self, numbers)).body
+  kernels.quantize_fused(body, inputs, numbers_text(self, numbers), #kinds, dtype, format, options)
+end
+
 ---Each output has the whole shape, or size 1 along the row; that of a "sum_rows" has size 1 along all the rest. One of
 ---the whole shape may be the very same elements as an input.
 ---@param tensors tide.Tensor[]
@@ -140,7 +169,7 @@ end
 ---@param row_dims? integer how many of the last dimensions make a row; by default none
 ---@param shape? integer[] by default, what the inputs and outputs broadcast to
 function Program:run(tensors, numbers, outputs, row_dims, shape)
-  local inputs, text = {}, ""
+  local inputs = {}
   for k, leaf in ipairs(self.tensors) do
     inputs[k] = tensors[leaf.detail]
   end
@@ -154,10 +183,7 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
     self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
     return
   end
-  for _, leaf in ipairs(self.numbers) do
-    text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
-  end
-  local kernel = self:source(inputs, numbers, outputs, row_dims or 0)
+  local kernel, text = self:source(inputs, numbers, outputs, row_dims or 0), numbers_text(self, numbers)
   Program.behind[kernel.body] = self
   kernels.fuse(kernel.body, inputs, outputs, text, shape, kernel.passes and (row_dims or 0), kernel.passes)
 end

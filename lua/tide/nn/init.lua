@@ -9,6 +9,7 @@ local nn = util.merged(require "tide.nn.basic")
 nn.Module, nn.parameter, nn.new_parameter = module.new_class, module.parameter, module.new_parameter
 nn.CausalConv1d = require "tide.nn.causal_conv1d"
 nn.Experts, nn.router_loss = experts.Experts, experts.router_loss
+nn.fp8 = require "tide.nn.fp8"
 nn.Rotary = require "tide.nn.rotary"
 nn.Attention = require "tide.nn.attention"
 nn.LinearAttention = require "tide.nn.linear_attention"

@@ -299,4 +299,5 @@ end
 return {
   new_class = new_class, parameter = parameter, new_parameter = new_parameter, without_values = without_values,
   set_values = autograd.move_leaf, dtype_in = dtype_in, evaluating = evaluating, guard_methods = guard_methods,
+  is_module = is_module,
 }

@@ -159,4 +159,4 @@ function ops.gelu_mlp(x, up, up_bias, down, down_bias)
   return y
 end
 
-return {ops = ops}
+return {ops = ops, as_matrix = as_matrix, bias_gradient = bias_gradient}

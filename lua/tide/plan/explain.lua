@@ -9,16 +9,16 @@ local views = require "tide.plan.views"
 local function bytes_moved(step)
   local bytes = 0
   local function add(access) bytes = bytes + views.bytes(access) end
-  for _, list in ipairs {step.loads, step.stores} do
+  for _, list in ipairs {step.loads, not step.cast and step.stores or nil} do
     for _, access in ipairs(list) do
       add(access)
     end
   end
   if not step.members then
     views.replace(step.arguments, views.is, function(view) add(views.access(view, view.shape)) end)
-    for _, allocation in ipairs(step.allocations) do
-      bytes = bytes + allocation.bytes
-    end
+  end
+  for _, allocation in ipairs((step.cast or not step.members) and step.allocations or {}) do
+    bytes = bytes + allocation.bytes
   end
   return bytes
 end
@@ -41,6 +41,7 @@ local function describe(step)
       note = ("%s is apart from %s at %s: %s"):format(member.name, apart.from.name, apart.from.place, apart.reason)
     end
   end
+  names[#names + 1] = step.cast and step.cast.name
   return table.concat(names, " "), note
 end
 

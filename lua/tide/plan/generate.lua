@@ -150,6 +150,9 @@ local function make_kernel(step, f)
   function step.op(given, targets) program:run(given, numbers, targets, row_dims, shape) end
   step.arguments, step.allocations, step.is_cold, step.works_in_place = {n = 2, inputs, outputs}, {}, true, true
   step.is_generated = true
+  if step.use_program then
+    step.use_program(program, numbers)
+  end
 end
 
 ---Gives a group the lines of all its ops, as "train.lua:12,14".
@@ -173,7 +176,7 @@ return function(program)
   local f
   for _, step in ipairs(program.steps) do
     local only = step.members and not step.members[2] and step.members[1]
-    if only and only.op then
+    if only and only.op and not step.use_program then
       step.name, step.op, step.arguments, step.is_cold = only.name, only.op, only.arguments, only.is_cold
       step.allocations, step.works_in_place = only.allocations, native.elementwise[only.name] ~= nil
     elseif step.members then

@@ -7,6 +7,7 @@ local native = require "tide.native"
 local observe = require "tide.observe"
 local place_memory = require "tide.plan.memory"
 local prepare = require "tide.plan.prepare"
+local prologues = require "tide.plan.prologues"
 local reindex = require "tide.plan.reindex"
 local repeat_cheap = require "tide.plan.repeat_cheap"
 local skip_zeros = require "tide.plan.skip_zeros"
@@ -90,6 +91,7 @@ function plan.make(program)
     drop_dead(program)
     repeat_cheap(program)
     drop_dead(program)
+    prologues(program)
     generate(program)
   end
   if program.device == "cuda" then

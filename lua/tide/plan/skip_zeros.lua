@@ -23,12 +23,16 @@ end
 
 function onto_zeros.matmul(step, is_zero)
   local a, b, options = unpack(step.arguments, 1, 3)
-  local into = options and options.into and views.access(options.into, options.into.shape)
+  local into, reads = options and options.into and views.access(options.into, options.into.shape), {}
+  views.replace({a, b, options}, views.is, function(view)
+    reads[#reads + 1] = not (into and view == options.into) and view.storage or nil
+  end)
   return into and is_zero(into) and util.merged(step, {
-    arguments = {n = 3, a, b, util.merged(options, {overwrite = true})}, reads = {a.storage, b.storage},
+    arguments = {n = 3, a, b, util.merged(options, {overwrite = true})}, reads = reads,
     overwrites = into, is_cold = true, is_generated = true,
   }) or nil
 end
+onto_zeros.scaled_matmul = onto_zeros.matmul
 
 function onto_zeros.grouped_outer(step, is_zero)
   local left, right, offsets, options = unpack(step.arguments, 1, 4)

@@ -20,6 +20,7 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field allocations (tide.Storage|integer)[] in order: its results, and the bytes of its temporaries
 ---@field formula? tide.Formula what it computes, if it can join a group
 ---@field members? tide.Step[] of a group
+---@field cast? tide.Step of a group: the `quantize` in whose kernel it runs
 ---@field call? table the same for the steps of all the results of one op
 ---@field overwrites? tide.Access what it writes without reading, if it has no formula
 ---@field is_incidental? boolean nobody asked for it: it serves an expansion, or guards a gradient against writes
