@@ -30,6 +30,10 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  // Arrives once this thread's copy_async calls have landed.
+  TIDE_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   TIDE_INLINE void await(int parity) {
     asm volatile(
         "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
@@ -43,8 +47,8 @@ struct Barrier {
 template <int BUFFERS> struct Ring {
   Barrier loaded[BUFFERS], released[BUFFERS];
 
-  TIDE_INLINE void start(int warps) {
-    for (int stage = 0; stage < BUFFERS; stage++) loaded[stage].start(1), released[stage].start(warps);
+  TIDE_INLINE void start(int warps, int fillers = 1) {
+    for (int stage = 0; stage < BUFFERS; stage++) loaded[stage].start(fillers), released[stage].start(warps);
   }
   TIDE_INLINE Barrier &await_free(unsigned use) {
     released[use % BUFFERS].await((use / BUFFERS + 1) % 2);
@@ -66,6 +70,19 @@ TIDE_INLINE const void *map_for(const tile_map &map, int row, int column) {
   return row < map.rows && column < map.columns ? map.shifted : map.unshifted;
 }
 
+// With TO_PAIR, the box and its count of bytes reach the same places in both blocks of a cluster.
+template <bool TO_PAIR = false>
+TIDE_INLINE void fetch_box(void *to, const tile_map &map, Source from, int column, Barrier &loaded) {
+#define FETCH_BOX(multicast, mask)                                                                                     \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast                 \
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" mask ";" ::"r"(shared_address(to)),                           \
+               "l"(map_for(map, from.row, column)), "r"(shared_address(&loaded)), "r"(column), "r"(from.row),          \
+               "r"(from.head), "r"(from.end), "r"(from.batch), "h"(uint16_t(3))                                        \
+               : "memory")
+  if constexpr (TO_PAIR) FETCH_BOX(".multicast::cluster", ", %8");
+  if constexpr (!TO_PAIR) FETCH_BOX("", "");
+}
+
 // A warp's stores have read their shared memory or, with WHOLLY, reached their target.
 template <bool WHOLLY = false> TIDE_INLINE void await_stores() {
   if (WHOLLY)
@@ -85,23 +102,9 @@ TIDE_INLINE void store_matrices(uint32_t address, uint32_t a, uint32_t b, uint32
 template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   char bytes[COLUMNS / PANEL][ROWS][PANEL_ROW_BYTES];
 
-  TIDE_INLINE void fetch(const tile_map &map, Source from, Barrier &loaded, int column = 0) {
-    UNROLL for (int panel = 0; panel < COLUMNS / PANEL; panel++) asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(bytes[panel])),
-        "l"(map_for(map, from.row, column + panel * PANEL)), "r"(shared_address(&loaded)), "r"(column + panel * PANEL),
-        "r"(from.row), "r"(from.head), "r"(from.end), "r"(from.batch) : "memory");
-  }
-
-  // Both blocks of a cluster call this, and each brings half the rows to both. The map's boxes are that half,
-  // and it has no shift.
-  TIDE_INLINE void fetch_in_pair(const tile_map &map, int row, int column, Barrier &loaded) {
-    int first = blockIdx.x % 2 * (ROWS / 2);
-    UNROLL for (int panel = 0; panel < COLUMNS / PANEL; panel++) asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {%3, %4, %5, %5, %5}], [%2], %6;" ::"r"(shared_address(bytes[panel][first])),
-        "l"(map.unshifted), "r"(shared_address(&loaded)), "r"(column + panel * PANEL), "r"(row + first), "r"(0),
-        "h"(uint16_t(3)) : "memory");
+  TIDE_INLINE void fetch(const tile_map &map, Source from, Barrier &loaded) {
+    UNROLL for (int panel = 0; panel < COLUMNS / PANEL; panel++)
+        fetch_box(bytes[panel], map, from, panel * PANEL, loaded);
   }
 
   // Writes a warp's 16 rows from `strip` on. piece(i, j) gives quarter j of the i-th square, as stmatrix takes it.

@@ -6,13 +6,6 @@
 
 constexpr int VECTOR = 16 / sizeof(T), DEPTH = 2 * VECTOR; // DEPTH: the inner size of one instruction
 
-// Copies 16 bytes, or zeros without reading.
-TIDE_INLINE void copy_async(void *to, const void *from, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
-}
-
 TIDE_INLINE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();

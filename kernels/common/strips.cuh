@@ -7,6 +7,13 @@ TIDE_INLINE uint32_t shared_address(const void *pointer) { return __cvta_generic
 TIDE_INLINE int lane_row() { return threadIdx.x % WARP / 4; }
 TIDE_INLINE int lane_column() { return threadIdx.x % 4 * 2; }
 
+// Copies 16 bytes, or zeros without reading.
+TIDE_INLINE void copy_async(void *to, const void *from, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+
 // Tells the compiler that a value is the same for the whole warp, so that what follows from it stays out of the lanes'
 // registers.
 template <class Value> TIDE_INLINE Value uniform(Value value) { return __shfl_sync(ALL_LANES, value, 0); }

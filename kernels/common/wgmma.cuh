@@ -32,6 +32,7 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
 #define SUMS_80 SUMS_64, BLOCK(8), BLOCK(9)
 #define SUMS_128 SUMS_80, BLOCK(10), BLOCK(11), BLOCK(12), BLOCK(13), BLOCK(14), BLOCK(15)
 #define SUMS_192 SUMS_128, BLOCK(16), BLOCK(17), BLOCK(18), BLOCK(19), BLOCK(20), BLOCK(21), BLOCK(22), BLOCK(23)
+#define SUMS_256 SUMS_192, BLOCK(24), BLOCK(25), BLOCK(26), BLOCK(27), BLOCK(28), BLOCK(29), BLOCK(30), BLOCK(31)
 #define NAMES_64 "%6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
                  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
 #define NAMES_80 NAMES_64 ", %38, %39, %40, %41, %42, %43, %44, %45"
@@ -39,32 +40,43 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
                   "%58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
 #define NAMES_192 NAMES_128 ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, " \
                   "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101"
+#define NAMES_256 NAMES_192 ", %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
+                  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
+                  "%126, %127, %128, %129, %130, %131, %132, %133"
+#ifndef WGMMA_TYPES
+#define WGMMA_TYPES "k16.f32." TEXT_OF(T) "." TEXT_OF(T)
+#endif
 // The other operands come first, as outputs, so that their numbers do not depend on N. 0x40000040 says: 128-byte
 // swizzle, and 1024 bytes from one group of eight rows to the next.
 #define WGMMA(N, operands)                                                                                             \
   asm volatile("{.reg .pred adds; .reg .b64 a, b; setp.ne.b32 adds, %5, 0;"                                            \
                "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, 0x40000040};"                                             \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TEXT_OF(T) "." TEXT_OF(T) " {" NAMES_##N "}, "        \
-               operands ";}"                                                                                           \
+               "wgmma.mma_async.sync.aligned.m64n" #N WGMMA_TYPES " {" NAMES_##N "}, " operands ";}"                   \
                : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), SUMS_##N)
 #define WGMMA_ANY_WIDTH(operands)                                                                                      \
   if constexpr (N == 64) WGMMA(64, operands);                                                                          \
   if constexpr (N == 80) WGMMA(80, operands);                                                                          \
   if constexpr (N == 128) WGMMA(128, operands);                                                                        \
-  if constexpr (N == 192) WGMMA(192, operands)
+  if constexpr (N == 192) WGMMA(192, operands);                                                                        \
+  if constexpr (N == 256) WGMMA(256, operands)
 // clang-format on
 
-enum class Operands { ROWS_BY_ROWS, ROWS_BY_COLUMNS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS };
+// Along which side of each tile the depth runs. FP8 has only the last form.
+enum class Operands { ROWS_BY_ROWS, ROWS_BY_COLUMNS, COLUMNS_BY_ROWS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS, BYTES };
 
-// One step of depth 16. a0 is a descriptor, or with a1 to a3 a fragment.
+// One step of 32 bytes in depth. a0 is a descriptor, or with a1 to a3 a fragment.
 template <int N, Operands FORM>
 TIDE_INLINE void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
                        uint32_t a3 = 0) {
-  static_assert(N == 64 || N == 80 || N == 128 || N == 192);
+  static_assert(N == 64 || N == 80 || N == 128 || N == 192 || N == 256);
   if constexpr (FORM == Operands::ROWS_BY_ROWS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 0");
   } else if constexpr (FORM == Operands::ROWS_BY_COLUMNS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 1");
+  } else if constexpr (FORM == Operands::BYTES) {
+    WGMMA_ANY_WIDTH("a, b, adds, 1, 1");
+  } else if constexpr (FORM == Operands::COLUMNS_BY_ROWS) {
+    WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 1, 0");
   } else if constexpr (FORM == Operands::COLUMNS_BY_COLUMNS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 1, 1");
   } else {

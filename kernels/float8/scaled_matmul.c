@@ -54,11 +54,11 @@ static void multiply_gpu(const scaled_args *s, const tide_tensor *c, bool accumu
   // The library adds a bias only to half precision. What it cannot do is done afterwards, in f32.
   bool direct = n == c->shape[1] && (uintptr_t)c->data % TIDE_VECTOR_BYTES == 0 && (!s->bias || tide_is_half(c->dtype));
   tide_tensor sums = direct ? *c : tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(m, n));
-  tide_gpu_gemm(&(tide_gemm){a.data, b.data, direct ? tide_aligned_bias(s->bias, c->dtype) : NULL, sums.data,
-                             .problem = {m, n, k, 1, a.dtype, sums.dtype, direct && accumulate, .a = {a.stride[0]},
-                                         .b = {b.stride[0], .transposed = true}, .c = {n}, .b_dtype = b.dtype,
-                                         .fast_sums = s->fast},
-                             .a_scale = aligned_scale(s->a_scale), .b_scale = aligned_scale(s->b_scale)});
+  tide_gpu_gemm(&(tide_gemm){
+      a.data, b.data, direct && s->bias ? tide_aligned_bias(s->bias, c->dtype).data : NULL, sums.data,
+      .problem = {m, n, k, 1, a.dtype, sums.dtype, direct && accumulate, .a = {a.stride[0]},
+                  .b = {b.stride[0], .transposed = true}, .c = {n}, .b_dtype = b.dtype, .fast_sums = s->fast},
+      .a_scale = aligned_scale(s->a_scale), .b_scale = aligned_scale(s->b_scale)});
   if (direct) return;
   sums = tide_narrow(&sums, 1, 0, c->shape[1]);
   apply(&map_add, &sums, s->bias && accumulate ? c : NULL);

@@ -1,12 +1,23 @@
 // The parts of an MLP that Hopper does in one kernel each. The caller does the other products.
 #include "kernels/elementwise/copy.h"
-#include "kernels/gelu_mlp/params.h"
 #include "kernels/matmul/matmul.h"
-#include "kernels/reduce/reduce.h"
+#include "kernels/matmul/product.h"
 
-enum { WIDTH = 8, ELEMENT_BYTES = 2, MOST_ROWS = 1 << 30, MOST_HIDDEN = 1 << 16 };
+enum { WIDTH = 8, MOST_ROWS = 1 << 30, MOST_HIDDEN = 1 << 16 };
 // With fewer rows or more inputs, cuBLASLt and a separate GELU were timed as faster.
 enum { LEAST_ROWS = 2048, MOST_INPUTS = 2048 };
+
+// GELU is x (1 + t) / 2, where t = tanh(x (A + B x^2)). Bounding the square where t is 1 keeps the slope finite.
+#define GELU(input, more)                                                                                              \
+  "constexpr float A = 0.7978845608028654F, B = 0.044715F * A; float x = " input ", square = fmin(x * x, 100.F);"      \
+  "float t = (Math<f32, true>().tanh(x * (A + B * square))), share = 0.5F + 0.5F * t; OUTPUT(0, x * share)" more
+#define SLOPE "OUTPUT(1, share + (1 - t * t) * x * (A / 2 + 3 * B / 2 * square))"
+#define BIASED "INPUT(0, f32) + INPUT(1, f32)"
+#define TIMES_SLOPE "float grad = INPUT(0, f32) * INPUT(1, f32); OUTPUT(0, grad)"
+
+// By whether there is a bias, and then a slope.
+static const char *const FORWARD[2][2] = {{GELU("INPUT(0, f32)", ""), GELU("INPUT(0, f32)", SLOPE)},
+                                          {GELU(BIASED, ""), GELU(BIASED, SLOPE)}};
 
 typedef struct {
   const tide_tensor *x, *up, *up_bias, *down, *down_bias, *grad, *slope;
@@ -20,26 +31,9 @@ static bool suits_kernel(const tide_tensor *weight) {
          columns > 0 && rows % WIDTH == 0 && columns % WIDTH == 0 && tide_max(rows, columns) <= MOST_HIDDEN;
 }
 
-static void describe(tile_map *map, const tide_tensor *x, int box_rows) {
+static tide_tensor as_matrix(const tide_tensor *x) {
   tide_tensor matrix = tide_rows(x);
-  if (!tide_is_contiguous(&matrix) || !tide_moves_in_vectors(&matrix, WIDTH)) matrix = tide_clone(&matrix, x->dtype);
-  int64_t bytes = matrix.shape[1] * ELEMENT_BYTES;
-  tide_map_tiles(map, matrix.data, 0, (int64_t[]){matrix.shape[1], matrix.shape[0], 1, 1, 1},
-                 (int64_t[]){bytes, bytes, bytes, bytes}, box_rows);
-}
-
-static void launch(gelu_product_params *p, const tide_tensor *a, const tide_tensor *b, bool backward) {
-  p->columns = (int)b->shape[backward], p->depth = (int)b->shape[!backward], p->rows = (int)(tide_count(a) / p->depth);
-  describe(&p->a, a, MLP_ROWS), describe(&p->b, b, (backward ? MLP_DEPTH : MLP_COLUMNS) / 2);
-  int64_t pairs = tide_ceil_div(p->rows, 2L * MLP_ROWS) * tide_ceil_div(p->columns, MLP_COLUMNS);
-  tide_kernel kernel = {"kernels/gelu_mlp/product.cu",
-                        "gelu_product",
-                        {TIDE_TYPE("T", a->dtype), TIDE_INT("BACKWARD", backward)},
-                        .blocks = 2 * tide_min(pairs, tide_gpu()->multiprocessors / 2),
-                        .threads = MLP_THREADS,
-                        .shared_bytes = MLP_SHARED_BYTES,
-                        .tuned = true};
-  tide_launch(&kernel, p);
+  return tide_is_contiguous(&matrix) && tide_moves_in_vectors(&matrix, WIDTH) ? matrix : tide_clone(&matrix, x->dtype);
 }
 
 static void check_layer(const tide_tensor *weight, const char *name, const tide_tensor *bias, const char *bias_name,
@@ -62,10 +56,16 @@ static void gelu_mlp_forward(const mlp_args *a, tide_tensor *results) {
   int64_t rows = tide_count(a->x) / *last;
   if (rows < LEAST_ROWS || rows > MOST_ROWS || *last > MOST_INPUTS) return;
   *last = a->up->shape[0];
-  for (int i = 0; i <= a->wants_slope; i++) results[i] = tide_empty_like(&sized, sized.dtype);
-  gelu_product_params p = {.out = results[0].data, .slope = a->wants_slope ? results[1].data : NULL};
-  p.bias = tide_aligned_bias(a->up_bias, sized.dtype);
-  launch(&p, a->x, a->up, false);
+  int inputs = a->up_bias != NULL, outputs = 1 + a->wants_slope;
+  tide_tensor operands[3], up = as_matrix(a->up);
+  if (a->up_bias) operands[0] = tide_aligned_bias(a->up_bias, sized.dtype);
+  for (int i = 0; i < outputs; i++) {
+    results[i] = tide_empty_like(&sized, sized.dtype);
+    operands[inputs + i] = tide_rows(&results[i]);
+  }
+  tide_run_product(&(tide_product){as_matrix(a->x), tide_transpose(&up, 0, 1), .entry = "gelu_product",
+                                   .body = FORWARD[inputs][a->wants_slope], .inputs = inputs, .outputs = outputs,
+                                   .operands = operands});
 }
 TIDE_OP(gelu_mlp_forward, mlp_args, TIDE_ARG(x), TIDE_ARG(up), TIDE_OPTIONAL(up_bias), TIDE_ARG(down),
         TIDE_OPTIONAL(down_bias), TIDE_OPTIONAL(wants_slope))
@@ -78,16 +78,16 @@ static void gelu_mlp_backward(const mlp_args *a, tide_tensor *results) {
   if (!suits_kernel(a->down) || !tide_is_contiguous(slope) || !tide_moves_in_vectors(slope, WIDTH) ||
       tide_count(slope) / columns < LEAST_ROWS || tide_count(slope) / columns > MOST_ROWS)
     tide_fail("slope must be the second result of gelu_mlp_forward, got %s", TIDE_SHAPE_TEXT(slope));
-  tide_tensor sized = *slope, partials = {0};
+  tide_tensor sized = *slope;
   sized.shape[sized.rank - 1] = a->down->shape[0];
   tide_check_same_dtype(a->grad, "grad", slope, "slope");
   tide_check_sizes(a->grad, "grad", sized.rank, sized.shape);
   tide_check_gradient_sums(a->up_bias_grad, "up_bias_grad", 1, &columns);
-  int64_t parts = tide_ceil_div(tide_count(slope) / columns, MLP_ROWS / 2);
-  if (a->up_bias_grad) partials = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(1, parts, columns));
   results[0] = tide_empty_like(slope, slope->dtype);
-  gelu_product_params p = {.out = results[0].data, .slope = slope->data, .partials = (float *)partials.data};
-  launch(&p, a->grad, a->down, true);
-  if (a->up_bias_grad) tide_sum_into(a->up_bias_grad, &partials, true);
+  tide_tensor operands[3] = {tide_rows(slope), tide_rows(&results[0])};
+  if (a->up_bias_grad) operands[2] = *a->up_bias_grad;
+  tide_run_product(&(tide_product){as_matrix(a->grad), as_matrix(a->down), .entry = "gelu_product",
+                                   .body = a->up_bias_grad ? TIMES_SLOPE "OUTPUT(1, grad)" : TIMES_SLOPE, .inputs = 1,
+                                   .outputs = a->up_bias_grad ? 2 : 1, .operands = operands, .added = 1U << 1});
 }
 TIDE_OP(gelu_mlp_backward, mlp_args, TIDE_ARG(grad), TIDE_ARG(down), TIDE_ARG(slope), TIDE_OPTIONAL(up_bias_grad))

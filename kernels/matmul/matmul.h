@@ -12,8 +12,8 @@ void tide_multiply(tide_tensor a, tide_tensor b, const tide_tensor *bias, const 
 int64_t tide_padded_side(const tide_tensor *like, int64_t side);
 tide_tensor tide_zero_padded(const tide_tensor *x, int64_t rows, int64_t columns);
 
-// The elements of a bias, or of a copy, as an epilogue reads them: dense, aligned and of this dtype. NULL for none.
-const void *tide_aligned_bias(const tide_tensor *bias, tide_dtype dtype);
+// A bias, or a copy, as an epilogue reads it: dense, aligned and of this dtype.
+tide_tensor tide_aligned_bias(const tide_tensor *bias, tide_dtype dtype);
 
 void tide_cpu_gemm(const tide_gemm *gemm); // f32 or f64, with no bias
 // The GPU's c = a b + bias, if a has so few rows that reading b is all the work. False if it does not apply.

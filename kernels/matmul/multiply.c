@@ -18,9 +18,8 @@ static tide_matrix_layout layout_of(tide_tensor *x) {
   return layout_of(x);
 }
 
-const void *tide_aligned_bias(const tide_tensor *bias, tide_dtype dtype) {
-  if (!bias) return NULL;
-  return bias->dtype == dtype && tide_rows_aligned(bias, TIDE_VECTOR_BYTES) ? bias->data : tide_clone(bias, dtype).data;
+tide_tensor tide_aligned_bias(const tide_tensor *bias, tide_dtype dtype) {
+  return bias->dtype == dtype && tide_rows_aligned(bias, TIDE_VECTOR_BYTES) ? *bias : tide_clone(bias, dtype);
 }
 
 static tide_gemm gemm_of(tide_tensor a, tide_tensor b, const tide_tensor *bias, const tide_tensor *c) {
@@ -29,7 +28,7 @@ static tide_gemm gemm_of(tide_tensor a, tide_tensor b, const tide_tensor *bias, 
   tide_gemm gemm = {a.data, b.data, .c = c->data,
                     .problem = {c->shape[1], c->shape[2], a.shape[2], c->shape[0], a.dtype, c->dtype, .a = a_layout,
                                 .b = b_layout, .c = c_layout}};
-  gemm.bias = tide_aligned_bias(bias, c->dtype);
+  if (bias) gemm.bias = tide_aligned_bias(bias, c->dtype).data;
   return gemm;
 }
 

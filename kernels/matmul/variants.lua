@@ -4,3 +4,11 @@ local randn = ...
 for _, inputs in ipairs {512, 8192} do
   tide.linear(randn({inputs == 512 and 2 or 1, inputs}, "bf16"), randn({64, inputs}, "bf16"))
 end
+
+if tide.gpu().architecture == 90 then
+  local x, weights = randn({256, 256}, "bf16"), randn({2, 256, 256}, "bf16")
+  local offsets, rows = tide.zeros({3}, {dtype = "i32"}), tide.zeros({256}, {dtype = "i32"})
+  tide.kernels.product(x, weights, {x:clone()},
+    {b2 = weights, offsets = offsets, a_rows = rows, body = "OUTPUT(0, INPUT(0, f32) * INPUT(1, f32))", columns = 256})
+  tide.kernels.product(x:transpose(), x, {randn {2, 256, 256}}, {offsets = offsets, b_rows = rows, columns = 256})
+end

@@ -66,12 +66,12 @@ static void reduce_gpu(const reduction *r) {
   tide_map_rows(&map);
 }
 
-static void reduce(const reduction *r) {
+void tide_reduce(const reduction *r) {
   if (tide_count(&r->values) > 0) (r->x.device == TIDE_CUDA ? reduce_gpu : tide_reduce_cpu)(r);
 }
 
 void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate) {
-  reduce(&(reduction){REDUCE_SUM, *x, 1U << 1, *sums, .divisor = 1, .accumulate = accumulate});
+  tide_reduce(&(reduction){REDUCE_SUM, *x, 1U << 1, *sums, .divisor = 1, .accumulate = accumulate});
 }
 
 typedef struct {
@@ -123,7 +123,7 @@ static void accumulate(const reduce_args *a, int kind, bool mean, tide_tensor *r
     if (tide_may_overlap(a->into, &r.x)) r.x = tide_clone(&r.x, r.x.dtype);
   }
   r.values = a->into ? *a->into : tide_empty(r.x.device, dtype, shape.count, shape.at);
-  reduce(&r);
+  tide_reduce(&r);
   if (!a->into) results[0] = r.values;
 }
 
@@ -134,7 +134,7 @@ static void sum_squares(const reduce_args *a, tide_tensor *results) {
   r.divisor = a->divisor, r.centred = a->centred, r.root = a->root;
   results[0] = r.values = tide_empty(r.x.device, TIDE_F64, shape.count, shape.at);
   if (a->centred) results[1] = r.extra = tide_empty_like(&r.values, TIDE_F64);
-  reduce(&r);
+  tide_reduce(&r);
 }
 
 static tide_tensor statistic(const reduce_args *a, int kind, bool centred, bool root) {
@@ -143,7 +143,7 @@ static tide_tensor statistic(const reduce_args *a, int kind, bool centred, bool 
   reduction r = begin(a, kind, &shape, &length);
   r.divisor = centred ? fmax((double)length - a->correction, 0) : 1, r.centred = centred, r.root = root;
   r.values = tide_empty(r.x.device, floating_dtype(a->x), shape.count, shape.at);
-  reduce(&r);
+  tide_reduce(&r);
   return r.values;
 }
 
@@ -154,7 +154,7 @@ static void find_extreme(const reduce_args *a, int kind, bool indexed, tide_tens
   if (length == 0) tide_fail("x %s has no elements to choose from", TIDE_SHAPE_TEXT(a->x));
   *values = r.values = tide_empty(r.x.device, r.x.dtype, shape.count, shape.at);
   if (indexed) *indices = r.extra = tide_empty_like(&r.values, TIDE_I64);
-  reduce(&r);
+  tide_reduce(&r);
 }
 
 static void var(const reduce_args *a, tide_tensor *out) { *out = statistic(a, REDUCE_SQUARES, true, false); }

@@ -18,6 +18,7 @@ typedef struct {
 
 void tide_reduce_cpu(const reduction *r);
 
+void tide_reduce(const reduction *r);
 // Sums the middle axis of [before,length,after] into `sums`, which is contiguous.
 void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate);
 

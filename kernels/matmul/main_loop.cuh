@@ -1,0 +1,172 @@
+// Brings tiles of a and b into a ring of stages, and multiplies them. FP8 is loaded as half as many 16-bit elements.
+#pragma once
+#if FP8
+#define WGMMA_TYPES "k32.f32." TEXT_OF(A_FORMAT) "." TEXT_OF(B_FORMAT)
+#endif
+#include "kernels/common/wgmma.cuh"
+#include "kernels/matmul/schedule.cuh"
+
+constexpr int MULTIPLIERS = 8, WIDTH = 8; // warps; and the elements of a vector
+using Sums = float[TILE_COLUMNS / 8][4];
+
+// A tile lies as its matrix does in memory.
+template <bool DENSE_IN_DEPTH, int SIDE>
+using TileOf = Choose<DENSE_IN_DEPTH, Panels<SIDE, PRODUCT_DEPTH>, Panels<PRODUCT_DEPTH, SIDE>>;
+
+struct Stages {
+  TileOf<A_DENSE_IN_DEPTH, PRODUCT_ROWS> a[STAGES];
+  TileOf<B_DENSE_IN_DEPTH, TILE_COLUMNS> b[STAGES];
+};
+
+// The copy engine cannot gather, so the loading threads copy vectors, eight threads to a row of a panel.
+template <class Gathered> struct Gather;
+template <int ROWS, int SIDE> struct Gather<Panels<ROWS, SIDE>> {
+  static constexpr int AT_ONCE = LOADERS * WARP / 8;
+  static constexpr uint32_t MISSING = ~0U;
+  int own_row = threadIdx.x % (LOADERS * WARP) / 8, piece = threadIdx.x % 8;
+  uint32_t starts[ROWS / AT_ONCE]; // of this thread's rows, in vectors
+
+  TIDE_INLINE void aim(const product_params &p, int first, int end) {
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
+      int at = first + own_row + i * AT_ONCE;
+      starts[i] = at < end ? __ldg(p.gathered.index + at) : MISSING;
+    }
+    UNROLL for (uint32_t &start : starts) start = start < p.gathered.rows ? start * p.gathered.row_vectors : MISSING;
+  }
+  TIDE_INLINE void copy(const product_params &p, Panels<ROWS, SIDE> &to, int first_column) const {
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
+      UNROLL for (int panel = 0; panel < SIDE / PANEL; panel++) {
+        unsigned row = own_row + i * AT_ONCE, column = first_column + piece * WIDTH;
+        const uint4 *from = reinterpret_cast<const uint4 *>(p.gathered.data + 2LL * column) + starts[i];
+        copy_async(&to.bytes[panel][row][(piece ^ row % 8) * 16], from + panel * PANEL / WIDTH,
+                   starts[i] != MISSING && column + panel * PANEL < p.gathered.columns);
+      }
+    }
+  }
+};
+
+// The maps of grouped depth have their rows twice over, as attention's do, so what follows a group arrives as zeros.
+TIDE_INLINE Source at_depth(const product_params &p, const Tile &tile, int depth, int batch) {
+  if (SCHEDULE == SCHEDULE_DEPTH_GROUPS) return {p.depth - (tile.far - depth), 0, tile.far, 0};
+  return {depth, 0, 0, batch};
+}
+
+template <class A>
+TIDE_INLINE void fetch_a(const product_params &p, const Tile &tile, int depth, A &a, Barrier &loaded) {
+  if constexpr (A_DENSE_IN_DEPTH) {
+    fetch_box(a.bytes, p.a, {tile.top}, depth, loaded);
+  } else {
+    UNROLL for (int panel = 0; panel < PRODUCT_ROWS / PANEL; panel++)
+        fetch_box(a.bytes[panel], p.a, at_depth(p, tile, depth, 0), tile.top + panel * PANEL, loaded);
+  }
+}
+
+// The blocks of a cluster have b in common, and take turns to bring its pieces to both.
+template <class B>
+TIDE_INLINE void fetch_b(const product_params &p, const Tile &tile, int depth, B &b, Barrier &loaded) {
+  constexpr int PIECE = B_DENSE_IN_DEPTH ? TILE_COLUMNS / 2 : PANEL;
+  int batch = SCHEDULE == SCHEDULE_ROW_GROUPS ? tile.group : 0;
+  UNROLL for (int piece = 0; piece < TILE_COLUMNS / PIECE; piece++) {
+    if (piece % CLUSTER != blockIdx.x % CLUSTER) continue;
+    int column = tile.left + piece * PIECE % TILE_WIDTH;
+    Source from = B_DENSE_IN_DEPTH ? Source{column, 0, 0, batch} : at_depth(p, tile, depth, batch);
+    fetch_box<CLUSTER == 2>(reinterpret_cast<char *>(&b) + piece * PIECE * PANEL_ROW_BYTES,
+                            p.b[piece * PIECE / TILE_WIDTH], from, B_DENSE_IN_DEPTH ? depth : column, loaded);
+  }
+}
+
+template <int WHICH> TIDE_INLINE auto &side_of(Stages &stages, int stage) {
+  if constexpr (WHICH == GATHER_B)
+    return stages.b[stage];
+  else
+    return stages.a[stage];
+}
+
+TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES> &ring) {
+  constexpr int BYTES = (GATHER != GATHER_A) * sizeof stages.a[0] + (GATHER != GATHER_B) * sizeof stages.b[0];
+  constexpr bool GATHERS_DEPTH = GATHER == GATHER_B || (GATHER == GATHER_A && !A_DENSE_IN_DEPTH);
+  Gather<Choose<GATHER == GATHER_B, TileOf<false, TILE_COLUMNS>, TileOf<A_DENSE_IN_DEPTH, PRODUCT_ROWS>>> gather;
+  unsigned use = 0;
+  each_tile(p, [&](const Tile &tile) {
+    if (GATHER && !GATHERS_DEPTH) gather.aim(p, tile.top, tile.bottom);
+#pragma unroll 1
+    for (int depth = tile.near; depth < tile.far; depth += PRODUCT_DEPTH, use++) {
+      if (GATHERS_DEPTH) gather.aim(p, depth, tile.far);
+      Barrier &loaded = ring.await_free(use);
+      __syncwarp(); // or a lane could miss a whole turn of the ring
+      if (threadIdx.x % (LOADERS * WARP) == 0) {
+        loaded.arrive_expecting(BYTES);
+        if (GATHER != GATHER_A) fetch_a(p, tile, depth, stages.a[use % STAGES], loaded);
+        if (GATHER != GATHER_B) fetch_b(p, tile, depth, stages.b[use % STAGES], loaded);
+      }
+#if GATHER
+      gather.copy(p, side_of<GATHER>(stages, use % STAGES),
+                  !GATHERS_DEPTH       ? depth
+                  : GATHER == GATHER_A ? tile.top
+                                       : tile.left);
+      loaded.arrive_after_copies();
+#endif
+    }
+  });
+}
+
+// The descriptor of 16 steps of depth from `depth`, and of the rows of a or the columns of b from `first`.
+template <bool DENSE_IN_DEPTH, int SIDE> TIDE_INLINE uint32_t slice(uint32_t tile, int first, int depth) {
+  return DENSE_IN_DEPTH ? moved_to<SIDE>(tile, first, depth) : moved_to<PRODUCT_DEPTH>(tile, depth, first);
+}
+
+// One warpgroup's way through the ring. It has half the rows of each tile.
+struct Multiplier {
+  Stages &stages;
+  Ring<STAGES> &ring;
+  int half;
+  unsigned use = 0;
+
+  TIDE_INLINE void release(unsigned used) const {
+    int lane = threadIdx.x % WARP;
+    if (CLUSTER == 2 && lane < 2) ring.released[used % STAGES].arrive_in(lane);
+    if (CLUSTER == 1 && lane == 0) ring.released[used % STAGES].arrive();
+  }
+
+  // For a half with no rows, which leaves the tensor cores to the other.
+  TIDE_INLINE void skip(const Tile &tile) {
+#pragma unroll 1
+    for (int depth = tile.near; depth < tile.far; depth += PRODUCT_DEPTH, use++) {
+      ring.await_loaded(use);
+      __syncwarp();
+      release(use);
+    }
+  }
+
+  // The tile must have some depth.
+  TIDE_INLINE void multiply(const Tile &tile, Sums &sums) {
+    constexpr Operands FORM = FP8 ? Operands::BYTES
+                              : A_DENSE_IN_DEPTH
+                                  ? (B_DENSE_IN_DEPTH ? Operands::ROWS_BY_ROWS : Operands::ROWS_BY_COLUMNS)
+                              : B_DENSE_IN_DEPTH ? Operands::COLUMNS_BY_ROWS
+                                                 : Operands::COLUMNS_BY_COLUMNS;
+    int depth = tile.near;
+#pragma unroll 1
+    do {
+      ring.await_loaded(use);
+      if (GATHER && FENCE) publish_shared(); // what the loading threads copied
+      uint32_t a = describe(stages.a[use % STAGES]), b = describe(stages.b[use % STAGES]);
+      a = slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, half * GROUP_ROWS, 0);
+      begin_products();
+      UNROLL for (int k = 0; k < PRODUCT_DEPTH; k += 16) {
+        wgmma<TILE_COLUMNS, FORM>(sums, slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, 0, k), k > 0 || depth > tile.near,
+                                  slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, 0, k));
+        if (LAG == 2 && k == 0) {
+          commit_products(), await_products<1>();
+          if (depth > tile.near) release(use - 1);
+        }
+      }
+      commit_products();
+      if (LAG < 2) await_products<LAG>();
+      if (LAG == 0 || (LAG == 1 && depth > tile.near)) release(use - LAG);
+    } while (use++, (depth += PRODUCT_DEPTH) < tile.far);
+    await_products<0>();
+    pin(sums);
+    if (LAG) release(use - 1);
+  }
+};

@@ -1,0 +1,116 @@
+// A matrix product for sm_90a, with an epilogue that the caller writes.
+//
+// Tile    A block takes 128 x TILE_COLUMNS sums at a time, in the order of schedule.cuh. The blocks of a CLUSTER take
+// tiles one
+//         above the other. With GATED, the two halves of the columns come from two matrices, and meet in the epilogue.
+// Warps   Two warpgroups multiply 64 rows each (main_loop.cuh), leave the rounded products in shared memory, and go on.
+//         FINISHERS run the epilogue on them meanwhile (epilogue.cuh), so the tensor cores do not wait for it. With
+//         no finishers, the sums go from the registers to a RESULT, or with ADDS are added to it.
+//         LOADERS come last. One of their threads drives the copy engine, and all of them gather rows.
+// Invariants
+//   - A stage is refilled only after the multiplying warps of the whole cluster have released it.
+//   - What lies outside a and b, or past a group's depth, arrives as zeros. What lies outside a result is never stored.
+//   - No block ends while another may still write to its shared memory.
+#include "kernels/matmul/main_loop.cuh"
+#if FINISHERS
+#include "kernels/matmul/epilogue.cuh"
+#endif
+
+struct Shared {
+  Stages stages;
+#if FINISHERS
+  Handover handover;
+#endif
+  Ring<STAGES> ring;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+#if FINISHERS
+TIDE_INLINE void hand_over(const Sums &sums, Handover &handover, int half) {
+  int lane = threadIdx.x % WARP;
+  uint32_t row =
+      shared_address(&handover.products[half * GROUP_ROWS + strip_in_group() + lane % 16][lane / 16 * WIDTH]);
+  UNROLL for (int block = 0; block < TILE_COLUMNS / 8; block += 2) {
+    auto pair = [&](int i) { return pack<T>(sums[block + i / 2][i % 2 * 2], sums[block + i / 2][i % 2 * 2 + 1]); };
+    store_matrices(row + 8 * block * sizeof(T), pair(0), pair(1), pair(2), pair(3));
+  }
+}
+#else
+// A factor of 0 stands for sums that were never made.
+TIDE_INLINE void store_sums(const product_params &p, const Tile &tile, const Sums &sums, int half, float factor) {
+  UNROLL for (int r = 0; r < 2; r++) {
+    int row = tile.top + half * GROUP_ROWS + strip_in_group() + lane_row() + 8 * r, columns = p.columns - tile.left;
+    RESULT *to = static_cast<RESULT *>(p.operand->data) + tile.group * p.operand->group_stride +
+                 row * p.operand->row_stride + tile.left;
+#if ADDS
+    UNROLL for (int block = 0; block < TILE_COLUMNS / 8; block++) {
+      if (row < tile.bottom && 8 * block < columns)
+        atomic_add(to + 8 * block + lane_column(), sums[block][2 * r], sums[block][2 * r + 1]);
+    }
+#else
+    store_row(row < tile.bottom ? to : nullptr, columns, sums, r, factor);
+#endif
+  }
+}
+#endif
+
+TIDE_INLINE void multiply_tiles(const product_params &p, Shared &shared, int half) {
+  Multiplier multiplier = {shared.stages, shared.ring, half};
+  [[maybe_unused]] int parity = 1;
+  float scale = 1;
+  UNROLL for (const float *factor : p.scales) scale *= FP8 && factor ? *factor : 1;
+  Sums sums;
+  each_tile(p, [&](const Tile &tile) {
+    bool has_rows = tile.top + half * GROUP_ROWS < tile.bottom;
+    bool works = has_rows && (SCHEDULE != SCHEDULE_DEPTH_GROUPS || tile.near < tile.far);
+    if (works) {
+      multiplier.multiply(tile, sums);
+      if (FP8) scale_rows(sums, {scale, scale});
+    } else {
+      multiplier.skip(tile);
+    }
+#if FINISHERS
+    shared.handover.emptied[half].await(parity), parity ^= 1;
+    if (works) hand_over(sums, shared.handover, half);
+    __syncwarp();
+    if (threadIdx.x % WARP == 0) shared.handover.filled[half].arrive();
+#else
+    if (ADDS ? works : has_rows) store_sums(p, tile, sums, half, SCHEDULE != SCHEDULE_DEPTH_GROUPS || works);
+#endif
+  });
+}
+
+TIDE_INLINE void meet_cluster() {
+  if (CLUSTER == 1) __syncthreads();
+  if (CLUSTER == 2) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+#if CLUSTER == 2
+#define IN_CLUSTERS __cluster_dims__(2)
+#else
+#define IN_CLUSTERS
+#endif
+extern "C" __global__ void IN_CLUSTERS __launch_bounds__((MULTIPLIERS + FINISHERS + LOADERS) * WARP, 1)
+    ENTRY(const __grid_constant__ product_params p) {
+  extern __shared__ Shared shared[];
+  if (threadIdx.x == 0) {
+    shared->ring.start(CLUSTER * MULTIPLIERS, 1 + (GATHER ? LOADERS * WARP : 0));
+#if FINISHERS
+    for (int half = 0; half < 2; half++)
+      shared->handover.filled[half].start(MULTIPLIERS / 2), shared->handover.emptied[half].start(SQUARES_ACROSS);
+#endif
+    publish_shared();
+  }
+  meet_cluster();
+  await_earlier_kernels();
+  int warp = uniform(threadIdx.x / WARP);
+  if (warp < MULTIPLIERS) multiply_tiles(p, *shared, warp / 4);
+#if FINISHERS
+  else if (warp < MULTIPLIERS + FINISHERS)
+    finish_tiles(p, shared->handover, warp - MULTIPLIERS);
+#endif
+  else
+    load_tiles(p, shared->stages, shared->ring);
+  __syncwarp();
+  meet_cluster();
+}

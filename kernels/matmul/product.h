@@ -1,0 +1,30 @@
+// tide's own matrix kernel, for Hopper: a product, and an epilogue of generated code on its results.
+#pragma once
+#include "kernels/common/host.h"
+#include "kernels/matmul/product_params.h"
+
+// Everything that is not a, b and an output may be left out.
+typedef struct {
+  tide_tensor a, b;      // [M,K] and [K,N], each dense along one side
+  const tide_tensor *b2; // a second b, whose product the epilogue sees beside the first
+  // As epilogue.cuh describes; the text must last. With no body the product is the one output, and if that is f32, it
+  // is never rounded.
+  const char *entry, *body;
+  // Inputs broadcast to [M,N], or are [E,1,N] for groups of rows. An output is [M,N]; or [N] or [1,N], for the sums of
+  // the columns; or [M,1], for those of the rows.
+  int inputs, outputs, numbers;
+  const tide_tensor *operands;
+  const map_number *number;
+  // A bit for each output: sums that are added to it; rows that are reduced in another way.
+  unsigned added, row_max, row_logsumexp;
+  // i32 [E+1]. If b is [E,K,N] they cut up a's rows; otherwise K, and the output is [E,M,N].
+  const tide_tensor *offsets;
+  // i32: the rows, as they lie in memory, that stand for a or for b. One that does not exist is zeros.
+  const tide_tensor *a_rows, *b_rows;
+  const tide_tensor *a_scale, *b_scale; // f32 scalars that multiply a product of FP8
+  int columns, cluster, splits;         // of a tile, its blocks and the depth, in place of the usual choice
+  int band, knobs;
+} tide_product;
+
+const char *tide_product_obstacle(const tide_product *product); // why the kernel cannot run it, or NULL
+void tide_run_product(const tide_product *product);
