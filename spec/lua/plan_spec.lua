@@ -61,11 +61,10 @@ describe("a plan", function()
   end)
 
   planned("computes a cheap value again in backward", function()
-    local w, x = tide.randn({8, 8}, {requires_grad = true}), tide.randn {4, 8}
-    local expected = {"matmul", "relu square", "matmul", "matmul", "(relu) square_backward relu_backward"}
-    expected[6] = "matmul"
+    local w = tide.randn({8, 8}, {requires_grad = true})
+    local expected = {"cumsum", "relu square", "cumsum", "cumsum", "(relu) square_backward relu_backward", "cumsum"}
     check_plan(expected, function()
-      local y = x:matmul(w):relu():square():matmul(w:detach())
+      local y = w:cumsum():relu():square():cumsum()
       return (tide.grad(y, w, {grads = y:detach()}))
     end)
   end)

@@ -188,4 +188,31 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
   kernels.fuse(kernel.body, inputs, outputs, text, shape, kernel.passes and (row_dims or 0), kernel.passes)
 end
 
+---Runs inside the matrix kernel, which can sum over rows, but not along them. The first positions are the products'.
+---@param a tide.Tensor [M,K]
+---@param b tide.Tensor[] one [K,N], or a pair
+---@param tensors tide.Tensor[] [M,N], for the positions after those
+---@param numbers number[]
+---@param outputs tide.Tensor[] [M,N], or [1,N] for a "sum_rows"
+function Program:run_as_epilogue(a, b, tensors, numbers, outputs)
+  local all, leaves, inputs, kinds = {}, {}, {}, {}
+  for k, factor in ipairs(b) do
+    all[k], leaves[k] = native.device(a) == "cpu" and kernels.matmul(a, factor), {dtype = native.dtype(a)}
+  end
+  if all[1] then
+    self:on_cpu(table.move(tensors, 1, #tensors, #b + 1, all), numbers, outputs, 1, native.shape(all[1]))
+    return
+  end
+  for _, leaf in ipairs(self.tensors) do
+    leaves[leaf.detail <= #b and leaf.detail or #leaves + 1] = leaf
+    inputs[#inputs + 1] = tensors[leaf.detail - #b]
+  end
+  for k, output in ipairs(outputs) do
+    kinds[k] = {dtype = native.dtype(output), single = false}
+  end
+  local epilogue = {roots = self.roots, tensors = leaves, numbers = self.numbers, is_epilogue = true}
+  local body = source.write(epilogue, kinds, {}, source.are_ordinary(self, numbers)).body
+  kernels.product(a, b[1], outputs, {body = body, inputs = inputs, numbers = numbers_text(self, numbers), b2 = b[2]})
+end
+
 return Program

@@ -27,10 +27,13 @@ local function trim(group, needed, overwrite)
   end
   for _, member in ipairs(members) do
     for _, input in ipairs(member.formula.inputs) do
-      if wanted[input.key] then
+      if wanted[input.key] and not input.is_sum then
         loads[#loads + 1], group.reads[#loads + 1], wanted[input.key] = input, input.storage, nil
       end
     end
+  end
+  for _, factor in ipairs(group.product and {group.product.a, group.product.b[1]} or {}) do
+    table.insert(group.reads, factor.storage)
   end
 end
 

@@ -260,4 +260,55 @@ function expansions.cross_entropy_backward(program, results, grad, logits, targe
   return true
 end
 
+---Such as the heads of q, in a projection that has k and v too. The op would first copy them.
+---@param x tide.Tensor
+---@param statistics tide.Tensor
+---@param options? table
+---@param ... string the options that the caller covers
+---@return table? # for a plain RMSNorm of such a view: the shape of a value of each row
+local function rms_rows(x, statistics, options, ...)
+  local shape = native.shape(x)
+  local length = shape[#shape]
+  shape[#shape] = 1
+  return options and options.kind == "rms" and formulas.has_only(options, "kind", ...) and length > 1
+    and not (native.is_contiguous(x) or formulas.starves(native.numel(x), length))
+    and native.dtype(statistics) == dtypes.accumulator[native.dtype(x)] and shape or nil
+end
+
+function expansions.add_norm_forward(program, results, x, weight, _, _, options)
+  local k, y, statistics = program.kernels, results[1], results[2]
+  local shape, eps = rms_rows(x, statistics, options, "eps"), options and options.eps or 1e-5
+  if not shape or eps < 1e-30 then
+    return false
+  end
+  local real = native.dtype(statistics)
+  local wide, shrink = k.clone(x, real), real == "f32" and 2 ^ -80 or 2 ^ -600
+  local scale = redefined(program, k.mean(wide, -1, LAST), x, wide, {reduces = "along", build = function(f, value)
+    local g = f.graph:functions()
+    local plain, shrunk = g.row_mean(g.square(value)), g.row_mean(g.square(g.mul(value, shrink)))
+    return g.where(g.isinf(plain), g.mul(g.rsqrt(shrunk), shrink), g.rsqrt(f.with_parameters("add", plain, eps)))
+  end})
+  k.copy(k.mul(scale, 0), k.reshape(k.select(statistics, 2, 1), shape))
+  k.copy(scale, k.reshape(k.select(statistics, 2, 2), shape))
+  local unit = k.mul(wide, scale)
+  k.copy(weight and k.mul(unit, weight) or unit, y)
+  return true
+end
+
+function expansions.add_norm_backward(program, results, grad, x, statistics, weight, _, options)
+  local k, shape = program.kernels, rms_rows(x, statistics, options, "weight_grad")
+  if not shape then
+    return false
+  end
+  local real, scale = native.dtype(statistics), k.reshape(k.select(statistics, 2, 2), shape)
+  local wide, unit = k.clone(grad, real), k.mul(k.clone(x, real), scale)
+  local total = weight and k.mul(wide, weight) or wide
+  k.copy(k.mul(k.sub(total, k.mul(unit, k.mean(k.mul(total, unit), -1, LAST))), scale), results[1])
+  if options.weight_grad then
+    local sums = k.sum(k.reshape(k.mul(wide, unit), {-1, native.size(x, -1)}), 1)
+    k.add(options.weight_grad, sums, options.weight_grad)
+  end
+  return true
+end
+
 return expansions

@@ -14,6 +14,9 @@ local function bytes_moved(step)
       add(access)
     end
   end
+  for _, factor in ipairs(step.product and {step.product.a, unpack(step.product.b)} or {}) do
+    add(views.access(factor, factor.shape))
+  end
   if not step.members then
     views.replace(step.arguments, views.is, function(view) add(views.access(view, view.shape)) end)
   end
@@ -28,7 +31,7 @@ end
 ---@return string note
 local function describe(step)
   if not step.members then
-    return step.name, "has a kernel of its own"
+    return step.name, step.refusal and "has no epilogue: " .. step.refusal or "has a kernel of its own"
   end
   local names, note, loaded = {}, "", {}
   for _, storage in ipairs(step.reads) do

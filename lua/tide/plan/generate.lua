@@ -60,29 +60,14 @@ local function new_builder()
   return f
 end
 
----@param access tide.Access
----@param ends integer[] from group.dimensions
----@param is_output boolean whose size is 1 where it does not move
----@return tide.View
-local function view_in_loop(access, ends, is_output)
-  local shape, strides, at, run_end = {}, {}, 0, 1
-  for dim, product in ipairs(ends) do
-    while access.runs[at + 1] and run_end < product do
-      at = at + 1
-      run_end = run_end * access.runs[at].size
-    end
-    strides[dim] = at > 0 and run_end >= product and access.runs[at].stride * (run_end / product) or 0
-    shape[dim] = is_output and strides[dim] == 0 and 1 or product / (ends[dim - 1] or 1)
-  end
-  return views.new(access.storage, access.dtype, access.offset, shape, strides)
-end
-
 ---@param step tide.Step
 ---@param f tide.Builder
 ---@return tide.TraceNode[] # what it stores
 local function build(step, f)
   local value, roots = {}, {}
-  for k, input in ipairs(step.loads) do
+  local sums = step.product and step.product.sums or {}
+  for k = 1, #sums + #step.loads do
+    local input = sums[k] or step.loads[k - #sums]
     value[input.key] = f.graph:node("tensor", k, input.dtype, trace.TENSOR)
   end
   for _, member in ipairs(step.members) do
@@ -136,10 +121,10 @@ local function make_kernel(step, f)
   whole.program = whole.program or Program.new(roots)
   local ends, inputs, outputs, row_dims = assert(group.dimensions(step.members, step.count, step.row)), {}, {}, 0
   for k, input in ipairs(step.loads) do
-    inputs[k] = view_in_loop(input, ends, false)
+    inputs[k] = views.in_loop(input, ends, false)
   end
   for k, output in ipairs(step.stores) do
-    outputs[k] = view_in_loop(output, ends, true)
+    outputs[k] = views.in_loop(output, ends, true)
   end
   local shape = {}
   for dim, product in ipairs(ends) do
@@ -149,6 +134,10 @@ local function make_kernel(step, f)
   local program = whole.program
   function step.op(given, targets) program:run(given, numbers, targets, row_dims, shape) end
   step.arguments, step.allocations, step.is_cold, step.works_in_place = {n = 2, inputs, outputs}, {}, true, true
+  if step.product then
+    function step.op(given, targets, a, b) program:run_as_epilogue(a, b, given, numbers, targets) end
+    step.arguments = {n = 4, inputs, outputs, step.product.a, step.product.b}
+  end
   step.is_generated = true
   if step.use_program then
     step.use_program(program, numbers)

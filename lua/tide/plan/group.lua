@@ -351,6 +351,24 @@ function group.is_before(a, b)
   return a.position < b.position or a.position == b.position and a.order < b.order
 end
 
+---@param a tide.Step
+---@param b tide.Step
+---@return boolean # whether they may run in either order
+function group.commute(a, b)
+  for writer, other in pairs {[a] = b, [b] = a} do
+    local written = {}
+    for _, storage in ipairs(writer.writes) do
+      written[storage] = true
+    end
+    for i = 1, #other.reads + #other.writes do
+      if written[other.reads[i] or other.writes[i - #other.reads]] then
+        return false
+      end
+    end
+  end
+  return not (a.is_barrier or b.is_barrier)
+end
+
 ---@param step tide.Step
 ---@return tide.Step[] # the step; or the ops themselves, if it is a group of nothing but their substitutes
 local function unless_substitutes(step)

@@ -1,6 +1,7 @@
 -- Plans a traced function, and runs the plan. docs/architecture.md describes the passes.
 local drop_copies = require "tide.plan.drop_copies"
 local drop_dead = require "tide.plan.drop_dead"
+local epilogues = require "tide.plan.epilogues"
 local generate = require "tide.plan.generate"
 local group = require "tide.plan.group"
 local native = require "tide.native"
@@ -89,7 +90,11 @@ function plan.make(program)
     drop_dead(program)
     group.run(program)
     drop_dead(program)
-    repeat_cheap(program)
+    repeat_cheap.in_groups(program)
+    drop_dead(program)
+    epilogues.run(program)
+    drop_dead(program)
+    repeat_cheap.for_neighbours(program)
     drop_dead(program)
     prologues(program)
     generate(program)
@@ -123,13 +128,17 @@ end
 ---@param arena tide.Arena
 local function move_into(self, arena)
   grow(arena, self.bytes, self.device)
-  ---@param storage tide.Storage
-  local function locate(storage)
+  for _, storage in ipairs(self.storages) do
     if storage.traced and storage.lasts and not storage.is_furnished then
       native.furnish(storage.address, self.device)
       storage.is_furnished = true
     end
-    storage.memory = storage.block and native.borrow(arena.memory, storage.block.offset, storage.bytes)
+  end
+  ---@param storage tide.Storage
+  local function locate(storage)
+    local block = storage.block
+    local whole = block and block.host and block.host.root or arena.memory
+    storage.memory = block and native.borrow(whole, block.offset, storage.bytes)
       or storage.is_furnished and native.borrow(storage.root, 0, storage.bytes) or storage.root
   end
   for _, storage in ipairs(self.storages) do

@@ -9,27 +9,44 @@ local ALIGNMENT = 256
 ---@field first integer the step from which it is in use
 ---@field last integer
 ---@field offset? integer
+---@field host? tide.Storage in whose memory it lies, in place of the arena
 
----A group may write a result over an input that it is the last to read, since it loads each element before it stores.
+---A group loads each element before it stores.
+---@param group tide.Step
+---@param old tide.Storage
+---@param new tide.Storage
+---@return boolean # whether it would run as well with the two in one place
+local function can_share(group, old, new)
+  for _, output in ipairs(group.stores) do
+    if output.storage == old then
+      return false
+    end
+    for _, input in ipairs(output.storage == new and group.loads or {}) do
+      local is_same = input.count == group.count and dtypes.bytes[input.dtype] == dtypes.bytes[output.dtype]
+        and input.pattern:match "%+.*" == output.pattern:match "%+.*"
+      if input.storage == old and not (is_same or views.are_disjoint(input, output)) then
+        return false
+      end
+    end
+  end
+  local product = group.product
+  return old.bytes == new.bytes and not (product and (old == product.a.storage or old == product.b[1].storage))
+end
+
+---A group may write a result over an input that it is the last to read.
 ---@param group tide.Step
 ---@param at integer
 ---@param last_use table<tide.Storage, integer>
 local function reuse_inputs(group, at, last_use)
-  local loads_of = {}
-  for _, input in ipairs(group.loads) do
-    loads_of[input.storage] = (loads_of[input.storage] or 0) + 1
-  end
-  for _, output in ipairs(group.stores) do
-    loads_of[output.storage] = nil
-  end
+  local taken = {}
   for _, output in ipairs(group.stores) do
     local new = output.storage
     for _, input in ipairs(group.loads) do
       local old = input.storage
-      if not (new.block or new.lasts) and old.block and last_use[old] == at and loads_of[old] == 1
-        and views.is_whole(input) and views.is_whole(output) and input.count == group.count
-        and output.count == group.count and dtypes.bytes[input.dtype] == dtypes.bytes[output.dtype] then
-        new.block, old.block.last, loads_of[old] = old.block, last_use[new], nil
+      if not (new.block or new.lasts or taken[old]) and old.block and last_use[old] == at
+        and output.count == group.count and (group.is_generated or views.is_whole(input) and views.is_whole(output))
+        and can_share(group, old, new) then
+        new.block, old.block.last, taken[old] = old.block, last_use[new], true
       end
     end
   end
@@ -84,6 +101,66 @@ local function find_lifetimes(program)
   return blocks
 end
 
+---A gradient is cleared as a step begins, but nothing needs it until backward writes it whole.
+---@param program tide.Program
+---@return {storage: tide.Storage, needed: integer, used: integer}[] # such storages, by the step that first needs them
+local function find_hosts(program)
+  local hosts, touched = {}, {}
+  for at, step in ipairs(program.has_foreign and {} or program.steps) do
+    if step.is_barrier then
+      break
+    end
+    for _, storage in ipairs(step.reads) do
+      touched[storage] = true
+    end
+    for _, output in ipairs(step.stores or {step.overwrites}) do
+      local storage = output.storage
+      if storage.lasts and storage.is_cleared and not touched[storage] and views.is_whole(output) then
+        hosts[#hosts + 1] = {storage = storage, needed = at, used = 0}
+      end
+      touched[storage] = true
+    end
+    for _, storage in ipairs(step.writes) do
+      touched[storage] = true
+    end
+  end
+  return hosts
+end
+
+---@param blocks tide.Block[]
+---@param finish integer
+---@return integer # the step at which the most is in use
+local function busiest_step(blocks, finish)
+  local changes, busiest, most, bytes = {}, 0, 0, 0
+  for _, block in ipairs(blocks) do
+    changes[block.first] = (changes[block.first] or 0) + block.bytes
+    changes[block.last + 1] = (changes[block.last + 1] or 0) - block.bytes
+  end
+  for at = 0, finish do
+    bytes = bytes + (changes[at] or 0)
+    busiest, most = bytes > most and at or busiest, math.max(most, bytes)
+  end
+  return busiest
+end
+
+---Puts what is in use at the busiest step into hosts: a later layer's activations lie in an earlier one's gradients.
+---@param program tide.Program
+---@param blocks tide.Block[] largest first
+---@return tide.Block[] # the rest
+local function lodge(program, blocks)
+  local hosts, busiest, rest = find_hosts(program), busiest_step(blocks, #program.steps + 1), {}
+  for _, block in ipairs(blocks) do
+    for _, host in ipairs(0 < block.first and block.first <= busiest and busiest <= block.last and hosts or {}) do
+      if block.last < host.needed and host.used + block.bytes <= host.storage.bytes then
+        block.host, block.offset, host.used = host.storage, host.used, host.used + block.bytes
+        break
+      end
+    end
+    rest[#rest + 1] = not block.host and block or nil
+  end
+  return rest
+end
+
 ---Largest first, each at the lowest offset that is free throughout its life.
 ---@param program tide.Program
 ---@return integer bytes of the arena
@@ -92,7 +169,7 @@ return function(program)
   table.sort(blocks, function(a, b)
     return a.bytes > b.bytes or a.bytes == b.bytes and a.number < b.number
   end)
-  for _, block in ipairs(blocks) do
+  for _, block in ipairs(lodge(program, blocks)) do
     local offset, position = 0, #placed + 1
     for i = 1, #placed do -- by offset
       local other = placed[i]

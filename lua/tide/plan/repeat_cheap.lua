@@ -1,10 +1,13 @@
 -- Has a group compute a value again, where that moves fewer bytes than storing and loading it, and keeps no more of
 -- them alive. So backward finds an activation from what is kept anyway.
+local epilogues = require "tide.plan.epilogues"
+local formulas = require "tide.plan.formulas"
 local group = require "tide.plan.group"
 local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local MAX_DEPTH = 8
+local FAR = 4 -- steps, beyond which keeping a value is worth avoiding
 
 ---@class tide.Usage what the grouped program does with one storage
 ---@field writes {at: integer, member: tide.Step?}[]
@@ -30,7 +33,8 @@ local function survey(program)
       usage[storage].writes[#usage[storage].writes + 1] = storage.lasts and {at = at} or nil
     end
     for _, member in ipairs(step.members or {}) do
-      table.insert(usage[member.formula.output.storage].writes, {at = at, member = member})
+      local writes = usage[member.formula.output.storage].writes
+      writes[#writes + 1] = not member.is_repeat and {at = at, member = member} or nil
       for _, input in ipairs(member.formula.is_discontinuous and member.formula.inputs or {}) do
         usage[input.storage].is_compared = true
       end
@@ -205,7 +209,7 @@ local function consider(steps, usage, value, aim)
 end
 
 ---@param program tide.Program
-return function(program)
+local function in_groups(program)
   local usage = survey(program)
   for _, aim in ipairs {"traffic", "memory"} do
     for _, step in ipairs(program.steps) do
@@ -215,3 +219,58 @@ return function(program)
     end
   end
 end
+
+---@param program tide.Program
+---@param usage table<tide.Storage, tide.Usage>
+---@param at integer the place of an epilogue
+---@param storage tide.Storage that the step before it reads
+---@return boolean # whether the epilogue now stores the same values, and that step has been given those instead
+local function store_again(program, usage, at, storage)
+  local step, reader, use = program.steps[at], program.steps[at - 1], usage[storage]
+  local maker = use.last == at - 1 and not storage.returned and use.writes[1] and use.writes[1].member
+  local value = maker and maker.formula.output
+  if not (maker and views.is_whole(value)) then
+    return false
+  end
+  local way = at - (last_without(use, {{at = at - 1}}) or use.writes[1].at) > FAR and way_to(usage, step, at, value)
+  if not way or way.bytes > 0
+    or program.device == "cuda" and not epilogues.has_room(step, way.members, storage.bytes) then
+    return false
+  end
+  local copy = program:temporary(value.dtype, value.count)
+  step.members = way.members
+  table.insert(step.members, formulas.step({name = "copy", place = reader.place, index = math.huge}, {
+    count = value.count, operands = {value}, inputs = {value}, output = copy, is_copy = true, needs_kernel = true,
+    build = function(_, x) return x end,
+  }))
+  reader.arguments = views.replace(reader.arguments, views.is, function(view)
+    return views.new(view.storage == storage and copy.storage or view.storage, view.dtype, view.offset, view.shape,
+      view.strides)
+  end)
+  for i, read in ipairs(reader.reads) do
+    reader.reads[i] = read == storage and copy.storage or read
+  end
+  return true
+end
+
+---An op that is not fused, such as a weight's gradient, can take its input from an epilogue beside it. So a hidden
+---layer is not kept beside what it was made from.
+---@param program tide.Program
+local function for_neighbours(program)
+  local steps, usage, swapped = program.steps, survey(program), {}
+  for at = 2, #steps do
+    local reader = steps[at - 1]
+    for _, storage in ipairs(steps[at].product and not reader.members and group.commute(reader, steps[at])
+      and reader.reads or {}) do
+      if store_again(program, usage, at, storage) then
+        swapped[#swapped + 1] = at
+        break
+      end
+    end
+  end
+  for _, at in ipairs(swapped) do
+    steps[at - 1], steps[at] = steps[at], steps[at - 1]
+  end
+end
+
+return {in_groups = in_groups, for_neighbours = for_neighbours}

@@ -81,7 +81,7 @@ return function(program)
     end
     -- A first call may clear what later ones do not, and must give the same bits.
     for _, storage in ipairs(cleared_by(step)) do
-      since_cleared[storage] = not (storage.lasts and step.deterministic) and {} or nil
+      since_cleared[storage], storage.is_cleared = not (storage.lasts and step.deterministic) and {} or nil, true
     end
   end
 end

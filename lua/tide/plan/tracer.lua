@@ -21,6 +21,7 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field formula? tide.Formula what it computes, if it can join a group
 ---@field members? tide.Step[] of a group
 ---@field cast? tide.Step of a group: the `quantize` in whose kernel it runs
+---@field product? tide.Product of which a group is the epilogue
 ---@field call? table the same for the steps of all the results of one op
 ---@field overwrites? tide.Access what it writes without reading, if it has no formula
 ---@field is_incidental? boolean nobody asked for it: it serves an expansion, or guards a gradient against writes
@@ -185,7 +186,8 @@ function Program:call(name, op, ...)
   local count = #self.steps
   local expanded = expand and expand(self, results, ...)
   for i = count + 1, #self.steps do
-    self.steps[i].is_incidental = self.steps[i].writes[1] ~= step.writes[1]
+    local written = self.steps[i].writes[1]
+    self.steps[i].is_incidental = written ~= step.writes[1] and not (made[1] and written == made[1].storage)
   end
   if expanded ~= true then
     step.has_effects = step.has_effects and not expanded -- an expansion checks what the op would

@@ -13,6 +13,7 @@ local native = require "tide.native"
 ---@field dtype tide.Dtype
 ---@field is_input? boolean
 ---@field returned? boolean
+---@field is_cleared? boolean the function fills it with zeros
 ---@field writer? tide.Step the last so far
 ---@field block? tide.Block its place in the arena
 ---@field memory? tide.Tensor while the plan runs
@@ -37,6 +38,7 @@ local native = require "tide.native"
 ---@field pattern string all but the storage
 ---@field key string
 ---@field count integer of the different elements
+---@field is_sum? boolean it stands for a product, in that product's epilogue
 
 local views = {}
 local View = {}
@@ -202,6 +204,23 @@ function views.counters(access, other)
   end
   inverse.offset = -own.offset
   return views.compose(inverse, count, other)
+end
+
+---@param access tide.Access
+---@param ends integer[] for each dimension of a loop, the product of the sizes up to and with it
+---@param is_output boolean whose size is 1 where it does not move
+---@return tide.View
+function views.in_loop(access, ends, is_output)
+  local shape, strides, at, run_end = {}, {}, 0, 1
+  for dim, product in ipairs(ends) do
+    while access.runs[at + 1] and run_end < product do
+      at = at + 1
+      run_end = run_end * access.runs[at].size
+    end
+    strides[dim] = at > 0 and run_end >= product and access.runs[at].stride * (run_end / product) or 0
+    shape[dim] = is_output and strides[dim] == 0 and 1 or product / (ends[dim - 1] or 1)
+  end
+  return views.new(access.storage, access.dtype, access.offset, shape, strides)
 end
 
 ---@param access tide.Access

@@ -1,0 +1,149 @@
+-- What the planner does around matrix products: epilogues, and the memory of a training step.
+local epilogues = require "tide.plan.epilogues"
+local plan = require "tide.plan"
+local support = require "spec.support"
+local tide = require "tide"
+
+local IS_HOPPER = support.has_gpu and tide.gpu().architecture == 90
+
+-- With `always`, the GPU takes every epilogue that it can, as the CPU does, though none pays at these sizes.
+local function planned(name, body, always)
+  support.on_both(name, function(device)
+    local on_cpu, pays, has_room = plan.on_cpu, epilogues.pays, epilogues.has_room
+    plan.on_cpu = true
+    if always then
+      epilogues.pays, epilogues.has_room = function() return true end, function() return true end
+    end
+    local ok, problem = xpcall(body, debug.traceback, device == "cpu" or IS_HOPPER)
+    plan.on_cpu, epilogues.pays, epilogues.has_room = on_cpu, pays, has_room
+    assert(ok, problem)
+  end)
+end
+
+local function randn(shape, dtype, scale)
+  return (tide.randn(shape) * (scale or 1)):to(dtype or "bf16"):clone()
+end
+
+-- Compares fn's result and gradients, planned, with those in f64 on the CPU. Gives the plan's text.
+local function check(fn, ...)
+  local inputs, wide = {...}, {}
+  for i, x in ipairs(inputs) do
+    wide[i] = x:to "cpu":to "f64"
+    x.requires_grad, wide[i].requires_grad = true, true
+  end
+  local y = tide.no_grad(fn, ...)
+  local seed = randn(y:shape(), y:dtype())
+  local function results(tensors, grad)
+    local value = fn(unpack(tensors))
+    return {value, unpack(tide.grad({value}, tensors, {grads = {grad}}))}
+  end
+  local captured = tide.capture(function() return results(inputs, seed) end)
+  local expected = results(wide, seed:to "cpu":to "f64")
+  for _ = 1, 3 do
+    for i, actual in ipairs(captured()) do
+      support.near(actual, expected[i]:detach(), support.TOLERANCE[inputs[1]:dtype()], "result " .. i)
+    end
+  end
+  return tide.explain(captured)
+end
+
+local function gated(x, gate_up, bias, down)
+  local gate, up = unpack(x:linear(gate_up, bias):split(#gate_up / 2, -1))
+  return (gate:silu() * up):linear(down)
+end
+
+describe("the ops after a product", function()
+  planned("join it with its bias, and in backward with the bias's gradient", function(fuses)
+    local text = check(function(x, up, bias, down)
+      return (x:matmul(up) + bias):gelu {approximate = "tanh"}:linear(down)
+    end, randn {3, 47, 40}, randn({40, 200}, "bf16", 0.2), randn {200}, randn {24, 200})
+    assert.equal(fuses, text:find "  matmul add gelu_tanh\n" ~= nil, text)
+    assert.equal(fuses, text:find "  linear_forward [%w_() ]*gelu_tanh_backward sum" ~= nil, text)
+  end, true)
+
+  planned("may read tensors of any dtype, for each element, row or column, and a scalar", function(fuses)
+    local of_row, scalar, mask = randn({130, 1}, "f32"), randn({}, "f32"), tide.rand {130, 72}:gt(0.2)
+    local text = check(function(x, weight, bias, residual, of_column)
+      local y = (x:linear(weight, bias) * of_row:to(x:device()) + of_column):tanh() * scalar:to(x:device())
+      return residual:narrow(2, 9, 72) + tide.where(mask:to(x:device()), y, 0)
+    end, randn({130, 16}, "f16"), randn({72, 16}, "f16", 0.2), randn({72}, "f32"), randn({130, 96}, "f32"),
+      randn({72}, "f16"))
+    assert.equal(fuses, text:find "  linear_forward mul add tanh mul where add" ~= nil, text)
+  end, true)
+
+  planned("may be a gate of its two halves, whose result backward makes again", function(fuses)
+    local text = check(function(x, gate_up, bias, down)
+      for _ = 1, 2 do
+        x = gated(x, gate_up, bias, down)
+      end
+      return x
+    end, randn {2, 75, 32}, randn({272, 32}, "bf16", 0.2), randn({272}, "bf16", 0.2), randn({32, 136}, "bf16", 0.1))
+    assert.equal(fuses, text:find "  linear_forward linear_forward silu mul\n" ~= nil, text)
+    assert.equal(fuses, text:find "  %(silu%) %(mul%) linear_forward [%w_ ]*silu_backward copy copy copy" ~= nil, text)
+  end, true)
+
+  planned("never write over a factor, though they are the last to read it", function()
+    local x, weight = randn {300, 264}, randn({264, 264}, "bf16", 0.1)
+    local function layers()
+      local y = x:sin()
+      y = y + y:linear(weight)
+      return y:add_(y:linear(weight)):linear(weight)
+    end
+    support.near(tide.capture(layers)(), layers(), 3e-2)
+  end, true)
+
+  planned("stay apart for a reason that explain gives", function(fuses)
+    local x, weight = randn {16, 16}, randn {16, 16}
+    for reason, fn in pairs {
+      ["need whole rows"] = function() return x:linear(weight):softmax() end,
+      ["use another view of its result"] = function() return x:linear(weight):narrow(2, 1, 4):exp() end,
+      ["write to what it reads"] = function() return x:copy_(x:linear(weight):tanh()) end,
+      ["walk their tensors in another order"] = function()
+        return x:linear(weight):reshape(4, 4, 16) * x:narrow(1, 1, 4)
+      end,
+    } do
+      assert.matches("linear_forward +has no epilogue: the ops after it " .. reason, tide.explain(tide.capture(fn)))
+    end
+    if fuses and x:device() == "cuda" then
+      local text = tide.explain(tide.capture(function() return x:linear(weight):relu() end))
+      assert.matches("has no epilogue: two kernels are faster", text)
+    end
+  end)
+end)
+
+describe("a planned training step", function()
+  local function trainer(wrap)
+    tide.seed(2)
+    local model = tide.models.Llama {vocab = 32, layers = 4, heads = 4, kv_heads = 2, width = 64, qk_norm = true}
+    local optimizer, ids = tide.optim.SGD(model:parameters(), {lr = 0.5}), tide.randint(0, 32, {8, 4})
+    return model, wrap(function(clears)
+      if clears then
+        optimizer:zero_grad()
+      end
+      model:loss(ids, ids):backward()
+      optimizer:step()
+    end)
+  end
+
+  planned("keeps activations in the gradients that it has cleared, and joins the heads' norms to rotary", function()
+    local model, step = trainer(tide.capture)
+    local plain, plain_step = trainer(function(fn) return fn end)
+    for _, clears in ipairs {true, true, true, true, false, true} do
+      step(clears)
+      plain_step(clears)
+    end
+    for i, parameter in ipairs(model:parameters()) do
+      support.near(parameter.grad, plain:parameters()[i].grad, 2e-3)
+    end
+    local text = tide.explain(step, true)
+    local function arena(plan_text) return tonumber(plan_text:match "arena of ([%d.]+) MiB") end
+    assert.is_true(arena(text) <= arena(tide.explain(step, false)) / 2, text)
+    assert.matches("mean [%w ]*rotary_forward", text)
+  end)
+
+  planned("normalises a view whose squares overflow", function()
+    local x = tide.tensor {{3e30, 4e30, 0}, {3, 4, 0}}
+    local y = tide.capture(function() return tide.add_norm(x:narrow(2, 1, 2), nil, {kind = "rms"}) end)()
+    support.near(y, tide.tensor {{3, 4}, {3, 4}} / 12.5 ^ 0.5, 1e-5)
+  end)
+end)
