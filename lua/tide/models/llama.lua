@@ -74,6 +74,7 @@ function Llama:init(config)
   self.tokens, self.blocks = nn.Embedding(config.vocab, config.width, {std = STD}), {}
   for i = 1, config.layers do
     self.blocks[i] = Block(config)
+    self.blocks[i].attention.rotary = self.blocks[1].attention.rotary -- so a plan makes one table of angles
   end
   self.norm = nn.RMSNorm(config.width, {eps = config.eps})
   self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil

@@ -86,7 +86,7 @@ function Attention:project(x, positions, start, offsets)
   local qk, v = unpack(qkv:split({self.heads + self.kv_heads, self.kv_heads}, -2))
   qk = self.rotary(qk, places)
   local q, k = unpack(qk:split({self.heads, self.kv_heads}, -2))
-  return q, k, v
+  return q, k, v.requires_grad and v:clone() or v -- as a view, it would keep the unturned q and k until backward
 end
 
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
