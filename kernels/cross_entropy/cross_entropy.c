@@ -1,5 +1,5 @@
 // Cross-entropy of logits against class ids. The logits are read once each way, and never widened in memory.
-#include "kernels/cross_entropy/params.h"
+#include "kernels/cross_entropy/odds.h"
 #include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/matmul/matmul.h"
@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
   tide_tensor logits, targets, statistics, grad, out; // out gets the gradient; with no grad, as the loss is found
+  tide_tensor only;
   cross_entropy_params params;
 } job;
 
@@ -44,9 +45,8 @@ static void cross_entropy_cpu(const job *j) {
 #pragma omp parallel for if (p->rows * p->classes >= TIDE_PARALLEL_WORK)
   for (int64_t row = 0; row < p->rows; row++) {
     double *values = tide_my_buffer(buffers, p->classes), statistics[ROW_STATISTICS] = {0};
-    int64_t target = tide_read_integer(&j->targets, row * j->targets.stride[0]);
-    bool counted = target != p->ignore && target >= 0 && target < p->classes;
-    if (!counted && target != p->ignore) tide_report(p->fault, target, p->classes);
+    int64_t target = counted_target(p, tide_read_integer(&j->targets, row * j->targets.stride[0]));
+    bool counted = target >= 0;
     tide_load_row(values, &j->logits, row);
     for (int64_t i = 0; p->softcap > 0 && i < p->classes; i++) values[i] = p->softcap * tanh(values[i] / p->softcap);
     if (j->grad.storage) {
@@ -75,7 +75,7 @@ static void check_options(const cross_entropy_args *a) {
     tide_fail("softcap must be from 1e-30 to 1e30, or 0 for none, got %g", a->softcap);
 }
 
-static void run(job *j, const cross_entropy_args *a) {
+static void describe(job *j, const cross_entropy_args *a) {
   int64_t rows = j->logits.shape[0], classes = j->logits.shape[1];
   j->params = (cross_entropy_params){
       tide_strided_of(&j->logits),
@@ -90,7 +90,13 @@ static void run(job *j, const cross_entropy_args *a) {
       a->label_smoothing,
       a->label_smoothing / (double)classes,
       a->softcap,
-      a->softcap > 0 ? 1 / a->softcap : 0};
+      a->softcap > 0 ? 1 / a->softcap : 0,
+      (const bool *)j->only.data};
+}
+
+static void run(job *j, const cross_entropy_args *a) {
+  int64_t rows = j->logits.shape[0], classes = j->logits.shape[1];
+  describe(j, a);
   if (j->logits.device == TIDE_CPU) {
     cross_entropy_cpu(j);
     return;
@@ -225,20 +231,31 @@ static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tenso
     weight_grad = rows ? tide_empty_like(&weight, real) : tide_zeros(device, real, 3, weight.shape);
     results[3] = tide_select(&weight_grad, 0, 0), results[3].shape[0] = classes;
   }
+  bool is_plain = differentiated && a->reduction != NONE && !a->grad && a->label_smoothing == 0 && a->softcap == 0;
+  tide_odds odds = is_plain ? tide_start_odds(&x, &weight, chunk) : (tide_odds){0};
   for (int64_t first = 0; first < rows; first += chunk) {
     int64_t count = tide_min(chunk, rows - first);
     tide_tensor inputs = tide_narrow(&x, 1, first, count), logits = tide_narrow(&buffer, 1, 0, count);
-    tide_multiply(inputs, tide_transpose(&weight, 1, 2), NULL, &logits, false);
     job j = {tide_select(&logits, 0, 0), tide_narrow(&targets, 0, first, count),
-             tide_narrow(&all.statistics, 1, first, count)};
+             tide_narrow(&all.statistics, 1, first, count), .only = odds.redone};
     if (a->grad) j.grad = tide_narrow(&all.grad, 0, first, count);
     j.logits.shape[1] = classes;
     if (differentiated) j.out = j.logits;
+    if (odds.scales.storage) {
+      describe(&j, a);
+      tide_find_odds(&odds, &inputs, &weight, &logits, targets.dtype, &j.params);
+      inputs = tide_narrow(&odds.scaled_x, 1, 0, count);
+    } else {
+      tide_multiply(inputs, tide_transpose(&weight, 1, 2), NULL, &logits, false);
+    }
     run(&j, a);
     if (a->wants_weight_grad) tide_multiply(tide_transpose(&logits, 1, 2), inputs, NULL, &weight_grad, first > 0);
     if (!a->wants_x_grad) continue;
     tide_tensor part = tide_narrow(&x_grad, 1, first, count);
     tide_multiply(logits, weight, NULL, &part, false);
+    if (!odds.scales.storage) continue;
+    tide_tensor scales = tide_narrow(&odds.scales, 0, 0, count);
+    tide_map(&map_mul, (tide_operand[]){{&part, 0}, {&scales, 0}}, &part);
   }
   results[0] = reduced_loss(a, &all.statistics);
   results[1] = a->reduction == NONE ? all.statistics : tide_empty(device, real, 0, NULL);

@@ -29,15 +29,6 @@ template <class Visit> TIDE_INLINE void each_vector(const T *row, i64 classes, b
   }
 }
 
-// The row's target, or -1 if the row does not count.
-TIDE_INLINE i64 target_of(const cross_entropy_params &p, i64 row) {
-  i64 target = load_one<TARGET, i64>(p.targets.data, row * p.targets.stride[0]);
-  if (target == p.ignore) return -1;
-  if (target >= 0 && target < p.classes) return target;
-  tide_report(p.fault, target, p.classes);
-  return -1;
-}
-
 TIDE_INLINE REAL capped(const cross_entropy_params &p, REAL logit) {
   return CAPPED ? REAL(p.softcap) * tanh(logit * REAL(p.per_softcap)) : logit;
 }
@@ -105,8 +96,8 @@ constexpr int MIN_BLOCKS = CAPPED || SMOOTHED                                   
 // With both FORWARD and BACKWARD it writes the gradient of the summed loss, reading the row again from the cache.
 KERNEL(cross_entropy, cross_entropy_params, THREADS, MIN_BLOCKS) {
   i64 row = global_thread() / ROW_THREADS;
-  if (row >= p.rows) return;
-  i64 target = target_of(p, row);
+  if (row >= p.rows || (p.only && !p.only[row])) return;
+  i64 target = counted_target(&p, load_one<TARGET, i64>(p.targets.data, row * p.targets.stride[0]));
   if constexpr (FORWARD) {
     Softmax softmax = online_softmax(p, row, target);
     if (BACKWARD) write_gradient(p, row, target, softmax, 1);

@@ -14,6 +14,27 @@ typedef struct {
   tide_fault_site fault;
   double smoothing, spread;    // the share of the target that goes to all classes alike, and each one's part of it
   double softcap, per_softcap; // 0 for none; its reciprocal
+  const bool *only;            // NULL, or on the GPU the rows to do
 } cross_entropy_params;
+
+// The target, or -1 if its row does not count.
+TIDE_INLINE int64_t counted_target(const cross_entropy_params *p, int64_t target) {
+  if (target == p->ignore) return -1;
+  if (target >= 0 && target < p->classes) return target;
+  tide_report(p->fault, target, p->classes);
+  return -1;
+}
+
+enum { ODDS_THREADS = 256 };
+
+typedef struct {
+  cross_entropy_params loss;
+  const void *x, *weight; // dense rows
+  void *scaled_x;
+  float *target_logits, *sums, *scales;
+  int32_t *ids, *offsets; // the second of two offsets ends the rows that are redone
+  bool *redone;
+  int64_t width;
+} odds_params;
 
 #endif

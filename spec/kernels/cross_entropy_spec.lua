@@ -77,6 +77,29 @@ describe("cross_entropy", function()
     end
   end)
 
+  support.on_gpu("linear_cross_entropy takes many rows of bf16, ignored, certain or hopeless", function()
+    local rows, chunk = 2100, 2048
+    for _, case in ipairs {{16392, "mean", 0}, {16395, "sum", 40}} do
+      local x, weight = tide.randn {rows, 24}, (tide.randn {case[1], 24} / 4):to "bf16"
+      local targets = tide.randint(0, case[1], {rows})
+      targets[1], targets[2], targets[3], targets[rows] = -100, 0, case[1] - 1, -100
+      x[4], x[5] = weight[targets[4]:item() + 1] * 30, weight[targets[5]:item() + 1] * -case[3] -- odds beyond 2^80
+      local function results(dtype)
+        local inputs = {x:to "bf16":to(dtype):clone(), weight:to(dtype):clone()}
+        inputs[1].requires_grad, inputs[2].requires_grad = true, true
+        local loss = tide.linear_cross_entropy(inputs[1], inputs[2], targets, {chunk = chunk, reduction = case[2]})
+        return {loss, unpack(tide.grad({loss}, inputs))}
+      end
+      local actual, expected = results "bf16", results "f64"
+      support.near(actual[1], expected[1], 1e-3)
+      support.near(actual[2], expected[2], 3e-2)
+      support.near(actual[3], expected[3], 3e-2)
+      assert.equal(0, actual[2][1]:abs():max():item())
+      targets[7] = case[1]
+      support.fails(function() return results "bf16"[1]:item() end, "linear_cross_entropy", "out of range")
+    end
+  end)
+
   support.on_gpu("smoothing and a softcap match the CPU on long rows", function()
     local options = {label_smoothing = 0.1, softcap = 3}
     for _, case in ipairs {{4099, "none"}, {20001, "mean"}} do
