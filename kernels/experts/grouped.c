@@ -10,12 +10,15 @@ typedef struct {
   bool overwrite;
 } grouped_args;
 
+static tide_tensor dense(const tide_tensor *x) { return x ? tide_contiguous(x) : (tide_tensor){0}; }
+
 // Gives the number of grouped rows.
 static int64_t describe_rows(grouped_rows *rows, const tide_tensor *x, const char *name, const tide_tensor *picks) {
   tide_check_floating(x, name);
   if (x->dtype == TIDE_F64 && x->device == TIDE_CUDA)
     tide_fail("%s is f64, for which the GPU has no kernel; use f32, or the CPU", name);
   if (x->rank != 2) tide_fail("%s must be [total,in], got %s", name, TIDE_SHAPE_TEXT(x));
+  if (!picks->storage) picks = NULL;
   int64_t count = picks ? tide_count(picks) : x->shape[0];
   if (tide_max(count, tide_max(x->shape[0], x->shape[1])) > MOST_ROWS)
     tide_fail("%s may have at most 2^30 rows and columns", name);
@@ -29,19 +32,22 @@ static void multiply(grouped_product *g) {
   g->p.out = g->out.data, g->p.columns = (int)g->out.shape[g->out.rank - 1], g->p.out_is_f32 = g->out.dtype == TIDE_F32;
   if (g->p.left.picks || g->p.right.picks)
     g->p.bad_pick = tide_fault_site_for(g->out.device, "picks holds %lld, out of range for %lld rows");
-  (g->out.device == TIDE_CPU ? tide_grouped_cpu : tide_grouped_mma)(g);
+  if (g->out.device == TIDE_CPU)
+    tide_grouped_cpu(g);
+  else if (!tide_grouped_hopper(g))
+    tide_grouped_mma(g);
 }
 
 // Each row of x, or each that is picked, by its group's weight. Rows past the last offset give zeros.
 static void grouped_linear_forward(const grouped_args *a, tide_tensor *results) {
   const tide_tensor *x = a->left, *weight = a->weight;
-  grouped_product g = {.left = *x, .weight = *weight};
-  int64_t rows = describe_rows(&g.p.left, x, "x", a->left_picks);
+  grouped_product g = {.left = *x, .weight = *weight, .offsets = dense(a->offsets), dense(a->left_picks)};
+  int64_t rows = describe_rows(&g.p.left, x, "x", &g.left_picks);
   tide_check_same_dtype(x, "x", weight, "weight");
   if (weight->rank != 3 || weight->shape[2] != x->shape[1] || weight->shape[1] > MOST_ROWS)
     tide_fail("x %s and weight %s must be [total,in] and [groups,out,in]", TIDE_SHAPE_TEXT(x), TIDE_SHAPE_TEXT(weight));
   tide_check_sizes(a->offsets, "offsets", TIDE_SHAPE(weight->shape[0] + 1));
-  g.p.groups = tide_sequences_of(1, rows, a->offsets, NULL);
+  g.p.groups = tide_sequences_of(1, rows, &g.offsets, NULL);
   if (a->bias) {
     tide_check_floating(a->bias, "bias"), tide_check_sizes(a->bias, "bias", 2, weight->shape);
     g.bias = a->bias->dtype == x->dtype ? tide_contiguous(a->bias) : tide_clone(a->bias, x->dtype);
@@ -56,12 +62,13 @@ TIDE_OP(grouped_linear_forward, grouped_args, TIDE_PARAMETER("x", left), TIDE_AR
 // left^T right over each group's rows, which is a weight's gradient. Half precision may give an f32 result, and `into`
 // is added to in place of a result, or with `overwrite` written.
 static void grouped_outer(const grouped_args *a, tide_tensor *results) {
-  grouped_product g = {.left = *a->left, .right = *a->right};
-  int64_t rows = describe_rows(&g.p.left, a->left, "left", a->left_picks);
-  int64_t others = describe_rows(&g.p.right, a->right, "right", a->right_picks);
+  grouped_product g = {
+      .left = *a->left, *a->right, .offsets = dense(a->offsets), dense(a->left_picks), dense(a->right_picks)};
+  int64_t rows = describe_rows(&g.p.left, a->left, "left", &g.left_picks);
+  int64_t others = describe_rows(&g.p.right, a->right, "right", &g.right_picks);
   tide_check_same_dtype(a->left, "left", a->right, "right");
   if (rows != others) tide_fail("left has %" PRId64 " rows, but right has %" PRId64, rows, others);
-  g.p.groups = tide_sequences_of(1, rows, a->offsets, NULL);
+  g.p.groups = tide_sequences_of(1, rows, &g.offsets, NULL);
   tide_dtype dtype = a->into ? a->into->dtype : a->dtype >= 0 ? (tide_dtype)a->dtype : g.left.dtype;
   if (dtype != tide_accumulator(g.left.dtype) && (dtype != g.left.dtype || a->into))
     tide_fail("inputs of %s cannot give a result of %s", tide_dtype_names[g.left.dtype], tide_dtype_names[dtype]);

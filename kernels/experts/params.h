@@ -9,7 +9,7 @@ typedef struct {
   int count, width;     // of the matrix
 } grouped_rows;
 
-enum { GROUPED_TILE = 128, GROUPED_DEPTH_BYTES = 128, GROUPED_WARPS = 8 };
+enum { GROUPED_TILE = 128, GROUPED_DEPTH_BYTES = 128, GROUPED_WARPS = 8, SCREEN_THREADS = 1024 };
 
 typedef struct {
   tide_sequences groups;

@@ -35,6 +35,14 @@ local function clamped(gate, up)
   return gate * (1.702 * gate):sigmoid() * (up:clamp(-1.5, 1.5) + 1)
 end
 
+-- As support.matches_cpu, whose random strides would mostly keep Hopper's kernel from running.
+local function matches_as_laid_out(what, tolerance, op, ...)
+  local actual = support.results(op, {...}, tide.detach)
+  for i, expected in ipairs(support.results(op, {...}, support.exact_on_cpu)) do
+    support.near(actual[i], expected, tolerance, ("%s, result %d"):format(what, i))
+  end
+end
+
 local function mixture_inputs(dtype, tokens, width, hidden, count, top)
   return randn({tokens, width}, dtype), randn({count, 2 * hidden, width}, dtype, width ^ -0.5),
     randn({count, width, hidden}, dtype, hidden ^ -0.5), tide.randint(0, count, {tokens, top}), tide.rand {tokens, top}
@@ -66,7 +74,8 @@ describe("grouped_linear", function()
     } do
       local dtype, sizes, inputs, outputs = unpack(case)
       local offsets = offsets_of(sizes)
-      support.matches_cpu(dtype, support.TOLERANCE[dtype] / 4, function(x, weight, bias)
+      local matches = inputs == 328 and matches_as_laid_out or support.matches_cpu
+      matches(dtype, support.TOLERANCE[dtype] / 4, function(x, weight, bias)
         return grouped(x, weight, i32(offsets):to(x:device()), bias)
       end, randn({offsets[#offsets] + 3, inputs}, dtype), randn({#sizes, outputs, inputs}, dtype),
         randn({#sizes, outputs}, dtype))
@@ -154,13 +163,24 @@ describe("experts", function()
   support.on_gpu("matches the CPU across tiles, however the load lies", function()
     support.matches_cpu("f32", 1e-5, mixture, mixture_inputs("f32", 150, 36, 20, 300, 3))
     support.matches_cpu("odd sizes", 1e-2, mixture, mixture_inputs("bf16", 150, 70, 35, 3, 2))
-    support.matches_cpu("f16", 2e-3, mixture, mixture_inputs("f16", 300, 136, 200, 5, 3))
     local x, gate_up, down, chosen, weights = mixture_inputs("bf16", 500, 264, 136, 4, 2)
-    support.matches_cpu("spread", 1e-2, mixture, x, gate_up, down, chosen, weights)
-    support.matches_cpu("one has all", 1e-2, mixture, x, gate_up, down, tide.full_like(chosen, 2), weights)
-    support.matches_cpu("biases", 5e-2, function(a, b, c, d, e, f, g)
+    support.matches_cpu("strided", 1e-2, mixture, x, gate_up, down, chosen, weights)
+    matches_as_laid_out("spread", 1e-2, mixture, x, gate_up, down, chosen, weights)
+    matches_as_laid_out("one has all", 1e-2, mixture, x, gate_up, down, tide.full_like(chosen, 2), weights)
+    matches_as_laid_out("wide", 1e-2, mixture, mixture_inputs("bf16", 70, 40, 4104, 2, 2))
+  end)
+
+  support.on_gpu("matches the CPU with biases, transposed weights, frozen weights and no gradients", function()
+    local x, gate_up, down, chosen, weights = mixture_inputs("f16", 300, 136, 200, 5, 3)
+    gate_up, down = gate_up:transpose():contiguous():transpose(), down:transpose():contiguous():transpose()
+    matches_as_laid_out("biases", 2e-2, function(a, b, c, d, e, f, g)
       return mixture(a, b, c, d, e, f, g, clamped)
-    end, x, gate_up, down, chosen, weights, randn({4, 272}, "bf16"), randn({4, 264}, "bf16"))
+    end, x, gate_up, down, chosen, weights, randn({5, 400}, "f16"), randn({5, 136}, "f32"))
+    matches_as_laid_out("frozen", 2e-3, function(a, e)
+      local b, c, d = gate_up:to(a:dtype(), a:device()), down:to(a:dtype(), a:device()), chosen:to(a:device())
+      local function gate_alone(gate) return gate:gelu() end
+      return mixture(a, b, c, d, e, nil, nil, gate_alone) + tide.no_grad(mixture, a, b, c, d, e)
+    end, x, weights)
   end)
 
   support.on_both("trains a tensor that the activation uses", function()
