@@ -76,7 +76,9 @@ template <int K, class Item, int KIND> struct Operand {
   Choose<is_half<Item>, f32, Item> at[WIDTH] = {};
   float totals[WIDTH] = {};
 
-  TIDE_INLINE Item *address(const product_params &p, int row) const { return first + row * p.operand[K].row_stride; }
+  TIDE_INLINE Item *address(const product_params &p, int row) const {
+    return moved(first, row, p.operand[K].row_bytes);
+  }
 
   TIDE_INLINE void start(const product_params &p, Place place) {
     first = static_cast<Item *>(p.operand[K].data);

@@ -9,6 +9,10 @@
 constexpr int MULTIPLIERS = 8, WIDTH = 8; // warps; and the elements of a vector
 using Sums = float[TILE_COLUMNS / 8][4];
 
+template <class Item> TIDE_INLINE Item *moved(Item *start, uint32_t steps, uint32_t step_bytes) {
+  return (Item *)((char *)start + uint64_t(steps) * step_bytes);
+}
+
 // A tile lies as its matrix does in memory.
 template <bool DENSE_IN_DEPTH, int SIDE>
 using TileOf = Choose<DENSE_IN_DEPTH, Panels<SIDE, PRODUCT_DEPTH>, Panels<PRODUCT_DEPTH, SIDE>>;
@@ -24,22 +28,24 @@ template <int ROWS, int SIDE> struct Gather<Panels<ROWS, SIDE>> {
   static constexpr int AT_ONCE = LOADERS * WARP / 8;
   static constexpr uint32_t MISSING = ~0U;
   int own_row = threadIdx.x % (LOADERS * WARP) / 8, piece = threadIdx.x % 8;
-  uint32_t starts[ROWS / AT_ONCE]; // of this thread's rows, in vectors
+  int place = own_row * PANEL_ROW_BYTES + (piece ^ own_row % 8) * 16;
+  uint32_t sources[ROWS / AT_ONCE]; // of this thread's rows
 
   TIDE_INLINE void aim(const product_params &p, int first, int end) {
     UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
       int at = first + own_row + i * AT_ONCE;
-      starts[i] = at < end ? __ldg(p.gathered.index + at) : MISSING;
+      sources[i] = at < end ? __ldg(p.gathered.index + at) : MISSING;
     }
-    UNROLL for (uint32_t &start : starts) start = start < p.gathered.rows ? start * p.gathered.row_vectors : MISSING;
   }
   TIDE_INLINE void copy(const product_params &p, Panels<ROWS, SIDE> &to, int first_column) const {
-    UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
-      UNROLL for (int panel = 0; panel < SIDE / PANEL; panel++) {
-        unsigned row = own_row + i * AT_ONCE, column = first_column + piece * WIDTH;
-        const uint4 *from = reinterpret_cast<const uint4 *>(p.gathered.data + 2LL * column) + starts[i];
-        copy_async(&to.bytes[panel][row][(piece ^ row % 8) * 16], from + panel * PANEL / WIDTH,
-                   starts[i] != MISSING && column + panel * PANEL < p.gathered.columns);
+    UNROLL for (int panel = 0; panel < SIDE / PANEL; panel++) {
+      unsigned column = first_column + panel * PANEL + piece * WIDTH;
+      unsigned existing = column < p.gathered.columns ? p.gathered.rows : 0;
+      const char *from = p.gathered.data + 2LL * column;
+      asm volatile("" : "+l"(from)); // or the compiler adds its two terms again for every row
+      UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
+        copy_async(to.bytes[panel][i * AT_ONCE] + (place ^ i * AT_ONCE % 8 * 16),
+                   moved(from, sources[i], p.gathered.row_bytes), sources[i] < existing);
       }
     }
   }

@@ -5,7 +5,7 @@
 
 #include "kernels/reduce/reduce.h"
 
-enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 30, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
+enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 28, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
 enum { BAND_ROWS = 2048, MOST_SPLITS = 16, LEAST_SPLIT_STEPS = 16 };
 
 // The widest tile's sums leave registers for only three finishing warps. `step` is the time of one step of depth, in
@@ -36,7 +36,7 @@ static bool is_dense_along(const tide_tensor *x, int back) {
   bool fits = stride_of(x, back) == (size_of(x, back) > 1) && (uintptr_t)x->data % TIDE_VECTOR_BYTES == 0;
   for (int other = 0; other < x->rank; other++)
     fits &= other == back || size_of(x, other) == 1 || (stride_of(x, other) > 0 && stride_of(x, other) % unit == 0);
-  return fits;
+  return fits && stride_of(x, !back) <= MOST_SIZE;
 }
 
 static bool is_list(const tide_tensor *x) {
@@ -73,15 +73,13 @@ static const char *read_matrices(product_plan *plan, const tide_product *p) {
   if (plan->depth != (p->b_rows ? p->b_rows->shape[0] : size_of(b, 1))) return "a and b must agree on K";
   if (plan->rows < 1 || plan->columns < 1 || plan->depth < 1 || plan->groups < 1) return "no size may be 0";
   double tiles = (double)tide_ceil_div(plan->rows, PRODUCT_ROWS) * (double)tide_ceil_div(plan->columns, PRODUCT_PART);
-  if (tide_max(plan->rows, tide_max(plan->columns, plan->depth)) > MOST_SIZE || tiles * (double)plan->groups > 0x1p50 ||
-      tiles > MOST_SIZE)
+  if (tide_max(plan->rows, tide_max(plan->columns, plan->depth)) > MOST_SIZE || tiles > MOST_SIZE)
     return "a size is too large";
   if (plan->columns % WIDTH != 0) return "N must be a multiple of 8";
   if (plan->fp8 && (!plan->a_dense_in_depth || !plan->b_dense_in_depth || plan->depth % TIDE_VECTOR_BYTES != 0))
     return "FP8 must be dense along K, which must be a multiple of 16";
   if (plan->gather == GATHER_A && size_of(a, by_depth) % WIDTH != 0)
     return "gathered rows must be a multiple of 8 long";
-  if (plan->gather && tide_span(p->a_rows ? a : b) > INT32_MAX * (int64_t)WIDTH) return "too much to gather from";
   if (p->b2 && (p->b2->dtype != b->dtype || !tide_has_shape(p->b2, b->rank, b->shape) ||
                 !is_dense_along(p->b2, plan->b_dense_in_depth)))
     return "b2 must have the dtype and shape of b, and be dense along the same side";
@@ -123,7 +121,7 @@ static const char *read_epilogue(product_plan *plan, const tide_product *p) {
   for (int k = 0; k < p->inputs + p->outputs; k++) {
     const tide_tensor *x = &p->operands[k];
     plan->kinds[k] = k < p->inputs ? input_kind(plan, x) : output_kind(plan, p, k - p->inputs);
-    if (plan->kinds[k] < 0)
+    if (plan->kinds[k] < 0 || stride_of(x, 1) > MOST_SIZE)
       return k < p->inputs ? "an input must broadcast to [M,N], in aligned vectors of 8 if it varies along N"
                            : "an output must be [M,N] in aligned vectors of 8, or a reduction of its rows or columns";
   }
@@ -209,7 +207,7 @@ static void describe_matrices(product_params *params, const product_plan *plan, 
   params->gathered.index = (const int *)(p->a_rows ? p->a_rows : p->b_rows)->data, params->gathered.data = x->data;
   params->gathered.rows = (uint32_t)size_of(x, !dense);
   params->gathered.columns = (uint32_t)(size_of(x, dense) * bytes / UNIT_BYTES);
-  params->gathered.row_vectors = (uint32_t)(stride_of(x, !dense) * bytes / TIDE_VECTOR_BYTES);
+  params->gathered.row_bytes = (uint32_t)(stride_of(x, !dense) * bytes);
 }
 
 static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const tide_product *p) {
@@ -285,10 +283,12 @@ void tide_run_product(const tide_product *p) {
   tide_tensor partials[PRODUCT_MAX_OPERANDS];
   for (int k = 0; k < p->inputs + p->outputs; k++) {
     const tide_tensor *x = &p->operands[k];
-    params.operand[k] = (product_operand){x->data, stride_of(x, 1), stride_of(x, 2)};
+    params.operand[k] =
+        (product_operand){x->data, stride_of(x, 2), (uint32_t)(stride_of(x, 1) * tide_dtype_size(x->dtype))};
     if (parts_of(&plan, k) == 0) continue;
     partials[k] = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(1, parts_of(&plan, k), tide_count(x)));
-    params.operand[k] = (product_operand){partials[k].data, plan.columns, tide_count(x)};
+    params.operand[k] =
+        (product_operand){partials[k].data, tide_count(x), (uint32_t)(plan.columns * (int64_t)sizeof(float))};
   }
   launch(&params, &plan, p);
   for (int k = p->inputs; k < p->inputs + p->outputs; k++) {

@@ -40,8 +40,8 @@ TIDE_INLINE void hand_over(const Sums &sums, Handover &handover, int half) {
 TIDE_INLINE void store_sums(const product_params &p, const Tile &tile, const Sums &sums, int half, float factor) {
   UNROLL for (int r = 0; r < 2; r++) {
     int row = tile.top + half * GROUP_ROWS + strip_in_group() + lane_row() + 8 * r, columns = p.columns - tile.left;
-    RESULT *to = static_cast<RESULT *>(p.operand->data) + tile.group * p.operand->group_stride +
-                 row * p.operand->row_stride + tile.left;
+    RESULT *to = static_cast<RESULT *>(p.operand->data) + tile.group * p.operand->group_stride + tile.left;
+    to = moved(to, row, p.operand->row_bytes);
 #if ADDS
     UNROLL for (int block = 0; block < TILE_COLUMNS / 8; block++) {
       if (row < tile.bottom && 8 * block < columns)

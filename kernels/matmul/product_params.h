@@ -21,7 +21,8 @@ enum { PER_ELEMENT, PER_COLUMN, PER_ROW, PER_TENSOR, COLUMN_SUMS, ROW_SUMS, ROW_
 
 typedef struct {
   void *data; // for a reduced output, its f32 partial results: [parts,columns] or [parts,rows]
-  int64_t row_stride, group_stride;
+  int64_t group_stride;
+  uint32_t row_bytes; // 32 bits make an address one instruction
 } product_operand;
 
 typedef struct {
@@ -33,7 +34,7 @@ typedef struct {
   struct {
     const int *index;
     const char *data;
-    uint32_t rows, columns, row_vectors;
+    uint32_t rows, columns, row_bytes;
   } gathered;
   const float *scales[2]; // of FP8 operands, or NULL
   product_operand operand[PRODUCT_MAX_OPERANDS];

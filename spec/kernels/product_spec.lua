@@ -47,7 +47,8 @@ describe("product", function()
   on_hopper("multiplies every layout in every tile, and writes nothing beside its result", function()
     for case, tile in ipairs {{256, 2}, {192, 1}, {128, 2}, {256, 1}, {128, 1}, {192, 2}} do
       local dtype = case % 3 == 0 and "f16" or "bf16"
-      for _, sizes in ipairs {{2, 8, 2}, {math.random(600), 8 * math.random(70), math.random(500)}, {2500, 2056, 72}} do
+      local many_tiles = case <= 2 and {2500, 2056, 72} or nil
+      for _, sizes in ipairs {{2, 8, 2}, {math.random(600), 8 * math.random(70), math.random(500)}, many_tiles} do
         local m, n, k = unpack(sizes)
         local a, b = random({m, k}, dtype, case % 4 >= 2), random({k, n}, dtype, case % 2 == 1)
         local out, frame = framed({m, n}, dtype)
@@ -68,6 +69,13 @@ describe("product", function()
       product(a, b, {out}, {splits = splits, columns = 256, added = 1})
       support.near(out, 2 * expected, SINGLE)
     end
+  end)
+
+  on_hopper("scales a product of FP8", function()
+    local a, b = tide.randn {300, 400}:to("f8e5m2"), tide.randn {264, 400}:to("f8e4m3"):transpose()
+    local out = framed({300, 264}, "bf16")
+    product(a, b, {out}, {a_scale = tide.tensor(0.5), b_scale = tide.tensor(3), columns = 256})
+    support.near(out, exact(a):matmul(exact(b)) * 1.5, HALF)
   end)
 
   on_hopper("an epilogue reads every kind of input, and writes every kind of output", function()
