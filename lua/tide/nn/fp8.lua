@@ -27,7 +27,7 @@ end
 ---@return tide.Module model
 local function fp8(model, options)
   check.that(module.is_module(model), "fp8", "model", "a module", model)
-  local filter = fp8_options("fp8", options).filter or function(name)
+  local filter = fp8_options("fp8", options).filter or function(name, _)
     return (not model.blocks or name:find "^blocks%.") and not name:find "%f[^.%z]router$"
   end
   local layers = {}

@@ -17,6 +17,8 @@ local TAIL = 2 ^ 21 -- results: half a wave of tiles, as cuBLASLt has more shape
 local EXPOSED = 0.35 -- the share of an epilogue's traffic that the main loop does not hide
 local SLOWNESS = 1.5 -- of an epilogue's few warps at moving memory
 
+local as_matrix = views.as_matrix
+
 local epilogues = {}
 
 ---@class tide.Product a [rows,depth] times b [depth,columns], or times each of a pair
@@ -34,21 +36,6 @@ end
 
 function factors_of.matmul(a, b, options)
   return not next(options or {}) and #b.shape == 2 and a or nil, b, false
-end
-
----@param access tide.Access
----@param rows integer
----@param columns integer
----@return tide.View? # if two strides can say what it visits
-local function as_matrix(access, rows, columns)
-  local product = 1
-  for _, run in ipairs(access.runs) do
-    product = product * run.size
-    if product ~= rows and product ~= rows * columns then
-      return nil
-    end
-  end
-  return views.in_loop(access, {rows, rows * columns}, false)
 end
 
 ---@param matrix tide.View

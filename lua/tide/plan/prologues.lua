@@ -1,21 +1,11 @@
 -- Has the kernel of `quantize` compute its own input, where one group of elementwise ops makes that for it alone. The
 -- matrix then exists only as 8-bit floats. The group may make it in two halves, as for a gated pair's gradient.
+local commute = require("tide.plan.group").commute
 local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local MAX_INPUTS, MAX_PARTS, UNIT = 6, 2, 16 -- as in kernels/float8/params.h
 local NEAR = 8 -- steps, for which the group's inputs may be kept longer
-
----@param access tide.Access
----@param rows integer
----@param columns integer
----@return tide.View? # if two strides can say what it visits
-local function as_matrix(access, rows, columns)
-  local first, second = access.runs[1] or {size = rows, stride = 0}, access.runs[2]
-  local strides = first.size == rows * columns and {first.stride * columns, first.stride}
-    or first.size == rows and (not second or second.size == columns) and {first.stride, second and second.stride or 0}
-  return strides and views.new(access.storage, access.dtype, access.offset, {rows, columns}, strides) or nil
-end
 
 ---@param group tide.Step
 ---@param x tide.View
@@ -47,7 +37,7 @@ local function joined(group, cast)
     parts = not (member.formula.row or member.formula.reduces) and parts
   end
   for k, load in ipairs(group.loads) do
-    inputs[k] = parts and load.storage ~= x.storage and as_matrix(load, x.shape[1], x.shape[2] / #parts)
+    inputs[k] = parts and load.storage ~= x.storage and views.as_matrix(load, x.shape[1], x.shape[2] / #parts)
     parts = inputs[k] and parts
   end
   if not parts then
@@ -68,23 +58,19 @@ local function joined(group, cast)
   return both
 end
 
----@param steps tide.Step[]
----@param at integer the place of a cast
----@return integer? # that of the group that makes its input, if the group could as well run here
-local function maker_before(steps, at)
-  local storage, written = steps[at].arguments[1].storage, {}
-  for place = at, math.max(at - NEAR, 1), -1 do
+---@param steps tide.Step[] those before a cast
+---@param storage tide.Storage its input
+---@return integer? # the place of the group that makes that, if the group could as well come last
+local function maker_among(steps, storage)
+  for place = #steps, math.max(#steps - NEAR, 1), -1 do
     local step = steps[place]
     if step.members and not step.cast and step.writes[1] == storage then
-      for _, input in ipairs(step.reads) do
-        step = not written[input] and step
+      for later = place + 1, #steps do
+        if not commute(step, steps[later]) then
+          return nil
+        end
       end
-      return step and place or nil
-    elseif step.is_barrier then
-      return nil
-    end
-    for _, output in ipairs(step.writes) do
-      written[output] = true
+      return place
     end
   end
 end
@@ -92,24 +78,25 @@ end
 ---It comes after the last drop_dead.
 ---@param program tide.Program
 return function(program)
-  local steps, users, latest, kept = program.steps, {}, {}, {}
-  for _, step in ipairs(steps) do
+  local steps, users, latest = {}, {}, {}
+  for _, step in ipairs(program.steps) do
     for i = 1, #step.reads + #step.writes do
       local storage = step.reads[i] or step.writes[i - #step.reads]
       users[storage], latest[storage] = (users[storage] or 0) + (latest[storage] == step and 0 or 1), step
     end
   end
-  for at, step in ipairs(program.device == "cuda" and steps or {}) do
-    local storage = step.name == "quantize" and not step.is_barrier and step.arguments[1].storage
-    local is_private = users[storage] == 2 and not (storage.lasts or storage.returned or storage.is_input)
-    local place = is_private and maker_before(steps, at)
-    local both = place and joined(steps[place], step)
-    if both then
-      steps[at], steps[place] = both, {reads = {}, writes = {}, is_moved = true}
+  for _, step in ipairs(program.steps) do
+    if step.name == "quantize" and program.device == "cuda" and not step.is_barrier then
+      local storage = step.arguments[1].storage
+      local is_private = users[storage] == 2 and not (storage.lasts or storage.returned or storage.is_input)
+      local place = is_private and maker_among(steps, storage)
+      local both = place and joined(steps[place], step)
+      if place and both then
+        table.remove(steps, place)
+        step = both
+      end
     end
+    steps[#steps + 1] = step
   end
-  for _, step in ipairs(steps) do
-    kept[#kept + 1] = not step.is_moved and step or nil
-  end
-  program.steps = kept
+  program.steps = steps
 end

@@ -224,6 +224,21 @@ function views.in_loop(access, ends, is_output)
 end
 
 ---@param access tide.Access
+---@param rows integer
+---@param columns integer
+---@return tide.View? # if two strides can say what it visits
+function views.as_matrix(access, rows, columns)
+  local product = 1
+  for _, run in ipairs(access.runs) do
+    product = product * run.size
+    if product ~= rows and product ~= rows * columns then
+      return nil
+    end
+  end
+  return views.in_loop(access, {rows, rows * columns}, false)
+end
+
+---@param access tide.Access
 ---@return integer
 function views.bytes(access)
   return access.count * dtypes.bytes[access.dtype]
