@@ -120,6 +120,8 @@ static const char *read_epilogue(product_plan *plan, const tide_product *p) {
   if (by_depth && !plan->direct) return "groups along K take no body, and an output of [E,M,N] in f32, bf16 or f16";
   for (int k = 0; k < p->inputs + p->outputs; k++) {
     const tide_tensor *x = &p->operands[k];
+    bool overlaps = tide_may_overlap(x, &p->a) || tide_may_overlap(x, &p->b) || (p->b2 && tide_may_overlap(x, p->b2));
+    if (k >= p->inputs && overlaps) return "an output overlaps a or b";
     plan->kinds[k] = k < p->inputs ? input_kind(plan, x) : output_kind(plan, p, k - p->inputs);
     if (plan->kinds[k] < 0 || stride_of(x, 1) > MOST_SIZE)
       return k < p->inputs ? "an input must broadcast to [M,N], in aligned vectors of 8 if it varies along N"
@@ -200,11 +202,12 @@ static void describe_matrices(product_params *params, const product_plan *plan, 
   if (!p->a_rows) describe(&params->a, plan, &p->a, a_dense, a_dense ? PRODUCT_DEPTH : PRODUCT_ROWS);
   if (!p->b_rows) describe(&params->b[0], plan, &p->b, b_dense, b_box);
   if (p->b2) describe(&params->b[1], plan, p->b2, b_dense, b_box);
-  if (!plan->gather) return;
+  const tide_tensor *index = p->a_rows ? p->a_rows : p->b_rows;
+  if (!index) return;
   const tide_tensor *x = p->a_rows ? &p->a : &p->b;
   int64_t bytes = tide_dtype_size(x->dtype);
   int dense = p->a_rows ? a_dense : b_dense;
-  params->gathered.index = (const int *)(p->a_rows ? p->a_rows : p->b_rows)->data, params->gathered.data = x->data;
+  params->gathered.index = (const int *)index->data, params->gathered.data = x->data;
   params->gathered.rows = (uint32_t)size_of(x, !dense);
   params->gathered.columns = (uint32_t)(size_of(x, dense) * bytes / UNIT_BYTES);
   params->gathered.row_bytes = (uint32_t)(stride_of(x, !dense) * bytes);
@@ -212,7 +215,7 @@ static void describe_matrices(product_params *params, const product_plan *plan, 
 
 static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const tide_product *p) {
   if (plan->direct) {
-    TIDE_DEFINE(kernel, TIDE_TYPE("RESULT", p->operands->dtype), TIDE_INT("ADDS", p->added && plan->splits == 1));
+    TIDE_DEFINE(kernel, TIDE_TYPE("RESULT", p->operands->dtype), TIDE_INT("ADDS", p->added & 1 && plan->splits == 1));
     return;
   }
   char list[PRODUCT_MAX_OPERANDS * 32];

@@ -177,6 +177,7 @@ describe("product", function()
       ["N must be a multiple of 8"] = {x, random {16, 12}, {random {16, 12}}},
       ["an output must be [M,N]"] = {x, x, {random {15, 16}}},
       ["an input must broadcast"] = {x, x, out, {inputs = {random {3, 16}}, body = ""}},
+      ["overlaps a or b"] = {x, x, {x}},
       ["need a body"] = {x, x, out, {b2 = x}},
       ["one more element"] = {x, random {2, 16, 16}, out, {offsets = support.i32 {0, 16}}},
       ["no such tile"] = {x, x, out, {columns = 7}},
