@@ -141,6 +141,7 @@ static tide_tensor statistic(const reduce_args *a, int kind, bool centred, bool 
   tide_integers shape;
   int64_t length = 0;
   reduction r = begin(a, kind, &shape, &length);
+  if (isnan(a->correction)) tide_fail("correction must be a number, got NaN");
   r.divisor = centred ? fmax((double)length - a->correction, 0) : 1, r.centred = centred, r.root = root;
   r.values = tide_empty(r.x.device, floating_dtype(a->x), shape.count, shape.at);
   tide_reduce(&r);
