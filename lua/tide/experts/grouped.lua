@@ -47,7 +47,7 @@ end
 ---@param input integer
 ---@param left tide.Tensor
 ---@param right tide.Tensor
----@param options {left_picks: tide.Tensor?, right_picks: tide.Tensor?, into: tide.Tensor?, dtype: tide.Dtype?}
+---@param options table the picks of either side, for the kernel
 ---@return tide.Tensor?
 function grouped.weight_gradient(node, input, left, right, options)
   local offsets = node.saved.offsets
@@ -77,7 +77,7 @@ end
 local function product_backward(node, grad)
   local saved, grads = node.saved --[[@as table]], {}
   if needs(node, 2) then
-    local copies = node.gathers and saved.tokens and not grouped.gathers(grad:size(2), "right")
+    local copies = node.gathers and saved.tokens and not grouped.gathers(grad:size(2))
     local x = copies and kernels.index_select(saved.x, 1, saved.tokens) or native.alias(saved.x)
     local picks = {[node.gathers and "right_picks" or "left_picks"] = not copies and saved.tokens or nil}
     grads[2] = grouped.weight_gradient(node, 2, grad, x, picks)

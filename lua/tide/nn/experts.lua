@@ -79,7 +79,7 @@ end
 local function loss_of(self, chosen, logits)
   local loss, count = 0, logits:size(2)
   if self.balance > 0 then
-    local load = chosen:bincount {length = count}:to(logits:dtype())
+    local load = chosen:bincount(nil, {length = count}):to(logits:dtype())
     loss = (load * logits:softmax():mean(1)):sum() * (self.balance * count / chosen:numel())
   end
   return self.z_loss > 0 and loss + self.z_loss * (logits:logsumexp(-1) ^ 2):mean() or loss
@@ -126,7 +126,7 @@ local function router_loss(fn, ...)
   check.callable("router_loss", "fn", fn)
   local outer, own = collecting, {captured = native.inside_capture()}
   collecting = own
-  local results = util.pack(util.finally(function() collecting = outer end, pcall(fn, ...)))
+  local results = util.pack(util.finally(function() collecting = outer end, pcall(fn --[[@as function]], ...)))
   local total = 0
   for _, loss in ipairs(own) do
     total = total + loss
