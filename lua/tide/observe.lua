@@ -49,7 +49,7 @@ function observe.origin()
       node = engine.visiting()
     end
   end
-  return places[node] or place, node and (node.name or node.leaf and "leaf" or "view")
+  return places[node] or place or "?", node and (node.name or node.leaf and "leaf" or "view")
 end
 
 ---@param record function takes a node second

@@ -75,3 +75,12 @@ describe("examples/bench/ops.lua", function()
     assert.equal(0, status, output)
   end)
 end)
+
+describe("examples/bench/lengths.lua", function()
+  it("trains in each order, within the memory of the longest length", function()
+    local output, status = support.shell("TIDE_PLAN=cpu $TIDE --device cpu examples/bench/lengths.lua --lengths 4 "
+      .. "--longest 16 --batch 2 --layers 1 --heads 2 --width 16 --vocab 32")
+    assert.equal(0, status, output)
+    assert.equal(4, select(2, output:gsub(" 1%.%d%d times", "")))
+  end)
+end)

@@ -21,12 +21,17 @@ local function steps(captured, ...)
   return list
 end
 
-local function check_plan(expected, fn, ...)
+-- Checks the planned function against the plain one, and gives its steps with a bar between them.
+local function plan_of(fn, ...)
   local captured = tide.capture(fn)
-  assert.same(expected, steps(captured, ...))
   for _ = 1, 3 do
     support.near(captured(...), fn(...):detach(), 1e-5)
   end
+  return table.concat(steps(captured, ...), "|")
+end
+
+local function check_plan(expected, fn, ...)
+  assert.equal(table.concat(expected, "|"), plan_of(fn, ...))
 end
 
 local function unit(x)
@@ -58,6 +63,8 @@ describe("a plan", function()
   planned("keeps the work of a function that is only there to be timed", function()
     local x = tide.randn {4, 8}
     assert.same({"exp sin"}, steps(tide.capture(function() x:exp():sin() end)))
+    local y = tide.randn({4, 8}, {requires_grad = true})
+    assert.same({"add"}, steps(tide.capture(function() tide.grad(y + 1, y, {grads = x}) end)))
   end)
 
   planned("computes a cheap value again in backward", function()
@@ -68,6 +75,93 @@ describe("a plan", function()
       local y = x:matmul(w):relu():square():matmul(w:detach())
       return (tide.grad(y, w, {grads = y:detach()}))
     end)
+  end)
+
+  planned("fuses a value with the readers of its parts, and parts with the reader of their whole", function()
+    local x, c = tide.randn {6, 8}, tide.randn {8}
+    assert.not_matches("|", plan_of(function()
+      local y = x:tanh()
+      local a, b = unpack(y:split(4, -1))
+      return y * c + tide.cat({-b, a}, -1) * c
+    end))
+    check_plan({"exp clone"}, function() return x:exp():transpose():contiguous() end)
+  end)
+
+  planned("fuses rotary with a norm of each head, in both directions, but leaves it alone otherwise", function()
+    local x, grad = tide.randn({8, 5, 2, 8}, {requires_grad = true}), tide.randn {8, 5, 2, 8}
+    local function turned() return unit(x):rotary {start = 3, base = 50} end
+    local tables = "ramp|lt|rotary_forward|mul|"
+    assert.equal(tables .. "square mean add rsqrt mul mul rotary_forward", plan_of(turned))
+    assert.matches(tables .. "[^|]*rotary_backward[^|]*$", plan_of(function()
+      return (tide.grad(turned(), x, {grads = grad}))
+    end))
+    assert.equal("rotary_forward", plan_of(function() return x:rotary() end))
+  end)
+
+  planned("fuses dropout, which draws what it would have drawn", function()
+    local x = tide.randn({7, 11}, {requires_grad = true})
+    local function gradient() return (tide.grad(x:sin():dropout(0.4):exp():sum(), x)) end
+    local captured = tide.capture(gradient)
+    assert.matches("dropout_mask|.*sin dropout exp_backward dropout sin_backward$", table.concat(steps(captured), "|"))
+    for seed = 1, 3 do
+      tide.seed(seed)
+      local expected = gradient()
+      tide.seed(seed)
+      support.near(captured(), expected, 1e-5)
+    end
+    assert.same({"random_key", "dropout"}, steps(tide.capture(function() return x:dropout(0.4) end)))
+  end)
+
+  planned("makes one pass over the logits of a loss that is written by hand, and reports a bad id", function()
+    local x, ids = tide.randn({6, 40}, {requires_grad = true}), tide.tensor({1, 9, 39, 0, 3, 3}, {dtype = "i64"})
+    local function gradient() return (tide.grad(-x:log_softmax():pick(ids):mean(), x)) end
+    assert.matches("|log_softmax_forward scatter log_softmax_backward$", plan_of(gradient))
+    ids[2] = 40
+    support.fails(function() tide.capture(gradient)():totable() end, "index holds 40")
+  end)
+
+  planned("writes gradients over the zeros of zero_grad, which it then leaves out", function()
+    local x, w, unused = tide.randn {4, 8}, tide.randn({8, 8}, {requires_grad = true}), tide.nn.parameter(tide.ones {2})
+    local optimizer = tide.optim.SGD {w, unused}
+    local function gradient()
+      optimizer:zero_grad()
+      x:linear(w):backward(x)
+      return w.grad
+    end
+    gradient()
+    assert.equal("matmul", plan_of(gradient))
+    unused:sum():backward()
+    assert.equal("zero_grad|matmul", plan_of(gradient))
+    unused:sum():backward()
+    tide.capture(gradient)()
+    assert.same({0, 0}, unused.grad:totable())
+  end)
+
+  planned("writes a sum over the rows straight to where it is wanted", function()
+    local x, total = tide.randn {6, 8}, tide.zeros {2, 8}
+    assert.equal("exp sum", plan_of(function() return total[2]:copy_(x:exp():sum(1)) end))
+  end)
+
+  planned("does not bring forward what recompute does again, which would keep it", function()
+    local x, w = tide.randn {32768, 8}, tide.randn({8, 8}, {requires_grad = true})
+    local function block(y) return y:sin():matmul(w):exp():matmul(w):tanh():matmul(w) end
+    local function arena(run)
+      return tonumber(tide.explain(tide.capture(function()
+        local y = x
+        for _ = 1, 8 do
+          y = run(block, y)
+        end
+        return (tide.grad(y:sum(), w))
+      end)):match "arena of ([%d.]+)")
+    end
+    assert.is_true(arena(tide.recompute) <= 16) -- of 1 MiB each: the blocks' inputs, and one block
+    assert.is_true(arena(function(fn, y) return fn(y) end) >= 32)
+  end)
+
+  support.on_gpu("writes each result of a fused function into place", function()
+    local gate = tide.fuse(function(a, b) return a:silu() * b, a + b end)
+    local x = tide.randn {6, 16}
+    assert.equal("fuse fuse copy copy", plan_of(function() return tide.cat({gate(unpack(x:split(8, -1)))}, -1) end))
   end)
 
   planned("still rounds at a cast, and before a comparison", function()

@@ -220,7 +220,7 @@ end
 ---@param arguments table
 ---@return table results
 local function run_plain(self, variant, arguments)
-  local copies, results = with_fresh_tensors(arguments), nil
+  local copies, results = with_fresh_tensors(arguments), {}
   local watched, ok, outcome = watch.during(native.rehearse, function()
     results = pack(self.fn(unpack(copies, 1, copies.n)))
   end)

@@ -7,10 +7,13 @@ local views = require "tide.plan.views"
 ---@return boolean
 local function is_needless(step, first_write, written)
   local formula = step.formula
-  local from, to = formula and formula.is_copy and formula.inputs[1], formula and formula.output
-  return from and from.pattern == to.pattern and views.is_whole(from) and views.is_whole(to) and not to.storage.lasts
+  if not (formula and formula.is_copy and formula.inputs[1]) or step.is_timed then
+    return false
+  end
+  local from, to = formula.inputs[1], formula.output
+  return from.pattern == to.pattern and views.is_whole(from) and views.is_whole(to) and not to.storage.lasts
     and not to.storage.is_input and from.storage ~= to.storage and first_write[to.storage] == step
-    and to.storage.writer == step and written[from.storage] == from.storage.writer and not step.is_timed or false
+    and to.storage.writer == step and written[from.storage] == from.storage.writer
 end
 
 ---@param program tide.Program

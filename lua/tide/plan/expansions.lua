@@ -147,7 +147,7 @@ function expansions.gather(program, results, x, dim, index)
     is_substitute = true, reduces = "along", row = shape[#shape],
     build = function(f, id, value) return f.graph:reduce("row_sum", only_at(f, id, value)) end,
   })
-  if formula and not program.prepared[name] then -- reports a bad index
+  if name and formula and not program.prepared[name] then -- reports a bad index
     local zero = program.kernels.empty({}, "f32", program.device)
     program.kernels.copy(0, zero)
     program:as_it_is("gather", program.kernels.expand(zero, shape), dim, index)
@@ -158,9 +158,8 @@ end
 
 ---The gradient of such a gather.
 function expansions.scatter(program, _, target, dim, index, source)
-  local fill, shape = program:storage(target).writer, native.shape(target)
-  local zeros = fill and fill.formula and fill.formula.is_copy and fill.formula.operands[1] == 0
-    and views.is_whole(fill.formula.output) and not program.has_foreign
+  local writer, shape = program:storage(target).writer, native.shape(target)
+  local zeros = writer and formulas.clears(writer) and not program.has_foreign
   return zeros and native.is_tensor(source) and native.same_shape(source, index)
     and program.prepared[one_of_each_row(program, target, dim, index) or false]
     and formulas.over(shape, program:view(target), {program:view(index), program:view(source)}, {

@@ -208,7 +208,7 @@ end
 
 ---@param like tide.Step
 ---@param formula tide.Formula
----@return tide.Step # a copy that runs the formula
+---@return tide.Member # a copy that runs the formula
 local function step_of(like, formula)
   local step = util.merged(like, {formula = formula, reads = {}, writes = {formula.output.storage}})
   for i, input in ipairs(formula.inputs) do
@@ -221,7 +221,7 @@ end
 ---A step that runs a formula with other accesses, and so only in a generated kernel.
 ---@param step tide.Step
 ---@param changes table fields of the formula
----@return tide.Step
+---@return tide.Member
 local function changed(step, changes)
   local formula = util.merged(step.formula, changes)
   formula.inputs, formula.needs_kernel, formula.is_substitute = {}, true, nil
@@ -231,4 +231,14 @@ local function changed(step, changes)
   return step_of(step, formula)
 end
 
-return {of = formulas, over = over, step = step_of, changed = changed, has_only = has_only, starves = starves}
+---@param step tide.Step
+---@return boolean # whether it fills a whole storage with zeros
+local function clears(step)
+  local formula = step.formula
+  return formula ~= nil and formula.is_copy == true and formula.operands[1] == 0 and views.is_whole(formula.output)
+end
+
+return {
+  of = formulas, over = over, step = step_of, changed = changed, clears = clears, has_only = has_only,
+  starves = starves,
+}

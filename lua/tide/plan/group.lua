@@ -10,7 +10,7 @@ local NONE = {}
 local group = {MAX_MEMBERS = MAX_MEMBERS, MAX_LOADS = MAX_LOADS, MAX_RANK = MAX_RANK}
 
 ---The dimensions of one loop in which every access has strides.
----@param members tide.Step[]
+---@param members tide.Member[]
 ---@param count integer
 ---@param row? integer
 ---@return integer[]? # for each dimension, the product of the sizes up to and with it
@@ -37,7 +37,7 @@ function group.dimensions(members, count, row)
   return #sorted <= MAX_RANK and sorted or nil
 end
 
----@param members tide.Step[]
+---@param members tide.Member[]
 ---@return integer? count of the loop; nil if they cannot share one
 ---@return integer? row the length of its rows, if it has reductions along or across them
 local function loop_of(members)
@@ -58,7 +58,7 @@ local function loop_of(members)
   return group.dimensions(members, count, row) and count, row
 end
 
----@param members tide.Step[]
+---@param members tide.Member[]
 ---@param count integer
 ---@param uses table<tide.Storage, integer> how often the whole program reads or writes each
 ---@return string? # why their accesses cannot be in one kernel
@@ -114,12 +114,12 @@ end
 ---@field unfused integer[] how many of those steps there are up to each position
 
 ---A use of a storage that later ones may have to wait for. Without an access, it counts for all of the storage.
----@alias tide.Use {step: tide.Step, access: tide.Access?}
+---@alias tide.StorageUse {step: tide.Step, access: tide.Access?}
 
 ---@param step tide.Step
 ---@param access? tide.Access
----@param earlier? tide.Use[]
----@param members? tide.Step[] gets those that it must follow
+---@param earlier? tide.StorageUse[]
+---@param members? tide.Member[] gets those that it must follow
 local function follow(step, access, earlier, members)
   for _, use in ipairs(earlier or NONE) do
     if not (access and use.access and views.are_disjoint(access, use.access)) then
@@ -131,7 +131,7 @@ local function follow(step, access, earlier, members)
   end
 end
 
----@param member tide.Step
+---@param member tide.Member
 ---@param latest table<any, tide.Step> by what it had in common with this one
 ---@param common any
 ---@param relation "twins"|"siblings"
@@ -147,7 +147,7 @@ local function link(steps)
   local uses, epoch, unfused = self.uses, 0, nil
   for position, step in ipairs(steps) do
     local member = step.members and step.members[1]
-    local formula = member and member.formula
+    local formula = member and member.formula ---@type any
     epoch = epoch + (step.is_barrier and 1 or 0)
     step.position, step.epoch, step.needs, step.feeds = position, epoch, {}, {}
     self.unfused[position] = self.unfused[position - 1] + (member and 0 or 1)
@@ -167,7 +167,7 @@ local function link(steps)
       table.insert(reads[storage], {step = step, access = access})
       table.insert(self.readers[storage], member or step)
       uses[storage] = (uses[storage] or 0) + 1
-      if access and access.count == step.count and (formula.reduces or not formula.output.storage.lasts) then
+      if member and access and access.count == step.count and (formula.reduces or not formula.output.storage.lasts) then
         relate(member, latest, storage, "siblings")
       end
     end
@@ -319,7 +319,7 @@ local function merge(self, a, b)
 end
 
 ---@param self tide.Grouping
----@param members tide.Step[]
+---@param members tide.Member[]
 ---@param relation "twins"|"makers"|"siblings"
 ---@param reach number the greatest distance
 ---@param least number the count that the larger of two groups must have

@@ -8,6 +8,7 @@ local ALIGNMENT = 256
 ---@field bytes integer
 ---@field first integer the step from which it is in use
 ---@field last integer
+---@field number integer
 ---@field offset? integer
 
 ---A group may write a result over an input that it is the last to read, since it loads each element before it stores.

@@ -28,15 +28,14 @@ end
 local function clear_first(program)
   local first, rest, touched, blocked = {}, {}, {}, false
   for _, step in ipairs(program.steps) do
-    local clears = not (blocked or step.has_effects or step.formula and step.formula.inputs[1])
+    local clears = step.op ~= nil and not (blocked or step.has_effects or step.formula and step.formula.inputs[1])
     for _, list in ipairs {step.reads, step.writes} do
       for _, storage in ipairs(list) do
         clears = clears and storage.lasts and (touched[storage] or step) == step
         touched[storage] = touched[storage] or step
       end
     end
-    clears = clears and step.op
-    step.formula, blocked = not clears and step.formula or nil, blocked or step.is_barrier
+    step.formula, blocked = not clears and step.formula or nil, blocked or step.is_barrier == true
     table.insert(clears and first or rest, step)
   end
   for _, step in ipairs(rest) do

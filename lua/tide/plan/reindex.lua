@@ -24,25 +24,26 @@ local function append(self, step)
   for _, storage in ipairs(step.writes) do
     local writers = {step}
     for _, other in ipairs(formula and not views.is_whole(formula.output) and self.writers[storage] or {}) do
-      local is_replaced = other.formula and other.formula.output.key == formula.output.key
+      local is_replaced = formula and other.formula and other.formula.output.key == formula.output.key
       writers[#writers + 1] = not is_replaced and #writers <= MAX_PARTS and other or nil
     end
     self.writers[storage] = writers
   end
 end
 
----@param step tide.Step
+---@param step tide.Member
 ---@param order tide.Access
 ---@param count integer of the new loop
 ---@param output? tide.Access
----@return tide.Step? # the same op, at the counters that are the order's addresses
+---@return tide.Member? # the same op, at the counters that are the order's addresses
 local function in_order(step, order, count, output)
   local formula, operands = step.formula, {}
   if formula.row or formula.reduces then
     return nil
   end
   for i, operand in ipairs(formula.operands) do
-    operands[i] = type(operand) == "number" and operand or views.compose(operand, formula.count, order)
+    operands[i] = type(operand) == "number" and operand
+      or views.compose(operand --[[@as any]], formula.count, order)
     if not operands[i] then
       return nil
     end
@@ -68,7 +69,7 @@ end
 
 ---@param self tide.Reindexing
 ---@param access tide.Access
----@return tide.Step? # the one op that wrote those elements lately, if it would still give the same
+---@return tide.Member? # the one op that wrote those elements lately, if it would still give the same
 local function maker_of(self, access)
   local storage, makers = access.storage, {}
   local writers = not (storage.lasts or self.is_compared[storage]) and self.writers[storage] or {}
@@ -102,7 +103,7 @@ local function cheapest(self, access, count, depth)
   local maker = depth < MAX_DEPTH and access.count == count and maker_of(self, access)
   local is_joined = maker and depth == 0 and maker.formula.output.key == access.key -- by grouping
   local order = maker and not is_joined and views.counters(maker.formula.output, access)
-  local step = order and in_order(maker, order, count, self.program:temporary(access.dtype, count))
+  local step = maker and order and in_order(maker, order, count, self.program:temporary(access.dtype, count))
   if not step then
     return load, access, {}
   end
@@ -124,7 +125,7 @@ local function cheapest(self, access, count, depth)
 end
 
 ---@param self tide.Reindexing
----@param step tide.Step
+---@param step tide.Member
 local function append_with_makers(self, step)
   local formula, operands, is_changed = step.formula, {}, false
   for i, operand in ipairs(formula.operands) do
@@ -141,14 +142,14 @@ local function append_with_makers(self, step)
 end
 
 ---@param self tide.Reindexing
----@param step tide.Step
+---@param step tide.Member
 ---@param input tide.Access
----@return tide.Step[]? # the step for each part, if the input was written in parts
+---@return tide.Member[]? # the step for each part, if the input was written in parts
 local function by_parts(self, step, input)
   local writers, steps = self.writers[input.storage] or {}, {}
   local tiles = writers[2] and #writers <= MAX_PARTS and views.is_whole(input) and input.count == step.formula.count
-    and tiles_of(writers, input.dtype)
-  for i = tiles and #tiles or 0, 1, -1 do
+    and tiles_of(writers, input.dtype) or {}
+  for i = #tiles, 1, -1 do
     local part = self.unfused - writers[i].unfused <= NEAR and in_order(step, tiles[i], tiles[i].count)
     if not part then
       return nil
@@ -175,6 +176,7 @@ return function(program)
   end
   for _, step in ipairs(program.steps) do
     if step.formula then
+      ---@cast step tide.Member
       local parts
       for _, input in ipairs(step.formula.inputs) do
         parts = parts or by_parts(self, step, input)

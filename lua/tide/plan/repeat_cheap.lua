@@ -7,7 +7,7 @@ local views = require "tide.plan.views"
 local MAX_DEPTH = 8
 
 ---@class tide.Usage what the grouped program does with one storage
----@field writes {at: integer, member: tide.Step?}[]
+---@field writes {at: integer, member: tide.Member?}[]
 ---@field loads table<integer, true> by the number of the step
 ---@field last integer? the last step that loads it
 ---@field is_compared? boolean so all must see the very same value
@@ -50,13 +50,16 @@ end
 
 ---@param way tide.Repeat
 ---@param access tide.Access
----@return tide.Step? # the one op that makes it, if that would give the same when run in the group
+---@return tide.Member? # the one op that makes it, if that would give the same when run in the group
 local function maker_of(way, access)
   local use = way.usage[access.storage]
-  local made = #use.writes == 1 and use.writes[1]
-  local member = made and made.at < way.at and not (access.storage.lasts or use.is_compared) and made.member
-  local formula = member and member.formula
-  if not formula or formula.output.key ~= access.key or formula.count ~= way.step.count
+  local made = use.writes[1]
+  local member = #use.writes == 1 and made.at < way.at and not (access.storage.lasts or use.is_compared) and made.member
+  if not member then
+    return nil
+  end
+  local formula = member.formula
+  if formula.output.key ~= access.key or formula.count ~= way.step.count
     or access.count ~= formula.count or formula.row and formula.row ~= way.step.row then
     return nil
   end
@@ -73,7 +76,7 @@ end
 
 ---The cheapest way to compute a value from others.
 ---@param way tide.Repeat
----@param member tide.Step its maker
+---@param member tide.Member its maker
 ---@param depth integer
 ---@param members tide.Step[] gets the ops, in order
 ---@param loads tide.Access[] gets what they load
@@ -174,7 +177,7 @@ end
 ---@param value tide.Access
 ---@param way tide.Repeat
 local function take(value, way)
-  local step, use, loads = way.step, way.usage[value.storage], way.loads
+  local step, use, loads = way.step, way.usage[value.storage], assert(way.loads)
   for _, input in ipairs(loads) do
     local other = way.usage[input.storage]
     other.loads[way.at], other.last = true, math.max(other.last or 0, way.at)

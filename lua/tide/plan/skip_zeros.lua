@@ -10,7 +10,10 @@ local onto_zeros = {}
 
 function onto_zeros.add(step, is_zero)
   local formula = step.formula
-  for i, zeros in ipairs(formula and not formula.is_copy and formula.operands or {}) do
+  if not formula or formula.is_copy then
+    return nil
+  end
+  for i, zeros in ipairs(formula.operands) do
     local other, dtype = formula.operands[3 - i], formula.output.dtype
     if is_zero(zeros) and zeros.dtype == dtype and type(other) == "table" and dtypes.accumulator[dtype]
       and dtypes.accumulator[other.dtype] then
@@ -33,10 +36,7 @@ end
 ---@param step tide.Step
 ---@return tide.Storage[] # that it fills with zeros
 local function cleared_by(step)
-  local formula, storages = step.formula, {}
-  if formula and formula.is_copy and formula.operands[1] == 0 and views.is_whole(formula.output) then
-    return step.writes
-  end
+  local storages = {formulas.clears(step) and step.writes[1] or nil}
   for _, grad in ipairs(step.name == "zero_grad" and step.arguments[1] or {}) do
     storages[#storages + 1] = views.is_whole(views.access(grad, grad.shape)) and grad.storage or nil
   end
@@ -51,7 +51,7 @@ return function(program)
   local function is_zero(access)
     local writes = type(access) == "table" and since_cleared[access.storage]
     for _, write in ipairs(writes or {}) do
-      writes = views.are_disjoint(write, access) and writes
+      writes = views.are_disjoint(write, access --[[@as tide.Access]]) and writes
     end
     return writes and true or false
   end

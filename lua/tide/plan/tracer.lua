@@ -17,9 +17,9 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field arguments table with views for tensors, and its length in `n`
 ---@field reads tide.Storage[]
 ---@field writes tide.Storage[]
----@field allocations (tide.Storage|integer)[] in order: its results, and the bytes of its temporaries
+---@field allocations any[] in order: the storages of its results, and the bytes of its temporaries
 ---@field formula? tide.Formula what it computes, if it can join a group
----@field members? tide.Step[] of a group
+---@field members? tide.Member[] of a group
 ---@field call? table the same for the steps of all the results of one op
 ---@field overwrites? tide.Access what it writes without reading, if it has no formula
 ---@field is_incidental? boolean nobody asked for it: it serves an expansion, or guards a gradient against writes
@@ -30,6 +30,10 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field place? string
 ---@field backward? string
 ---@field [string] any what the passes note
+
+---A step that has a formula.
+---@class tide.Member: tide.Step
+---@field formula tide.Formula
 
 ---@class tide.Program
 ---@field device tide.Device
@@ -169,7 +173,7 @@ function Program:call(name, op, ...)
     if is_tensor(results[i]) and native.device(results[i]) == self.device then
       local storage, allocation = self:storage(results[i])
       if allocation then
-        step.allocations[allocation], step.writes[#step.writes + 1] = storage, storage
+        step.allocations[allocation], step.writes[#step.writes + 1] = storage --[[@as any]], storage
       end
       made[i] = step.writes[1] and self:view(results[i])
     end
@@ -225,6 +229,7 @@ end
 function Program:trace(fn)
   -- Autograd adds in place to a gradient that nothing else holds, and compiled Lua may keep a tensor for a constant. So
   -- with the collector or the compiler running, one function could give different programs.
+  ---@diagnostic disable-next-line: param-type-mismatch
   local collects, compiles = collectgarbage("isrunning"), jit.status()
   collectgarbage("stop")
   jit.off()

@@ -14,6 +14,7 @@ local native = require "tide.native"
 ---@field is_input? boolean
 ---@field returned? boolean
 ---@field writer? tide.Step the last so far
+---@field is_furnished? boolean it was traced and lasts, and has been given memory
 ---@field block? tide.Block its place in the arena
 ---@field memory? tide.Tensor while the plan runs
 
@@ -24,7 +25,7 @@ local native = require "tide.native"
 ---@field shape integer[]
 ---@field strides integer[]
 
----@alias tide.Run {size: integer, stride: integer}
+---@alias tide.Stretch {size: integer, stride: integer}
 
 ---A view as a loop visits it. Dimensions are merged where they can be, and repeats at the innermost end are left out.
 ---So whatever their shapes, two ops of a kernel touch the same element at the same time just if their keys are equal.
@@ -33,7 +34,7 @@ local native = require "tide.native"
 ---@field dtype tide.Dtype
 ---@field offset integer
 ---@field rank integer of the view, which decides promotion
----@field runs tide.Run[] from the outermost
+---@field runs tide.Stretch[] from the outermost
 ---@field pattern string all but the storage
 ---@field key string
 ---@field count integer of the different elements
@@ -98,7 +99,7 @@ end
 ---@param like tide.View|tide.Access gives the storage and the dtype
 ---@param rank integer
 ---@param offset integer
----@param steps tide.Run[] from the outermost
+---@param steps tide.Stretch[] from the outermost
 ---@return tide.Access
 local function walk(like, rank, offset, steps)
   local runs, count, pattern = {}, 1, like.dtype .. "+" .. offset

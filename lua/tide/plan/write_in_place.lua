@@ -4,12 +4,24 @@ local dtypes = require "tide.dtypes"
 local formulas = require "tide.plan.formulas"
 local views = require "tide.plan.views"
 
+---@param step tide.Step that uses the target's storage
+---@param target tide.Access
+---@return boolean # whether it only writes another part of it
+local function writes_beside(step, target)
+  for _, storage in ipairs(step.reads) do
+    if storage == target.storage then
+      return false
+    end
+  end
+  return step.formula ~= nil and views.are_disjoint(step.formula.output, target)
+end
+
 ---@param steps tide.Step[]
 ---@param uses table<tide.Storage, integer[]> the steps that read or write each, in order
 ---@param at integer the copy's place
 ---@return table<integer, tide.Step>? # the makers, changed
 local function retargeted(steps, uses, at)
-  local copy = steps[at].formula
+  local copy = assert(steps[at].formula)
   local from, to = copy.inputs[1], copy.output
   local storage, makers, parts = from.storage, {}, {}
   local own = uses[storage]
@@ -20,9 +32,12 @@ local function retargeted(steps, uses, at)
   for i = 1, #own - 1 do
     local maker = steps[own[i]]
     local formula = maker.formula
-    local sums = formula and formula.reduces == "across"
+    if not formula then
+      return nil
+    end
+    local sums = formula.reduces == "across"
     local converts = sums and dtypes.accumulator[to.dtype] and from.dtype == dtypes.accumulator[from.dtype]
-    local counters = formula and formula.output.storage == storage and formula.output.dtype == from.dtype
+    local counters = formula.output.storage == storage and formula.output.dtype == from.dtype
       and (from.dtype == to.dtype or converts) and (sums or #own > 2) and views.counters(from, formula.output)
     local output = counters and views.compose(to, copy.count, counters)
     for _, input in ipairs(output and formula.inputs or {}) do
@@ -35,12 +50,7 @@ local function retargeted(steps, uses, at)
     makers[own[i]].is_timed = steps[at].is_timed
   end
   for _, other in ipairs(uses[to.storage]) do
-    local formula = other >= own[1] and other < at and steps[other].formula
-    local is_apart = formula and formula.output.storage == to.storage and views.are_disjoint(formula.output, to)
-    for _, input in ipairs(is_apart and formula.inputs or {}) do
-      is_apart = is_apart and input.storage ~= to.storage
-    end
-    if other >= own[1] and other < at and not is_apart then
+    if other >= own[1] and other < at and not writes_beside(steps[other], to) then
       return nil
     end
   end
