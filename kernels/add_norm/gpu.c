@@ -85,6 +85,9 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
     job->partials =
         tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(add_norm_column_grads(job), blocks, job->columns));
   }
+  // Where a block holds several rows, the registers that this takes cost more than it gains.
+  bool exactly =
+      !backward && plan.threads == plan.row_threads && plan.threads * plan.vectors * plan.width == job->columns;
   tide_kernel kernel = {backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
                         backward ? "add_norm_backward" : "add_norm_forward",
                         {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual),
@@ -100,8 +103,7 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
   TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),
-              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL),
-              TIDE_INT("EXACTLY", !backward && plan.row_threads * plan.vectors * plan.width == job->columns));
+              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL), TIDE_INT("EXACTLY", exactly));
   add_norm_params params = params_of(job);
   tide_launch(&kernel, &params);
 }
