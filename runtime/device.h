@@ -1,7 +1,5 @@
 // What is common to both devices: faults, reading values, and the rules inside a captured function.
-#ifndef TIDE_DEVICE_H
-#define TIDE_DEVICE_H
-
+#pragma once
 #include "runtime/fault.h"
 #include "runtime/tide.h"
 
@@ -22,5 +20,3 @@ void tide_gpu_wait_for_all(void); // for their streams too
 
 void *tide_open_library(const char *file, const char *remedy);
 void *tide_find_symbol(void *library, const char *name);
-
-#endif

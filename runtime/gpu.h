@@ -1,7 +1,5 @@
 // The GPU, with no CUDA type in sight: runtime/cuda implements it, or runtime/no_cuda in a build without CUDA.
-#ifndef TIDE_GPU_H
-#define TIDE_GPU_H
-
+#pragma once
 #include "runtime/fault.h"
 #include "runtime/tide.h"
 
@@ -86,5 +84,3 @@ void tide_graph_abandon(tide_graph *graph); // ends a recording that went wrong
 void tide_graph_drop(tide_graph *graph);    // never calls CUDA
 bool tide_graph_recording(void);
 void tide_graph_hold(tide_storage *written); // each replay counts as a write to it
-
-#endif

@@ -1,7 +1,5 @@
 // Where new tensors lie while a captured function is traced, and while its plan runs. The rest is in lua/tide/plan.
-#ifndef TIDE_PLAN_H
-#define TIDE_PLAN_H
-
+#pragma once
 #include "runtime/storage.h"
 
 typedef struct {
@@ -36,5 +34,3 @@ typedef struct {
 extern tide_placement tide_step_memory;
 
 tide_storage *tide_plan_storage(tide_device device, size_t bytes); // for a new tensor; else as tide_storage_new
-
-#endif

@@ -1,7 +1,5 @@
 // A call of one of LAPACK's routines on a batch of matrices, as OpenBLAS and cuSOLVER both take it.
-#ifndef TIDE_SOLVER_H
-#define TIDE_SOLVER_H
-
+#pragma once
 #include "runtime/tensor.h"
 
 typedef enum {
@@ -28,5 +26,3 @@ static inline void *tide_batch_entry(const tide_tensor *x, int64_t index) {
 }
 
 void tide_gpu_solver(const tide_solver_call *call); // GESVD and SYEVD wait for the GPU, so no graph can record them
-
-#endif

@@ -1,7 +1,5 @@
 // Reference-counted memory, and the pools that it comes from.
-#ifndef TIDE_STORAGE_H
-#define TIDE_STORAGE_H
-
+#pragma once
 #include "runtime/error.h"
 
 typedef struct tide_block tide_block;
@@ -29,5 +27,3 @@ void *tide_scratch(size_t bytes); // host memory that lasts until the op ends
 tide_block *tide_block_take(tide_device device, size_t bytes, char **data);
 void tide_block_give_back(tide_block *block);
 void tide_count_borrowed(tide_device device, size_t bytes); // which may set off a collection
-
-#endif

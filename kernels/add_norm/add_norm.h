@@ -1,6 +1,4 @@
-#ifndef TIDE_ADD_NORM_H
-#define TIDE_ADD_NORM_H
-
+#pragma once
 #include "kernels/elementwise/copy.h"
 
 // The fields are those of add_norm_params. A missing tensor has no storage.
@@ -33,5 +31,3 @@ tide_tensor tide_add_norm_row_map(add_norm_map which, const tide_tensor *map, co
 void tide_add_norm_forward_cpu(const add_norm_job *job);
 void tide_add_norm_backward_cpu(add_norm_job *job);
 void tide_add_norm_gpu(add_norm_job *job, bool backward);
-
-#endif

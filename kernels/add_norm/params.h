@@ -1,6 +1,4 @@
-#ifndef TIDE_ADD_NORM_PARAMS_H
-#define TIDE_ADD_NORM_PARAMS_H
-
+#pragma once
 #include "kernels/common/philox.h"
 
 // The gradients that are summed down the columns. The parallel form has no column scale, so the two use one place.
@@ -23,5 +21,3 @@ typedef struct {
   double row_scale;                        // of every row, if there are no row_scales
   const int64_t *input_rows, *output_rows; // [rows], already checked: a row of x or y, or -1
 } add_norm_params;
-
-#endif

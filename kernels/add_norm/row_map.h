@@ -1,6 +1,4 @@
-#ifndef TIDE_ADD_NORM_ROW_MAP_H
-#define TIDE_ADD_NORM_ROW_MAP_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 typedef struct {
@@ -19,5 +17,3 @@ TIDE_INLINE void claim_row(const row_map_params *p, int64_t entry) {
   tide_report(inside ? p->repeated : p->outside, row, p->rows);
   p->map[entry] = -1;
 }
-
-#endif

@@ -1,7 +1,5 @@
 // The GPU has no integer division, so it divides a 31-bit number by a multiplication that the host prepared.
-#ifndef TIDE_DIVISOR_H
-#define TIDE_DIVISOR_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 typedef struct {
@@ -22,6 +20,4 @@ static inline tide_divisor tide_divisor_of(int64_t size) {
   uint32_t shift = size > 1 ? 64 - (uint32_t)__builtin_clzll((uint64_t)size - 1) : 0;
   return (tide_divisor){size, (uint32_t)((((1ULL << shift) - (uint64_t)size) << 32) / (uint64_t)size + 1), shift};
 }
-#endif
-
 #endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_CROSS_ENTROPY_PARAMS_H
-#define TIDE_CROSS_ENTROPY_PARAMS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 // Rows of the statistics. The largest logit and the logarithm stay apart, as their sum would round the logarithm away.
@@ -15,5 +13,3 @@ typedef struct {
   double smoothing, spread;    // the share of the target that goes to all classes alike, and each one's part of it
   double softcap, per_softcap; // 0 for none; its reciprocal
 } cross_entropy_params;
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_CROSS_ENTROPY_TARGETS_H
-#define TIDE_CROSS_ENTROPY_TARGETS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 enum { TARGET_THREADS = 256 };
@@ -17,5 +15,3 @@ TIDE_INLINE void check_target(const target_params *p, int64_t i, int64_t target)
   if (!in_range && target != p->ignore) tide_report(p->fault, target, p->classes);
   p->ids[i] = in_range && target != p->ignore ? (int32_t)target : -1;
 }
-
-#endif

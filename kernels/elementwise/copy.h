@@ -1,7 +1,5 @@
 // Copies, and the layouts that may need one. With host.h, this is what the host side of most ops includes.
-#ifndef TIDE_COPY_H
-#define TIDE_COPY_H
-
+#pragma once
 #include "kernels/common/host.h"
 
 void tide_copy(const tide_tensor *to, const tide_tensor *from); // broadcasts and converts, on one device
@@ -14,5 +12,3 @@ tide_tensor tide_cast(const tide_tensor *x, tide_dtype dtype);
 tide_tensor tide_reshape(const tide_tensor *x, int rank, const int64_t *shape);
 tide_tensor tide_around(const tide_tensor *x, int axis); // [before,axis,after]
 tide_tensor tide_rows(const tide_tensor *x);             // [everything else,last], with dense rows
-
-#endif

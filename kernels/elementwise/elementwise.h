@@ -1,7 +1,5 @@
 // One mechanism for every elementwise function: broadcasting, promotion, and a loop over any strides.
-#ifndef TIDE_ELEMENTWISE_H
-#define TIDE_ELEMENTWISE_H
-
+#pragma once
 #include "kernels/common/host.h"
 #include "kernels/elementwise/params.h"
 
@@ -68,5 +66,3 @@ static inline map_number map_number_as(tide_dtype dtype, double value) {
   if (dtype == TIDE_F32) return (map_number){.as_f32 = (float)value};
   return dtype == TIDE_I64 ? (map_number){.as_i64 = (int64_t)value} : (map_number){.as_f64 = value};
 }
-
-#endif

@@ -1,7 +1,5 @@
 // Helpers for the expressions of functions.h. The includer defines `real`, and `sigmoid` and `quotient` for it.
-#ifndef TIDE_FORMULAS_H
-#define TIDE_FORMULAS_H
-
+#pragma once
 TIDE_INLINE real sigmoid_slope(real x) {
   real small = sigmoid(-fabs(x)); // 1 - sigmoid(|x|) would cancel
   return small * (1 - small);
@@ -81,5 +79,3 @@ TIDE_INLINE int64_t integer_pow(int64_t x, int64_t y) {
     if (y % 2) power *= x;
   return power;
 }
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_MAP_PARAMS_H
-#define TIDE_MAP_PARAMS_H
-
+#pragma once
 #include "kernels/common/divisor.h"
 
 enum { MAP_THREADS = 256, MAP_TILE = 64 };
@@ -18,5 +16,3 @@ typedef struct {
   uint32_t block_step, unroll_step; // in vectors
   int64_t length, breadth;          // of the two axes that are cut into tiles
 } map_range;
-
-#endif

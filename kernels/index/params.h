@@ -1,6 +1,4 @@
-#ifndef TIDE_INDEX_PARAMS_H
-#define TIDE_INDEX_PARAMS_H
-
+#pragma once
 #include "kernels/common/divisor.h"
 
 // Entry [i,j,k] of `listed` pairs with entry [i,index[i,j,k],k] of `table`.
@@ -12,5 +10,3 @@ typedef struct {
   tide_strided origins;          // for a deterministic scatter, whose index is sorted: the entry that each came from
   tide_fault_site fault;
 } index_params;
-
-#endif

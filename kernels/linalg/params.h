@@ -1,7 +1,5 @@
 // Screening of matrices for what LAPACK's routines cannot take, the same on both devices.
-#ifndef TIDE_LINALG_PARAMS_H
-#define TIDE_LINALG_PARAMS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 enum { BELOW = 1, DIAGONAL = 2, ABOVE = 4, WHOLE = 7 }; // parts of a matrix
@@ -22,5 +20,3 @@ TIDE_INLINE bool screen_element(const screen_params *p, int64_t at, double value
     tide_report(p->fault, at / size + 1, p->count / size);
   return true;
 }
-
-#endif

@@ -1,7 +1,5 @@
 // Matrices here are [batches,rows,columns], and the rows of a result c are dense.
-#ifndef TIDE_MATMUL_H
-#define TIDE_MATMUL_H
-
+#pragma once
 #include "kernels/elementwise/copy.h"
 
 void tide_check_linear(const tide_tensor *x, const tide_tensor *weight, const tide_tensor *bias);
@@ -18,5 +16,3 @@ const void *tide_aligned_bias(const tide_tensor *bias, tide_dtype dtype);
 void tide_cpu_gemm(const tide_gemm *gemm); // f32 or f64, with no bias
 // The GPU's c = a b + bias, if a has so few rows that reading b is all the work. False if it does not apply.
 bool tide_multiply_few_rows(const tide_tensor *a, const tide_tensor *b, const tide_tensor *bias, const tide_tensor *c);
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_MATMUL_PARAMS_H
-#define TIDE_MATMUL_PARAMS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 enum { FEW_ROWS_THREADS = 256, FEW_ROWS_LOADS = 4 }; // the loads that a thread has in flight
@@ -11,5 +9,3 @@ typedef struct {
   int64_t x_stride, weight_stride, y_stride, bias_stride;
   int inputs, outputs;
 } few_rows_params;
-
-#endif

@@ -1,6 +1,4 @@
-#ifndef TIDE_RANDOM_MASK_H
-#define TIDE_RANDOM_MASK_H
-
+#pragma once
 #include "kernels/common/philox.h"
 
 enum { MASK_THREADS = 256, MASK_RUN = 2 * TIDE_DROPOUT_GROUP };
@@ -28,5 +26,3 @@ TIDE_INLINE void fill_mask(const mask_params *p, int64_t run) {
   for (int i = 0; i < MASK_RUN && left < MASK_RUN; i++)
     if (i < left) p->kept[run * MASK_RUN + i] = kept.word[i / 4] >> i % 4 * 8 & 1;
 }
-
-#endif

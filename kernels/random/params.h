@@ -1,6 +1,4 @@
-#ifndef TIDE_RANDOM_PARAMS_H
-#define TIDE_RANDOM_PARAMS_H
-
+#pragma once
 #include "kernels/common/philox.h"
 
 enum { RANDOM_UNIFORM, RANDOM_NORMAL, RANDOM_INTEGER };
@@ -68,5 +66,3 @@ TIDE_INLINE void random_draw(const draw_params *p, int64_t i) {
   }
   p->out[i] = low;
 }
-
-#endif

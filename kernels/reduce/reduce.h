@@ -1,6 +1,4 @@
-#ifndef TIDE_REDUCE_H
-#define TIDE_REDUCE_H
-
+#pragma once
 #include "kernels/elementwise/copy.h"
 
 enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_SQUARES, REDUCE_EXPONENTIALS };
@@ -20,5 +18,3 @@ void tide_reduce_cpu(const reduction *r);
 
 // Sums the middle axis of [before,length,after] into `sums`, which is contiguous.
 void tide_sum_into(const tide_tensor *sums, const tide_tensor *x, bool accumulate);
-
-#endif

@@ -1,8 +1,6 @@
 // The CPU's sums and products with an exponent of their own, which cannot leave the range on the way. They are slow, so
 // a column is reduced this way only after the usual way has left the range.
-#ifndef TIDE_REDUCE_UNBOUNDED_H
-#define TIDE_REDUCE_UNBOUNDED_H
-
+#pragma once
 #include "kernels/reduce/reduce.h"
 
 // Whether a total may have overflowed, or lost its digits. Products and squares are always totalled in f64, which has
@@ -46,5 +44,3 @@ static inline double unbounded_result(unbounded total, double divisor, bool root
   double fraction = total.fraction / divisor;
   return root ? times_power_of_two(sqrt(fraction), total.exponent / 2) : times_power_of_two(fraction, total.exponent);
 }
-
-#endif

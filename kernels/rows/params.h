@@ -1,6 +1,4 @@
-#ifndef TIDE_ROWS_PARAMS_H
-#define TIDE_ROWS_PARAMS_H
-
+#pragma once
 #include "kernels/common/divisor.h"
 
 // How the elements of an operand's vector lie.
@@ -21,5 +19,3 @@ typedef struct {
   int64_t stage;                 // the pass that this launch makes, if there are several pieces
   char *totals;                  // of the pieces, for each reduction
 } rows_range;
-
-#endif

@@ -1,7 +1,5 @@
 // One GPU kernel for elementwise work around reductions of rows. It serves library ops and fused functions alike.
-#ifndef TIDE_ROWS_H
-#define TIDE_ROWS_H
-
+#pragma once
 #include "kernels/elementwise/elementwise.h"
 
 enum { ROWS_MAX_OPERANDS = MAP_MAX_OPERANDS };
@@ -22,5 +20,3 @@ typedef struct {
 } row_map;
 
 void tide_map_rows(const row_map *map);
-
-#endif

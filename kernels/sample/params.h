@@ -1,6 +1,4 @@
-#ifndef TIDE_SAMPLE_PARAMS_H
-#define TIDE_SAMPLE_PARAMS_H
-
+#pragma once
 #include "kernels/common/philox.h"
 
 typedef struct {
@@ -19,5 +17,3 @@ TIDE_INLINE tide_bits sample_bits(tide_key key, int64_t row, int draw, int item)
   key.offset += (uint64_t)draw << 54;
   return tide_philox(key, (uint64_t)row << 32 | (uint32_t)item, TIDE_PHILOX_ROUNDS);
 }
-
-#endif

@@ -1,7 +1,5 @@
 // The Lua module tide.native. No Lua error may pass through tide_protect, and no failure may pass through Lua.
-#ifndef TIDE_BINDING_H
-#define TIDE_BINDING_H
-
+#pragma once
 #include <lauxlib.h>
 #include <lua.h>
 
@@ -61,5 +59,3 @@ typedef struct tide_binding {
   const struct tide_binding *next;
 } tide_binding;
 extern const tide_binding *tide_bindings;
-
-#endif

@@ -1,7 +1,5 @@
 // From a kernel's description to machine code, through the disk cache.
-#ifndef TIDE_COMPILER_H
-#define TIDE_COMPILER_H
-
+#pragma once
 #include <xxhash.h>
 
 #include "runtime/gpu.h"
@@ -15,5 +13,3 @@ const tide_cubin *tide_compile(const tide_kernel *kernels, int count); // in par
 
 tide_cubin tide_cache_read(XXH128_hash_t key); // NULL data if the entry is missing or damaged
 void tide_cache_write(XXH128_hash_t key, tide_cubin cubin);
-
-#endif

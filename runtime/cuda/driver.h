@@ -1,7 +1,5 @@
 // The CUDA driver, loaded at run time so that one binary works with or without it.
-#ifndef TIDE_DRIVER_H
-#define TIDE_DRIVER_H
-
+#pragma once
 #include <cuda.h>
 
 #include "runtime/device.h"
@@ -50,5 +48,3 @@ void tide_check_driver(CUresult result, const char *call);
     if (first == CUDA_ERROR_OUT_OF_MEMORY) tide_reclaim_gpu_memory();                                                  \
     tide_check_driver(first == CUDA_ERROR_OUT_OF_MEMORY ? tide_driver.name(__VA_ARGS__) : first, #name);               \
   } while (0)
-
-#endif
