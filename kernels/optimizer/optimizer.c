@@ -112,8 +112,8 @@ static void check_step(const sweep_args *a) {
 
 // A parameter of full precision is its own master.
 #define STEP_PARAMETERS                                                                                                \
-  TIDE_ARG(parameters, .written = true), TIDE_ARG(grads), TIDE_ARG(masters), TIDE_ARG(verdict), TIDE_ARG(lr),          \
-      TIDE_OPTION(weight_decay)
+  TIDE_ARG(parameters, .written = true), TIDE_ARG(grads), TIDE_ARG(masters, .written = true), TIDE_ARG(verdict),       \
+      TIDE_ARG(lr), TIDE_OPTION(weight_decay)
 
 static void sgd(const sweep_args *a, tide_tensor *results) {
   (void)results;

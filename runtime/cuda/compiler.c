@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <inttypes.h>
 #include <nvrtc.h>
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,11 +21,13 @@
 
 static struct nvrtc_symbols { NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL) } nvrtc;
 
-enum { MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 4 };
+enum { MAX_COMPILERS = 16, MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 4 };
 
 typedef struct {
   tide_cleanup cleanup; // destroys the program
-  nvrtcProgram program; // NULL if the cache has its code
+  nvrtcProgram program; // NULL if the cache or an earlier job has its code
+  XXH128_hash_t key;
+  int first; // of the jobs with this key, as one source may hold several kernels
   nvrtcResult result;
   int file_count, option_count;
   const char *paths[MAX_FILES], *texts[MAX_FILES]; // the kernel's source, then all that it includes
@@ -150,7 +153,7 @@ static tide_cubin take_code(const tide_kernel *kernel, const job *j) {
   cubin.data = tide_scratch(cubin.bytes);
   (tide_emulating ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(j->program, cubin.data);
   if (tide_compile_only) print_report(kernel, j, log);
-  tide_cache_write(cache_key(j), cubin);
+  tide_cache_write(j->key, cubin);
   return cubin;
 }
 
@@ -163,14 +166,19 @@ const tide_cubin *tide_compile(const tide_kernel *kernels, int count) {
     jobs[i] = (job){0};
     add_sources(&jobs[i], kernels[i].source);
     add_options(&jobs[i], &kernels[i]);
-    cubins[i] = tide_cache_read(cache_key(&jobs[i]));
+    jobs[i].key = cache_key(&jobs[i]);
+    while (!XXH128_isEqual(jobs[jobs[i].first].key, jobs[i].key)) jobs[i].first++;
+    if (jobs[i].first < i) continue;
+    cubins[i] = tide_cache_read(jobs[i].key);
     if (!cubins[i].data) create_program(&jobs[i]), uncached++;
   }
-#pragma omp parallel for schedule(dynamic) if (uncached > 1)
+  // OMP_NUM_THREADS is for CPU ops, and is often 1 where a GPU does the work.
+  int threads = omp_get_num_procs() < MAX_COMPILERS ? omp_get_num_procs() : MAX_COMPILERS;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (uncached > 1)
   for (int i = 0; i < count; i++)
     if (jobs[i].program)
       jobs[i].result = nvrtc.nvrtcCompileProgram(jobs[i].program, jobs[i].option_count, jobs[i].options);
   for (int i = 0; i < count; i++)
-    if (jobs[i].program) cubins[i] = take_code(&kernels[i], &jobs[i]);
+    cubins[i] = jobs[i].program ? take_code(&kernels[i], &jobs[i]) : cubins[jobs[i].first];
   return cubins;
 }

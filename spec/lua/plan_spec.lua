@@ -137,6 +137,21 @@ describe("a plan", function()
     assert.same({0, 0}, unused.grad:totable())
   end)
 
+  planned("knows that an optimiser writes its master weights", function()
+    local w = tide.ones({4}, {dtype = "bf16", requires_grad = true})
+    local optimizer = tide.optim.SGD({w}, {lr = 0.25, weight_decay = 0})
+    w:sum():backward()
+    local master = optimizer:state()["1.master"]
+    local step = tide.capture(function()
+      local before = master:clone()
+      optimizer:step()
+      return before - master
+    end)
+    for _ = 1, 3 do
+      assert.same({0.25, 0.25, 0.25, 0.25}, step():totable())
+    end
+  end)
+
   planned("writes a sum over the rows straight to where it is wanted", function()
     local x, total = tide.randn {6, 8}, tide.zeros {2, 8}
     assert.equal("exp sum", plan_of(function() return total[2]:copy_(x:exp():sum(1)) end))
@@ -211,7 +226,7 @@ describe("a plan", function()
     for _, op in ipairs(tide.profile(function() captured(tide.ones {4, 4}) end, {device = "cpu"}).ops) do
       places[op.op] = op.place
     end
-    assert.matches(("plan_spec.lua:%d,%d"):format(line + 2, line + 3), places.fused)
+    assert.matches(("plan_spec.lua:%d,%d"):format(line + 2, line + 3), places["fused exp sin add"])
   end)
 
   planned("gives the same bits in the first call as in a replay", function()

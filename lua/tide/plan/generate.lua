@@ -7,6 +7,7 @@ local trace = require "tide.trace"
 local views = require "tide.plan.views"
 
 local LEAST_ROW, BEST_ROW = 64, 2048
+local NAMED_OPS = 4
 
 ---What formulas make nodes with.
 ---@class tide.Builder
@@ -152,6 +153,19 @@ local function make_kernel(step, f)
   step.is_generated = true
 end
 
+---@param step tide.Step
+---@return string # such as "fused square mean add rsqrt +1", for the profiler
+local function name_of(step)
+  local names, seen = {}, {}
+  for _, member in ipairs(step.members) do
+    if not (seen[member.name] or member.is_repeat or member.is_incidental or member.formula.is_copy) then
+      names[#names + 1], seen[member.name] = member.name, true
+    end
+  end
+  local more = #names > NAMED_OPS and " +" .. #names - NAMED_OPS or ""
+  return "fused " .. (names[1] and table.concat(names, " ", 1, math.min(#names, NAMED_OPS)) or "copy") .. more
+end
+
 ---Gives a group the lines of all its ops, as "train.lua:12,14".
 ---@param step tide.Step
 local function locate(step)
@@ -178,7 +192,7 @@ return function(program)
       step.allocations, step.works_in_place = only.allocations, native.elementwise[only.name] ~= nil
     elseif step.members then
       f = f or new_builder()
-      step.name = "fused"
+      step.name = name_of(step)
       make_kernel(step, f)
     end
     if step.members and program.located then
