@@ -10,7 +10,7 @@ typedef struct {
   tide_tensors inputs, outputs;
   const char *numbers; // each is the digit of the dtype that the body reads it as, then its value and a space
   tide_integers shape;
-  int64_t row_dims, reductions, rounds, last_pass, summed;
+  int64_t row_dims, reductions, rounds, last_pass, operations, summed;
 } fuse_args;
 
 static int read_numbers(map_number *numbers, const char *text) {
@@ -41,10 +41,11 @@ static void map_rows(const fuse_args *a, tide_tensor *operands) {
   if (a->row_dims > a->shape.count) tide_fail("the row has more dimensions than the shape");
   map_number numbers[MAP_MAX_NUMBERS];
   tide_map_rows(&(row_map){"fused_rows", tide_intern(a->body), .reductions = (int)a->reductions,
-                           .rounds = (int)a->rounds, .last_pass = (int)a->last_pass, .shape = a->shape,
-                           .row_axes = ~0U << (a->shape.count - a->row_dims), .inputs = (int)a->inputs.count,
-                           .outputs = (int)a->outputs.count, .numbers = read_numbers(numbers, a->numbers),
-                           .operands = operands, .number = numbers, .summed = (unsigned)a->summed});
+                           .rounds = (int)a->rounds, .last_pass = (int)a->last_pass, .operations = (int)a->operations,
+                           .shape = a->shape, .row_axes = ~0U << (a->shape.count - a->row_dims),
+                           .inputs = (int)a->inputs.count, .outputs = (int)a->outputs.count,
+                           .numbers = read_numbers(numbers, a->numbers), .operands = operands, .number = numbers,
+                           .summed = (unsigned)a->summed});
   for (int k = 0; k < a->outputs.count; k++) {
     if (!(a->summed >> k & 1)) continue;
     const tide_tensor *out = a->outputs.at[k];
@@ -72,4 +73,4 @@ static void fuse(const fuse_args *a, tide_tensor *results) {
 
 TIDE_OP(fuse, fuse_args, TIDE_ARG(body), TIDE_ARG(inputs), TIDE_ARG(outputs, .written = true), TIDE_ARG(numbers),
         TIDE_ARG(shape), TIDE_OPTIONAL(row_dims, .fallback = -1), TIDE_OPTION(reductions), TIDE_OPTION(rounds),
-        TIDE_OPTION(last_pass), TIDE_OPTION(summed))
+        TIDE_OPTION(last_pass), TIDE_OPTION(operations), TIDE_OPTION(summed))

@@ -55,6 +55,8 @@ static void reduce_gpu(const reduction *r) {
                                        {0}},
                  .reductions = 1,
                  .rounds = 1,
+                 .light_along = true,
+                 .light_across = sums == TIDE_F32 && !has_places && r->kind != REDUCE_SQUARES,
                  .shape = {r->x.rank},
                  .row_axes = has_places ? r->axes : sort_axes(operands, 3, r->axes),
                  .inputs = 1 + r->accumulate,

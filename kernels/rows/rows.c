@@ -1,26 +1,19 @@
 // Shares out rows among the GPU's threads, and launches rows.cu.
 #include "kernels/rows/rows.h"
 
+#include <stdlib.h>
+
 #include "kernels/elementwise/copy.h"
 #include "kernels/rows/params.h"
-
-#include <stdlib.h>
-static int64_t knob(const char *name, int64_t fallback) { // TEMPORARY: for tuning
-  static int tuning = -1;
-  if (tuning < 0) tuning = getenv("TIDE_ROWS_TUNE") != NULL;
-  const char *text = tuning ? getenv(name) : NULL;
-  return text ? strtol(text, NULL, 10) : fallback;
-}
 
 enum {
   MAX_AXES = TIDE_MAX_RANK + 1,
   MAX_THREADS = 512,    // of a block, which leaves each 128 registers
+  SM_THREADS = 1024,    // that a multiprocessor runs at once, if each has 64 registers
   RESIDENT_BYTES = 192, // of a row that one thread holds
   STREAMED_BYTES = 64,  // that one thread has in flight
   MAX_ELEMENTS = 32,    // of one thread; each is a copy of the body to compile
-  BLOCKS_PER_SM = 6,    // where blocks run long: whole waves, whether 1, 2, 3 or 6 fit at once
-  LEAST_RUN = 64,       // bytes that neighbouring threads read together
-  STREAMED_RUN = 256,   // likewise, across rows that are read once
+  MANY_OPERATIONS = 10, // on each element; such a body is bound by arithmetic, and gains more from threads than loads
   SMALL_ROW = 2048,
   SMALL_COUNT = 16384,
 };
@@ -104,7 +97,7 @@ static void choose_vectors(row_plan *plan, const row_map *map) {
   }
   plan->across = votes_across > 0 && !plan->sums_rows;
   int vector_axis = plan->across ? plan->row_axes : 0;
-  plan->width = tide_min(TIDE_VECTOR_BYTES / widest, plan->across ? knob("ACROSS_WIDTH", 8) : 8);
+  plan->width = tide_min(TIDE_VECTOR_BYTES / widest, 8);
   while (plan->size[vector_axis] % plan->width) plan->width /= 2;
   plan->vector_bytes = plan->width * widest;
   plan->size[vector_axis] /= plan->width;
@@ -132,57 +125,58 @@ static int64_t held_bytes(const row_plan *plan, const row_map *map) {
   return tide_max(bytes, 4);
 }
 
-// Chooses the threads of a team, and says whether they hold their row.
+// Chooses the threads of a team and the teams of a block, and says whether they hold their rows.
 static bool choose_lanes(row_plan *plan, const row_map *map, int64_t held) {
   int64_t vectors = plan->range.vectors, rows = plan->range.rows;
   int64_t holding = tide_power_of_two_above(tide_ceil_div(vectors, held));
   int64_t filling = tide_power_of_two_above(tide_ceil_div(2 * tide_full_gpu_threads(), rows));
   bool reads_once = map->last_pass == 0 && !plan->sums_rows;
-  int64_t run =
-      tide_min((plan->across && reads_once ? knob("STREAMED_RUN", STREAMED_RUN) : knob("LEAST_RUN", LEAST_RUN)) /
-                   plan->vector_bytes,
-               TIDE_WARP);
+  // How many threads must read side by side. More would use memory better, but leave each fewer elements of its row.
+  int64_t run_bytes = plan->across ? (reads_once ? 256 : 64) : (reads_once ? 64 : 128);
+  int64_t run = tide_min(run_bytes / plan->vector_bytes, TIDE_WARP);
   if (plan->across) {
     run = tide_min(run, tide_power_of_two_above(plan->size[plan->row_axes]));
-    plan->lanes = reads_once ? tide_min(tide_min(holding, filling), TIDE_THREADS / run)
-                             : tide_min(holding, knob("MAX_THREADS", MAX_THREADS) / run);
+    plan->lanes = tide_min(holding, reads_once ? tide_min(filling, TIDE_THREADS / run) : MAX_THREADS / run);
     plan->teams = tide_max(run, TIDE_THREADS / plan->lanes);
     return !reads_once && plan->lanes == holding;
   }
   // Merging lanes is slower than loading more, so a row that need not be held has fewer. With few such rows, all
   // lengths share a variant. Rows that are only added to one another are cut up, which leaves fewer partial sums.
   bool few = reads_once && holding > TIDE_WARP && rows <= tide_gpu()->multiprocessors;
-  int64_t most = plan->sums_rows && map->rounds == 0 ? knob("SUM_LANES", TIDE_WARP) : knob("MAX_THREADS", MAX_THREADS);
-  int64_t wanted =
-      reads_once ? tide_min(holding, tide_max(tide_max(filling, holding / knob("ONCE", 4)), TIDE_WARP)) : holding;
+  int64_t most = plan->sums_rows && map->rounds == 0 ? TIDE_WARP : MAX_THREADS;
+  int64_t wanted = reads_once ? tide_min(holding, tide_max(tide_max(filling, holding / 4), TIDE_WARP)) : holding;
   plan->lanes = few ? most : clamp(wanted, tide_min(tide_power_of_two_above(vectors), run), most);
-  plan->teams = tide_ceil_div(knob("THREADS", TIDE_THREADS), plan->lanes);
+  plan->teams = tide_ceil_div(TIDE_THREADS, plan->lanes);
   return plan->sums_rows || (plan->lanes >= holding && !few);
 }
 
-static void share_out(row_plan *plan, const row_map *map) {
+// Blocks that run long are no more than fit at once, since a last, partial wave of them would leave the memory idle.
+static void choose_blocks(row_plan *plan, const row_map *map) {
   rows_range *range = &plan->range;
-  int64_t vectors = range->vectors, bytes = held_bytes(plan, map);
-  int64_t held =
-      clamp(knob("RESIDENT_BYTES", RESIDENT_BYTES) / bytes, 1, knob("MAX_ELEMENTS", MAX_ELEMENTS) / plan->width);
-  plan->resident = choose_lanes(plan, map, held) && vectors > 0;
-  plan->vectors = plan->resident ? tide_min(tide_ceil_div(vectors, plan->lanes), held)
-                                 : clamp(knob("STREAMED_BYTES", STREAMED_BYTES) / bytes, 1, held);
-  int64_t grain = plan->vectors > 8 ? 4 : 1; // fewer variants
-  plan->vectors = tide_min(tide_ceil_div(plan->vectors, grain) * grain, held);
-  int64_t batch = plan->lanes * plan->vectors, batches = tide_ceil_div(vectors, batch);
-  int64_t sms = tide_gpu()->multiprocessors, blocks = knob("BLOCKS_PER_SM", BLOCKS_PER_SM) * sms;
+  int64_t batch = plan->lanes * plan->vectors, batches = tide_ceil_div(range->vectors, batch);
+  int64_t sm_threads = plan->sums_rows && map->rounds > 0 ? MAX_THREADS : SM_THREADS; // sums and a row take registers
+  int64_t wave = tide_gpu()->multiprocessors * sm_threads / (plan->lanes * plan->teams);
   range->groups = tide_ceil_div(range->rows, plan->teams);
-  range->piece_vectors = plan->resident ? batch : tide_max(vectors, 1);
-  if (!plan->resident && batches >= 8 && range->groups * plan->lanes * plan->teams < sms * knob("SPLIT_BELOW", 768))
-    range->piece_vectors = batch * tide_max(tide_ceil_div(batches, tide_ceil_div(blocks, range->groups)), 2);
-  range->pieces = tide_max(tide_ceil_div(vectors, range->piece_vectors), 1);
-  plan->whole_vectors = !plan->resident        ? 0
-                        : vectors % batch == 0 ? plan->vectors
-                        : range->pieces > 1    ? 0
-                                               : plan->vectors - grain;
+  range->piece_vectors = plan->resident ? batch : tide_max(range->vectors, 1);
+  if (!plan->resident && batches >= 8 && range->groups < wave)
+    range->piece_vectors = batch * tide_max(tide_ceil_div(batches, wave / range->groups), 2);
+  range->pieces = tide_max(tide_ceil_div(range->vectors, range->piece_vectors), 1);
   // A block's sums cost as much as a row or two, so each team takes several.
-  if (plan->sums_rows) range->groups = clamp(blocks / range->pieces, 1, tide_ceil_div(range->groups, 4));
+  if (plan->sums_rows) range->groups = clamp(wave / range->pieces, 1, tide_ceil_div(range->groups, 4));
+}
+
+static void share_out(row_plan *plan, const row_map *map) {
+  int64_t vectors = plan->range.vectors, bytes = held_bytes(plan, map);
+  int64_t held = clamp(RESIDENT_BYTES / bytes, 1, MAX_ELEMENTS / plan->width);
+  plan->resident = choose_lanes(plan, map, held) && vectors > 0;
+  int64_t in_flight = MAX_ELEMENTS / plan->width / (map->operations >= MANY_OPERATIONS ? 2 : 1);
+  int64_t wanted = plan->resident ? tide_ceil_div(vectors, plan->lanes) : clamp(STREAMED_BYTES / bytes, 1, in_flight);
+  int64_t grain = wanted > 8 ? 4 : 1; // fewer variants
+  plan->vectors = tide_min(tide_ceil_div(wanted, grain) * grain, held);
+  choose_blocks(plan, map);
+  plan->whole_vectors = 0;
+  if (plan->resident && plan->range.pieces == 1) plan->whole_vectors = plan->vectors - grain;
+  if (plan->resident && vectors % (plan->lanes * plan->vectors) == 0) plan->whole_vectors = plan->vectors;
 }
 
 // A bound on every index, and on every offset in elements.
@@ -210,35 +204,34 @@ static void launch(row_plan *plan, const row_map *map) {
     end = stpcpy(end, (char[]){',', (char)('0' + plan->layout[k]), ',', (char)('0' + plan->single[k]), '>', 0});
   }
   bool split = range->pieces > 1;
-  // Left to itself, the compiler holds loads back to save registers. A library op's body is known to need few.
-  bool is_light = map->defines && !plan->resident && !plan->across;
-  tide_kernel kernel = {
-      "kernels/rows/rows.cu",
-      map->entry,
-      {TIDE_TEXT("ENTRY", map->entry),
-       TIDE_TEXT("BODY", map->body),
-       TIDE_TEXT("OPERANDS", tide_intern(list)),
-       TIDE_INT("INPUTS", map->inputs),
-       TIDE_INT("OUTPUTS", map->outputs),
-       TIDE_INT("NUMBERS", map->numbers),
-       TIDE_INT("ROUNDS", map->rounds),
-       TIDE_INT("LAST_PASS", map->last_pass),
-       TIDE_INT("ROW_AXES", plan->row_axes),
-       TIDE_INT("OUTER_AXES", plan->axes - plan->row_axes),
-       TIDE_INT("WIDTH", plan->width),
-       TIDE_INT("VECTORS", plan->vectors),
-       TIDE_INT("WHOLE_VECTORS", plan->whole_vectors),
-       TIDE_INT("LANES", plan->lanes),
-       TIDE_INT("TEAMS", plan->teams),
-       TIDE_INT("ACROSS", plan->across),
-       TIDE_INT("RESIDENT", plan->resident),
-       TIDE_INT("SPLIT", split),
-       TIDE_INT("EVICTS", !plan->resident && map->last_pass > 0 && plan->width > 1 && knob("EVICTS", 1)),
-       TIDE_INT("MIN_BLOCKS", knob("RESIDENT_THREADS", is_light ? 1024 : 0) / (plan->lanes * plan->teams)),
-       TIDE_INT("PREFETCH", plan->sums_rows && knob("PREFETCH", 1)),
-       TIDE_INT("SUMS_ROWS", plan->sums_rows),
-       TIDE_TEXT("INDEX", reach(plan) < INT32_MAX ? "uint32_t" : "uint64_t")},
-      .threads = (int)(plan->lanes * plan->teams)};
+  // Left to itself, the compiler holds loads back to save registers. It does not if it is told how many it may use.
+  int64_t threads = plan->lanes * plan->teams;
+  bool is_light = !plan->resident && (plan->across ? map->light_across : map->light_along);
+  tide_kernel kernel = {"kernels/rows/rows.cu",
+                        map->entry,
+                        {TIDE_TEXT("ENTRY", map->entry),
+                         TIDE_TEXT("BODY", map->body),
+                         TIDE_TEXT("OPERANDS", tide_intern(list)),
+                         TIDE_INT("INPUTS", map->inputs),
+                         TIDE_INT("OUTPUTS", map->outputs),
+                         TIDE_INT("NUMBERS", map->numbers),
+                         TIDE_INT("ROUNDS", map->rounds),
+                         TIDE_INT("LAST_PASS", map->last_pass),
+                         TIDE_INT("ROW_AXES", plan->row_axes),
+                         TIDE_INT("OUTER_AXES", plan->axes - plan->row_axes),
+                         TIDE_INT("WIDTH", plan->width),
+                         TIDE_INT("VECTORS", plan->vectors),
+                         TIDE_INT("WHOLE_VECTORS", plan->whole_vectors),
+                         TIDE_INT("LANES", plan->lanes),
+                         TIDE_INT("TEAMS", plan->teams),
+                         TIDE_INT("ACROSS", plan->across),
+                         TIDE_INT("RESIDENT", plan->resident),
+                         TIDE_INT("SPLIT", split),
+                         TIDE_INT("EVICTS", !plan->resident && map->last_pass > 0 && plan->width > 1),
+                         TIDE_INT("MIN_BLOCKS", is_light ? SM_THREADS / threads : 0),
+                         TIDE_INT("SUMS_ROWS", plan->sums_rows),
+                         TIDE_TEXT("INDEX", reach(plan) < INT32_MAX ? "uint32_t" : "uint64_t")},
+                        .threads = (int)threads};
   if (map->defines) tide_define_more(&kernel, map->defines);
 
   struct {

@@ -19,7 +19,8 @@
 //
 // With SPLIT, blocks take pieces of a row, and each pass is a launch: a block merges the totals that all the pieces
 // left in earlier passes, makes its own pass, and leaves its totals. With SUMS_ROWS a team takes many rows, and adds up
-// its SUMMED outputs in registers. Every order of additions is fixed, so results repeat.
+// its SUMMED outputs in registers; it has the cache fetch its next row while it works on one.
+// Every order of additions is fixed, so results repeat.
 #include "kernels/elementwise/math.cuh"
 #include "kernels/elementwise/params.h"
 #include "kernels/rows/params.h"
@@ -146,9 +147,10 @@ template <int K, class Item, int LAYOUT, bool SINGLE> TIDE_INLINE auto &operand(
 
 template <int MEMBERS, class Total> TIDE_INLINE void merge_in_warp(Total &total) {
   UNROLL for (int distance = MEMBERS / 2; distance > 0; distance /= 2) {
-    uint32_t words[sizeof(Total) / 4];
+    constexpr int WORDS = sizeof(Total) / 4;
+    uint32_t words[WORDS];
     memcpy(words, &total, sizeof total);
-    UNROLL for (uint32_t &word : words) word = __shfl_xor_sync(ALL_LANES, word, distance * LANE_STEP);
+    UNROLL for (int k = 0; k < WORDS; k++) words[k] = __shfl_xor_sync(ALL_LANES, words[k], distance * LANE_STEP);
     Total other;
     memcpy(&other, words, sizeof other);
     total.merge(other);
@@ -188,8 +190,8 @@ template <int SLOT, class Total> struct Reduction {
     }
   }
   TIDE_INLINE void merge_lanes(int team, int lane) {
-    UNROLL for (Total &total : totals) merge_in_warp<LANES_IN_WARP>(total);
-    UNROLL for (Total &total : totals) merge_warps(total, team, lane);
+    UNROLL for (int i = 0; i < TEAM_ROWS; i++) merge_in_warp<LANES_IN_WARP>(totals[i]);
+    UNROLL for (int i = 0; i < TEAM_ROWS; i++) merge_warps(totals[i], team, lane);
   }
   static TIDE_INLINE Total *of_piece(const rows_params &p, i64 row, i64 piece) {
     char *slot = p.totals + SLOT * p.rows * p.pieces * TEAM_ROWS * ROWS_TOTAL_BYTES;
@@ -229,7 +231,7 @@ template <class... Operands> struct Share : Operands... {
       InRow place(p, v < WHOLE || from + v * LANES < end ? from + v * LANES : 0);
       (Operands::read(p, v, place, PASS == LAST_PASS), ...);
       INDEX next = index + p.groups * TEAMS;
-      if (PREFETCH && next < INDEX(p.rows)) (Operands::prefetch(p, OfRow(p, next), place), ...);
+      if (SUMS_ROWS && next < INDEX(p.rows)) (Operands::prefetch(p, OfRow(p, next), place), ...);
     }
     UNROLL for (int v = 0; v < COUNT; v++) {
       INDEX vector = from + v * LANES;

@@ -8,6 +8,8 @@ typedef struct {
   const char *entry, *body; // as rows.cu describes; like the defines, they must last
   const tide_define *defines;
   int reductions, rounds, last_pass;
+  int operations;                 // on each element, roughly
+  bool light_along, light_across; // whether 64 registers are plenty, with vectors along the rows and across them
   tide_integers shape;
   unsigned row_axes; // a bit for each axis of the shape that belongs to the row
   int inputs, outputs, numbers;

@@ -77,6 +77,7 @@ static void softmax_gpu(const tide_tensor *x, const tide_tensor *grad, const tid
       .reductions = 1,
       .rounds = 1,
       .last_pass = 1,
+      .light_along = true,
       .row_axes = 1U << axis,
       .inputs = grad ? 2 : 1,
       .outputs = 1,

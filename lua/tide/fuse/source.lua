@@ -18,7 +18,8 @@ local BUILTINS = {column = function() return "column" end, length = function() r
 
 ---@class tide.KernelSource
 ---@field body string
----@field passes? {reductions: integer, rounds: integer, last_pass: integer, summed: integer} if it has rows
+---@field passes? {reductions: integer, rounds: integer, last_pass: integer, operations: integer, summed: integer}
+---if it has rows
 
 ---Finds sum(exp(x - max(x))), which need not wait for the maximum.
 ---@param node tide.TraceNode
@@ -197,7 +198,11 @@ local function write(program, outputs, singles, ordinary)
     return {body = statements(passes[0], fast, known)}
   end
 
-  local of_rows = values_of_rows(passes, trace.spanning(nodes, function(leaf) return not singles[leaf] end))
+  local spanning, operations = trace.spanning(nodes, function(leaf) return not singles[leaf] end), 0
+  for _, node in ipairs(nodes) do
+    operations = operations + (spanning[node] and node.common and 1 or 0)
+  end
+  local of_rows = values_of_rows(passes, spanning)
   for pass = 0, last_pass do
     local ready = {}
     for k, node in ipairs(of_rows) do
@@ -216,7 +221,7 @@ local function write(program, outputs, singles, ordinary)
   text[#text + 1] = ("row.finish(EACH { %s });"):format(statements(finish, fast, known))
   return {
     body = table.concat(text, " "),
-    passes = {reductions = #totals, rounds = rounds, last_pass = last_pass, summed = summed},
+    passes = {reductions = #totals, rounds = rounds, last_pass = last_pass, operations = operations, summed = summed},
   }
 end
 
