@@ -2,6 +2,7 @@
 #include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 #include "lua/binding/binding.h"
+#include "runtime/plan.h"
 
 enum { MAX_WORDS = 256, TRIALS = 8 };
 
@@ -51,6 +52,7 @@ static tide_kernel kernel_of(const launch *l) {
 static void run_launch(const void *args, __attribute__((unused)) tide_tensor *results) {
   const launch *l = args;
   tide_kernel kernel = kernel_of(l);
+  if (!l->written.count) tide_trace_log.may_fault = true; // it can only be there to print or check, so a plan keeps it
   tide_launch(&kernel, l->words);
 }
 

@@ -157,6 +157,9 @@ static tide_cubin take_code(const tide_kernel *kernel, const job *j) {
   return cubin;
 }
 
+// OMP_NUM_THREADS is for CPU ops, and is often 1 where a GPU does the work.
+static int compilers(void) { return omp_get_num_procs() < MAX_COMPILERS ? omp_get_num_procs() : MAX_COMPILERS; }
+
 const tide_cubin *tide_compile(const tide_kernel *kernels, int count) {
   load_nvrtc();
   job *jobs = tide_scratch((size_t)count * sizeof *jobs);
@@ -172,9 +175,7 @@ const tide_cubin *tide_compile(const tide_kernel *kernels, int count) {
     cubins[i] = tide_cache_read(jobs[i].key);
     if (!cubins[i].data) create_program(&jobs[i]), uncached++;
   }
-  // OMP_NUM_THREADS is for CPU ops, and is often 1 where a GPU does the work.
-  int threads = omp_get_num_procs() < MAX_COMPILERS ? omp_get_num_procs() : MAX_COMPILERS;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (uncached > 1)
+#pragma omp parallel for schedule(dynamic) num_threads(compilers()) if (uncached > 1)
   for (int i = 0; i < count; i++)
     if (jobs[i].program)
       jobs[i].result = nvrtc.nvrtcCompileProgram(jobs[i].program, jobs[i].option_count, jobs[i].options);

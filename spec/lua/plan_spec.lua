@@ -137,6 +137,11 @@ describe("a plan", function()
     assert.same({0, 0}, unused.grad:totable())
   end)
 
+  planned("keeps apart rows of one length, where each of the one's elements is a row of the other", function()
+    local x, ids = tide.randn({4, 3, 3}, {requires_grad = true}), tide.tensor({0, 2, 1, 2}, {dtype = "i64"})
+    plan_of(function() return (tide.grad(tide.cross_entropy(x:softmax():square():sum(-1) * 2, ids), x)) end)
+  end)
+
   planned("knows that an optimiser writes its master weights", function()
     local w = tide.ones({4}, {dtype = "bf16", requires_grad = true})
     local optimizer = tide.optim.SGD({w}, {lr = 0.25, weight_decay = 0})

@@ -80,8 +80,9 @@ describe("tide.profile", function()
     for _ = 1, 3 do
       run()
     end
-    assert.equal(1, calls(tide.profile(run), {op = "exp", place = line_here(-9)}))
-    assert.equal(device == "cuda" and 2 or 0, calls(tide.profile(run, {graphs = true}), {op = "replay"}))
+    local op = device == "cuda" and "fused exp add" or "exp"
+    assert.equal(1, calls(tide.profile(run), {op = op, place = line_here(-10)}))
+    assert.equal(device == "cuda" and 1 or 0, calls(tide.profile(run, {graphs = true}), {op = "replay"}))
     assert.same({6, 6, 6, 6}, step(tide.zeros {4}):totable())
   end)
 
@@ -126,7 +127,7 @@ describe("tide.profile", function()
       for _ = 1, 40 do
         x:add_(1)
       end
-    end)
+    end, {fuse = false})
     for _ = 1, 3 do
       step()
     end

@@ -51,7 +51,8 @@ local function loop_of(members)
   end
   for _, member in ipairs(members) do
     local formula = member.formula
-    if formula.count ~= count and not (along and not formula.reduces and formula.count * row == count) then
+    local is_for_each_row = along and not (formula.reduces or formula.row) and formula.count * row == count
+    if formula.count ~= count and not is_for_each_row then
       return nil
     end
   end
