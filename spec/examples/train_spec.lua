@@ -50,7 +50,7 @@ describe("examples/train.lua", function()
       file:write(string.char(id, 0, 0, 0, 0, 0, 0, 0))
     end
     file:close()
-    assert.matches("ids.bin: its ids are wider than u16.*%-%-token%-dtype i64", (run("train", folder, "cpu", flags)))
+    assert.matches("ids.bin: its ids look wider than u16.*i64.*%-%-token%-dtype", (run("train", folder, "cpu", flags)))
     succeeds("train", folder, "cpu", flags .. "--token-dtype i64")
     assert.same(training.outcome(folder .. "/narrow"), training.outcome(folder .. "/out"))
   end))
