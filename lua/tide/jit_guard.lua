@@ -15,13 +15,14 @@ local function is_helper(address)
   return jit_util.ircalladdr(index) ~= nil
 end
 
-local started_in ---@type function not where the trace stops, which may be a C function
+-- Not where the trace stops, which may be a C function. It is weak, as a closure may hold tensors.
+local started = setmetatable({}, {__mode = "v"})
 
 ---@param event string
 ---@param trace integer
 ---@param fn function
 local function check_trace(event, trace, fn)
-  started_in = event == "start" and jit_util.funcinfo(fn).linedefined and fn or started_in
+  started.within = event == "start" and jit_util.funcinfo(fn).linedefined and fn or started.within
   if event ~= "stop" then
     return
   end
@@ -29,7 +30,9 @@ local function check_trace(event, trace, fn)
   for at in code:gmatch(CALL_THEN_EXCHANGE) do
     local a, b, c, d = code:byte(at, at + 3)
     if is_helper(start + at + 3 + bit.tobit(a + 256 * (b + 256 * (c + 256 * d)))) then
-      jit.off(started_in)
+      if started.within then
+        jit.off(started.within)
+      end
       return jit.flush()
     end
   end
