@@ -33,7 +33,8 @@ int ncclCommDestroy(void *communicator) { return usable(), destroyed = 1, puts("
 int ncclGroupStart(void) { return 0; }
 int ncclGroupEnd(void) {
   transfers++;
-  while (broken() && strcmp(getenv("MOCK_LINK"), "stuck") == 0) usleep(1000);
+  const char *link = getenv("MOCK_LINK");
+  while (link && broken() && strcmp(link, "stuck") == 0) usleep(1000);
   return 0;
 }
 int ncclAllReduce(void) { return usable(); }

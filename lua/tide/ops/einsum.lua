@@ -30,7 +30,7 @@ local function shape_of(sizes, labels)
   return shape, count
 end
 
----@param term tide.Functions
+---@param term table
 ---@param wanted string
 ---@return tide.Tensor # summed over its other labels, and with the wanted ones that it has in that order
 local function arranged(term, wanted)
@@ -54,7 +54,7 @@ local function contracted(a, b, needed, sizes)
   local batch, inner = only(shared, needed, true), only(shared, needed, false)
   local free = only(needed, shared, false)
   local rows, columns = only(a.labels, free, true), only(b.labels, free, true)
-  ---@param term tide.Functions
+  ---@param term table
   ---@param first string
   ---@param second string the labels of the rows, and of the columns
   local function as_matrices(term, first, second)
