@@ -6,4 +6,4 @@ for _, dtype in ipairs {"bf16", "f64"} do
 end
 tide.rand {4, 9}:multinomial(2)
 tide.randint(0, 2, {4}, {dtype = "bool"})
-tide.capture(function(x) return x:dropout(0.1):relu() end)(randn({64, 384}, "bf16"))
+tide.capture(function(x) return x:dropout(0.1):relu() end)(randn({64, 384}, "bf16"):detach())
