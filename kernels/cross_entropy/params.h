@@ -1,6 +1,4 @@
-#ifndef TIDE_CROSS_ENTROPY_PARAMS_H
-#define TIDE_CROSS_ENTROPY_PARAMS_H
-
+#pragma once
 #include "kernels/common/shared.h"
 
 // Rows of the statistics. The largest logit and the logarithm stay apart, as their sum would round the logarithm away.
@@ -36,5 +34,3 @@ typedef struct {
   bool *redone;
   int64_t width;
 } odds_params;
-
-#endif

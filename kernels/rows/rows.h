@@ -1,7 +1,5 @@
 // One GPU kernel for elementwise work around reductions of rows. It serves library ops and fused functions alike.
-#ifndef TIDE_ROWS_H
-#define TIDE_ROWS_H
-
+#pragma once
 #include "kernels/elementwise/elementwise.h"
 
 enum { ROWS_MAX_OPERANDS = MAP_MAX_OPERANDS };
@@ -10,6 +8,8 @@ typedef struct {
   const char *entry, *body; // as rows.cu describes; like the defines, they must last
   const tide_define *defines;
   int reductions, rounds, last_pass;
+  int operations;                 // on each element, roughly
+  bool light_along, light_across; // whether 64 registers are plenty, with vectors along the rows and across them
   tide_integers shape;
   unsigned row_axes; // a bit for each axis of the shape that belongs to the row
   int inputs, outputs, numbers;
@@ -22,5 +22,3 @@ typedef struct {
 } row_map;
 
 void tide_map_rows(const row_map *map);
-
-#endif

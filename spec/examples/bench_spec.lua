@@ -94,3 +94,12 @@ describe("examples/bench/fp8.lua", function()
     assert.matches("^bf16  validation loss 4%.%d+ .*\nfp8   validation loss 4%.%d+ .*\nFP8 differs by", output)
   end)
 end)
+
+describe("examples/bench/lengths.lua", function()
+  it("trains in each order, within the memory of the longest length", function()
+    local output, status = support.shell("TIDE_PLAN=cpu $TIDE --device cpu examples/bench/lengths.lua --lengths 4 "
+      .. "--longest 16 --batch 2 --layers 1 --heads 2 --width 16 --vocab 32")
+    assert.equal(0, status, output)
+    assert.equal(4, select(2, output:gsub(" 1%.%d%d times", "")))
+  end)
+end)

@@ -8,6 +8,7 @@ local ALIGNMENT = 256
 ---@field bytes integer
 ---@field first integer the step from which it is in use
 ---@field last integer
+---@field number integer
 ---@field offset? integer
 ---@field host? tide.Storage in whose memory it lies, in place of the arena
 
