@@ -15,6 +15,7 @@ local kernels = native.kernels
 ---@field nodes tide.TraceNode[] all, each after its operands
 ---@field tensors tide.TraceNode[] those that it reads
 ---@field numbers tide.TraceNode[] likewise
+---@field is_epilogue? boolean the matrix kernel runs it, and sums its rows
 ---@field sources table<string, tide.KernelSource> by the kinds of its operands
 local Program = {}
 Program.__index = Program

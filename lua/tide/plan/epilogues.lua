@@ -30,10 +30,18 @@ local epilogues = {}
 ---@type table<string, fun(...: any): tide.View?, tide.View?, boolean?, tide.View?>
 local factors_of = {}
 
+---@param x tide.View
+---@param weight tide.View
+---@param bias? tide.View
+---@return tide.View?, tide.View?, boolean?, tide.View?
 function factors_of.linear_forward(x, weight, bias)
   return x, weight, true, bias
 end
 
+---@param a tide.View
+---@param b tide.View
+---@param options? table
+---@return tide.View?, tide.View?, boolean?
 function factors_of.matmul(a, b, options)
   return not next(options or {}) and #b.shape == 2 and a or nil, b, false
 end

@@ -274,6 +274,7 @@ local function rms_rows(x, statistics, options, ...)
     and native.dtype(statistics) == dtypes.accumulator[native.dtype(x)] and shape or nil
 end
 
+---Where the squares overflow, those of a shrunken row stand in.
 function expansions.add_norm_forward(program, results, x, weight, _, _, options)
   local k, y, statistics = program.kernels, results[1], results[2]
   local shape, eps = rms_rows(x, statistics, options, "eps"), options and options.eps or 1e-5
@@ -294,6 +295,7 @@ function expansions.add_norm_forward(program, results, x, weight, _, _, options)
   return true
 end
 
+---The statistics are each row's mean, and the factor that normalises it.
 function expansions.add_norm_backward(program, results, grad, x, statistics, weight, _, options)
   local k, shape = program.kernels, rms_rows(x, statistics, options, "weight_grad")
   if not shape then

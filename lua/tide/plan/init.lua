@@ -138,7 +138,7 @@ local function move_into(self, arena)
   local function locate(storage)
     local block = storage.block
     local whole = block and block.host and block.host.root or arena.memory
-    storage.memory = block and native.borrow(whole, block.offset, storage.bytes)
+    storage.memory = block and native.borrow(assert(whole), block.offset, storage.bytes)
       or storage.is_furnished and native.borrow(storage.root, 0, storage.bytes) or storage.root
   end
   for _, storage in ipairs(self.storages) do

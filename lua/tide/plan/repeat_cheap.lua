@@ -231,18 +231,21 @@ end
 local function store_again(program, usage, at, storage)
   local step, reader, use = program.steps[at], program.steps[at - 1], usage[storage]
   local maker = use.last == at - 1 and not storage.returned and use.writes[1] and use.writes[1].member
-  local value = maker and maker.formula.output
-  if not (maker and views.is_whole(value)) then
+  if not (maker and views.is_whole(maker.formula.output)) then
     return false
   end
-  local way = at - (last_without(use, {{at = at - 1}}) or use.writes[1].at) > FAR and way_to(usage, step, at, value)
+  local value, before = maker.formula.output, use.writes[1].at
+  for place in pairs(use.loads) do
+    before = place < use.last and math.max(before, place) or before
+  end
+  local way = at - before > FAR and way_to(usage, step, at, value)
   if not way or way.bytes > 0
     or program.device == "cuda" and not epilogues.has_room(step, way.members, storage.bytes) then
     return false
   end
   local copy = program:temporary(value.dtype, value.count)
   step.members = way.members
-  table.insert(step.members, formulas.step({name = "copy", place = reader.place, index = math.huge}, {
+  table.insert(step.members, formulas.step(util.merged {name = "copy", place = reader.place, index = math.huge}, {
     count = value.count, operands = {value}, inputs = {value}, output = copy, is_copy = true, needs_kernel = true,
     build = function(_, x) return x end,
   }))
