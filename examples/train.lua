@@ -18,6 +18,7 @@ end
 flags.number(parser, "dropout", "share", nil, "For gpt. By default, none.")
 flags.number(parser, "vocab", "count", nil, "By default, the tokenizer's. Rounded up to a multiple of 64.")
 parser:option("--tokenizer", "The folder of the tokenizer to save with the model. By default, that of --from.")
+parser:flag("--fp8", "Trains the blocks' linear layers in 8-bit floats.")
 local args = setup.parse(parser)
 
 for _, name in ipairs {"model", "layers", "heads", "width", "dropout", "vocab"} do
@@ -42,5 +43,5 @@ local function new_model()
 end
 
 local model = args.from and tide.models.load(args.from, {dtype = args.dtype}) or new_model()
-setup.train(parser, args, model)
+setup.train(parser, args, args.fp8 and tide.nn.fp8(model) or model)
 setup.save(args, model, tokenizer)

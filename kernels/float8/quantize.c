@@ -1,6 +1,4 @@
 // Casts a matrix to an 8-bit float with one scale, in the two layouts that products need. quantize.cu has the design.
-#include <stdlib.h>
-
 #include "kernels/elementwise/copy.h"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/float8/params.h"
@@ -55,9 +53,8 @@ static void quantize_gpu(const quantize_args *a, quantize_params *p) {
   }
   int64_t across = tide_ceil_div(p->columns, QUANTIZE_TILE), tiles = across * tide_ceil_div(p->rows, QUANTIZE_TILE);
   p->tiles = (uint32_t)tiles, p->tiles_across = tide_divisor_of(tide_max(across, 1));
-  int64_t unrolled = bytes <= 2 ? 4 : bytes <= 4 ? 2 : 1, resident = bytes <= 6 ? 4 : 2;
-  if (getenv("FP8_UNROLLED")) unrolled = atoi(getenv("FP8_UNROLLED")); // TEMPORARY: for tuning
-  if (getenv("FP8_RESIDENT")) resident = atoi(getenv("FP8_RESIDENT"));
+  // Enough bytes in flight to fill the memory's bandwidth, within 64 registers.
+  int64_t unrolled = bytes <= 2 ? 4 : bytes <= 6 ? 2 : 1, resident = bytes <= 6 ? 4 : 2;
   tide_kernel kernel = {"kernels/float8/quantize.cu",
                         "quantize",
                         {TIDE_TEXT("BODY", tide_intern(a->body)), TIDE_TEXT("DTYPES", tide_intern(dtypes)),

@@ -42,6 +42,16 @@ describe("examples/train.lua", function()
     end))
   end
 
+  support.on_cpu("trains in FP8, and resumes to the same bits", in_folder(function(folder)
+    local flags, weights = SIZES .. "--vocab 320 --model llama --accumulate 2 --steps 6 --save-every 3 --keep 2 ", {}
+    for i, more in ipairs {"--out @/plain", "--fp8", "--fp8"} do
+      assert.equal(i == 3, succeeds("train", folder, "cpu", flags .. more):find "Resuming after step 3" ~= nil)
+      weights[i] = support.read_file(folder .. (i == 1 and "/plain" or "/out") .. "/model/model.safetensors")
+      support.shell(("cd %s/out && cp checkpoint-*3.safetensors checkpoint.safetensors && rm -r model"):format(folder))
+    end
+    assert.same({false, true}, {weights[1] == weights[2], weights[2] == weights[3]})
+  end))
+
   support.on_cpu("reads bare ids of the dtype that it is told, and of no other", in_folder(function(folder)
     local flags, ids = SIZES .. "--vocab 32 --steps 2 ", tide.data.tokens(folder .. "/ids.bin"):read(1, 2000)
     succeeds("train", folder, "cpu", flags .. "--out @/narrow")

@@ -134,10 +134,10 @@ local function backward(node, grad)
   end
   local scale, rows, columns = cast(grad, "f8e5m2", node.history, needs(node, 1), needs(node, 2))
   local sums, weight_grad = engine.accumulator(node, 2, node.weight_shape, "f32", grad:device())
-  if sums then
+  if sums then -- over all the tokens, which are too many for the fast sums
     multiply(columns, saved.x, {a_scale = scale, b_scale = saved.x_scale, into = sums})
   end
-  local options = {a_scale = scale, b_scale = saved.weight_scale, dtype = grad:dtype()}
+  local options = {a_scale = scale, b_scale = saved.weight_scale, dtype = grad:dtype(), fast = true}
   return rows and multiply(rows, saved.weight, options, node.x_shape), weight_grad, bias_grad
 end
 
