@@ -111,6 +111,24 @@ describe("a plan", function()
     assert.same({"random_key", "dropout"}, steps(tide.capture(function() return x:dropout(0.4) end)))
   end)
 
+  planned("uses dropout's mask, and not its key, when the rest of its group has moved away", function()
+    local x = tide.randn {7, 11}
+    local function moved()
+      local kept = x:dropout(0.4)
+      local later = kept:sin()
+      return later * kept:cumsum():cumsum()
+    end
+    tide.seed(2)
+    local expected = moved()
+    tide.seed(2)
+    support.near(tide.capture(moved)(), expected, 1e-5)
+    local ran = {}
+    for _, op in ipairs(tide.profile(tide.capture(moved), {device = "cpu"}).ops) do
+      ran[op.op] = true
+    end
+    assert.same({true}, {ran["fused dropout"], ran.dropout})
+  end)
+
   planned("makes one pass over the logits of a loss that is written by hand, and reports a bad id", function()
     local x, ids = tide.randn({6, 40}, {requires_grad = true}), tide.tensor({1, 9, 39, 0, 3, 3}, {dtype = "i64"})
     local function gradient() return (tide.grad(-x:log_softmax():pick(ids):mean(), x)) end

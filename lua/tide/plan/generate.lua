@@ -179,7 +179,8 @@ return function(program)
   local f
   for _, step in ipairs(program.steps) do
     local only = step.members and not step.members[2] and step.members[1]
-    if only and only.op and not step.use_program then
+    -- What is left of a group may be a substitute, whose op reads other tensors than were kept for it.
+    if only and only.op and not (only.formula.is_substitute or step.use_program) then
       step.name, step.op, step.arguments, step.is_cold = only.name, only.op, only.arguments, only.is_cold
       step.allocations, step.works_in_place = only.allocations, native.elementwise[only.name] ~= nil
     elseif step.members then
