@@ -9,13 +9,13 @@ local IS_HOPPER = support.has_gpu and tide.gpu().architecture == 90
 -- With `always`, the GPU takes every epilogue that it can, as the CPU does, though none pays at these sizes.
 local function planned(name, body, always)
   support.on_both(name, function(device)
-    local on_cpu, pays, has_room = plan.on_cpu, epilogues.pays, epilogues.has_room
+    local on_cpu, pays, is_hidden = plan.on_cpu, epilogues.pays, epilogues.is_hidden
     plan.on_cpu = true
     if always then
-      epilogues.pays, epilogues.has_room = function() return true end, function() return true end
+      epilogues.pays, epilogues.is_hidden = function() return true end, function() return true end
     end
     local ok, problem = xpcall(body, debug.traceback, device == "cpu" or IS_HOPPER)
-    plan.on_cpu, epilogues.pays, epilogues.has_room = on_cpu, pays, has_room
+    plan.on_cpu, epilogues.pays, epilogues.is_hidden = on_cpu, pays, is_hidden
     assert(ok, problem)
   end)
 end
@@ -115,7 +115,7 @@ describe("a planned training step", function()
   local function trainer(wrap)
     tide.seed(2)
     local model = tide.models.Llama {vocab = 32, layers = 4, heads = 4, kv_heads = 2, width = 64, qk_norm = true}
-    local optimizer, ids = tide.optim.SGD(model:parameters(), {lr = 0.5}), tide.randint(0, 32, {8, 4})
+    local optimizer, ids = tide.optim.SGD(model:parameters(), {lr = 0.01}), tide.randint(0, 32, {8, 4})
     return model, wrap(function(clears)
       if clears then
         optimizer:zero_grad()
@@ -133,7 +133,7 @@ describe("a planned training step", function()
       plain_step(clears)
     end
     for i, parameter in ipairs(model:parameters()) do
-      support.near(parameter.grad, plain:parameters()[i].grad, 2e-3)
+      support.near(parameter.grad, plain:parameters()[i].grad, 2e-4)
     end
     local text = tide.explain(step, true)
     local function arena(plan_text) return tonumber(plan_text:match "arena of ([%d.]+) MiB") end

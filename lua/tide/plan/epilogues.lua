@@ -2,6 +2,7 @@
 -- alone, so every call of a function makes the same one. On the CPU, which only serves tests, any that fits is taken.
 local dtypes = require "tide.dtypes"
 local formulas = require "tide.plan.formulas"
+local generate = require "tide.plan.generate"
 local group = require "tide.plan.group"
 local native = require "tide.native"
 local util = require "tide.util"
@@ -16,6 +17,19 @@ local LOSS = 0.03 -- of a product's time, against cuBLASLt
 local TAIL = 2 ^ 21 -- results: half a wave of tiles, as cuBLASLt has more shapes to fill the last one with
 local EXPOSED = 0.35 -- the share of an epilogue's traffic that the main loop does not hide
 local SLOWNESS = 1.5 -- of an epilogue's few warps at moving memory
+local HIDDEN = 3 -- times its traffic, a main loop hides all of it
+local OPERATION, OPERATION_IN_EPILOGUE, FRAME = 0.25, 0.4, 4 -- an addition in either kernel; an element besides those
+
+local WORK = {} -- of a function in additions, if it is more than one: with the hardware's approximation, and without
+for work, names in pairs {
+  [6] = "div exp gelu_tanh log reciprocal rsqrt sigmoid silu sqrt tanh",
+  [36] = "acos asin atan atan2 cos cosh elu erf expm1 floor_divide gelu log10 log1p log2 logsigmoid mod pow sin sinh "
+    .. "softplus tan",
+} do
+  for name in names:gmatch "%S+" do
+    WORK[name] = work
+  end
+end
 
 local as_matrix = views.as_matrix
 
@@ -61,15 +75,18 @@ local function has_tiles(matrix)
     and math.max(unpack(matrix.shape)) <= MAX_SIZE
 end
 
----@param members tide.Step[]
----@param tensors integer
----@return boolean # whether the kernel has parameters for them; a formula may add a number to those of its op
-local function has_parameters(members, tensors)
-  local numbers = 0
-  for _, member in ipairs(members) do
-    numbers = numbers + #member.formula.operands - #member.formula.inputs + 1
+---@param step tide.Step a group
+---@return number work for each element, where an addition is 1
+---@return boolean fits whether the kernel has parameters for its numbers and tensors
+local function measure(step)
+  local work, numbers = 0, 0
+  for _, node in ipairs(generate.nodes_of(step)) do
+    local name = node.op:gsub("_backward.*", "")
+    local multiplies = name == "pow" and node[2].op == "constant"
+    work = work + (not node.common and 0 or not multiplies and WORK[name] or 1)
+    numbers = numbers + (node.op == "number" and 1 or 0)
   end
-  return numbers <= MAX_NUMBERS and tensors <= MAX_OPERANDS
+  return work, numbers <= MAX_NUMBERS and #step.loads + #step.stores + #step.product.b <= MAX_OPERANDS
 end
 
 ---@param step tide.Step a group
@@ -79,8 +96,8 @@ local function kernel_obstacle(step, product)
   local a, rows, columns = product.a, product.a.shape[1], product.b[1].shape[2]
   if native.gpu().architecture ~= 90 or dtypes.bytes[a.dtype] ~= 2 then
     return "that needs half precision on Hopper"
-  elseif not has_parameters(step.members, #step.loads + #step.stores + #product.b) then
-    return "the epilogue would have too many tensors or ops"
+  elseif not select(2, measure(step)) then
+    return "the epilogue would have too many tensors or numbers"
   end
   local fits = columns % VECTOR == 0 and has_tiles(a) and has_tiles(product.b[1]) and has_tiles(product.b[#product.b])
   for _, list in ipairs {step.loads, step.stores} do
@@ -113,21 +130,19 @@ local function cost_of(product)
   return each * product.a.shape[1] * product.b[1].shape[2] * #product.b, each
 end
 
----@param step tide.Step a group, which still loads the product
----@param product tide.Product
+---@param step tide.Step an epilogue, with the loads and stores that it would have by itself
 ---@return boolean # whether one kernel is faster than two
-function epilogues.pays(step, product)
-  local bytes, loop, each = traffic(step), cost_of(product)
-  return math.max((1 + LOSS) * loop + EXPOSED * bytes, SLOWNESS * bytes) + TAIL * each < loop + bytes
+function epilogues.pays(step)
+  local bytes, work, loop, each = traffic(step), measure(step), cost_of(step.product)
+  local arithmetic = (FRAME + OPERATION_IN_EPILOGUE * work) * step.count
+  local together = math.max((1 + LOSS) * loop + EXPOSED * bytes, SLOWNESS * bytes, arithmetic) + TAIL * each
+  return together < loop + math.max(bytes, OPERATION * work * step.count)
 end
 
 ---@param step tide.Step an epilogue
----@param members tide.Step[] that it would have
----@param bytes integer of one more result
----@return boolean # whether its main loop is long enough to hide those too
-function epilogues.has_room(step, members, bytes)
-  return has_parameters(members, #step.loads + #step.stores + 1)
-    and 2 * (traffic(step) + bytes) <= cost_of(step.product)
+---@return boolean # whether the kernel takes it, with a main loop that is long enough to hide it all
+function epilogues.is_hidden(step)
+  return select(2, measure(step)) and HIDDEN * traffic(step) <= cost_of(step.product)
 end
 
 ---@param step tide.Step a group
@@ -242,7 +257,7 @@ local function joined(program, maker, step)
   table.move(step.members, 1, #step.members, #parts + 1, both.members)
   both.row = shape[2]
   local reason = obstacle(maker, both, product) or program.device == "cuda"
-    and (kernel_obstacle(both, product) or not epilogues.pays(both, product) and "two kernels are faster")
+    and (kernel_obstacle(both, product) or not epilogues.pays(both) and "two kernels are faster")
   return not reason and both or nil, reason or nil
 end
 
@@ -268,7 +283,7 @@ local function offer(program, steps)
         both.writes = {maker.writes[1], unpack(both.writes)}
         return
       end
-      maker.refusal = reason or "other work must run between it and the ops after it"
+      maker.refusal = maker.refusal or reason or "other work must run between it and the ops after it"
     end
     for _, storage in ipairs(maker.writes) do
       unwritten[storage] = nil

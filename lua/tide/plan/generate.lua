@@ -175,7 +175,7 @@ local function locate(step)
 end
 
 ---@param program tide.Program
-return function(program)
+local function run(program)
   local f
   for _, step in ipairs(program.steps) do
     local only = step.members and not step.members[2] and step.members[1]
@@ -193,3 +193,11 @@ return function(program)
     end
   end
 end
+
+---@param step tide.Step a group
+---@return tide.TraceNode[] # all that its kernel would compute
+local function nodes_of(step)
+  return trace.sorted(build(step, new_builder()))
+end
+
+return {run = run, nodes_of = nodes_of}

@@ -97,7 +97,7 @@ function plan.make(program)
     repeat_cheap.for_neighbours(program)
     drop_dead(program)
     prologues(program)
-    generate(program)
+    generate.run(program)
   end
   if program.device == "cuda" then
     rehearse(program)

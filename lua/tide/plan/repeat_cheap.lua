@@ -239,16 +239,19 @@ local function store_again(program, usage, at, storage)
     before = place < use.last and math.max(before, place) or before
   end
   local way = at - before > FAR and way_to(usage, step, at, value)
-  if not way or way.bytes > 0
-    or program.device == "cuda" and not epilogues.has_room(step, way.members, storage.bytes) then
+  if not way or way.bytes > 0 then
     return false
   end
   local copy = program:temporary(value.dtype, value.count)
-  step.members = way.members
-  table.insert(step.members, formulas.step(util.merged {name = "copy", place = reader.place, index = math.huge}, {
+  table.insert(way.members, formulas.step(util.merged {name = "copy", place = reader.place, index = math.huge}, {
     count = value.count, operands = {value}, inputs = {value}, output = copy, is_copy = true, needs_kernel = true,
     build = function(_, x) return x end,
   }))
+  local larger = util.merged(step, {members = way.members, stores = {copy, unpack(step.stores)}})
+  if program.device == "cuda" and not epilogues.is_hidden(larger) then
+    return false
+  end
+  step.members = way.members
   reader.arguments = views.replace(reader.arguments, views.is, function(view)
     return views.new(view.storage == storage and copy.storage or view.storage, view.dtype, view.offset, view.shape,
       view.strides)
