@@ -28,8 +28,8 @@ local warned = {} -- by the variable's name
 
 ---Copies plain tables, in a fixed order, with each other value put through `change`.
 ---@param value any
----@param change fun(value: any, path: string): any
----@param path string
+---@param change fun(value: any, path: string|integer): any
+---@param path string|integer
 ---@param depth integer
 ---@return any
 local function map(value, change, path, depth)
@@ -51,20 +51,34 @@ local function map(value, change, path, depth)
   return copy
 end
 
----@param values table
----@return table # the same values, with a fresh copy of each tensor
-local function with_fresh_tensors(values)
-  return map(values, function(value)
-    return native.is_tensor(value) and kernels.clone(value) or value
-  end, "", 0)
+---As `map`, for a call's arguments or results. Every replay comes here, so it sorts and formats nothing.
+---@param values table with its length in `n`
+---@param change fun(value: any, path: string|integer): any
+---@return table
+local function map_list(values, change)
+  local copy = {n = values.n}
+  for i = 1, values.n do
+    copy[i] = map(values[i], change, i, 1)
+  end
+  return copy
+end
+
+---@param value any
+---@return any # a copy, if it is a tensor
+local function fresh(value)
+  return native.is_tensor(value) and kernels.clone(value) or value
 end
 
 ---@param arguments table
 ---@return string signature
 ---@return tide.Tensor[] tensors
 local function describe(arguments)
-  local words, tensors = {tostring(autograd.enabled()), tostring(native.deterministic())}, {}
-  map(arguments, function(value, path)
+  local modes = (autograd.enabled() and "tracked" or "") .. (native.deterministic() and "deterministic" or "")
+  if arguments.n == 0 then
+    return modes, {}
+  end
+  local words, tensors = {modes}, {}
+  map_list(arguments, function(value, path)
     local kind = type(value)
     if native.is_tensor(value) then
       if autograd.tracks(value) then
@@ -80,7 +94,7 @@ local function describe(arguments)
       value = ("%p"):format(value)
     end
     words[#words + 1] = path .. kind .. value
-  end, "", 0)
+  end)
   return table.concat(words, " "), tensors
 end
 
@@ -128,9 +142,9 @@ end
 ---@param signature string
 ---@return tide.Variant? # taken out of the list
 local function take_variant(self, signature)
-  for _, wants_graph in ipairs {true, false} do
+  for round = 1, 2 do -- those with a graph first
     for i, variant in ipairs(self.variants) do
-      if (variant.plan ~= nil) == wants_graph and variant.signature == signature and still_holds(variant) then
+      if (variant.plan ~= nil) == (round == 1) and variant.signature == signature and still_holds(variant) then
         local changed = variables.changed(variant.variables)
         if not changed then
           return table.remove(self.variants, i)
@@ -171,14 +185,14 @@ end
 ---@return boolean # whether it used the GPU
 local function trace(self, program, arguments)
   local count = 0
-  local copies = map(arguments, function(value)
+  local copies = map_list(arguments, function(value)
     count = count + (native.is_tensor(value) and 1 or 0)
     return native.is_tensor(value) and program:input(value, count) or value
-  end, "", 0)
+  end)
   return (program:trace(function()
-    program.results = map(pack(self.fn(unpack(copies, 1, copies.n))), function(value)
+    program.results = map_list(pack(self.fn(unpack(copies, 1, copies.n))), function(value)
       return native.is_tensor(value) and program:output(value) or value
-    end, "", 0)
+    end)
   end))
 end
 
@@ -220,7 +234,7 @@ end
 ---@param arguments table
 ---@return table results
 local function run_plain(self, variant, arguments)
-  local copies, results = with_fresh_tensors(arguments), {}
+  local copies, results = map_list(arguments, fresh), {}
   local watched, ok, outcome = watch.during(native.rehearse, function()
     results = pack(self.fn(unpack(copies, 1, copies.n)))
   end)
@@ -240,9 +254,9 @@ end
 ---@return tide.Variant
 ---@return table results
 local function run_lua(self, rehearsed, signature, arguments, tensors)
-  local variant = {signature = signature, arguments = map(arguments, function(value)
+  local variant = {signature = signature, arguments = map_list(arguments, function(value)
     return not native.is_tensor(value) and value
-  end, "", 0)}
+  end)}
   local on_cpu = rehearsed and not rehearsed.uses_gpu
   local found = not on_cpu and variables.find(self.fn, variant.arguments)
   local as_graph = rehearsed ~= nil and not on_cpu and make_room(self, signature, true)
@@ -267,7 +281,7 @@ end
 local function call(self, arguments)
   local signature, tensors = describe(arguments)
   if observe.captures == "unplanned" then
-    return pack(self.fn(unpack(with_fresh_tensors(arguments), 1, arguments.n)))
+    return pack(self.fn(unpack(map_list(arguments, fresh), 1, arguments.n)))
   elseif observe.captures == "planned" then
     return run_planned(self, {}, arguments, tensors, false)
   end
@@ -328,7 +342,7 @@ local function capture(fn, options)
     if native.inside_capture() then
       return fn(...)
     end
-    local results = with_fresh_tensors(call(self, pack(...)))
+    local results = map_list(call(self, pack(...)), fresh)
     return unpack(results, 1, results.n)
   end
 end
