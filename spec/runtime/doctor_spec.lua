@@ -83,8 +83,8 @@ describe("with a mock driver,", function()
 
   it("the pool's cache makes way for a kernel's module", function()
     local code = [[-e 'local x = tide.empty {8}; tide.empty {2 ^ 27}; x:exp(); print(tide.memory().cached < 2 ^ 22)']]
-    assert.same({"true\n", 0}, {run("MOCK_MODULE_MIB=100", code)})
-    assert.matches("cuModuleLoadData failed", (run("MOCK_MODULE_MIB=1", code)))
+    assert.same({"true\n", 0}, {run("TIDE_POOL=on MOCK_MODULE_MIB=100", code)})
+    assert.matches("cuModuleLoadData failed", (run("TIDE_POOL=on MOCK_MODULE_MIB=1", code)))
   end)
 
   it("TIDE_EMULATE makes the card an older one", function()
