@@ -14,8 +14,9 @@ local function script(code, folder)
   return support.temporary_file(("FOLDER = '%s' "):format(folder) .. PRELUDE .. code)
 end
 
+-- The shell reports no signal. A forced stop leaves Lua's heap, which a leak checker cannot see, holding tensors.
 local function outcome(arguments)
-  local command = "exec 3>&2 2>/dev/null; (exec $TIDE --device cpu %s 2>&3); (exit $?)" -- the shell reports no signal
+  local command = "exec 3>&2 2>/dev/null; (LSAN_OPTIONS=detect_leaks=0 exec $TIDE --device cpu %s 2>&3); (exit $?)"
   return {support.shell(command:format(arguments))}
 end
 
