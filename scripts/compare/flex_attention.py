@@ -89,4 +89,7 @@ if __name__ == "__main__":
         parser.error(f"there is no case {unknown}")
     for case in arguments.cases or CASES:
         for head_size in arguments.size:
-            time_case(case, head_size)
+            try:
+                time_case(case, head_size)
+            except RuntimeError as error:
+                print(f"# {case} D={head_size}: flex refuses: {str(error).splitlines()[0]}", flush=True)
