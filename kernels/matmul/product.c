@@ -6,7 +6,7 @@
 #include "kernels/reduce/reduce.h"
 
 enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 28, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
-enum { BAND_ROWS = 2048, MOST_SPLITS = 16, LEAST_SPLIT_STEPS = 16 };
+enum { BAND_ROWS = 2048, CACHED_BYTES = 8 << 20, LEAST_GROUP_TO_PAIR = 4096, MOST_SPLITS = 16, LEAST_SPLIT_STEPS = 16 };
 
 // The widest tile's sums leave registers for only three finishing warps. `step` is the time of one step of depth, in
 // cycles: narrower tiles load more for each sum.
@@ -14,14 +14,14 @@ typedef struct {
   int columns, finishers;
   double step;
 } tile_shape;
-static const tile_shape TILES[] = {{256, 3, 1024}, {192, 6, 800}, {128, 4, 600}};
+static const tile_shape TILES[] = {{256, 3, 1024}, {192, 6, 810}, {128, 4, 600}};
 
 typedef struct {
   int64_t rows, columns, depth, groups;
   int schedule, gather, kinds[PRODUCT_MAX_OPERANDS];
   bool a_dense_in_depth, b_dense_in_depth, fp8, direct;
   const tile_shape *tile;
-  int64_t cluster, splits;
+  int64_t cluster, splits, patch_rows;
 } product_plan;
 
 // Of the last axis but `back`, where absent axes have size 1, and repeated elements a stride of 0.
@@ -72,7 +72,7 @@ static const char *read_matrices(product_plan *plan, const tide_product *p) {
   plan->depth = p->a_rows && by_depth ? p->a_rows->shape[0] : a->shape[1];
   if (plan->depth != (p->b_rows ? p->b_rows->shape[0] : size_of(b, 1))) return "a and b must agree on K";
   if (plan->rows < 1 || plan->columns < 1 || plan->depth < 1 || plan->groups < 1) return "no size may be 0";
-  double tiles = (double)tide_ceil_div(plan->rows, PRODUCT_ROWS) * (double)tide_ceil_div(plan->columns, PRODUCT_PART);
+  double tiles = (double)tide_ceil_div(plan->rows, PRODUCT_ROWS) * (double)tide_ceil_div(plan->columns, PATCH_COLUMNS);
   if (tide_max(plan->rows, tide_max(plan->columns, plan->depth)) > MOST_SIZE || tiles > MOST_SIZE)
     return "a size is too large";
   if (plan->columns % WIDTH != 0) return "N must be a multiple of 8";
@@ -145,12 +145,12 @@ static int64_t tiles_of(const product_plan *plan, const tide_product *p) {
 
 // Roughly, in cycles. A tile takes as long as the slower of its main loop and the epilogue beside it.
 static double cost_of(const product_plan *plan, const tide_product *p) {
-  const double square_cycles = 4500, store_cycles_a_column = 16, launch_cycles = 5000, bytes_a_cycle = 1500;
+  const double patch_cycles = 6500, store_cycles_a_column = 16, launch_cycles = 5000, bytes_a_cycle = 1500;
   const tile_shape *tile = plan->tile;
   int64_t parts = plan->schedule == SCHEDULE_DEPTH_GROUPS ? plan->groups : plan->splits;
-  int64_t squares = tide_ceil_div(2 * tile_width(p, tile) / PRODUCT_PART, tile->finishers);
+  int64_t patches = tide_ceil_div(2 * tile_width(p, tile) / PATCH_COLUMNS, tile->finishers);
   double loop = (double)tide_ceil_div(steps_of(plan), parts) * tile->step;
-  double epilogue = (double)squares * square_cycles * (p->body ? 1 : 0.2);
+  double epilogue = (double)patches * patch_cycles * (p->body ? 1 : 0.2);
   double each = plan->direct ? loop + store_cycles_a_column * tile->columns : fmax(loop + tile->step / 2, epilogue);
   double partial_bytes = 2.0 * sizeof(float) * (double)(plan->splits * plan->rows * plan->columns);
   return each * (double)tide_ceil_div(tiles_of(plan, p), tide_gpu()->multiprocessors / plan->cluster) +
@@ -160,13 +160,15 @@ static double cost_of(const product_plan *plan, const tide_product *p) {
 static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   bool may_pair = plan->gather != GATHER_B;
   bool may_split = plan->direct && plan->schedule == SCHEDULE_PLAIN && tide_is_contiguous(p->operands);
-  int64_t usual_rows = plan->schedule == SCHEDULE_ROW_GROUPS ? plan->rows / plan->groups : plan->rows;
+  // A pair wastes more of each group's last rows than sharing b gains, unless the groups are long.
+  bool pairs = plan->schedule == SCHEDULE_ROW_GROUPS ? plan->rows / plan->groups >= LEAST_GROUP_TO_PAIR
+                                                     : plan->rows > PRODUCT_ROWS;
   product_plan trial = *plan;
-  trial.cluster = p->cluster ? p->cluster : 1 + (may_pair && usual_rows > PRODUCT_ROWS);
+  trial.cluster = p->cluster ? p->cluster : 1 + (may_pair && pairs);
   if (trial.cluster < 1 || trial.cluster > 1 + may_pair) return "cluster must be 1, or without b_rows 2";
   double least = INFINITY;
   for (trial.tile = TILES; trial.tile < TILES + sizeof TILES / sizeof *TILES; trial.tile++) {
-    if ((p->columns && trial.tile->columns != p->columns) || tile_width(p, trial.tile) % PRODUCT_PART != 0) continue;
+    if ((p->columns && trial.tile->columns != p->columns) || tile_width(p, trial.tile) % PATCH_COLUMNS != 0) continue;
     for (trial.splits = 1; trial.splits <= (may_split ? MOST_SPLITS : 1); trial.splits++) {
       if (p->splits ? trial.splits != p->splits : trial.splits > 1 && steps_of(plan) < trial.splits * LEAST_SPLIT_STEPS)
         continue;
@@ -174,6 +176,7 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
       if (cost < least) least = cost, *plan = trial;
     }
   }
+  plan->patch_rows = p->knobs & 16 ? 16 : p->knobs & 8 ? 32 : 64;
   return least < INFINITY ? NULL : "there is no such tile, or no such split";
 }
 
@@ -228,11 +231,12 @@ static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const
   }
   TIDE_DEFINE(kernel, TIDE_TEXT("BODY", p->body ? p->body : "OUTPUT(0, INPUT(0, f32))"),
               TIDE_TEXT("OPERANDS", tide_intern(list)), TIDE_INT("INPUTS", p->inputs),
-              TIDE_INT("LOADED_BYTES", loaded_bytes), TIDE_INT("PREFETCH", !(p->knobs & 2)));
+              TIDE_INT("LOADED_BYTES", loaded_bytes), TIDE_INT("HINTS", p->knobs & 3),
+              TIDE_INT("PATCH_ROWS", plan->patch_rows), TIDE_INT("PACED", !(p->knobs & 128)));
 }
 
 static void launch(const product_params *params, const product_plan *plan, const tide_product *p) {
-  int columns = plan->tile->columns, finishers = plan->direct ? 0 : plan->tile->finishers;
+  int columns = plan->tile->columns, finishers = plan->direct ? 0 : p->knobs & 32 ? 4 : plan->tile->finishers;
   int loaders = plan->gather && plan->direct ? 4 : 1;
   int stage_bytes = (PRODUCT_ROWS + columns) * PRODUCT_DEPTH * UNIT_BYTES;
   int other_bytes = BARRIER_BYTES + (plan->direct ? 0 : PRODUCT_ROWS * (columns + WIDTH) * UNIT_BYTES);
@@ -246,8 +250,7 @@ static void launch(const product_params *params, const product_plan *plan, const
        TIDE_INT("SCHEDULE", plan->splits > 1 ? SCHEDULE_SPLIT : plan->schedule), TIDE_INT("GATHER", plan->gather),
        TIDE_INT("GATED", p->b2 != NULL), TIDE_INT("TILE_COLUMNS", columns), TIDE_INT("CLUSTER", plan->cluster),
        TIDE_INT("STAGES", stages), TIDE_INT("FINISHERS", finishers), TIDE_INT("LOADERS", loaders),
-       TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes), TIDE_INT("FENCE", !(p->knobs & 4)),
-       TIDE_INT("LAG", p->knobs & 8 ? 2 : !(p->knobs & 1))},
+       TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes), TIDE_INT("AHEAD", p->knobs & 4 ? 8 : 0)},
       .blocks = plan->cluster * tide_min(tiles_of(plan, p), tide_gpu()->multiprocessors / plan->cluster),
       .threads = (MULTIPLIERS + finishers + loaders) * TIDE_WARP,
       .shared_bytes = stages * stage_bytes + other_bytes,
@@ -263,7 +266,15 @@ static void launch(const product_params *params, const product_plan *plan, const
 static int64_t parts_of(const product_plan *plan, int k) {
   if (plan->splits > 1) return plan->splits;
   if (plan->kinds[k] < COLUMN_SUMS) return 0;
-  return tide_ceil_div(plan->kinds[k] == COLUMN_SUMS ? plan->rows : plan->columns, PRODUCT_PART);
+  return plan->kinds[k] == COLUMN_SUMS ? tide_ceil_div(plan->rows, plan->patch_rows)
+                                       : tide_ceil_div(plan->columns, PATCH_COLUMNS);
+}
+
+// A b that stays in the cache needs no bands, and whole rows of the result are then written together.
+static int64_t band_of(const product_plan *plan, const tide_product *p) {
+  int64_t b_bytes = steps_of(plan) * PRODUCT_DEPTH * UNIT_BYTES * plan->columns * (p->b2 ? 2 : 1);
+  if (p->band) return p->band / PRODUCT_ROWS / plan->cluster;
+  return b_bytes <= CACHED_BYTES ? 1 : BAND_ROWS / PRODUCT_ROWS / plan->cluster;
 }
 
 void tide_run_product(const tide_product *p) {
@@ -277,7 +288,7 @@ void tide_run_product(const tide_product *p) {
                            .depth = (int)(plan.fp8 ? plan.depth / 2 : plan.depth),
                            .groups = (int)(plan.groups * plan.splits),
                            .split_depth = (int)split_steps * PRODUCT_DEPTH,
-                           .band = (int)((p->band ? p->band : BAND_ROWS) / PRODUCT_ROWS / plan.cluster),
+                           .band = (int)band_of(&plan, p),
                            .offsets = p->offsets ? (const int *)p->offsets->data : NULL,
                            .scales = {p->a_scale ? (const float *)p->a_scale->data : NULL,
                                       p->b_scale ? (const float *)p->b_scale->data : NULL}};
