@@ -167,7 +167,7 @@ describe("experts", function()
     support.matches_cpu("strided", 1e-2, mixture, x, gate_up, down, chosen, weights)
     matches_as_laid_out("spread", 1e-2, mixture, x, gate_up, down, chosen, weights)
     matches_as_laid_out("one has all", 1e-2, mixture, x, gate_up, down, tide.full_like(chosen, 2), weights)
-    matches_as_laid_out("wide", 1e-2, mixture, mixture_inputs("bf16", 70, 40, 4104, 2, 2))
+    matches_as_laid_out("wide", 1e-2, mixture, mixture_inputs("bf16", 70, 40, 1288, 2, 2))
   end)
 
   support.on_gpu("matches the CPU with biases, transposed weights, frozen weights and no gradients", function()
@@ -210,6 +210,25 @@ describe("experts", function()
         assert.is_true(result:eq(again[i]):all():item())
         support.near(planned[i], result, 1e-2)
       end
+    end
+  end)
+
+  support.on_both("leaves no old gradient with an expert that a captured step gives no tokens", function()
+    for _, dtype in ipairs {"bf16", "f32"} do
+      local x, gate_up, down, chosen, weights = mixture_inputs(dtype, 300, 64, 64, 3, 2)
+      gate_up.requires_grad, down.requires_grad = true, true
+      local optimizer, grad = tide.optim.SGD {gate_up, down}, randn({300, 64}, dtype)
+      local step = tide.capture(function(ids)
+        optimizer:zero_grad()
+        mixture(x, gate_up, down, ids, weights):backward(grad)
+      end)
+      for _, ids in ipairs {chosen, chosen, chosen % 2} do
+        step(ids)
+        local expected = tide.grad({mixture(x, gate_up, down, ids, weights)}, {gate_up, down}, {grads = {grad}})
+        support.near(gate_up.grad, expected[1], 1e-2)
+        support.near(down.grad, expected[2], 1e-2)
+      end
+      assert.equal(0, down.grad[3]:abs():sum():item())
     end
   end)
 

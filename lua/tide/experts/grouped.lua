@@ -8,7 +8,7 @@ local util = require "tide.util"
 
 local kernels, needs, release = native.kernels, engine.needs, native.release
 
-local MOST_GATHERING_COLUMNS = 4096
+local MOST_GATHERING_COLUMNS = 1280
 
 local grouped = {}
 

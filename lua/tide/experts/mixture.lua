@@ -77,7 +77,8 @@ local function with_epilogue(activation, key, build, options)
   root.epilogues = root.epilogues or {}
   if not root.epilogues[key] then
     local roots, leaves = build()
-    root.epilogues[key] = util.merged(Program.new(roots), {tensors = leaves})
+    root.epilogues[key] = Program.new(roots)
+    root.epilogues[key].tensors = leaves
   end
   local program = root.epilogues[key]
   local ordinary = source.are_ordinary(program, activation.numbers)
@@ -85,11 +86,7 @@ local function with_epilogue(activation, key, build, options)
     kinds[k] = {dtype = root.dtype, single = false}
   end
   program.sources[ordinary] = program.sources[ordinary] or source.write(program, kinds, {}, ordinary)
-  options.body, options.numbers = program.sources[ordinary].body, ""
-  for _, node in ipairs(program.numbers) do
-    local value = activation.numbers[node.detail]
-    options.numbers = ("%s%d%a "):format(options.numbers, dtypes.traits[node.dtype].code, value)
-  end
+  options.body, options.numbers = program.sources[ordinary].body, program:numbers_text(activation.numbers)
   return options
 end
 
@@ -134,11 +131,11 @@ end
 
 ---@param x tide.Tensor [T,C]
 ---@param tokens tide.Tensor
----@param hidden integer
+---@param columns integer of the product that reads them
 ---@return tide.Tensor rows a handle of the caller's own
 ---@return tide.Tensor? picks of those rows
-local function token_rows(x, tokens, hidden)
-  if not grouped.gathers(hidden) then
+local function token_rows(x, tokens, columns)
+  if not grouped.gathers(columns) then
     return kernels.index_select(x, 1, tokens), nil
   end
   return has_vectors(x) and native.alias(x) or kernels.clone(x), tokens
@@ -161,7 +158,7 @@ local function gated_product(x, gate_up, bias, shares, groups, activation, keeps
   if bias then
     inputs[2], inputs[3] = halves(kernels.reshape(kernels.clone(bias, dtype), {#bias, 1, 2 * size}), 3)
   end
-  local rows, picks = token_rows(x, groups.tokens, size)
+  local rows, picks = token_rows(x, groups.tokens, 2 * size)
   local gate_weight, up_weight = halves(transpose(gate_up), 3)
   local key = (bias and "biased " or "") .. (keeps and "kept" or "forward")
   kernels.product(rows, gate_weight, outputs, with_epilogue(activation, key, function()

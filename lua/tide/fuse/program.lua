@@ -133,12 +133,11 @@ function Program:source(inputs, numbers, outputs, row_dims)
   return self.sources[key]
 end
 
----@param program tide.FusedProgram
 ---@param numbers number[]
 ---@return string # as the kernels take them
-local function numbers_text(program, numbers)
+function Program:numbers_text(numbers)
   local text = ""
-  for _, leaf in ipairs(program.numbers) do
+  for _, leaf in ipairs(self.numbers) do
     text = ("%s%d%a "):format(text, dtypes.traits[leaf.dtype].code, numbers[leaf.detail])
   end
   return text
@@ -159,7 +158,7 @@ function Program:run_as_prologue(tensors, numbers, dtype, format, options)
     kinds[k] = {dtype = dtype, single = false}
   end
   local body = source.write(self, kinds, {}, source.are_ordinary(self, numbers)).body
-  kernels.quantize_fused(body, inputs, numbers_text(self, numbers), #kinds, dtype, format, options)
+  kernels.quantize_fused(body, inputs, self:numbers_text(numbers), #kinds, dtype, format, options)
 end
 
 ---Each output has the whole shape, or size 1 along the row; that of a "sum_rows" has size 1 along all the rest. One of
@@ -184,7 +183,7 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
     self:on_cpu(tensors, numbers, outputs, row_dims or 0, shape)
     return
   end
-  local kernel, text = self:source(inputs, numbers, outputs, row_dims or 0), numbers_text(self, numbers)
+  local kernel, text = self:source(inputs, numbers, outputs, row_dims or 0), self:numbers_text(numbers)
   Program.behind[kernel.body] = self
   kernels.fuse(kernel.body, inputs, outputs, text, shape, kernel.passes and (row_dims or 0), kernel.passes)
 end
@@ -213,7 +212,7 @@ function Program:run_as_epilogue(a, b, tensors, numbers, outputs)
   end
   local epilogue = {roots = self.roots, tensors = leaves, numbers = self.numbers, is_epilogue = true}
   local body = source.write(epilogue, kinds, {}, source.are_ordinary(self, numbers)).body
-  kernels.product(a, b[1], outputs, {body = body, inputs = inputs, numbers = numbers_text(self, numbers), b2 = b[2]})
+  kernels.product(a, b[1], outputs, {body = body, inputs = inputs, numbers = self:numbers_text(numbers), b2 = b[2]})
 end
 
 return Program

@@ -25,30 +25,18 @@ function onto_zeros.add(step, is_zero)
 end
 
 function onto_zeros.matmul(step, is_zero)
-  local a, b, options = unpack(step.arguments, 1, 3)
+  local last = step.arguments.n
+  local options = step.arguments[last]
   local into, reads = options and options.into and views.access(options.into, options.into.shape), {}
-  views.replace({a, b, options}, views.is, function(view)
+  views.replace(step.arguments, views.is, function(view)
     reads[#reads + 1] = not (into and view == options.into) and view.storage or nil
   end)
   return into and is_zero(into) and util.merged(step, {
-    arguments = {n = 3, a, b, util.merged(options, {overwrite = true})}, reads = reads,
+    arguments = util.merged(step.arguments, {[last] = util.merged(options, {overwrite = true})}), reads = reads,
     overwrites = into, is_cold = true, is_generated = true,
   }) or nil
 end
-onto_zeros.scaled_matmul = onto_zeros.matmul
-
-function onto_zeros.grouped_outer(step, is_zero)
-  local left, right, offsets, options = unpack(step.arguments, 1, 4)
-  local into = options and options.into and views.access(options.into, options.into.shape)
-  local reads = {}
-  for _, storage in ipairs(into and step.reads or {}) do
-    reads[#reads + 1] = storage ~= into.storage and storage or nil
-  end
-  return into and #reads == #step.reads - 1 and is_zero(into) and util.merged(step, {
-    arguments = {n = 4, left, right, offsets, util.merged(options, {overwrite = true})}, reads = reads,
-    overwrites = into, is_cold = true, is_generated = true,
-  }) or nil
-end
+onto_zeros.scaled_matmul, onto_zeros.grouped_outer = onto_zeros.matmul, onto_zeros.matmul
 
 ---@param step tide.Step
 ---@return tide.Storage[] # that it fills with zeros
