@@ -3,7 +3,7 @@
 #include "kernels/matmul/matmul.h"
 #include "kernels/matmul/product.h"
 
-enum { WIDTH = 8, MOST_ROWS = 1 << 30, MOST_HIDDEN = 1 << 16 };
+enum { WIDTH = 8, MOST_ROWS = 1 << 28, MOST_HIDDEN = 1 << 16 };
 // With fewer rows or more inputs, cuBLASLt and a separate GELU were timed as faster.
 enum { LEAST_ROWS = 2048, MOST_INPUTS = 2048 };
 

@@ -47,7 +47,7 @@ describe("product", function()
   on_hopper("multiplies every layout in every tile, and writes nothing beside its result", function()
     for case, tile in ipairs {{256, 2}, {192, 1}, {128, 2}, {256, 1}, {128, 1}, {192, 2}} do
       local dtype = case % 3 == 0 and "f16" or "bf16"
-      local many_tiles = case <= 2 and {2500, 2056, 72} or nil
+      local many_tiles = case <= 2 and {2500, 2056, 328} or nil
       for _, sizes in ipairs {{2, 8, 2}, {math.random(600), 8 * math.random(70), math.random(500)}, many_tiles} do
         local m, n, k = unpack(sizes)
         local a, b = random({m, k}, dtype, case % 4 >= 2), random({k, n}, dtype, case % 2 == 1)
@@ -166,6 +166,14 @@ describe("product", function()
     product(a, b, {out}, {offsets = support.i32 {-5, 60, 20, 1000}})
     support.near(out:narrow(1, 61, 40), exact(a):narrow(1, 61, 40):matmul(exact(b[3])), HALF)
     assert.equal(out:numel(), written(frame))
+  end)
+
+  on_hopper("reaches elements past 2^31 #large", function()
+    local m, n = 2 ^ 20 + 5, 2056
+    local a, b = tide.randn({m, 16}, {dtype = "bf16"}), random {16, n}
+    local out = tide.ones({m, n}, {dtype = "bf16"})
+    product(a, b, {out}, {inputs = {out}, body = "OUTPUT(0, INPUT(0, f32) + INPUT(1, f32))"})
+    support.near(out:narrow(1, m - 199, 200), exact(a:narrow(1, m - 199, 200)):matmul(exact(b)) + 1, HALF)
   end)
 
   on_hopper("refuses what it cannot read", function()
