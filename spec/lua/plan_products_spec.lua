@@ -85,7 +85,7 @@ describe("the ops after a product", function()
   planned("never write over a factor, though they are the last to read it", function()
     local x, weight = randn {300, 264}, randn({264, 264}, "bf16", 0.1)
     local function layers()
-      local y = x:sin()
+      local y = x:linear(weight)
       y = y + y:linear(weight)
       return y:add_(y:linear(weight)):linear(weight)
     end
