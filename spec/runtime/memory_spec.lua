@@ -21,13 +21,13 @@ local function growth(fn)
   return after
 end
 
-local function make_and_drop(size)
-  local grown = growth(function()
-    for _ = 1, ROUNDS do
-      bytes(size)
-    end
-  end)
-  assert.is_true(grown.peak >= size and grown.peak_reserved <= 3 * size, grown.peak_reserved / size .. " tensors")
+-- In a process of its own, as each round collects, which is slow among all that earlier specs have loaded.
+local function make_and_drop(size, device)
+  local code = "for _ = 1, %d do tide.empty({%.0f}, {dtype = 'u8'}) end "
+    .. "print(tide.memory().peak, tide.memory().peak_reserved)"
+  local output = support.shell(('$TIDE --device %s -e "%s"'):format(device, code:format(ROUNDS, size)))
+  local peak, reserved = output:match "^(%d+)\t(%d+)\n$"
+  assert.is_true(peak and tonumber(peak) >= size and tonumber(reserved) <= 3 * size, output)
 end
 
 describe("memory", function()
@@ -42,12 +42,12 @@ describe("memory", function()
     assert.near(before, tide.memory().live, MIB)
   end)
 
-  support.on_both("reuses dropped tensors with no manual collection", function()
-    make_and_drop(32 * MIB)
+  support.on_both("reuses dropped tensors with no manual collection", function(device)
+    make_and_drop(32 * MIB, device)
   end)
 
-  support.on_both("makes and drops a 4 GB tensor 1,000 times #large", function()
-    make_and_drop(4 * GIB)
+  support.on_both("makes and drops a 4 GB tensor 1,000 times #large", function(device)
+    make_and_drop(4 * GIB, device)
   end)
 
   support.on_both("does not bloat under varying sizes", function()
