@@ -46,7 +46,7 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
     Values residual, x2;
     load_or_zero<X>(at.has_x, sum[slot], p.x, at.x_row, column);
     load_or<X2>(x2, p.x2.data, row * p.x2.stride[0] + column, 0);
-    load_or_zero<Choose<given<RESIDUAL>, RESIDUAL, X>>(given<RESIDUAL>, residual, p.residual, row, column);
+    load_or<RESIDUAL>(residual, p.residual.data, row * p.residual.stride[0] + column, 0);
     if (at.has_x) scale_columns(sum[slot], p, column), scale_and_drop_row(sum[slot], p, at, column);
     if constexpr (given<X2>) {
       drop_second(x2, p, row, column);
@@ -60,7 +60,7 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
   REAL mean = 0, variance = 0;
   each_vector(p, active, [&](int slot, i64 column) {
     if (!CACHED) make_sum(slot, column);
-    if (p.sum.data) store_row<SUM>(p.sum.data, row * p.columns + column, sum[slot]);
+    if (p.sum.data) store<SUM>(p.sum.data, row * p.columns + column, sum[slot]);
     UNROLL for (int i = 0; i < WIDTH; i++) mean += sum[slot][i];
   });
   mean = CENTRED ? team_sum<ROW_THREADS>(mean) / REAL(p.columns) : 0;
@@ -101,7 +101,7 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
   each_vector(p, active && at.has_y, [&](int slot, i64 column) {
     if (!CACHED) make_sum(slot, column);
     if (!WEIGHTS_FIRST) make_y(slot, column);
-    store_row<X>(p.y.data, at.y_row * p.columns + column, y[slot]);
+    store<X>(p.y.data, at.y_row * p.columns + column, y[slot]);
     if constexpr (given<WEIGHT2>) {
       apply_weight<WEIGHT2, BIAS2>(y[slot], sum[slot], mean, scale, p.weight2, p.bias2, column);
       store<X>(p.y2.data, at.y_row * p.columns + column, y[slot]);

@@ -4,7 +4,6 @@
 
 enum { WIDTH = TIDE_DROPOUT_GROUP, MAX_ROW_THREADS = 512, MAX_FORWARD_VECTORS = 4, MAX_BACKWARD_VECTORS = 2 };
 enum { FORWARD_BLOCK = 128, BACKWARD_BLOCK = 384 }; // threads, unless one row takes more
-enum { STREAMED_ELEMENTS = 1 << 26 };               // in half precision, more than twice the L2 cache
 
 // How a row is dealt out: each of `row_threads` takes `vectors` of it, or with 0 loops and reads again.
 typedef struct {
@@ -89,7 +88,6 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
   // Where a block holds several rows, the registers that this takes cost more than it gains.
   bool exactly =
       !backward && plan.threads == plan.row_threads && plan.threads * plan.vectors * plan.width == job->columns;
-  bool streams = exactly && tide_dtype_size(job->sum_dtype) == 2 && job->rows * job->columns >= STREAMED_ELEMENTS;
   tide_kernel kernel = {backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
                         backward ? "add_norm_backward" : "add_norm_forward",
                         {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual),
@@ -105,8 +103,7 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
   TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),
-              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL), TIDE_INT("EXACTLY", exactly),
-              TIDE_INT("STREAMS", streams));
+              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL), TIDE_INT("EXACTLY", exactly));
   add_norm_params params = params_of(job);
   tide_launch(&kernel, &params);
 }

@@ -27,29 +27,6 @@ template <class Visit> TIDE_INLINE void each_vector(const add_norm_params &p, bo
   }
 }
 
-// With STREAMS the rows are far more than the caches hold. Passing them by gains about 1%.
-template <class T> TIDE_INLINE Vector<T, WIDTH> fetch_row(const void *base, i64 offset) {
-  if constexpr (STREAMS && sizeof(Vector<T, WIDTH>) == sizeof(uint4)) {
-    Vector<T, WIDTH> vector;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(vector.pairs[0]), "=r"(vector.pairs[1]), "=r"(vector.pairs[2]), "=r"(vector.pairs[3])
-                 : "l"(static_cast<const T *>(base) + offset));
-    return vector;
-  } else {
-    return fetch<T, WIDTH>(base, offset);
-  }
-}
-
-template <class T> TIDE_INLINE void store_row(void *base, i64 offset, const Values &from) {
-  if constexpr (STREAMS && sizeof(Vector<T, WIDTH>) == sizeof(uint4)) {
-    Vector<T, WIDTH> vector = narrow<T>(from);
-    __stcs(reinterpret_cast<uint4 *>(static_cast<T *>(base) + offset),
-           uint4{vector.pairs[0], vector.pairs[1], vector.pairs[2], vector.pairs[3]});
-  } else {
-    store<T>(base, offset, from);
-  }
-}
-
 template <class T> TIDE_INLINE void load_or(Values &to, const void *base, i64 offset, REAL otherwise) {
   if constexpr (given<T>) {
     load<T>(to, base, offset);
@@ -65,7 +42,7 @@ template <class T> TIDE_INLINE void store_if_given(void *base, i64 offset, const
 template <class T>
 TIDE_INLINE void load_or_zero(bool present, Values &to, const tide_strided &from, i64 row, i64 column) {
   Vector<T, WIDTH> vector = {};
-  if (present) vector = fetch_row<T>(from.data, row * from.stride[0] + column);
+  if (present) vector = fetch<T, WIDTH>(from.data, row * from.stride[0] + column);
   widen(to, vector);
 }
 

@@ -8,7 +8,7 @@ for _, case in ipairs(norms) do
   local y, sum = tide.add_norm(randn({64, width}, dtype or "bf16"), randn {width}, options)
   both_ways(y + sum)
 end
-local wide = randn({8192, 8192}, "bf16")
+local wide = randn({64, 8192}, "bf16")
 both_ways(tide.add_norm(wide, randn {8192}, {kind = "rms", residual = wide}))
 for _, width in ipairs {768, 4096, 6144, 8192} do
   local x, weight, rows = randn({64, width}, "bf16"), randn {width}, tide.arange(64)

@@ -156,17 +156,6 @@ describe("add_norm", function()
     end
   end)
 
-  support.on_gpu("gives rows that pass the caches by the same values as a few of them", function()
-    local x, residual = unpack(tide.randn({2, 2 ^ 14, 4096}, {dtype = "bf16"}):unbind(1))
-    local weight = tide.randn {4096}
-    local function both(first, count)
-      return tide.stack {tide.add_norm(x:narrow(1, first, count), weight, {
-        kind = "rms", residual = residual:narrow(1, first, count), return_sum = true,
-      })}
-    end
-    support.near(both(1, 2 ^ 14):narrow(2, 9001, 16), both(9001, 16), 0)
-  end)
-
   support.on_gpu("reaches past 2^32 elements #large", function()
     local x = tide.randn({2 ^ 20 + 1, 4096}, {dtype = "f16", requires_grad = true})
     local y, alone = tide.add_norm(x), tide.add_norm(x[-1])
