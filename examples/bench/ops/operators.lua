@@ -86,21 +86,25 @@ function operators.experts.make(c)
   end
   return {x, router, gate_up, down}, function()
     local scores, chosen = x:linear(router):to("f32"):topk(c.top, {return_indices = true})
-    return tide.experts(x, gate_up, down, chosen, scores:softmax())
+    return tide.experts(x, gate_up, down, assert(chosen), scores:softmax())
   end
 end
 
-operators.matmul = {needed = "M N K", optional = "dtype fp8"}
+-- With own=1 it is tide's kernel for Hopper, where the library would choose cuBLASLt.
+operators.matmul = {needed = "M N K", optional = "dtype fp8 own"}
 
 function operators.matmul.make(c)
-  local x, weight = randn(c, {c.M, c.K}), randn(c, {c.N, c.K})
+  local x, weight, scales = randn(c, {c.M, c.K}):detach(), randn(c, {c.N, c.K}):detach(), {}
+  local result = tide.empty({c.M, c.N}, {dtype = x:dtype()})
   if c.fp8 == 1 then
-    local a, b, one = x:detach():to "f8e4m3", weight:detach():to "f8e4m3":transpose(), tide.ones {}
-    return {}, function()
-      return tide.scaled_matmul(a, b, {a_scale = one, b_scale = one, dtype = c.dtype})
-    end
+    x, weight, scales = x:to "f8e4m3", weight:to "f8e4m3", {a_scale = tide.ones {}, b_scale = tide.ones {}}
   end
   return {}, function()
+    if c.own == 1 then
+      return tide.kernels.product(x, weight:transpose(), {result}, scales)
+    elseif c.fp8 == 1 then
+      return tide.scaled_matmul(x, weight:transpose(), require "tide.util".merged(scales, {dtype = c.dtype}))
+    end
     return x:linear(weight)
   end
 end

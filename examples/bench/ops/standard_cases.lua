@@ -57,9 +57,11 @@ for _, model in ipairs {
 end
 add("lab layers=12 H=6 C=768 vocab=50304 B=16 L=%d", 2 ^ 11)
 for _, sides in ipairs {{16384, 2048}, {4096, 14336}} do
-  add("matmul M=16384 N=%d K=%d", unpack(sides))
-  if has_fp8 then
-    add("%s fp8=1", cases[#cases])
+  for _, operands in ipairs {"", has_fp8 and " fp8=1" or nil} do
+    add("matmul M=16384 N=%d K=%d%s", sides[1], sides[2], operands)
+    if gpu and gpu.architecture == 90 then
+      add("%s own=1", cases[#cases])
+    end
   end
 end
 return cases
