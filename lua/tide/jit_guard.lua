@@ -33,7 +33,8 @@ local function check_trace(event, trace, fn)
       if started.within then
         jit.off(started.within)
       end
-      return jit.flush()
+      jit.flush()
+      return
     end
   end
 end

@@ -57,6 +57,7 @@ local function contracted(a, b, needed, sizes)
   ---@param term table
   ---@param first string
   ---@param second string the labels of the rows, and of the columns
+  ---@return tide.Tensor
   local function as_matrices(term, first, second)
     local shape = {select(2, shape_of(sizes, first)), (select(2, shape_of(sizes, second)))}
     if batch ~= "" then

@@ -42,6 +42,7 @@ function expansions.cat(program, results, parts, dim)
   return true
 end
 
+---A sum of its own can end the kernel that makes x.
 function expansions.sum_into(program, _, into, x, dims, options)
   local k = program.kernels
   if program.device == "cuda" and not options and is_fusable(program, x) then -- on the CPU it has added already
@@ -222,6 +223,7 @@ local function per_counted_row(k, value, counted)
   return k.div(value, k.at_least(k.sum(k.clone(counted, native.dtype(value))), 1))
 end
 
+---In simple ops, so that the kernel that makes the logits can find their loss.
 function expansions.cross_entropy_forward(program, results, logits, targets, options)
   local k, terms = program.kernels, cross_entropy_terms(program, logits, targets, results[2], options)
   if not terms then
@@ -245,6 +247,7 @@ function expansions.cross_entropy_forward(program, results, logits, targets, opt
   return true
 end
 
+---From the same terms as forward, so that one kernel can do both.
 function expansions.cross_entropy_backward(program, results, grad, logits, targets, statistics, options)
   local k = program.kernels
   local terms = native.is_contiguous(statistics) and cross_entropy_terms(program, logits, targets, statistics, options)

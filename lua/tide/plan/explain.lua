@@ -8,6 +8,7 @@ local views = require "tide.plan.views"
 ---@return integer # that it reads and writes; for an op that is not fused, an estimate from its tensors
 local function bytes_moved(step)
   local bytes = 0
+  ---@param access tide.Access
   local function add(access) bytes = bytes + views.bytes(access) end
   for _, list in ipairs {step.loads, not step.cast and step.stores or nil} do
     for _, access in ipairs(list) do
@@ -74,6 +75,7 @@ end
 local function explain(fn, ...)
   observe.check("explain", fn)
   local texts = {}
+  ---@param plan tide.Plan
   function observe.on_plan(plan)
     texts[#texts + 1] = plan.steps[1] and text_of(plan) or nil
   end

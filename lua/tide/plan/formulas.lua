@@ -101,10 +101,10 @@ for name, about in pairs(native.elementwise) do
 end
 formulas.ramp = nil -- it reads its own position
 
-function formulas.copy(result, x, target) return conversion(x, result or target) end
-function formulas.clone(result, x) return conversion(x, result) end
+formulas.copy = function(result, x, target) return conversion(x, result or target) end
+formulas.clone = function(result, x) return conversion(x, result) end
 formulas.clone_gradient = formulas.clone
-function formulas.reshape(result, x) return conversion(x, reshaped(result, x.shape)) end
+formulas.reshape = function(result, x) return conversion(x, reshaped(result, x.shape)) end
 
 ---@param x tide.View
 ---@param dims? integer|integer[]

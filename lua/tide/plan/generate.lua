@@ -39,22 +39,38 @@ end
 local function new_builder()
   local graph = trace.graph("capture")
   local f = {graph = graph, numbers = {}}
+  ---@param value number
+  ---@param dtype tide.Dtype
+  ---@return tide.TraceNode
   local function parameter(value, dtype)
     f.numbers[#f.numbers + 1] = value
     return graph:node("number", #f.numbers, dtype, trace.NUMBER)
   end
+  ---@param value number
+  ---@param dtype tide.Dtype
+  ---@return tide.TraceNode
   function f.number(value, dtype)
     return graph:cast(parameter(value, value % 1 == 0 and not dtypes.accumulator[dtype] and "i64" or "f64"), dtype)
   end
+  ---@param name string an elementwise function
+  ---@param x any
+  ---@param y? any
+  ---@param z? any its operands, of which the numbers become parameters
+  ---@return tide.TraceNode
   function f.with_parameters(name, x, y, z)
     local multiplies = name == "pow" and (y == 2 or y == 3)
     return graph:apply(name, x, y, z, not multiplies and parameter or nil)
   end
+  ---@param x tide.TraceNode
+  ---@param dtype tide.Dtype
+  ---@return tide.TraceNode
   function f.convert(x, dtype)
     local cast = x.dtype == dtype and x or graph:cast(rounded(x), dtype)
     cast.discontinuous = cast.discontinuous or cast ~= x and not dtypes.accumulator[dtype]
     return cast
   end
+  ---@param x tide.TraceNode
+  ---@return tide.TraceNode
   function f.widen(x)
     return regarded(x, dtypes.accumulator[x.dtype], trace.TENSOR)
   end
@@ -133,9 +149,15 @@ local function make_kernel(step, f)
     row_dims = row_dims + (product > step.count / (step.row or 1) and 1 or 0)
   end
   local program = whole.program
+  ---@param given tide.Tensor[]
+  ---@param targets tide.Tensor[]
   function step.op(given, targets) program:run(given, numbers, targets, row_dims, shape) end
   step.arguments, step.allocations, step.is_cold, step.works_in_place = {n = 2, inputs, outputs}, {}, true, true
   if step.product then
+    ---@param given tide.Tensor[]
+    ---@param targets tide.Tensor[]
+    ---@param a tide.Tensor
+    ---@param b tide.Tensor
     function step.op(given, targets, a, b) program:run_as_epilogue(a, b, given, numbers, targets) end
     step.arguments = {n = 4, inputs, outputs, step.product.a, step.product.b}
   end

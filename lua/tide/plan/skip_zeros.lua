@@ -8,6 +8,7 @@ local views = require "tide.plan.views"
 ---@type table<string, fun(step: tide.Step, is_zero: fun(access: tide.Access|number): boolean): tide.Step?>
 local onto_zeros = {}
 
+---A sum with zeros is a copy of its other term.
 function onto_zeros.add(step, is_zero)
   local formula = step.formula
   if not formula or formula.is_copy then
@@ -24,6 +25,7 @@ function onto_zeros.add(step, is_zero)
   end
 end
 
+---A product that is added to zeros overwrites them instead.
 function onto_zeros.matmul(step, is_zero)
   local last = step.arguments.n
   local options = step.arguments[last]
