@@ -1,14 +1,13 @@
 // The frame around an epilogue's BODY: statements for one element, as in elementwise.cu. INPUT(0) is the product, and
 // with GATED, INPUT(1) is the second. OPERANDS lists the other inputs, and then the outputs.
 //
-// A warp takes a patch of PATCH_ROWS x 64 results at a time. A lane has one vector of columns, in every fourth row.
+// A warp takes a patch of 64 x 64 results at a time. A lane has one vector of columns, in every fourth row.
 #pragma once
 #include "kernels/elementwise/math.cuh"
 #include "kernels/matmul/main_loop.cuh"
 #include "kernels/rows/totals.cuh"
 
-constexpr int PRODUCTS = 1 + GATED, PATCHES_ACROSS = TILE_WIDTH / PATCH_COLUMNS;
-constexpr int PATCHES_IN_HALF = GROUP_ROWS / PATCH_ROWS * PATCHES_ACROSS;
+constexpr int PRODUCTS = 1 + GATED, PATCHES_ACROSS = TILE_WIDTH / PATCH;
 constexpr int BATCH = LOADED_BYTES <= 4 ? 4 : LOADED_BYTES <= 10 ? 2 : 1; // the rows that a lane has in hand
 
 // Where the multiplying warps leave a tile, rounded. Each half has its own barriers.
@@ -22,34 +21,7 @@ struct Place {
   int group, row, column, rows;
 };
 
-// A burst of stores would hold up the main loop's loads, so a tile's batches are spread over the next tile's steps. The
-// wait is for stages that need nothing of this tile's epilogue.
-struct Pace {
-  static constexpr int ROUNDS = (2 * PATCHES_IN_HALF + FINISHERS - 1) / FINISHERS * PATCH_ROWS / (4 * BATCH);
-  static constexpr int SLACK = 2, LONGEST = 64; // steps
-  unsigned &progress;
-  unsigned steps, start = STAGES - 1, turn = 0, seen = 0;
-
-  TIDE_INLINE unsigned read() const { return uniform(threadIdx.x % WARP == 0 ? atomicOr(&progress, 0U) : 0); }
-  TIDE_INLINE void begin_tile(int warp) { start += steps, turn = warp; }
-  TIDE_INLINE void await_turn() {
-    unsigned due = start + turn * max(min(int(steps) - SLACK, LONGEST), 0) / (ROUNDS * FINISHERS);
-    while (PACED && steps > STAGES && int(due - seen) > 0 && int(due - (seen = read())) > 0) __nanosleep(64);
-    turn += FINISHERS;
-  }
-};
-
 // With a branch around each access, the compiler would work on one row at a time, and wait on every result.
-#if HINTS & 1
-#define LOAD_HINT ".cs"
-#else
-#define LOAD_HINT ""
-#endif
-#if HINTS & 2
-#define STORE_HINT ".cs"
-#else
-#define STORE_HINT ""
-#endif
 #define IF_WANTED "{.reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted "
 template <class Item> union Words {
   Vector<Item, WIDTH> vector;
@@ -57,20 +29,17 @@ template <class Item> union Words {
 
   TIDE_INLINE void load_if(int wanted, const Item *from) {
     if constexpr (sizeof at == 8)
-      asm volatile(IF_WANTED "ld.global" LOAD_HINT ".v2.b32 {%1, %2}, [%3];}"
-                   : "+r"(wanted), "+r"(at[0]), "+r"(at[1])
-                   : "l"(from));
+      asm volatile(IF_WANTED "ld.global.v2.b32 {%1, %2}, [%3];}" : "+r"(wanted), "+r"(at[0]), "+r"(at[1]) : "l"(from));
     UNROLL for (int i = 0; i + 4 <= sizeof at / 4; i += 4) asm volatile(
-        IF_WANTED "ld.global" LOAD_HINT ".v4.b32 {%1, %2, %3, %4}, [%5];}" : "+r"(wanted), "+r"(at[i]), "+r"(at[i + 1]),
+        IF_WANTED "ld.global.v4.b32 {%1, %2, %3, %4}, [%5];}" : "+r"(wanted), "+r"(at[i]), "+r"(at[i + 1]),
         "+r"(at[i + 2]), "+r"(at[i + 3]) : "l"(reinterpret_cast<const uint32_t *>(from) + i));
   }
   TIDE_INLINE void store_if(int wanted, Item *to) const {
     if constexpr (sizeof at == 8)
-      asm volatile(IF_WANTED "st.global" STORE_HINT ".v2.b32 [%1], {%2, %3};}" ::"r"(wanted), "l"(to), "r"(at[0]),
-                   "r"(at[1]));
+      asm volatile(IF_WANTED "st.global.v2.b32 [%1], {%2, %3};}" ::"r"(wanted), "l"(to), "r"(at[0]), "r"(at[1]));
     UNROLL for (int i = 0; i + 4 <= sizeof at / 4; i += 4) asm volatile(
-        IF_WANTED "st.global" STORE_HINT ".v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(wanted),
-        "l"(reinterpret_cast<uint32_t *>(to) + i), "r"(at[i]), "r"(at[i + 1]), "r"(at[i + 2]), "r"(at[i + 3]));
+        IF_WANTED "st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(wanted), "l"(reinterpret_cast<uint32_t *>(to) + i),
+        "r"(at[i]), "r"(at[i + 1]), "r"(at[i + 2]), "r"(at[i + 3]));
   }
 };
 
@@ -115,7 +84,7 @@ template <int K, class Item, int KIND> struct Operand {
     first = static_cast<Item *>(p.operand[K].data);
     if (KIND == PER_ELEMENT || KIND == PER_ROW) first = address(p, place.row);
     if (KIND == PER_ELEMENT || KIND == PER_COLUMN || KIND == COLUMN_SUMS) first += place.column;
-    if (KIND >= ROW_SUMS) first += i64(place.column / PATCH_COLUMNS) * p.rows + place.row;
+    if (KIND >= ROW_SUMS) first += i64(place.column / PATCH) * p.rows + place.row;
     if (SCHEDULE == SCHEDULE_ROW_GROUPS && IS_INPUT) first += place.group * p.operand[K].group_stride;
     if constexpr (KIND == PER_COLUMN) {
       if (place.rows > 0) load<Item>(at, first, 0);
@@ -149,7 +118,7 @@ template <int K, class Item, int KIND> struct Operand {
   TIDE_INLINE void finish(const product_params &p, Place place) {
     if constexpr (KIND == COLUMN_SUMS) {
       UNROLL for (int i = 0; i < 2 * WIDTH; i++) totals[i / 2] += __shfl_xor_sync(ALL_LANES, totals[i / 2], 8 << i % 2);
-      if (threadIdx.x % WARP < 8 && place.rows > 0) store<f32>(first, i64(place.row / PATCH_ROWS) * p.columns, totals);
+      if (threadIdx.x % WARP < 8 && place.rows > 0) store<f32>(first, i64(place.row / PATCH) * p.columns, totals);
     }
   }
   template <class To, class From> static TIDE_INLINE void assign(To &to, From from) { to = convert<To>(from); }
@@ -169,14 +138,13 @@ template <class... All> struct Patch : All... {
 
   template <class Body>
   TIDE_INLINE void finish(const product_params &p, Place place, const T *staged, Barrier &filled, int parity,
-                          Pace &pace, Body body) {
-    int rows = min(place.rows, PATCH_ROWS);
+                          Body body) {
+    int rows = min(place.rows, PATCH);
     (All::start(p, place), ...);
     (All::load_ahead(p, 0, rows), ...);
     filled.await(parity);
 #pragma unroll 1
     for (int first = 0, end = uniform(rows); first < end; first += 4 * BATCH) {
-      pace.await_turn();
       (All::load_ahead(p, first + 4 * BATCH, rows), ...);
       Vector<T, WIDTH> rounded[BATCH][PRODUCTS];
       UNROLL for (int i = 0; i < BATCH; i++) {
@@ -199,21 +167,18 @@ template <class... All> struct Patch : All... {
 #define INPUT(k, type) convert<type>(operands.input<k>(i))
 #define OUTPUT(k, value) operand<INPUTS + k>(operands).set(i, value);
 
-TIDE_INLINE void finish_tiles(const product_params &p, Handover &handover, unsigned &progress, int warp) {
-  Pace pace = {progress, (p.depth + PRODUCT_DEPTH - 1U) / PRODUCT_DEPTH};
+TIDE_INLINE void finish_tiles(const product_params &p, Handover &handover, int warp) {
   int lane = threadIdx.x % WARP, parity = 0;
   each_tile(p, [&](const Tile &tile) {
-    pace.begin_tile(warp);
 #pragma unroll 1
-    for (int own = warp; own < 2 * PATCHES_IN_HALF; own += FINISHERS) {
-      int half = own / PATCHES_IN_HALF;
-      int down = own / PATCHES_ACROSS * PATCH_ROWS + lane / 8,
-          across = own % PATCHES_ACROSS * PATCH_COLUMNS + lane % 8 * WIDTH;
+    for (int own = warp; own < 2 * PATCHES_ACROSS; own += FINISHERS) {
+      int half = own / PATCHES_ACROSS;
+      int down = half * GROUP_ROWS + lane / 8, across = own % PATCHES_ACROSS * PATCH + lane % 8 * WIDTH;
       Place place = {tile.group, tile.top + down, tile.left + across};
       place.rows = place.column < p.columns ? tile.bottom - place.row : 0;
       Patch<OPERANDS> operands;
       operands.finish(
-          p, place, &handover.products[down][across], handover.filled[half], parity, pace,
+          p, place, &handover.products[down][across], handover.filled[half], parity,
           [&](int i, [[maybe_unused]] int group, [[maybe_unused]] int row, [[maybe_unused]] int column) { BODY });
       __syncwarp();
       if (lane == 0) handover.emptied[half].arrive();

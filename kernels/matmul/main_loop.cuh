@@ -81,28 +81,6 @@ TIDE_INLINE void fetch_b(const product_params &p, const Tile &tile, int depth, B
   }
 }
 
-TIDE_INLINE void prefetch_box(const tile_map &map, Source from, int column) {
-  if (from.row < map.rows && column < map.columns)
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map.shifted),
-                 "r"(column), "r"(from.row), "r"(from.head), "r"(from.end), "r"(from.batch)
-                 : "memory");
-}
-
-// Asks the cache for a later step. The tiles that share a piece take turns.
-TIDE_INLINE void prefetch_step(const product_params &p, const Tile &tile, int depth) {
-  int step = depth / PRODUCT_DEPTH, batch = SCHEDULE == SCHEDULE_ROW_GROUPS ? tile.group : 0;
-  if (depth >= tile.far) return;
-  if (GATHER != GATHER_A && A_DENSE_IN_DEPTH && (tile.left / TILE_WIDTH + step) % 4 == 0)
-    prefetch_box(p.a, {tile.top}, depth);
-  if (GATHER == GATHER_B || (tile.top / PRODUCT_ROWS + step) % 8 != 0) return;
-  constexpr int PIECE = B_DENSE_IN_DEPTH ? TILE_COLUMNS / 2 : PANEL;
-  UNROLL for (int piece = 0; piece < TILE_COLUMNS / PIECE; piece++) {
-    int column = tile.left + piece * PIECE % TILE_WIDTH;
-    Source from = B_DENSE_IN_DEPTH ? Source{column, 0, 0, batch} : at_depth(p, tile, depth, batch);
-    prefetch_box(p.b[piece * PIECE / TILE_WIDTH], from, B_DENSE_IN_DEPTH ? depth : column);
-  }
-}
-
 template <int WHICH> TIDE_INLINE auto &side_of(Stages &stages, int stage) {
   if constexpr (WHICH == GATHER_B)
     return stages.b[stage];
@@ -110,13 +88,12 @@ template <int WHICH> TIDE_INLINE auto &side_of(Stages &stages, int stage) {
     return stages.a[stage];
 }
 
-// Counts the stages that it has asked for in `progress`, which ends far ahead.
-TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES> &ring, unsigned &progress) {
+TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES> &ring) {
   constexpr int BYTES = (GATHER != GATHER_A) * sizeof stages.a[0] + (GATHER != GATHER_B) * sizeof stages.b[0];
   constexpr bool GATHERS_DEPTH = GATHER == GATHER_B || (GATHER == GATHER_A && !A_DENSE_IN_DEPTH);
   Gather<Choose<GATHER == GATHER_B, TileOf<false, TILE_COLUMNS>, TileOf<A_DENSE_IN_DEPTH, PRODUCT_ROWS>>> gather;
   unsigned use = 0;
-  auto load = [&](const Tile &tile, const Tile &next) {
+  each_tile(p, [&](const Tile &tile) {
     if (GATHER && !GATHERS_DEPTH) gather.aim(p, tile.top, tile.bottom);
 #pragma unroll 1
     for (int depth = tile.near; depth < tile.far; depth += PRODUCT_DEPTH, use++) {
@@ -127,14 +104,6 @@ TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES
         loaded.arrive_expecting(BYTES);
         if (GATHER != GATHER_A) fetch_a(p, tile, depth, stages.a[use % STAGES], loaded);
         if (GATHER != GATHER_B) fetch_b(p, tile, depth, stages.b[use % STAGES], loaded);
-        if (FINISHERS) atomicExch(&progress, use + 1);
-#if AHEAD
-        int later = depth + AHEAD * PRODUCT_DEPTH;
-        if (later < tile.far)
-          prefetch_step(p, tile, later);
-        else
-          prefetch_step(p, next, next.near + (later - tile.far) / PRODUCT_DEPTH * PRODUCT_DEPTH);
-#endif
       }
 #if GATHER
       gather.copy(p, side_of<GATHER>(stages, use % STAGES),
@@ -144,15 +113,7 @@ TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES
       loaded.arrive_after_copies();
 #endif
     }
-  };
-#if AHEAD
-  Tile last = {};
-  each_tile(p, [&](const Tile &tile) { load(last, tile), last = tile; });
-  load(last, {});
-#else
-  each_tile(p, [&](const Tile &tile) { load(tile, tile); });
-#endif
-  if (FINISHERS && threadIdx.x % WARP == 0) atomicExch(&progress, use + (1 << 30));
+  });
 }
 
 // The descriptor of 16 steps of depth from `depth`, and of the rows of a or the columns of b from `first`.

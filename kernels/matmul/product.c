@@ -21,7 +21,7 @@ typedef struct {
   int schedule, gather, kinds[PRODUCT_MAX_OPERANDS];
   bool a_dense_in_depth, b_dense_in_depth, fp8, direct;
   const tile_shape *tile;
-  int64_t cluster, splits, patch_rows;
+  int64_t cluster, splits;
 } product_plan;
 
 // Of the last axis but `back`, where absent axes have size 1, and repeated elements a stride of 0.
@@ -59,7 +59,7 @@ static const char *read_matrices(product_plan *plan, const tide_product *p) {
   plan->groups = p->offsets ? p->offsets->shape[0] - 1 : 1;
   if (b->rank == 3 && b->shape[0] != plan->groups) return "offsets must have one more element than b has groups";
   bool by_depth = plan->schedule == SCHEDULE_DEPTH_GROUPS;
-  plan->a_dense_in_depth = !by_depth && is_dense_along(a, 0),
+  plan->a_dense_in_depth = !by_depth && is_dense_along(a, 0);
   plan->b_dense_in_depth = !by_depth && is_dense_along(b, 1);
   if ((!plan->a_dense_in_depth && !is_dense_along(a, 1)) || (!plan->b_dense_in_depth && !is_dense_along(b, 0)))
     return by_depth ? "for groups along K, a must be dense along M and b along N, with rows aligned to 16 bytes"
@@ -72,7 +72,7 @@ static const char *read_matrices(product_plan *plan, const tide_product *p) {
   plan->depth = p->a_rows && by_depth ? p->a_rows->shape[0] : a->shape[1];
   if (plan->depth != (p->b_rows ? p->b_rows->shape[0] : size_of(b, 1))) return "a and b must agree on K";
   if (plan->rows < 1 || plan->columns < 1 || plan->depth < 1 || plan->groups < 1) return "no size may be 0";
-  double tiles = (double)tide_ceil_div(plan->rows, PRODUCT_ROWS) * (double)tide_ceil_div(plan->columns, PATCH_COLUMNS);
+  double tiles = (double)tide_ceil_div(plan->rows, PRODUCT_ROWS) * (double)tide_ceil_div(plan->columns, PATCH);
   if (tide_max(plan->rows, tide_max(plan->columns, plan->depth)) > MOST_SIZE || tiles > MOST_SIZE)
     return "a size is too large";
   if (plan->columns % WIDTH != 0) return "N must be a multiple of 8";
@@ -148,7 +148,7 @@ static double cost_of(const product_plan *plan, const tide_product *p) {
   const double patch_cycles = 6500, store_cycles_a_column = 16, launch_cycles = 5000, bytes_a_cycle = 1500;
   const tile_shape *tile = plan->tile;
   int64_t parts = plan->schedule == SCHEDULE_DEPTH_GROUPS ? plan->groups : plan->splits;
-  int64_t patches = tide_ceil_div(2 * tile_width(p, tile) / PATCH_COLUMNS, tile->finishers);
+  int64_t patches = tide_ceil_div(2 * tile_width(p, tile) / PATCH, tile->finishers);
   double loop = (double)tide_ceil_div(steps_of(plan), parts) * tile->step;
   double epilogue = (double)patches * patch_cycles * (p->body ? 1 : 0.2);
   double each = plan->direct ? loop + store_cycles_a_column * tile->columns : fmax(loop + tile->step / 2, epilogue);
@@ -168,7 +168,7 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   if (trial.cluster < 1 || trial.cluster > 1 + may_pair) return "cluster must be 1, or without b_rows 2";
   double least = INFINITY;
   for (trial.tile = TILES; trial.tile < TILES + sizeof TILES / sizeof *TILES; trial.tile++) {
-    if ((p->columns && trial.tile->columns != p->columns) || tile_width(p, trial.tile) % PATCH_COLUMNS != 0) continue;
+    if ((p->columns && trial.tile->columns != p->columns) || tile_width(p, trial.tile) % PATCH != 0) continue;
     for (trial.splits = 1; trial.splits <= (may_split ? MOST_SPLITS : 1); trial.splits++) {
       if (p->splits ? trial.splits != p->splits : trial.splits > 1 && steps_of(plan) < trial.splits * LEAST_SPLIT_STEPS)
         continue;
@@ -176,7 +176,6 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
       if (cost < least) least = cost, *plan = trial;
     }
   }
-  plan->patch_rows = p->knobs & 16 ? 16 : p->knobs & 8 ? 32 : 64;
   return least < INFINITY ? NULL : "there is no such tile, or no such split";
 }
 
@@ -231,12 +230,11 @@ static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const
   }
   TIDE_DEFINE(kernel, TIDE_TEXT("BODY", p->body ? p->body : "OUTPUT(0, INPUT(0, f32))"),
               TIDE_TEXT("OPERANDS", tide_intern(list)), TIDE_INT("INPUTS", p->inputs),
-              TIDE_INT("LOADED_BYTES", loaded_bytes), TIDE_INT("HINTS", p->knobs & 3),
-              TIDE_INT("PATCH_ROWS", plan->patch_rows), TIDE_INT("PACED", !(p->knobs & 128)));
+              TIDE_INT("LOADED_BYTES", loaded_bytes));
 }
 
 static void launch(const product_params *params, const product_plan *plan, const tide_product *p) {
-  int columns = plan->tile->columns, finishers = plan->direct ? 0 : p->knobs & 32 ? 4 : plan->tile->finishers;
+  int columns = plan->tile->columns, finishers = plan->direct ? 0 : plan->tile->finishers;
   int loaders = plan->gather && plan->direct ? 4 : 1;
   int stage_bytes = (PRODUCT_ROWS + columns) * PRODUCT_DEPTH * UNIT_BYTES;
   int other_bytes = BARRIER_BYTES + (plan->direct ? 0 : PRODUCT_ROWS * (columns + WIDTH) * UNIT_BYTES);
@@ -250,7 +248,7 @@ static void launch(const product_params *params, const product_plan *plan, const
        TIDE_INT("SCHEDULE", plan->splits > 1 ? SCHEDULE_SPLIT : plan->schedule), TIDE_INT("GATHER", plan->gather),
        TIDE_INT("GATED", p->b2 != NULL), TIDE_INT("TILE_COLUMNS", columns), TIDE_INT("CLUSTER", plan->cluster),
        TIDE_INT("STAGES", stages), TIDE_INT("FINISHERS", finishers), TIDE_INT("LOADERS", loaders),
-       TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes), TIDE_INT("AHEAD", p->knobs & 4 ? 8 : 0)},
+       TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes)},
       .blocks = plan->cluster * tide_min(tiles_of(plan, p), tide_gpu()->multiprocessors / plan->cluster),
       .threads = (MULTIPLIERS + finishers + loaders) * TIDE_WARP,
       .shared_bytes = stages * stage_bytes + other_bytes,
@@ -266,14 +264,12 @@ static void launch(const product_params *params, const product_plan *plan, const
 static int64_t parts_of(const product_plan *plan, int k) {
   if (plan->splits > 1) return plan->splits;
   if (plan->kinds[k] < COLUMN_SUMS) return 0;
-  return plan->kinds[k] == COLUMN_SUMS ? tide_ceil_div(plan->rows, plan->patch_rows)
-                                       : tide_ceil_div(plan->columns, PATCH_COLUMNS);
+  return tide_ceil_div(plan->kinds[k] == COLUMN_SUMS ? plan->rows : plan->columns, PATCH);
 }
 
 // A b that stays in the cache needs no bands, and whole rows of the result are then written together.
 static int64_t band_of(const product_plan *plan, const tide_product *p) {
   int64_t b_bytes = steps_of(plan) * PRODUCT_DEPTH * UNIT_BYTES * plan->columns * (p->b2 ? 2 : 1);
-  if (p->band) return p->band / PRODUCT_ROWS / plan->cluster;
   return b_bytes <= CACHED_BYTES ? 1 : BAND_ROWS / PRODUCT_ROWS / plan->cluster;
 }
 

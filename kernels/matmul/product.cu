@@ -22,7 +22,6 @@ struct Shared {
   Handover handover;
 #endif
   Ring<STAGES> ring;
-  unsigned progress;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -95,11 +94,10 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__((MULTIPLIERS + FINISHER
     ENTRY(const __grid_constant__ product_params p) {
   extern __shared__ Shared shared[];
   if (threadIdx.x == 0) {
-    shared->progress = 0;
     shared->ring.start(CLUSTER * MULTIPLIERS, 1 + (GATHER ? LOADERS * WARP : 0));
 #if FINISHERS
     for (int half = 0; half < 2; half++)
-      shared->handover.filled[half].start(MULTIPLIERS / 2), shared->handover.emptied[half].start(PATCHES_IN_HALF);
+      shared->handover.filled[half].start(MULTIPLIERS / 2), shared->handover.emptied[half].start(PATCHES_ACROSS);
 #endif
     publish_shared();
   }
@@ -109,10 +107,10 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__((MULTIPLIERS + FINISHER
   if (warp < MULTIPLIERS) multiply_tiles(p, *shared, warp / 4);
 #if FINISHERS
   else if (warp < MULTIPLIERS + FINISHERS)
-    finish_tiles(p, shared->handover, shared->progress, warp - MULTIPLIERS);
+    finish_tiles(p, shared->handover, warp - MULTIPLIERS);
 #endif
   else
-    load_tiles(p, shared->stages, shared->ring, shared->progress);
+    load_tiles(p, shared->stages, shared->ring);
   __syncwarp();
   meet_cluster();
 }

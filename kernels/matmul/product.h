@@ -23,7 +23,6 @@ typedef struct {
   const tide_tensor *a_rows, *b_rows;
   const tide_tensor *a_scale, *b_scale; // f32 scalars that multiply a product of FP8
   int columns, cluster, splits;         // of a tile, its blocks and the depth, in place of the usual choice
-  int band, knobs;
 } tide_product;
 
 const char *tide_product_obstacle(const tide_product *product); // why the kernel cannot run it, or NULL

@@ -6,7 +6,7 @@ typedef struct {
   const tide_tensor *a, *b, *b2, *offsets, *a_rows, *b_rows, *a_scale, *b_scale;
   tide_tensors inputs, outputs;
   const char *body, *numbers;
-  int64_t added, row_max, row_logsumexp, columns, cluster, splits, band, knobs;
+  int64_t added, row_max, row_logsumexp, columns, cluster, splits;
 } product_args;
 
 static void product(const product_args *a, tide_tensor *results) {
@@ -36,12 +36,9 @@ static void product(const product_args *a, tide_tensor *results) {
                                    .b_scale = a->b_scale,
                                    .columns = (int)a->columns,
                                    .cluster = (int)a->cluster,
-                                   .splits = (int)a->splits,
-                                   .band = (int)a->band,
-                                   .knobs = (int)a->knobs});
+                                   .splits = (int)a->splits});
 }
 TIDE_OP(product, product_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_ARG(outputs, .written = true), TIDE_OPTION(body),
         TIDE_OPTION(inputs), TIDE_OPTION(numbers), TIDE_OPTION(b2), TIDE_OPTION(added), TIDE_OPTION(row_max),
         TIDE_OPTION(row_logsumexp), TIDE_OPTION(offsets), TIDE_OPTION(a_rows), TIDE_OPTION(b_rows),
-        TIDE_OPTION(a_scale), TIDE_OPTION(b_scale), TIDE_OPTION(columns), TIDE_OPTION(cluster), TIDE_OPTION(splits),
-        TIDE_OPTION(band), TIDE_OPTION(knobs))
+        TIDE_OPTION(a_scale), TIDE_OPTION(b_scale), TIDE_OPTION(columns), TIDE_OPTION(cluster), TIDE_OPTION(splits))

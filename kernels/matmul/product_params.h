@@ -3,7 +3,7 @@
 #include "kernels/elementwise/params.h"
 
 enum { PRODUCT_ROWS = 128, PRODUCT_DEPTH = 64 }; // of a tile; the depth is in 16-bit units
-enum { PATCH_COLUMNS = 64 };                     // what one warp of the epilogue takes at a time
+enum { PATCH = 64 };                             // the side of what one warp of the epilogue takes at a time
 enum { PRODUCT_MAX_OPERANDS = 16, PRODUCT_MAX_NUMBERS = 32 };
 
 // How the work falls into groups, each of which is a product of its own.
