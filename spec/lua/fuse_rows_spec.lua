@@ -106,6 +106,7 @@ describe("fuse, along rows,", function()
     local x, column = tide.ones {3, 3}, tide.ones {3, 1}
     for text, message in pairs {
       ["x:sum()"] = "sum: dim must be -1 in a fused function", ["x:softmax(1)"] = "softmax: dim must be -1",
+      ["x:var(-1, {correction = 0 / 0})"] = "var: correction must be a number",
       ["x - x:mean(-1)"] = "needs {keepdim = true}", ["x:sum(-1):sum(-1)"] = "needs {keepdim = true}",
       ["x * y:sum(-1, {keepdim = true})"] = "has 1 element a row, but the inputs' rows have 3",
       ["x:max(-1, {return_indices = true})"] = "return_indices", ["x:gt(0):softmax()"] = "must be floating point",

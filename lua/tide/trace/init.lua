@@ -162,6 +162,7 @@ function trace.reduce(name, x, dim, options)
     dtype = name == "sum" and "i64" or "f32"
   end
   local correction = (name == "var" or name == "std") and (options.correction or 1) or nil
+  check.that(correction == correction, name, "correction", "a number", correction)
   local result = rows[name](dtype == "f64" and graph:cast(node, dtype) or node, correction)
   result = dtypes.accumulator[dtype] == result.dtype and result or graph:cast(result, dtype)
   return made(graph:node("relabel", options.keepdim and "kept" or "dropped", dtype, trace.TENSOR, result))
