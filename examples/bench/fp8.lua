@@ -57,4 +57,4 @@ end
 local plain = train("bf16", function(model) return model end)
 local difference = train("fp8", tide.nn.fp8) / plain - 1
 print(("FP8 differs by %+.2f%%"):format(100 * difference))
-os.exit(math.abs(difference) <= LIMIT and 0 or 1)
+os.exit(math.abs(difference) <= LIMIT, true)
