@@ -108,27 +108,11 @@ describe("tide.recompute", function()
     assert.is_false(select(2, tide.no_grad(tide.recompute, fn, nil, x, "a", nil)).requires_grad)
   end)
 
+  -- In a process of its own, where no earlier spec has left free memory beside a live tensor.
   on_both("saves memory with no collection by hand, and more when nested", function(device)
-    local w = weight(1)
-    local function chain(call, count, fn)
-      return function(h)
-        for _ = 1, count do
-          h = call(fn, h)
-        end
-        return h
-      end
-    end
-    local function peak(outer, inner)
-      local x = tide.ones {2 ^ 19}
-      tide.trim_memory(device)
-      local before = tide.memory(device).peak_reserved
-      chain(outer, 2, chain(inner, 6, chain(plainly, 8, function(h) return h * w end)))(x):sum():backward()
-      return tide.memory(device).peak_reserved - before
-    end
-    local plain, halves = peak(plainly, plainly), peak(tide.recompute, plainly)
-    assert.is_true(halves < 0.8 * plain, halves .. " of " .. plain)
-    local nested = peak(tide.recompute, tide.recompute)
-    assert.is_true(nested < 0.45 * plain, nested .. " of " .. plain)
+    local output = support.shell(("$TIDE --device %s spec/fixtures/recompute_peaks.lua"):format(device))
+    local plain, halves, nested = output:match "^(%d+)\t(%d+)\t(%d+)\n$"
+    assert.is_true(plain and tonumber(halves) < 0.8 * plain and tonumber(nested) < 0.45 * plain, output)
   end)
 
   on_both("refuses a second run that would differ", function()
