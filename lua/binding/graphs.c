@@ -19,7 +19,7 @@ static int call_inside_capture(lua_State *lua) {
 }
 
 // Runs a function at once, and tells whether it used the GPU.
-static int rehearse(lua_State *lua) {
+TIDE_NATIVE(rehearse) {
   int64_t uses = tide_gpu_uses;
   lua_settop(lua, 1);
   if (call_inside_capture(lua) != 0) return lua_error(lua);
@@ -27,7 +27,7 @@ static int rehearse(lua_State *lua) {
 }
 
 // Gives the graph of a function's GPU work, which has not yet run.
-static int record(lua_State *lua) {
+TIDE_NATIVE(record) {
   tide_graph **graph = lua_newuserdata(lua, sizeof(tide_graph *));
   *graph = NULL;
   luaL_setmetatable(lua, METATABLE);
@@ -41,7 +41,7 @@ static int record(lua_State *lua) {
   return 1;
 }
 
-static int replay_graph(lua_State *lua) {
+TIDE_NATIVE(replay) {
   if (tide_observed) return tide_call_observer(lua, "replay");
   tide_run(lua, "capture", replay, *(tide_graph **)luaL_checkudata(lua, 1, METATABLE));
   return 0;
@@ -54,11 +54,6 @@ static int drop(lua_State *lua) {
   return 0;
 }
 
-static int inside_capture(lua_State *lua) { return lua_pushboolean(lua, tide_inside_capture), 1; }
+TIDE_NATIVE(inside_capture) { return lua_pushboolean(lua, tide_inside_capture), 1; }
 
-TIDE_BINDING(graphs) {
-  static const luaL_Reg functions[] = {
-      {"rehearse", rehearse}, {"record", record}, {"replay", replay_graph}, {"inside_capture", inside_capture}, {0}};
-  luaL_register(lua, NULL, functions);
-  tide_set_metamethod(lua, METATABLE, "__gc", drop);
-}
+TIDE_BINDING(graphs) { tide_set_metamethod(lua, METATABLE, "__gc", drop); }

@@ -45,10 +45,10 @@ void tide_push_tensor(lua_State *lua, const tide_tensor *x) {
   lua_setmetatable(lua, -2);
 }
 
-static int is_tensor(lua_State *lua) { return lua_pushboolean(lua, to_handle(lua, 1) != NULL), 1; }
+TIDE_NATIVE(is_tensor) { return lua_pushboolean(lua, to_handle(lua, 1) != NULL), 1; }
 
 // Gives up the storage now, without waiting for the collector.
-static int release(lua_State *lua) {
+TIDE_NATIVE(release) {
   handle *found = to_handle(lua, 1);
   if (found && found->tensor.storage) tide_release(found->tensor.storage);
   if (found) found->tensor.storage = NULL;
@@ -56,14 +56,14 @@ static int release(lua_State *lua) {
 }
 
 // Another handle on the same elements, with no autograd record.
-static int alias(lua_State *lua) {
+TIDE_NATIVE(alias) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "detach");
   tide_retain(x->storage);
   return tide_push_tensor(lua, x), 1;
 }
 
 // Points the first handle at the second's elements.
-static int rebind(lua_State *lua) {
+TIDE_NATIVE(rebind) {
   tide_tensor *x = tide_check_tensor(lua, 1, "rebind"), old = *x;
   *x = *tide_check_tensor(lua, 2, "rebind");
   to_handle(lua, 1)->start = x->storage->data;
@@ -73,29 +73,29 @@ static int rebind(lua_State *lua) {
 }
 
 // Whether the storage has been written to since this handle was made.
-static int changed(lua_State *lua) {
+TIDE_NATIVE(changed) {
   const handle *x = (const handle *)tide_check_tensor(lua, 1, "changed");
   return lua_pushboolean(lua, x->version != x->tensor.storage->version), 1;
 }
 
 // Whether this handle is contiguous, fills its storage, and is alone in holding it.
-static int owns_storage(lua_State *lua) {
+TIDE_NATIVE(owns_storage) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "owns_storage");
   bool whole = tide_is_contiguous(x) && (size_t)(tide_count(x) * tide_dtype_size(x->dtype)) == x->storage->bytes;
   if (x->storage->traced) return lua_pushboolean(lua, whole && x->storage->references == 2), 1; // one is the trace's
   return lua_pushboolean(lua, whole && x->storage->block && x->storage->references == 1), 1;
 }
 
-static int shares_storage(lua_State *lua) {
+TIDE_NATIVE(shares_storage) {
   const tide_tensor *a = tide_check_tensor(lua, 1, "shares_storage"), *b = tide_check_tensor(lua, 2, "shares_storage");
   return lua_pushboolean(lua, a->storage == b->storage), 1;
 }
 
-static int storage_id(lua_State *lua) {
+TIDE_NATIVE(storage_id) {
   return lua_pushfstring(lua, "%p", (void *)tide_check_tensor(lua, 1, "storage_id")->storage), 1;
 }
 
-static int same_shape(lua_State *lua) {
+TIDE_NATIVE(same_shape) {
   const tide_tensor *a = tide_check_tensor(lua, 1, "same_shape"), *b = tide_check_tensor(lua, 2, "same_shape");
   return lua_pushboolean(lua, tide_has_shape(a, b->rank, b->shape)), 1;
 }
@@ -109,17 +109,17 @@ static int push_integers(lua_State *lua, int count, const int64_t *values) {
   return 1;
 }
 
-static int shape(lua_State *lua) {
+TIDE_NATIVE(shape) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "shape");
   return push_integers(lua, x->rank, x->shape);
 }
 
-static int strides(lua_State *lua) {
+TIDE_NATIVE(strides) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "strides");
   return push_integers(lua, x->rank, x->stride);
 }
 
-static int offset(lua_State *lua) {
+TIDE_NATIVE(offset) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "offset");
   return lua_pushinteger(lua, (x->data - x->storage->data) / tide_dtype_size(x->dtype)), 1;
 }
@@ -143,52 +143,27 @@ static int axis_at(lua_State *lua, const char *function) {
 }
 
 // (x, dim, function): the dimension counted from the front.
-static int dimension_of(lua_State *lua) { return lua_pushinteger(lua, axis_at(lua, luaL_checkstring(lua, 3)) + 1), 1; }
+TIDE_NATIVE(dimension) { return lua_pushinteger(lua, axis_at(lua, luaL_checkstring(lua, 3)) + 1), 1; }
 
-static int size(lua_State *lua) {
+TIDE_NATIVE(size) {
   int axis = axis_at(lua, "size");
   return lua_pushinteger(lua, tide_to_tensor(lua, 1)->shape[axis]), 1;
 }
 
-static int rank(lua_State *lua) { return lua_pushinteger(lua, tide_check_tensor(lua, 1, "rank")->rank), 1; }
-static int numel(lua_State *lua) { return lua_pushinteger(lua, tide_count(tide_check_tensor(lua, 1, "numel"))), 1; }
+TIDE_NATIVE(rank) { return lua_pushinteger(lua, tide_check_tensor(lua, 1, "rank")->rank), 1; }
+TIDE_NATIVE(numel) { return lua_pushinteger(lua, tide_count(tide_check_tensor(lua, 1, "numel"))), 1; }
 
-static int dtype(lua_State *lua) {
-  return lua_pushstring(lua, tide_dtype_names[tide_check_tensor(lua, 1, "dtype")->dtype]), 1;
-}
+TIDE_NATIVE(dtype) { return lua_pushstring(lua, tide_dtype_names[tide_check_tensor(lua, 1, "dtype")->dtype]), 1; }
 
-static int device(lua_State *lua) {
-  return lua_pushstring(lua, tide_device_names[tide_check_tensor(lua, 1, "device")->device]), 1;
-}
+TIDE_NATIVE(device) { return lua_pushstring(lua, tide_device_names[tide_check_tensor(lua, 1, "device")->device]), 1; }
 
-static int is_contiguous(lua_State *lua) {
+TIDE_NATIVE(is_contiguous) {
   return lua_pushboolean(lua, tide_is_contiguous(tide_check_tensor(lua, 1, "is_contiguous"))), 1;
 }
 
 TIDE_BINDING(handles) {
-  static const luaL_Reg functions[] = {{"is_tensor", is_tensor},
-                                       {"release", release},
-                                       {"alias", alias},
-                                       {"rebind", rebind},
-                                       {"changed", changed},
-                                       {"owns_storage", owns_storage},
-                                       {"shares_storage", shares_storage},
-                                       {"storage_id", storage_id},
-                                       {"same_shape", same_shape},
-                                       {"shape", shape},
-                                       {"strides", strides},
-                                       {"offset", offset},
-                                       {"dimension", dimension_of},
-                                       {"size", size},
-                                       {"rank", rank},
-                                       {"numel", numel},
-                                       {"dtype", dtype},
-                                       {"device", device},
-                                       {"is_contiguous", is_contiguous},
-                                       {0}};
-  luaL_register(lua, NULL, functions);
   luaL_newmetatable(lua, METATABLE);
-  lua_pushcfunction(lua, release);
+  lua_pushcfunction(lua, native_release);
   lua_setfield(lua, -2, "__gc");
   lua_setfield(lua, -2, "metatable");
 }

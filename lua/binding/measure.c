@@ -8,7 +8,7 @@ static const char OBSERVER[] = "tide.observer";
 bool tide_observed;
 
 // Gives the observer that it replaces.
-static int observe(lua_State *lua) {
+TIDE_NATIVE(observe) {
   lua_settop(lua, 1);
   tide_observed = !lua_isnil(lua, 1);
   lua_getfield(lua, LUA_REGISTRYINDEX, OBSERVER);
@@ -18,7 +18,7 @@ static int observe(lua_State *lua) {
 }
 
 // (name, fn, ...): calls fn, which an observer takes for one op.
-static int as_op(lua_State *lua) {
+TIDE_NATIVE(as_op) {
   luaL_checkany(lua, 2);
   if (tide_observed) return tide_call_observer(lua, NULL);
   lua_call(lua, lua_gettop(lua) - 2, LUA_MULTRET);
@@ -41,7 +41,7 @@ int tide_call_observer(lua_State *lua, const char *name) {
   return status ? lua_error(lua) : lua_gettop(lua);
 }
 
-static int gpu_uses(lua_State *lua) { return lua_pushnumber(lua, (double)tide_gpu_uses), 1; }
+TIDE_NATIVE(gpu_uses) { return lua_pushnumber(lua, (double)tide_gpu_uses), 1; }
 
 typedef struct {
   int from, to;
@@ -55,14 +55,14 @@ static int mark_at(lua_State *lua, int index) {
 }
 
 static void set_mark(void *mark) { tide_gpu_mark(*(int *)mark); }
-static int mark(lua_State *lua) { return tide_run(lua, "bench", set_mark, &(int){mark_at(lua, 1)}), 0; }
+TIDE_NATIVE(mark) { return tide_run(lua, "bench", set_mark, &(int){mark_at(lua, 1)}), 0; }
 
 static void measure_interval(void *data) {
   interval *span = data;
   span->seconds = tide_gpu_between(span->from, span->to);
 }
 
-static int between(lua_State *lua) {
+TIDE_NATIVE(between) {
   interval span = {mark_at(lua, 1), mark_at(lua, 2)};
   tide_run(lua, "bench", measure_interval, &span);
   return lua_pushnumber(lua, span.seconds), 1;
@@ -70,7 +70,7 @@ static int between(lua_State *lua) {
 
 static void ask_version(void *version) { *(int *)version = tide_gpu_cuda_version(); }
 
-static int cuda_version(lua_State *lua) {
+TIDE_NATIVE(cuda_version) {
   int version = 0;
   tide_run(lua, "bench", ask_version, &version);
   return lua_pushfstring(lua, "%d.%d", version / 1000, version % 1000 / 10), 1;
@@ -78,8 +78,8 @@ static int cuda_version(lua_State *lua) {
 
 static void start(void *unused) { (void)unused, tide_trace_start(); }
 static void stop(void *unused) { (void)unused, tide_trace_stop(); }
-static int start_trace(lua_State *lua) { return tide_run(lua, "profile", start, NULL), 0; }
-static int tag_launches(lua_State *lua) { return tide_trace_tag((uint64_t)luaL_checkinteger(lua, 1)), 0; }
+TIDE_NATIVE(start_trace) { return tide_run(lua, "profile", start, NULL), 0; }
+TIDE_NATIVE(tag_launches) { return tide_trace_tag((uint64_t)luaL_checkinteger(lua, 1)), 0; }
 
 // These two fill the tables at 1 and 2 of the stack.
 static void add_activity(void *lua, const tide_activity *activity) {
@@ -103,20 +103,11 @@ static void add_launch(void *lua, uint32_t launch, uint64_t tag) {
   lua_rawset(lua, 2);
 }
 
-static int stop_trace(lua_State *lua) {
+TIDE_NATIVE(stop_trace) {
   tide_run(lua, "profile", stop, NULL);
   lua_settop(lua, 0);
   lua_newtable(lua);
   lua_newtable(lua);
   tide_trace_read(&(tide_trace_reader){add_activity, add_launch, lua});
   return 2;
-}
-
-TIDE_BINDING(measure) {
-  static const luaL_Reg functions[] = {{"observe", observe},         {"as_op", as_op},
-                                       {"gpu_uses", gpu_uses},       {"mark", mark},
-                                       {"between", between},         {"cuda_version", cuda_version},
-                                       {"start_trace", start_trace}, {"tag_launches", tag_launches},
-                                       {"stop_trace", stop_trace},   {0}};
-  luaL_register(lua, NULL, functions);
 }

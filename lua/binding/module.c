@@ -49,15 +49,15 @@ static void collect(bool last_resort) {
 }
 
 static void wait_for_gpu(void *unused) { (void)unused, tide_synchronize(); }
-static int synchronize(lua_State *lua) { return tide_run(lua, "synchronize", wait_for_gpu, NULL), 0; }
+TIDE_NATIVE(synchronize) { return tide_run(lua, "synchronize", wait_for_gpu, NULL), 0; }
 
-static int monotonic_clock(lua_State *lua) {
+TIDE_NATIVE(clock) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return lua_pushnumber(lua, (double)now.tv_sec + (double)now.tv_nsec * 1e-9), 1;
 }
 
-static int pause_for(lua_State *lua) {
+TIDE_NATIVE(sleep) {
   double seconds = lua_type(lua, 1) == LUA_TNUMBER ? lua_tonumber(lua, 1) : -1;
   if (!(seconds >= 0 && seconds <= 1e9))
     tide_raise(lua, "sleep: seconds must be a number from 0 to 1e9, got %s", tide_describe(lua, 1));
@@ -65,7 +65,7 @@ static int pause_for(lua_State *lua) {
   return 0;
 }
 
-static int deterministic(lua_State *lua) {
+TIDE_NATIVE(deterministic) {
   if (!lua_isnoneornil(lua, 1) && !lua_isboolean(lua, 1))
     tide_raise(lua, "deterministic: on must be true or false, got %s", tide_describe(lua, 1));
   if (lua_isboolean(lua, 1)) tide_deterministic = lua_toboolean(lua, 1);
@@ -80,7 +80,7 @@ static tide_device device_at(lua_State *lua, int index, const char *function) {
              : (tide_device)tide_check_choice(lua, index, function, "device", tide_device_names);
 }
 
-static int default_device(lua_State *lua) {
+TIDE_NATIVE(default_device) {
   tide_device device = device_at(lua, 1, "default_device");
   if (!lua_isnoneornil(lua, 1)) tide_run(lua, "default_device", choose_device, &device);
   return lua_pushstring(lua, tide_device_names[device]), 1;
@@ -89,7 +89,7 @@ static int default_device(lua_State *lua) {
 static void start_gpu(void *info) { *(const tide_gpu_info **)info = tide_gpu(); }
 
 // Gives a table about the card, or nil and the reason that there is none.
-static int gpu(lua_State *lua) {
+TIDE_NATIVE(gpu) {
   if (tide_gpu_absence()) return lua_pushnil(lua), lua_pushstring(lua, tide_gpu_absence()), 2;
   const tide_gpu_info *info = NULL;
   tide_run(lua, "gpu", start_gpu, &info);
@@ -103,9 +103,7 @@ static int gpu(lua_State *lua) {
 
 static void stand_in_for(void *target) { tide_gpu_compile_only(target); }
 
-static int compile_only(lua_State *lua) {
-  return tide_run(lua, "--compile-for", stand_in_for, (void *)luaL_checkstring(lua, 1)), 0;
-}
+TIDE_NATIVE(compile_only) { return tide_run(lua, "--compile-for", stand_in_for, (void *)luaL_checkstring(lua, 1)), 0; }
 
 static const char MEMORY_USE[] = "tide.MemoryUse";
 
@@ -126,7 +124,7 @@ static int memory_text(lua_State *lua) {
   return lua_concat(lua, 4), 1;
 }
 
-static int memory(lua_State *lua) {
+TIDE_NATIVE(memory) {
   tide_memory use = tide_memory_use(device_at(lua, 1, "memory"));
   lua_newtable(lua);
   tide_set_number(lua, "live", (double)use.live);
@@ -144,21 +142,11 @@ static void release_and_reset(void *device) {
   tide_reset_peak_memory(*(tide_device *)device);
 }
 
-static int trim_memory(lua_State *lua) {
+TIDE_NATIVE(trim_memory) {
   return tide_run(lua, "trim_memory", release_and_reset, &(tide_device){device_at(lua, 1, "trim_memory")}), 0;
 }
 
 int luaopen_tide_native(lua_State *lua) {
-  static const luaL_Reg functions[] = {{"synchronize", synchronize},
-                                       {"clock", monotonic_clock},
-                                       {"sleep", pause_for},
-                                       {"deterministic", deterministic},
-                                       {"default_device", default_device},
-                                       {"gpu", gpu},
-                                       {"compile_only", compile_only},
-                                       {"memory", memory},
-                                       {"trim_memory", trim_memory},
-                                       {0}};
   // A userdata starts with the environment of the function that made it, and that is where autograd keeps a tensor's
   // record. This empty table is the one that stands for none.
   lua_newtable(lua);
@@ -168,7 +156,6 @@ int luaopen_tide_native(lua_State *lua) {
   lua_setfield(lua, -2, "no_record");
   lua_pushliteral(lua, TIDE_VERSION);
   lua_setfield(lua, -2, "version");
-  luaL_register(lua, NULL, functions);
   tide_set_metamethod(lua, MEMORY_USE, "__tostring", memory_text);
   for (const tide_binding *binding = tide_bindings; binding; binding = binding->next) binding->open(lua);
   tide_collector = collect;

@@ -11,7 +11,7 @@ static void clear_log(void) {
 }
 
 // (device, gpu_only) starts to trace, and no arguments stop.
-static int tracing(lua_State *lua) {
+TIDE_NATIVE(tracing) {
   tide_trace_log.open = !lua_isnoneornil(lua, 1);
   if (tide_trace_log.open) tide_trace_log.device = luaL_checkoption(lua, 1, NULL, tide_device_names);
   tide_dry_run = tide_trace_log.open && tide_trace_log.device == TIDE_CUDA;
@@ -20,7 +20,7 @@ static int tracing(lua_State *lua) {
   return 0;
 }
 
-static int take_log(lua_State *lua) {
+TIDE_NATIVE(take_log) {
   const tide_extents *allocations = &tide_trace_log.allocations;
   lua_createtable(lua, (int)allocations->count, 0);
   for (int i = 0; i < allocations->count; i++) {
@@ -35,11 +35,9 @@ static int take_log(lua_State *lua) {
 }
 
 static void compile_missed(void *wanted) { tide_settle_kernels(*(bool *)wanted); }
-static int settle_kernels(lua_State *lua) {
-  return tide_run(lua, "capture", compile_missed, &(bool){lua_toboolean(lua, 1)}), 0;
-}
+TIDE_NATIVE(settle_kernels) { return tide_run(lua, "capture", compile_missed, &(bool){lua_toboolean(lua, 1)}), 0; }
 
-static int storage_of(lua_State *lua) {
+TIDE_NATIVE(storage_of) {
   const tide_storage *storage = tide_check_tensor(lua, 1, "capture")->storage;
   lua_pushnumber(lua, (double)(uintptr_t)storage);
   lua_pushnumber(lua, (double)storage->bytes);
@@ -49,7 +47,7 @@ static int storage_of(lua_State *lua) {
 }
 
 // Ends the tracing of x's storage, which is left with no memory. Tells whether another handle has it too.
-static int vacate(lua_State *lua) {
+TIDE_NATIVE(vacate) {
   tide_storage *storage = tide_check_tensor(lua, 1, "capture")->storage;
   if (storage->block) tide_block_give_back(storage->block);
   storage->block = NULL, storage->data = NULL, storage->traced = 0;
@@ -67,7 +65,7 @@ static void take_memory(void *data) {
 }
 
 // (the number from storage_of, device): gives memory to a vacated storage, which the caller must hold.
-static int furnish(lua_State *lua) {
+TIDE_NATIVE(furnish) {
   vacancy v = {(tide_storage *)(uintptr_t)luaL_checknumber(lua, 1), // NOLINT(performance-no-int-to-ptr)
                luaL_checkoption(lua, 2, NULL, tide_device_names)};
   return tide_run(lua, "capture", take_memory, &v), 0;
@@ -81,7 +79,7 @@ static void make_arena(void *data) {
 }
 
 // (bytes, device, whether to release the cache first)
-static int arena(lua_State *lua) {
+TIDE_NATIVE(arena) {
   tide_tensor x = {.device = luaL_checkoption(lua, 2, NULL, tide_device_names),
                    .rank = lua_toboolean(lua, 3),
                    .shape = {(int64_t)luaL_checknumber(lua, 1)}};
@@ -97,7 +95,7 @@ static void lend(void *data) {
 }
 
 // (x, offset, bytes): that part of x's storage as a storage of its own, which does not keep the memory.
-static int borrow(lua_State *lua) {
+TIDE_NATIVE(borrow) {
   const tide_tensor *whole = tide_check_tensor(lua, 1, "capture");
   int64_t offset = luaL_checkinteger(lua, 2), bytes = luaL_checkinteger(lua, 3);
   tide_tensor x = {NULL, whole->storage->data + offset, TIDE_U8, whole->device, 1, {bytes}, {1}};
@@ -106,7 +104,7 @@ static int borrow(lua_State *lua) {
 }
 
 // (x, dtype's code, offset, shape, strides): any view of x's storage.
-static int view(lua_State *lua) {
+TIDE_NATIVE(view) {
   tide_tensor x = *tide_check_tensor(lua, 1, "capture");
   x.dtype = (tide_dtype)luaL_checkinteger(lua, 2);
   x.data = x.storage->data + luaL_checkinteger(lua, 3) * tide_dtype_size(x.dtype);
@@ -127,7 +125,7 @@ static void add_place(void *storage) {
 }
 
 // (device, list): the next new tensors there lie in the list's storages, in order. No arguments end that.
-static int place(lua_State *lua) {
+TIDE_NATIVE(place) {
   tide_step_memory.extents.count = 0, tide_step_memory.taken = -1;
   if (lua_isnoneornil(lua, 1)) return 0;
   tide_step_memory.device = luaL_checkoption(lua, 1, NULL, tide_device_names);
@@ -137,19 +135,4 @@ static int place(lua_State *lua) {
   }
   tide_step_memory.taken = 0;
   return 0;
-}
-
-TIDE_BINDING(plans) {
-  static const luaL_Reg functions[] = {{"tracing", tracing},
-                                       {"take_log", take_log},
-                                       {"settle_kernels", settle_kernels},
-                                       {"storage_of", storage_of},
-                                       {"vacate", vacate},
-                                       {"furnish", furnish},
-                                       {"arena", arena},
-                                       {"borrow", borrow},
-                                       {"view", view},
-                                       {"place", place},
-                                       {0}};
-  luaL_register(lua, NULL, functions);
 }

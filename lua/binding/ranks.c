@@ -14,7 +14,7 @@ static void meet(void *unused) {
   tide_agree("barrier", 0);
 }
 
-static int launched_as(lua_State *lua) {
+TIDE_NATIVE(launched_as) {
   const tide_place *place = tide_launched_as();
   lua_pushinteger(lua, place->rank);
   lua_pushinteger(lua, place->size);
@@ -22,8 +22,8 @@ static int launched_as(lua_State *lua) {
   return 3;
 }
 
-static int join_ranks(lua_State *lua) { return tide_run(lua, "dist", join, NULL), launched_as(lua); }
-static int barrier(lua_State *lua) { return tide_run(lua, "barrier", meet, NULL), 0; }
+TIDE_NATIVE(join_ranks) { return tide_run(lua, "dist", join, NULL), native_launched_as(lua); }
+TIDE_NATIVE(barrier) { return tide_run(lua, "barrier", meet, NULL), 0; }
 
 typedef struct {
   char *all;
@@ -37,7 +37,7 @@ static void gather(void *data) {
 }
 
 // Lets the ranks' hosts tell each other what their Lua has found. Unlike an op, it works while a graph is recorded.
-static int gather_text(lua_State *lua) {
+TIDE_NATIVE(gather_text) {
   const tide_place *place = tide_launched_as();
   texts t;
   const char *own = luaL_checklstring(lua, 1, &t.length);
@@ -50,13 +50,4 @@ static int gather_text(lua_State *lua) {
     lua_rawseti(lua, -2, rank + 1);
   }
   return 1;
-}
-
-TIDE_BINDING(ranks) {
-  static const luaL_Reg functions[] = {{"launched_as", launched_as},
-                                       {"join_ranks", join_ranks},
-                                       {"barrier", barrier},
-                                       {"gather_text", gather_text},
-                                       {0}};
-  luaL_register(lua, NULL, functions);
 }

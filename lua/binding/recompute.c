@@ -2,12 +2,10 @@
 #include "lua/binding/binding.h"
 #include "runtime/storage.h"
 
-static int write_count(lua_State *lua) {
-  return lua_pushinteger(lua, tide_check_tensor(lua, 1, "write_count")->storage->version), 1;
-}
+TIDE_NATIVE(write_count) { return lua_pushinteger(lua, tide_check_tensor(lua, 1, "write_count")->storage->version), 1; }
 
 // As pcall. Being a C call, it cannot yield.
-static int pcall_without_yield(lua_State *lua) {
+TIDE_NATIVE(pcall_without_yield) {
   luaL_checkany(lua, 1);
   lua_pushboolean(lua, true);
   lua_insert(lua, 1);
@@ -15,9 +13,4 @@ static int pcall_without_yield(lua_State *lua) {
   lua_pushboolean(lua, false);
   lua_insert(lua, -2);
   return 2;
-}
-
-TIDE_BINDING(recompute) {
-  static const luaL_Reg functions[] = {{"write_count", write_count}, {"pcall_without_yield", pcall_without_yield}, {0}};
-  luaL_register(lua, NULL, functions);
 }

@@ -56,7 +56,7 @@ static void run_launch(const void *args, __attribute__((unused)) tide_tensor *re
   tide_launch(&kernel, l->words);
 }
 
-static int launch_source(lua_State *lua) {
+TIDE_NATIVE(launch_source) {
   static const tide_parameter parameters[] = {{"an input", TIDE_TENSORS, offsetof(launch, read)},
                                               {"an output", TIDE_TENSORS, offsetof(launch, written), .written = true},
                                               {0}};
@@ -91,26 +91,17 @@ static void run_trials(void *data) {
   }
 }
 
-static int time_source(lua_State *lua) {
+TIDE_NATIVE(time_source) {
   launch l;
   read_launch(lua, &l);
   tide_run(lua, l.name, run_trials, &l);
   return lua_pushnumber(lua, l.seconds), 1;
 }
 
-static int may_tune(lua_State *lua) {
+TIDE_NATIVE(may_tune) {
   return lua_pushboolean(lua, !tide_deterministic && !tide_dry_run && !tide_graph_recording()), 1;
 }
 
-static int is_aligned(lua_State *lua) {
+TIDE_NATIVE(is_aligned) {
   return lua_pushboolean(lua, (uintptr_t)tide_check_tensor(lua, 1, "kernel")->data % TIDE_VECTOR_BYTES == 0), 1;
-}
-
-TIDE_BINDING(user_kernels) {
-  static const luaL_Reg functions[] = {{"launch_source", launch_source},
-                                       {"time_source", time_source},
-                                       {"may_tune", may_tune},
-                                       {"is_aligned", is_aligned},
-                                       {0}};
-  luaL_register(lua, NULL, functions);
 }

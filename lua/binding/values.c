@@ -83,7 +83,7 @@ static void fill(lua_State *lua, const tide_tensor *x, int axis, int64_t *writte
 static void find_default_device(void *device) { *(tide_device *)device = tide_default_device(); }
 
 // (values, dtype, device): booleans give bool and numbers f32, unless the dtype is given.
-static int from_table(lua_State *lua) {
+TIDE_NATIVE(from_table) {
   if (tide_observed && tide_trace_log.open) return tide_call_observer(lua, "from_table");
   lua_settop(lua, 3);
   transfer t = {0};
@@ -128,7 +128,7 @@ static void push_values(lua_State *lua, const tide_tensor *x, int axis, int64_t 
   }
 }
 
-static int totable(lua_State *lua) {
+TIDE_NATIVE(totable) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "totable");
   int64_t entries = 1;
   for (int axis = 0; axis < x->rank && x->shape[axis] > 0; axis++) entries *= x->shape[axis];
@@ -137,7 +137,7 @@ static int totable(lua_State *lua) {
   return push_values(lua, tide_push_on_host(lua, x, "totable"), 0, &(int64_t){0}), 1;
 }
 
-static int item(lua_State *lua) {
+TIDE_NATIVE(item) {
   const tide_tensor *x = tide_check_tensor(lua, 1, "item");
   if (tide_count(x) != 1) tide_raise(lua, "item: x must have one element, got shape %s", TIDE_SHAPE_TEXT(x));
   return push_values(lua, tide_push_on_host(lua, x, "item"), x->rank, &(int64_t){0}), 1;
@@ -158,8 +158,6 @@ static void push_traits(lua_State *lua, tide_dtype dtype) {
 }
 
 TIDE_BINDING(values) {
-  static const luaL_Reg functions[] = {{"from_table", from_table}, {"totable", totable}, {"item", item}, {0}};
-  luaL_register(lua, NULL, functions);
   lua_newtable(lua);
   for (int dtype = 0; dtype < TIDE_DTYPE_COUNT; dtype++) push_traits(lua, dtype), lua_rawseti(lua, -2, dtype + 1);
   lua_setfield(lua, -2, "dtypes");
