@@ -19,6 +19,18 @@ function util.merged(...)
   return all
 end
 
+---Lets the options stand where the argument before them is left out. That argument may be a list.
+---@param argument any
+---@param options any
+---@return any argument
+---@return any options
+function util.with_options(argument, options)
+  if options == nil and type(argument) == "table" and argument[1] == nil then
+    return nil, argument
+  end
+  return argument, options
+end
+
 ---For `finally(finish, pcall(...))`: calls `finish`, and then gives the call's results or raises its error again.
 ---@param finish fun(ok: boolean)
 ---@param ok boolean

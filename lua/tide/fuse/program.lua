@@ -37,7 +37,6 @@ end
 
 ---@param graph tide.TraceGraph
 ---@param copies table<tide.TraceNode, tide.TraceNode> what stands for each tensor and number there; it gains the rest
----@return tide.TraceNode # the first root, in that graph
 function Program:copy_to(graph, copies)
   for _, node in ipairs(self.nodes) do
     if not copies[node] then
@@ -47,7 +46,6 @@ function Program:copy_to(graph, copies)
       copies[node] = copy
     end
   end
-  return copies[self.roots[1]]
 end
 
 ---@param shape integer[] is widened to cover the sizes

@@ -3,6 +3,7 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
 local trace = require "tide.trace"
+local util = require "tide.util"
 
 local kernels, tracks = native.kernels, autograd.tracks
 
@@ -33,18 +34,6 @@ local KEEP = {keepdim = true}
 local keep_options = check.options "tide.ReduceOptions"
 local sum_options = check.options "tide.SumOptions"
 local spread_options = check.options "tide.SpreadOptions"
-
----Lets the options stand where `dim` is left out.
----@param dim any
----@param options any
----@return any dim
----@return any options
-local function dim_and_options(dim, options)
-  if options == nil and type(dim) == "table" and dim[1] == nil then
-    return nil, dim
-  end
-  return dim, options
-end
 
 ---@param x tide.Tensor
 ---@param dim tide.Dims
@@ -91,7 +80,7 @@ local function reduction(name, gradient, saves)
   local kernel, traced_options = kernels[name], TRACED_OPTIONS[name]
   ---@type tide.Reduction
   local function op(x, dim, options)
-    dim, options = dim_and_options(dim, options)
+    dim, options = util.with_options(dim, options)
     if traced_options and trace.is_value(x) then
       return trace.reduce(name, x, dim, traced_options(name, options))
     end
@@ -181,7 +170,7 @@ ops.logsumexp = reduction("logsumexp", derived_gradient, "copy")
 local function quantifier(name, test)
   return function(x, dim, options)
     check.tensor(name, "x", x)
-    dim, options = dim_and_options(dim, options)
+    dim, options = util.with_options(dim, options)
     local _, _, dims = kept_shape(x, dim)
     return kernels[test](kernels.sum(kernels[test](x, 0), dims, keep_options(name, options)), 0)
   end

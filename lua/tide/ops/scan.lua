@@ -1,6 +1,7 @@
 -- Running sums and products.
 local autograd = require "tide.autograd"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -38,9 +39,7 @@ end
 ---@return fun(x: tide.Tensor, dim: integer?, options: {reverse: boolean?}?): tide.Tensor
 local function scan(name, backward)
   return function(x, dim, options)
-    if options == nil and type(dim) == "table" and dim[1] == nil then
-      dim, options = nil, dim
-    end
+    dim, options = util.with_options(dim, options)
     local y = kernels[name](x, dim, options)
     if autograd.tracks(x) then
       autograd.record(y, {

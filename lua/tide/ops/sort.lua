@@ -3,6 +3,7 @@ local autograd = require "tide.autograd"
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -176,9 +177,7 @@ end
 function ops.bincount(ids, weights, options)
   local integers = native.is_tensor(ids) and not dtypes.accumulator[ids:dtype()] and ids:dtype() ~= "bool"
   check.that(integers, "bincount", "ids", "a tensor of integers", ids)
-  if options == nil and type(weights) == "table" and weights[1] == nil then
-    weights, options = nil, weights
-  end
+  weights, options = util.with_options(weights, options)
   options = bincount_options("bincount", options)
   local dtype, length = "i64", options.length and check.integer("bincount", "length", options.length, 0)
   if weights ~= nil then

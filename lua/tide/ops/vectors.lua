@@ -3,6 +3,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local native = require "tide.native"
 local trace = require "tide.trace"
+local util = require "tide.util"
 
 ---@class tide.Ops
 local ops = {}
@@ -37,9 +38,7 @@ local normalize_options = check.options "ops.normalize"
 ---@param options? {p: number?, eps: number?} by default 2 and 1e-12; p is above 0, and may be `math.huge`
 ---@return tide.Tensor
 function ops.normalize(x, dim, options)
-  if options == nil and type(dim) == "table" and dim[1] == nil then
-    dim, options = nil, dim
-  end
+  dim, options = util.with_options(dim, options)
   dim, options = dim or -1, normalize_options("normalize", options)
   local wide, p = widened("normalize", "x", x), options.p or 2
   check.that(p > 0, "normalize", "p", "above 0", p)

@@ -88,11 +88,10 @@ end
 
 ---@param shape integer[]
 ---@param first? integer
----@param last? integer
 ---@return integer
-function views.count(shape, first, last)
+function views.count(shape, first)
   local count = 1
-  for dim = first or 1, last or #shape do
+  for dim = first or 1, #shape do
     count = count * shape[dim]
   end
   return count
