@@ -2,14 +2,16 @@
 local autograd = require "tide.autograd"
 local check = require "tide.check"
 local native = require "tide.native"
-local new_program = require "tide.plan.tracer"
 local observe = require "tide.observe"
-local plan = require "tide.plan"
 local util = require "tide.util"
 local variables = require "tide.capture.variables"
 local watch = require "tide.watch"
 
 local kernels, pack = native.kernels, util.pack
+
+-- The first capture loads these, to keep them out of start-up.
+local plan ---@module "tide.plan"
+local new_program ---@module "tide.plan.tracer"
 
 local MAX_VARIANTS = 32 -- the one that has been unused for longest is dropped
 local MAX_DEPTH = 16
@@ -334,6 +336,7 @@ local check_options = check.options "capture"
 local function capture(fn, options)
   check.callable("capture", "fn", fn)
   options = check_options("capture", options)
+  plan, new_program = require "tide.plan", require "tide.plan.tracer"
   local self = {
     fn = fn, fuses = options.fuse ~= false, warm = options.warm, arena = {}, variants = {}, calls = 0,
     replaces_from = 0, changing = 0,
