@@ -28,21 +28,38 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
 #define BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define SUMS_64 BLOCK(0), BLOCK(1), BLOCK(2), BLOCK(3), BLOCK(4), BLOCK(5), BLOCK(6), BLOCK(7)
+#define SUMS_16 BLOCK(0), BLOCK(1)
+#define SUMS_32 SUMS_16, BLOCK(2), BLOCK(3)
+#define SUMS_48 SUMS_32, BLOCK(4), BLOCK(5)
+#define SUMS_64 SUMS_48, BLOCK(6), BLOCK(7)
 #define SUMS_80 SUMS_64, BLOCK(8), BLOCK(9)
-#define SUMS_128 SUMS_80, BLOCK(10), BLOCK(11), BLOCK(12), BLOCK(13), BLOCK(14), BLOCK(15)
-#define SUMS_192 SUMS_128, BLOCK(16), BLOCK(17), BLOCK(18), BLOCK(19), BLOCK(20), BLOCK(21), BLOCK(22), BLOCK(23)
-#define SUMS_256 SUMS_192, BLOCK(24), BLOCK(25), BLOCK(26), BLOCK(27), BLOCK(28), BLOCK(29), BLOCK(30), BLOCK(31)
-#define NAMES_64 "%6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-                 "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
+#define SUMS_96 SUMS_80, BLOCK(10), BLOCK(11)
+#define SUMS_112 SUMS_96, BLOCK(12), BLOCK(13)
+#define SUMS_128 SUMS_112, BLOCK(14), BLOCK(15)
+#define SUMS_144 SUMS_128, BLOCK(16), BLOCK(17)
+#define SUMS_160 SUMS_144, BLOCK(18), BLOCK(19)
+#define SUMS_176 SUMS_160, BLOCK(20), BLOCK(21)
+#define SUMS_192 SUMS_176, BLOCK(22), BLOCK(23)
+#define SUMS_208 SUMS_192, BLOCK(24), BLOCK(25)
+#define SUMS_224 SUMS_208, BLOCK(26), BLOCK(27)
+#define SUMS_240 SUMS_224, BLOCK(28), BLOCK(29)
+#define SUMS_256 SUMS_240, BLOCK(30), BLOCK(31)
+#define NAMES_16 "%6, %7, %8, %9, %10, %11, %12, %13"
+#define NAMES_32 NAMES_16 ", %14, %15, %16, %17, %18, %19, %20, %21"
+#define NAMES_48 NAMES_32 ", %22, %23, %24, %25, %26, %27, %28, %29"
+#define NAMES_64 NAMES_48 ", %30, %31, %32, %33, %34, %35, %36, %37"
 #define NAMES_80 NAMES_64 ", %38, %39, %40, %41, %42, %43, %44, %45"
-#define NAMES_128 NAMES_80 ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, " \
-                  "%58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
-#define NAMES_192 NAMES_128 ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, " \
-                  "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101"
-#define NAMES_256 NAMES_192 ", %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
-                  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
-                  "%126, %127, %128, %129, %130, %131, %132, %133"
+#define NAMES_96 NAMES_80 ", %46, %47, %48, %49, %50, %51, %52, %53"
+#define NAMES_112 NAMES_96 ", %54, %55, %56, %57, %58, %59, %60, %61"
+#define NAMES_128 NAMES_112 ", %62, %63, %64, %65, %66, %67, %68, %69"
+#define NAMES_144 NAMES_128 ", %70, %71, %72, %73, %74, %75, %76, %77"
+#define NAMES_160 NAMES_144 ", %78, %79, %80, %81, %82, %83, %84, %85"
+#define NAMES_176 NAMES_160 ", %86, %87, %88, %89, %90, %91, %92, %93"
+#define NAMES_192 NAMES_176 ", %94, %95, %96, %97, %98, %99, %100, %101"
+#define NAMES_208 NAMES_192 ", %102, %103, %104, %105, %106, %107, %108, %109"
+#define NAMES_224 NAMES_208 ", %110, %111, %112, %113, %114, %115, %116, %117"
+#define NAMES_240 NAMES_224 ", %118, %119, %120, %121, %122, %123, %124, %125"
+#define NAMES_256 NAMES_240 ", %126, %127, %128, %129, %130, %131, %132, %133"
 #ifndef WGMMA_TYPES
 #define WGMMA_TYPES "k16.f32." TEXT_OF(T) "." TEXT_OF(T)
 #endif
@@ -53,22 +70,30 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
                "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, 0x40000040};"                                             \
                "wgmma.mma_async.sync.aligned.m64n" #N WGMMA_TYPES " {" NAMES_##N "}, " operands ";}"                   \
                : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), SUMS_##N)
+#define WGMMA_IF(WIDTH, operands) if constexpr (N == WIDTH) WGMMA(WIDTH, operands)
 #define WGMMA_ANY_WIDTH(operands)                                                                                      \
-  if constexpr (N == 64) WGMMA(64, operands);                                                                          \
-  if constexpr (N == 80) WGMMA(80, operands);                                                                          \
-  if constexpr (N == 128) WGMMA(128, operands);                                                                        \
-  if constexpr (N == 192) WGMMA(192, operands);                                                                        \
-  if constexpr (N == 256) WGMMA(256, operands)
+  WGMMA_IF(16, operands); WGMMA_IF(32, operands); WGMMA_IF(48, operands); WGMMA_IF(64, operands);                      \
+  WGMMA_IF(80, operands); WGMMA_IF(96, operands); WGMMA_IF(112, operands); WGMMA_IF(128, operands);                    \
+  WGMMA_IF(144, operands); WGMMA_IF(160, operands); WGMMA_IF(176, operands); WGMMA_IF(192, operands);                  \
+  WGMMA_IF(208, operands); WGMMA_IF(224, operands); WGMMA_IF(240, operands); WGMMA_IF(256, operands)
 // clang-format on
 
 // Along which side of each tile the depth runs. FP8 has only the last form.
-enum class Operands { ROWS_BY_ROWS, ROWS_BY_COLUMNS, COLUMNS_BY_ROWS, COLUMNS_BY_COLUMNS, REGISTERS_BY_COLUMNS, BYTES };
+enum class Operands {
+  ROWS_BY_ROWS,
+  ROWS_BY_COLUMNS,
+  COLUMNS_BY_ROWS,
+  COLUMNS_BY_COLUMNS,
+  REGISTERS_BY_ROWS,
+  REGISTERS_BY_COLUMNS,
+  BYTES
+};
 
 // One step of 32 bytes in depth. a0 is a descriptor, or with a1 to a3 a fragment.
 template <int N, Operands FORM>
 TIDE_INLINE void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
                        uint32_t a3 = 0) {
-  static_assert(N == 64 || N == 80 || N == 128 || N == 192 || N == 256);
+  static_assert(N % 16 == 0 && N <= 256);
   if constexpr (FORM == Operands::ROWS_BY_ROWS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 0");
   } else if constexpr (FORM == Operands::ROWS_BY_COLUMNS) {
@@ -79,6 +104,8 @@ TIDE_INLINE void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 1, 0");
   } else if constexpr (FORM == Operands::COLUMNS_BY_COLUMNS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 1, 1");
+  } else if constexpr (FORM == Operands::REGISTERS_BY_ROWS) {
+    WGMMA_ANY_WIDTH("{%0, %1, %2, %3}, b, adds, 1, 1, 0");
   } else {
     WGMMA_ANY_WIDTH("{%0, %1, %2, %3}, b, adds, 1, 1, 1");
   }
