@@ -2,10 +2,9 @@
 local Decoder = require "tide.models.decoder"
 local Llama = require "tide.models.llama"
 local check = require "tide.check"
-local dtypes = require "tide.dtypes"
+local recurrence = require "tide.nn.recurrence"
 local sequences = require "tide.sequences"
 local tide = require "tide"
-local util = require "tide.util"
 
 local nn, by_head = tide.nn, sequences.by_head
 
@@ -73,47 +72,8 @@ end
 ---@param like {batch: integer, dtype: tide.Dtype, device: tide.Device}
 ---@return tide.Tensor[] # the convolution's last inputs, and the state of linear attention
 function Mamba:new_cache(like)
-  local channels, taps = unpack(self.conv.weight:shape())
-  local state_shape = {like.batch, self.heads, self.state_size, self.head_size}
-  return {
-    tide.zeros({like.batch, taps - 1, channels}, {dtype = like.dtype, device = like.device}),
-    tide.zeros(state_shape, {dtype = dtypes.accumulator[like.dtype], device = like.device}),
-  }
-end
-
----@param x tide.Tensor [...,channels]
----@param where tide.Sequences
----@param state? tide.Tensor changed in place
----@return tide.Tensor
-function Mamba:convolve(x, where, state)
-  if state and not where.offsets and x:size(2) == 1 then
-    return self.conv:update(x:squeeze(2), state, where):unsqueeze(2)
-  end
-  local y, final = self.conv(x, util.merged(where, {state = state, return_state = state ~= nil}))
-  if state then
-    state:copy_(final)
-  end
-  return y
-end
-
----@param q tide.Tensor
----@param k tide.Tensor
----@param v tide.Tensor
----@param decay tide.Tensor
----@param where tide.Sequences
----@param state? tide.Tensor changed in place
----@return tide.Tensor
-local function attend(q, k, v, decay, where, state)
-  if state and not where.offsets and q:size(2) == 1 then
-    local options = {decay = decay:squeeze(2), lengths = where.lengths}
-    return tide.linear_attention_update(q:squeeze(2), k:squeeze(2), v:squeeze(2), state, options):unsqueeze(2)
-  end
-  local options = util.merged(where, {decay = decay, state = state, return_state = state ~= nil})
-  local y, final = tide.linear_attention(q, k, v, options)
-  if state then
-    state:copy_(final)
-  end
-  return y
+  local shape = {self.heads, self.state_size, self.head_size}
+  return {recurrence.conv_zeros(self.conv, like), recurrence.zeros(like, shape, "accumulator")}
 end
 
 ---@param x tide.Tensor [...,width]: the previous branch, or the embeddings
@@ -127,10 +87,11 @@ function Mamba:forward(x, residual, layout, cache)
   local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
   local step, decay = step_and_decay(self.step(x), self.step_bias, self.log_rate)
   local where = {offsets = layout.offsets, lengths = cache and (layout.counts or layout.lengths)}
-  qkv = self:convolve(qkv, where, cache and cache[1])
+  qkv = recurrence.convolve(self.conv, qkv, where, cache and cache[1])
   local q, k, v = unpack(qkv:split({self.keys, self.keys, self.inner}, -1))
   q, k, v = by_head(q, self.state_size), by_head(k, self.state_size), by_head(v, self.head_size)
-  local y = attend(q, k, weighted(v, step:unsqueeze(-1)), decay, where, cache and cache[2])
+  local y = recurrence.scan(tide.linear_attention, tide.linear_attention_update, q, k, weighted(v, step:unsqueeze(-1)),
+    {decay = decay}, where, cache and cache[2])
   return self.out(self.gated_norm(gated(y, v, self.skip, by_head(gate, self.head_size)):flatten(-2))), residual
 end
 
