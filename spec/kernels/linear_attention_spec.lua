@@ -169,7 +169,7 @@ describe("linear_attention", function()
       ["q must be [B,L,G,D]"] = {packed, packed, packed},
       ["k must have shape [1,4,2,8]"] = {x, tide.ones {1, 4, 2, 4}, x},
       ["must divide those of v"] = {x, x, tide.ones {1, 4, 3, 8}},
-      ["decay must have shape [1,4,2]"] = {x, x, x, {decay = x}},
+      ["decay must have shape [1,4,2]"] = {x, x, x, {decay = packed}},
       ["state must have shape [1,2,8,9]"] = {x, x, x, {state = tide.ones {1, 2, 8, 8}, normalize = true}},
       ["offsets holds 5, but must start at 0, never fall, and stay within the 4 rows"] =
         {packed, packed, packed, {offsets = i32 {0, 5}}},
