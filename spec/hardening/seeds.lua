@@ -113,6 +113,7 @@ for _, layer in ipairs {
   {"Linear", 8, 4}, {"LayerNorm", 8}, {"RMSNorm", 8}, {"Dropout", 0.5}, {"MLP", {width = 8}},
   {"Attention", {width = 8, heads = 2, window = {2, 0}, rotary = {scaling = {kind = "linear", factor = 2}}}},
   {"Experts", {width = 8, hidden = 2, experts = 3, top = 2, shared = 1, bias = true, z_loss = 0.1}},
+  {"GatedDeltaNet", {width = 8, heads = 2, key_heads = 1}},
   {"LinearAttention", {width = 8, heads = 2}}, {"CausalConv1d", 8, 4}, {"Sequential", norm, doubled},
   {"ParallelNorm", norm, norm}, {"Embedding", 3, 4, input = index}, {"Rotary", 8, input = heads},
 } do

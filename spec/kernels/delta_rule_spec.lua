@@ -49,3 +49,23 @@ describe("delta_rule", function()
     end
   end)
 end)
+
+describe("nn.GatedDeltaNet", function()
+  support.on_cpu("gives the same batched, packed, and in steps from its cache", function()
+    local layer = tide.nn.GatedDeltaNet {width = 12, heads = 4, key_heads = 2, key_size = 6, head_size = 5}
+    local x = tide.randn {2, 9, 12}
+    local whole = layer(x)
+    support.near(layer(x:flatten(1, 2), {offsets = i32 {0, 9, 9, 18}}), whole:flatten(1, 2), 1e-5, "packed")
+    tide.no_grad(function()
+      local cache, first = layer:new_cache {batch = 2}, 1
+      for _, count in ipairs {4, 1, 1, 3} do
+        support.near(layer(x:narrow(2, first, count), {cache = cache}), whole:narrow(2, first, count), 1e-5, "cached")
+        first = first + count
+      end
+    end)
+    whole:sum():backward()
+    for _, parameter in ipairs(layer:parameters()) do
+      assert.is_true(parameter.grad:norm():item() > 0)
+    end
+  end)
+end)

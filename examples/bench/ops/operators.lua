@@ -30,17 +30,31 @@ function operators.attention.make(c)
   end
 end
 
-operators.linear_attention = {needed = "B L H D", optional = "decay dtype only"}
+operators.linear_attention = {needed = "B L H D", optional = "decay channels dtype only"}
+
+-- With channels=1, there is one for each key channel.
+local function log_decay(c, heads)
+  local decay = tide.rand {c.B, c.L, heads, c.channels == 1 and c.D or nil} * -0.1
+  decay.requires_grad = true
+  return decay
+end
 
 function operators.linear_attention.make(c)
   local shape = {c.B, c.L, c.H, c.D}
   local q, k, v = randn(c, shape), randn(c, shape), randn(c, shape)
-  local decay = c.decay == 1 and tide.rand {c.B, c.L, c.H} * -0.1 or nil
-  if decay then
-    decay.requires_grad = true
-  end
+  local decay = c.decay == 1 and log_decay(c, c.H) or nil
   return {q, k, v, decay}, function()
     return tide.linear_attention(q, k, v, {decay = decay})
+  end
+end
+
+operators.gated_delta = {needed = "B L H Hv D", optional = "channels dtype only"}
+
+function operators.gated_delta.make(c)
+  local q, k, v = randn(c, {c.B, c.L, c.H, c.D}), randn(c, {c.B, c.L, c.H, c.D}), randn(c, {c.B, c.L, c.Hv, c.D})
+  local decay, beta = log_decay(c, c.Hv), tide.rand({c.B, c.L, c.Hv}, {dtype = q:dtype(), requires_grad = true})
+  return {q, k, v, decay, beta}, function()
+    return tide.delta_rule(q, k, v, {beta = beta, decay = decay, unit = true, scale = c.D ^ -0.5})
   end
 end
 

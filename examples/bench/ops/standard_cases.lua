@@ -27,6 +27,9 @@ for _, case in ipairs {
 } do
   add("linear_attention %s", case)
 end
+for _, sides in ipairs {{1, 2 ^ 13}, {1, 2 ^ 15}, {8, 2 ^ 12}} do
+  add("gated_delta B=%d L=%d H=16 Hv=32 D=128", unpack(sides))
+end
 for _, conv in ipairs {
   {8, 4096, 4096, " channels_last=1"}, {8, 4096, 4096, ""}, {1, 65536, 1536, " channels_last=1"},
 } do

@@ -25,18 +25,6 @@ local DEFAULTS = {
   attention_every = 2, window = 256, rope_base = 10000, expand = 2, groups = 1, state_size = 64, conv_width = 4,
 }
 
----@param shape integer[]
----@return tide.Tensor # whose softplus lies from 0.001 to 0.1, evenly in its logarithm
-local function initial_step_bias(shape)
-  return (0.001 * 100 ^ tide.rand(shape)):expm1():log()
-end
-
----@param shape integer[]
----@return tide.Tensor # logarithms of 1 to 16
-local function initial_log_rate(shape)
-  return (1 + 15 * tide.rand(shape)):log()
-end
-
 local step_and_decay = tide.fuse(function(raw, bias, log_rate)
   local step = (raw + bias):softplus()
   return step, -log_rate:exp() * step
@@ -63,8 +51,8 @@ function Mamba:init(config)
   self.gate_qkv = nn.Linear(width, 2 * self.inner + 2 * self.keys, {bias = false, std = STD})
   self.conv = nn.CausalConv1d(self.inner + 2 * self.keys, config.conv_width, {activation = "silu"})
   self.step = nn.Linear(width, heads, {bias = false, std = STD}) -- apart, so that gate_qkv's rows stay aligned
-  self.step_bias = nn.new_parameter({heads}, initial_step_bias, F32)
-  self.log_rate = nn.new_parameter({heads}, initial_log_rate, F32)
+  self.step_bias = nn.new_parameter({heads}, recurrence.initial_step_bias, F32)
+  self.log_rate = nn.new_parameter({heads}, recurrence.initial_log_rate, F32)
   self.skip = nn.new_parameter({heads, 1}, tide.ones, F32)
   self.out = nn.Linear(self.inner, width, {bias = false, std = STD / math.sqrt(2 * config.layers)})
 end

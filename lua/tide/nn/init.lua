@@ -13,6 +13,7 @@ nn.fp8 = require "tide.nn.fp8"
 nn.Rotary = require "tide.nn.rotary"
 nn.Attention = require "tide.nn.attention"
 nn.LinearAttention = require "tide.nn.linear_attention"
+nn.GatedDeltaNet = require "tide.nn.gated_delta_net"
 nn.MLP = require "tide.nn.mlp"
 
 module.guard_methods(nn)

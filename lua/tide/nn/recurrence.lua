@@ -96,4 +96,16 @@ function recurrence.scan(op, update, q, k, v, options, where, state)
   return (update(q:squeeze(2), k:squeeze(2), v:squeeze(2), state, single):unsqueeze(2))
 end
 
+---@param shape integer[]
+---@return tide.Tensor # whose softplus lies from 0.001 to 0.1, evenly in its logarithm
+function recurrence.initial_step_bias(shape)
+  return (0.001 * 100 ^ tide.rand(shape)):expm1():log()
+end
+
+---@param shape integer[]
+---@return tide.Tensor # logarithms of 1 to 16
+function recurrence.initial_log_rate(shape)
+  return (1 + 15 * tide.rand(shape)):log()
+end
+
 return recurrence
