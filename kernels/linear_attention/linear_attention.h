@@ -16,12 +16,6 @@ typedef struct {
   bool reverse;
 } linear_scan;
 
-static inline linear_rows linear_rows_of(const tide_tensor *x, int64_t heads) {
-  if (!x->storage) return (linear_rows){.group = 1};
-  int64_t row = x->shape[1] > 1 ? x->stride[1] : 0; // a lone row may have any stride, even one that is not aligned
-  return (linear_rows){x->data, x->stride[0], row, x->stride[2], (int)(heads / x->shape[2])};
-}
-
 void linear_scan_cpu(const linear_scan *scan);
 void linear_scan_gpu(const linear_scan *scan);
 

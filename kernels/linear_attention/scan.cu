@@ -14,7 +14,8 @@
 //   - No exponent is above 0, so no decay can overflow.
 //   - Rows past the sequence are zeros with no decay, and are never stored.
 //   - Dispatch guarantees that rows of q, k and v are aligned, and padded with zeros to whole vectors.
-#include "kernels/linear_attention/chunk.cuh"
+#include "kernels/linear_attention/params.h"
+#include "kernels/sequences/chunk.cuh"
 
 struct Stage {
   SharedTile<STATES_ONLY ? 1 : CHUNK, D> q;

@@ -5,7 +5,7 @@
 // transposed, so that the state is a left operand and stays in registers. `Params` has linear_scan_params's names.
 #pragma once
 #include "kernels/common/mma.cuh"
-#include "kernels/linear_attention/params.h"
+#include "kernels/sequences/linear_rows.h"
 
 constexpr int SLICE = 16 * WARPS, SQUARES = CHUNK / 16;
 constexpr float LEAST_DECAY = -110; // its exponential is already 0
