@@ -15,6 +15,11 @@ static inline void conv_store(const conv_params *p, void *data, int64_t offset, 
   tide_store((char *)data + offset * tide_dtype_size(p->dtype), p->dtype, 1, &value, 1);
 }
 
+static inline void conv_raise(int64_t *bound, int64_t value) {
+#pragma omp critical
+  *bound = tide_max(*bound, value);
+}
+
 #include "kernels/causal_conv1d/plain.h"
 #include "kernels/reduce/reduce.h"
 
@@ -130,20 +135,34 @@ static const int64_t *labels_of(const conv_job *job, const tide_tensor *labels, 
   return dense(labels, TIDE_I64);
 }
 
+// With sequence_ids, the state has a row for each id. With positions it has one for each row of x.
+static void count_states(const conv_args *a, conv_job *job) {
+  conv_params *p = &job->p;
+  if (a->sequence_ids) {
+    if (!a->state) tide_fail("with sequence_ids, return_state needs a state, which says how many sequences there are");
+    if (a->state->rank != 3) tide_fail("state must be [sequences,width-1,C], got %s", TIDE_SHAPE_TEXT(a->state));
+    p->sequences.count = a->state->shape[0];
+    p->bad_ids = tide_fault_site_for(job->device, "sequence_ids holds %lld, but the state has %lld sequences");
+    p->split_ids = tide_fault_site_for(job->device, "sequence_ids has two runs of %lld, which cannot share a state");
+  }
+  if (p->sequences.count > INT32_MAX) tide_fail("the state may have at most %d sequences", INT32_MAX);
+  p->bounds = (int64_t *)tide_zeros(job->device, TIDE_I64, TIDE_SHAPE(p->sequences.count, 2)).data;
+}
+
 static void mark_sequences(const conv_args *a, conv_job *job) {
   conv_params *p = &job->p;
   bool labelled = a->sequence_ids || a->positions;
   if (!!a->offsets + !!a->sequence_ids + !!a->positions > 1)
     tide_fail("give only one of offsets, sequence_ids and positions");
-  if (labelled && (a->state || a->return_state || a->final_grad))
-    tide_fail("a state needs offsets, as sequence_ids and positions do not say how many sequences there are");
   if (labelled && a->lengths)
     tide_fail("lengths cannot go with sequence_ids or positions, which mark their own padding");
   p->ids = labels_of(job, a->sequence_ids, "sequence_ids"), p->positions = labels_of(job, a->positions, "positions");
+  if (labelled && (a->state || a->return_state || a->final_grad)) count_states(a, job);
   p->state = state_of(job, a->state, "state"), p->final_grad = state_of(job, a->final_grad, "final_grad");
   if (!a->offsets && !a->lengths && !labelled && !a->state) return;
-  p->places = (conv_place *)tide_empty(job->device, TIDE_I32, TIDE_SHAPE(p->batch, p->length, 2)).data;
+  p->places = (conv_place *)tide_empty(job->device, TIDE_I32, TIDE_SHAPE(p->batch, p->length, 3)).data;
   p->seen = (uint8_t *)tide_empty(job->device, TIDE_U8, TIDE_SHAPE(p->batch, p->length)).data;
+  if (p->bounds) RUN_PLAIN(job, conv_bound, p->batch * p->length);
   RUN_PLAIN(job, conv_mark, tide_max(p->batch * p->length, a->offsets || a->lengths ? p->sequences.count + 1 : 0));
 }
 

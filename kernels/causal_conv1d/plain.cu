@@ -12,6 +12,8 @@ TIDE_INLINE void conv_store(const conv_params *, void *data, i64 offset, conv_re
   store_one<X>(data, offset, value);
 }
 
+TIDE_INLINE void conv_raise(i64 *bound, i64 value) { atomicMax(bound, value); }
+
 #include "kernels/causal_conv1d/plain.h"
 
 KERNEL(causal_conv1d_plain, conv_params, CONV_PLAIN_THREADS) {

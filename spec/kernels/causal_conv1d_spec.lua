@@ -60,6 +60,64 @@ describe("causal_conv1d", function()
     end
   end)
 
+  support.on_both("gives each id its own state, in any order", function(device)
+    for case = 1, device == "cpu" and 30 or 10 do
+      local rows, length, width, channels = math.random(2), pick {1, 5, 16}, pick {2, 4, 4, 6}, pick {3, 8}
+      local spans, ids = random_sequences("positions", rows, length), {}
+      for i = #spans, 2, -1 do
+        local other = math.random(i)
+        spans[i], spans[other] = spans[other], spans[i]
+      end
+      for i = 1, rows * length do
+        ids[i] = -1
+      end
+      for id, span in ipairs(spans) do
+        for i = span[1] + 1, span[1] + span[2] do
+          ids[i] = id - 1
+        end
+      end
+      local activation = maybe "silu"
+      support.agrees("case " .. case, pick {"f32", "bf16"}, function(x, weight, bias, state)
+        return conv(x, weight, {bias = bias, state = state, return_state = true, activation = activation,
+          sequence_ids = i32(ids):reshape {rows, length}})
+      end, function(x, weight, bias, state)
+        return reference(x, weight, bias, state, spans, activation)
+      end, random {rows, length, channels}, random {channels, width}, random {channels},
+        random {#spans, width - 1, channels})
+    end
+  end)
+
+  support.on_both("carries a state along rows of positions that are cut anywhere", function()
+    local idle = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1}
+    local positions = i32 {
+      {0, 1, 2, 3, 4, 0, 0, 1, 2, 3}, {-1, -1, 7, 8, 0, 1, -1, -1, -1, -1}, idle, {3, 4, 5, 6, 7, 8, 9, 10, 11, 0},
+    }
+    local ids = i32 {
+      {4, 4, 4, 4, 4, 5, 6, 6, 6, 6}, {-1, -1, 1, 1, 7, 7, -1, -1, -1, -1}, idle, {3, 3, 3, 3, 3, 3, 3, 3, 3, 8},
+    }
+    for _, width in ipairs {4, 6} do
+      local inputs = {tide.randn {4, 10, 8}, tide.randn {8, width}, tide.randn {4, width - 1, 8}}
+      local expected = results(function(x, weight, state)
+        local y, final = conv(x, weight, {sequence_ids = ids, activation = "silu", return_state = true,
+          state = tide.cat({state, tide.zeros {5, width - 1, 8}}, 1)})
+        return y, tide.stack {final[7], final[8], final[3], final[9]}
+      end, unpack(inputs))
+      for cut = 0, 9 do
+        local actual = results(function(x, weight, state)
+          local parts = {}
+          for i, part in ipairs {{1, cut}, {cut + 1, 10 - cut}} do
+            parts[i], state = conv(x:narrow(2, unpack(part)), weight,
+              {positions = positions:narrow(2, unpack(part)), activation = "silu", state = state, return_state = true})
+          end
+          return tide.cat(parts, 2), state
+        end, unpack(inputs))
+        for i = 1, 5 do
+          support.near(actual[i], expected[i], 1e-5, ("cut %d, result %d"):format(cut, i))
+        end
+      end
+    end
+  end)
+
   support.on_both("gives the same whole, in chunks and token by token", function()
     for _, width in ipairs {1, 4, 6} do
       local layer, x = tide.nn.CausalConv1d(8, width, {activation = "silu"}), tide.randn {2, 20, 8}
@@ -136,7 +194,10 @@ describe("causal_conv1d", function()
       ["activation must be silu"] = {x, weight, {activation = "relu"}},
       ["state must have shape [1,3,8]"] = {x, weight, {state = x}},
       ["only one of"] = {x, weight, {sequence_ids = ids, positions = ids}},
-      ["a state needs offsets"] = {x, weight, {positions = ids, state = state}},
+      ["return_state needs a state"] = {x, weight, {sequence_ids = ids, return_state = true}},
+      ["state must be [sequences,width-1,C]"] = {x, weight, {sequence_ids = ids, state = weight}},
+      ["sequence_ids holds 1, but the state has 1"] = {x, weight, {sequence_ids = ids + 1, state = state}},
+      ["two runs of 0"] = {x, weight, {sequence_ids = i32 {{0, 0, -1, 0, 0, 0}}, state = state, return_state = true}},
       ["offsets holds 1,"] = {x[1], weight, {offsets = i32 {1, 6}}},
       ["offsets holds -2,"] = {x[1], weight, {offsets = i32 {0, 4, -2, 6}, return_state = true}},
       ["offsets holds 7,"] = {x[1], weight, {offsets = i32 {0, 7}, state = state}},

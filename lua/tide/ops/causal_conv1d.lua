@@ -20,9 +20,10 @@ local ops = {}
 ---@class tide.CausalConv1dOptions: tide.CausalConv1dUpdateOptions
 ---@field offsets? tide.Tensor i32 [sequences+1], for packed x; rows past the last offset give 0
 ---@field sequence_ids? tide.Tensor integers [B,L]; a run of equal ids is a sequence, and a negative id is padding,
----  which gives 0
+---  which gives 0. With a state, ids count its rows from 0, and each may have only one run
 ---@field positions? tide.Tensor integers [B,L]; a sequence starts at each 0 and at the start of a row, and a
----  negative position is padding
+---  negative position is padding. A state has one row for each of x: the first sequence continues it unless that
+---  starts at 0, and the last gives the final state
 ---@field state? tide.Tensor [sequences,width-1,C] of x's dtype: the inputs before each sequence, oldest first; by
 ---  default zeros
 ---@field return_state? boolean also return the state after each sequence
