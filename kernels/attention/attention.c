@@ -10,12 +10,12 @@ static const char *const families[] = {"best", "mma", NULL};
 
 typedef struct {
   const tide_tensor *q, *k, *v, *key, *bias, *mask, *alibi, *offsets, *q_offsets, *k_offsets, *q_lengths, *k_lengths;
-  const tide_tensor *grad, *out, *statistics, *lse_grad;
+  const tide_tensor *grad, *out, *statistics, *lse_grad, *sinks;
   double scale, softcap, dropout;
   tide_integers window;
   int64_t splits;
   int align, family;
-  bool causal, deterministic, return_lse, return_mask, wants_bias_grad;
+  bool causal, deterministic, return_lse, return_mask, return_weights, wants_bias_grad;
   const void *generator;
   const char *score, *visible, *traced_bounds, *traced_numbers;
   tide_tensors traced_tensors;
@@ -24,9 +24,9 @@ typedef struct {
 
 static bool is_packed(const attention_args *a) { return a->offsets || a->q_offsets || a->k_offsets; }
 
-static void check_head_size(const tide_tensor *x, const char *name) {
-  if (x->shape[x->rank - 1] < 1 || x->shape[x->rank - 1] > ATTENTION_MAX_HEAD_SIZE)
-    tide_fail("the head size of %s must be from 1 to 256, got shape %s", name, TIDE_SHAPE_TEXT(x));
+static void check_head_size(const tide_tensor *x, const char *name, int most) {
+  if (x->shape[x->rank - 1] < 1 || x->shape[x->rank - 1] > most)
+    tide_fail("the head size of %s must be from 1 to %d, got shape %s", name, most, TIDE_SHAPE_TEXT(x));
 }
 
 static void check_heads(const attention_args *a) {
@@ -44,8 +44,8 @@ static void check_heads(const attention_args *a) {
                         : "[B,Lq,H,D], [B,Lk,Hkv,D] and [B,Lk,Hkv,Dv]");
   if (k->shape[head] == 0 ? q->shape[head] != 0 : q->shape[head] % k->shape[head] != 0)
     tide_fail("the %" PRId64 " heads of q must be a multiple of the %" PRId64 " of k", q->shape[head], k->shape[head]);
-  check_head_size(q, "q");
-  check_head_size(v, "v");
+  check_head_size(q, "q", ATTENTION_MAX_HEAD_SIZE);
+  check_head_size(v, "v", ATTENTION_MAX_VALUE_SIZE);
   for (int axis = 0; axis <= head; axis++)
     if (tide_max(q->shape[axis], k->shape[axis]) > ATTENTION_MAX_ROWS)
       tide_fail("q %s and k %s may be at most 2^29 long in a dimension", TIDE_SHAPE_TEXT(q), TIDE_SHAPE_TEXT(k));
@@ -121,6 +121,14 @@ static void read_score_options(const attention_args *a, attention_job *job) {
               TIDE_SHAPE_TEXT(a->alibi));
 }
 
+static void read_sinks(const tide_tensor *sinks, attention_job *job) {
+  tide_check_floating(sinks, "sinks");
+  tide_check_sizes(sinks, "sinks", 1, &job->q.shape[2]);
+  tide_tensor widened = tide_cast(sinks, tide_accumulator(job->q.dtype));
+  job->sinks = tide_contiguous(&widened);
+  job->params.sinks = job->sinks.data;
+}
+
 // The text of a kernel's constant must stay at one address.
 static const char *lasting(const char *text, tide_device device) {
   return text && device == TIDE_CUDA ? tide_intern(text) : text;
@@ -170,6 +178,7 @@ static attention_job start_job(const attention_args *a) {
                                   .splits = 1};
   read_sequences(a, &job);
   read_score_options(a, &job);
+  if (a->sinks) read_sinks(a->sinks, &job);
   read_functions(a, &job);
   return job;
 }
@@ -210,10 +219,10 @@ static void attention_forward(const attention_args *a, tide_tensor *results) {
       TIDE_OPTION(window), TIDE_OPTION(bias), TIDE_OPTION(mask), TIDE_OPTION(alibi), TIDE_OPTION(softcap),             \
       TIDE_OPTION(dropout), TIDE_OPTION(offsets), TIDE_OPTION(q_offsets), TIDE_OPTION(k_offsets),                      \
       TIDE_OPTION(q_lengths), TIDE_OPTION(k_lengths), TIDE_OPTION(splits), TIDE_OPTION(deterministic),                 \
-      TIDE_OPTION(return_lse), TIDE_OPTION(return_mask), TIDE_OPTION(family, .choices = families),                     \
-      TIDE_OPTION(generator), TIDE_OPTION(score), TIDE_OPTION(visible), TIDE_OPTION(traced_bounds),                    \
-      TIDE_OPTION(traced_numbers), TIDE_OPTION(traced_tensors), TIDE_OPTION(traced_derivative),                        \
-      TIDE_OPTION(traced_by_head), TIDE_OPTION(traced_gathers)
+      TIDE_OPTION(return_lse), TIDE_OPTION(return_mask), TIDE_OPTION(return_weights), TIDE_OPTION(sinks),              \
+      TIDE_OPTION(family, .choices = families), TIDE_OPTION(generator), TIDE_OPTION(score), TIDE_OPTION(visible),      \
+      TIDE_OPTION(traced_bounds), TIDE_OPTION(traced_numbers), TIDE_OPTION(traced_tensors),                            \
+      TIDE_OPTION(traced_derivative), TIDE_OPTION(traced_by_head), TIDE_OPTION(traced_gathers)
 TIDE_OP(attention_forward, attention_args, TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v), TIDE_OPTIONAL(key), SHARED_PARAMETERS)
 
 // If q, k and v lie side by side in the rows of one tensor, their gradients go side by side in one buffer, which

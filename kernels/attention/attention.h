@@ -17,7 +17,7 @@ typedef struct {
 // A checked call. Tensors have the four dimensions of params.h, and a missing one has no storage. On the GPU, heads
 // are padded to whole vectors and aligned.
 typedef struct {
-  tide_tensor q, k, v, out, grad, dq, dk, dv, bias, mask, bias_grad, alibi, statistics, lse, lse_grad;
+  tide_tensor q, k, v, out, grad, dq, dk, dv, bias, mask, bias_grad, alibi, sinks, statistics, lse, lse_grad;
   attention_params params;
   attention_code code;
   int64_t splits; // 0 to choose

@@ -72,9 +72,10 @@ static double dropout_factor(const task *t, int key) {
 
 // Fills the weights, slopes and factors, and gives the largest score and the sum of exponentials.
 static void softmax_row(const task *t, const double *q, double statistics[2]) {
-  double row_max = -INFINITY, sum = 0;
+  double sink = t->p->sinks && t->query < t->s.q.used ? tide_read(&t->job->sinks, t->head) : -INFINITY, row_max = sink;
   find_scores(t, q);
   for (int key = t->seen.first; key < t->seen.end; key++) row_max = fmax(row_max, t->weights[key]);
+  double sum = sink == -INFINITY ? 0 : exp(sink - row_max);
   for (int key = t->seen.first; key < t->seen.end; key++)
     sum += t->weights[key] = exp(t->weights[key] - (row_max == -INFINITY ? 0 : row_max));
   for (int key = t->seen.first; key < t->seen.end; key++) {

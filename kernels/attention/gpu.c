@@ -1,6 +1,7 @@
 // Chooses the kernels for a checked job.
 #include "kernels/attention/hopper_params.h"
 #include "kernels/attention/launch.h"
+#include "kernels/elementwise/elementwise.h"
 
 typedef void attention_launcher(const attention_job *job);
 
@@ -14,7 +15,8 @@ static bool suits_hopper(const attention_job *job) {
   bool card_fits = tide_gpu()->architecture == 90 && tide_gpu()->shared_bytes >= HOPPER_SHARED_BYTES;
   int64_t mean_queries = p->queries.rows / (p->queries.offsets ? tide_max(p->queries.count, 1) : 1);
   int64_t tiles = tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS));
-  return card_fits && !job->force_mma && tide_is_half(job->q.dtype) && !job->mask.storage &&
+  return card_fits && !job->force_mma && tide_max(p->head_size, p->value_size) <= WIDEST_SUMS &&
+         tide_is_half(job->q.dtype) && !job->mask.storage &&
          mean_queries > GROUP_ROWS / 2 && // fewer would leave its tiles mostly empty
          p->keys.rows > 0 && tiles * p->heads < INT32_MAX && has_plain_strides(&job->q) && has_plain_strides(&job->k) &&
          has_plain_strides(&job->v) && has_plain_strides(&job->grad);
@@ -55,7 +57,31 @@ static attention_grid find_mask_cells(const attention_job *job) {
   return attention_grid_of(&expanded);
 }
 
+static void narrow_values(tide_tensor *x, attention_rows *rows, int64_t first, int64_t columns) {
+  if (x->storage) *x = tide_narrow(x, 3, first, columns), *rows = attention_rows_of(x);
+}
+
+// Each column of the values gives its own column of the output, and its own term in the gradients of the scores.
+static void launch_in_slices(const attention_job *job, int64_t width) {
+  for (int64_t first = 0; first < job->params.value_size; first += width) {
+    attention_job slice = *job;
+    attention_params *p = &slice.params;
+    p->value_size = (int)tide_min(width, p->value_size - first);
+    narrow_values(&slice.v, &p->v, first, p->value_size), narrow_values(&slice.out, &p->out, first, p->value_size);
+    narrow_values(&slice.dv, &p->dv, first, p->value_size), narrow_values(&slice.grad, &p->grad, first, p->value_size);
+    bool adds = first > 0 && job->grad.storage;
+    if (adds) {
+      slice.dq = tide_empty_like(&job->dq, job->dq.dtype), slice.dk = tide_empty_like(&job->dk, job->dk.dtype);
+      p->dq = attention_rows_of(&slice.dq), p->dk = attention_rows_of(&slice.dk), p->lse_grad = NULL;
+    }
+    (job->grad.storage ? choose_backward(&slice) : choose_forward(&slice))(&slice);
+    if (!adds) continue;
+    tide_map(&map_add, (tide_operand[MAP_INPUTS]){{&job->dq, 0}, {&slice.dq, 0}}, &job->dq);
+    tide_map(&map_add, (tide_operand[MAP_INPUTS]){{&job->dk, 0}, {&slice.dk, 0}}, &job->dk);
+  }
+}
+
 void tide_attention_gpu(attention_job *job) {
   if (job->mask.storage) job->params.mask_cells = find_mask_cells(job);
-  (job->grad.storage ? choose_backward(job) : choose_forward(job))(job);
+  launch_in_slices(job, attention_mma_value_columns(job));
 }

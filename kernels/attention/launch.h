@@ -4,10 +4,12 @@
 #include "kernels/common/tiles.h"
 
 enum { STRIP = 16, GROUP_ROWS = 64 }; // the rows of a tensor core's product: of one warp, and of Hopper's warpgroup
+enum { WIDEST_SUMS = 256 };           // the columns of a strip's results that fit in its warp's registers
 
 void attention_mma_forward(const attention_job *job);
 void attention_mma_one_pass(const attention_job *job);
 void attention_mma_two_passes(const attention_job *job);
+int64_t attention_mma_value_columns(const attention_job *job); // the most that one launch takes
 void attention_hopper_forward(const attention_job *job);
 void attention_hopper_one_pass(const attention_job *job);
 void attention_hopper_three_passes(const attention_job *job);

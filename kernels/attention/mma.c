@@ -2,7 +2,9 @@
 #include "kernels/attention/launch.h"
 #include "kernels/elementwise/elementwise.h"
 
-enum { COLUMN_UNIT = 32, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128 };
+enum { COLUMN_UNIT = 32, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128, MAX_SHARERS = 4 };
+
+static bool fits(int64_t shared_bytes) { return shared_bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes; }
 
 // Of a tile of keys and one of values. The kernels assert the sums of these against their `Shared`.
 static int64_t pair_bytes(int64_t rows, int64_t size, int64_t value_size, int64_t element) {
@@ -17,12 +19,12 @@ static tide_kernel mma_kernel(const attention_job *job, const char *source, cons
 }
 
 // Splits the keys when the queries alone would leave much of the GPU idle.
-static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t resident, int64_t tile_keys) {
+static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t resident, int64_t least_keys) {
   const attention_params *p = &job->params;
   int64_t keys = tide_min(p->keys.rows, (int64_t)p->left + p->right + p->queries.rows),
           slots = resident * tide_gpu()->multiprocessors;
   if (job->splits) return job->splits;
-  int64_t most = tide_min(tide_min(slots / blocks, keys / (4 * tile_keys)), MAX_SPLITS);
+  int64_t most = tide_min(tide_min(slots / blocks, keys / least_keys), MAX_SPLITS);
   return tide_power_of_two_above(most + 1) / 2 + (most == 0); // a power of two, which leaves room to spare
 }
 
@@ -34,7 +36,7 @@ void attention_mma_forward(const attention_job *job) {
 
   // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
   int64_t group = p.heads / p.kv_heads;
-  if (p.queries.offsets || dropout || p.mask_cells.head || p.queries.rows * group > 4L * STRIP) group = 1;
+  if (p.queries.offsets || dropout || p.mask_cells.head || p.queries.rows > 4L * STRIP) group = 1;
   // Two strips to a warp halve the reads of shared memory. One leaves room for more blocks, which hides the arithmetic
   // of dropout, and the starts and ends of short causal tiles.
   bool short_causal = size == 64 && p.right == 0 && p.queries.rows <= 2048;
@@ -44,20 +46,23 @@ void attention_mma_forward(const attention_job *job) {
   if (strips == 2 && size > 64 && tide_gpu()->architecture != 90) keys = 32; // their compilers run out of registers
 
   int64_t bytes = 0, element = tide_dtype_size(job->q.dtype);
-  for (;; *(keys > 32 ? &keys : &warps) /= 2) {
+  for (;; *(keys > 32 || warps == 1 ? &keys : &warps) /= 2) {
     bytes = tide_tile_bytes(warps * strips * STRIP, size, element) + pair_bytes(keys, size, value_size, element);
-    if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes || (keys <= 32 && warps <= 1)) break;
+    if (fits(bytes) || keys == STRIP) break;
   }
   int64_t tile_rows = warps * strips * STRIP;
   int64_t tiles = group > 1 ? p.queries.count * tide_ceil_div(rows, tile_rows) : attention_tiles(&p, false, tile_rows);
   int64_t blocks = tiles * p.heads / group, resident = tide_min(tide_gpu()->shared_bytes / (bytes + 1024), 8 / warps);
-  p.splits = (int)choose_splits(job, blocks, tide_max(resident, 1), keys);
+  // A part must read well more than it writes.
+  p.splits = (int)choose_splits(job, blocks, tide_max(resident, 1), keys * warps);
   attention_list_steps(job, &p, tiles, (attention_tiling){false, (int)tile_rows, (int)keys, (int)group, (int)group, 0});
 
   attention_params whole = p;
   if (p.splits > 1) {
-    tide_tensor parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->out)));
-    p.out.data = whole.grad.data = parts.data;
+    const int64_t *shape = job->out.shape;
+    tide_tensor parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, shape[0], shape[1], shape[2], shape[3]));
+    tide_tensor part = tide_select(&parts, 0, 0);
+    p.out = whole.grad = attention_rows_of(&part);
     p.statistics = whole.row_terms =
         tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->statistics))).data;
     p.lse = NULL;
@@ -71,8 +76,29 @@ void attention_mma_forward(const attention_job *job) {
   tide_launch(&kernel, &p);
   if (p.splits == 1) return;
   kernel.entry = "attention_combine";
-  kernel.blocks = tide_count(&job->statistics) / 2, kernel.threads = TIDE_WARP, kernel.shared_bytes = 0;
+  kernel.blocks = tide_count(&job->statistics) / 2, kernel.shared_bytes = 0;
+  kernel.threads = (int)tide_min(tide_ceil_div(p.splits, ATTENTION_PARTS_AT_ONCE), ATTENTION_COMBINE_WARPS) * TIDE_WARP;
   tide_launch(&kernel, &whole);
+}
+
+// Wide heads have more sums than a warp has registers, so this many warps take the same rows, and share the columns.
+static int64_t sharers_of(int64_t columns) {
+  return tide_min(tide_power_of_two_above(tide_ceil_div(columns, WIDEST_SUMS)), MAX_SHARERS);
+}
+
+static int64_t backward_bytes(int64_t own, int64_t walked, int64_t stages, int64_t size, int64_t value_size,
+                              int64_t element, bool adds_dq) {
+  return pair_bytes(own + stages * walked, size, value_size, element) + stages * walked * 4 * (int64_t)sizeof(float) +
+         (adds_dq ? tide_tile_bytes(own, walked, element) : 0);
+}
+
+// Forward is bound by its registers. Backward is by shared memory, but only for wide f32 heads on a small card.
+int64_t attention_mma_value_columns(const attention_job *job) {
+  if (!job->grad.storage) return WIDEST_SUMS;
+  int64_t unit = (int64_t)MAX_SHARERS * COLUMN_UNIT, size = round_up(job->params.head_size, unit);
+  int64_t columns = ATTENTION_MAX_VALUE_SIZE, element = tide_dtype_size(job->q.dtype);
+  while (columns > unit && !fits(backward_bytes(STRIP, STRIP, 1, size, columns, element, true))) columns -= unit;
+  return columns;
 }
 
 // By key, it also adds to dq if the parameters have one.
@@ -80,25 +106,23 @@ static void launch_backward(const attention_job *job, attention_params params, b
   attention_params *p = &params;
   int64_t element = tide_dtype_size(job->q.dtype);
   int64_t size = round_up(p->head_size, COLUMN_UNIT), value_size = round_up(p->value_size, COLUMN_UNIT);
-  // Wide heads have more sums than one warp has registers, so two warps take the same rows and half the columns each.
-  int64_t halves = by_key && size + value_size > 256 ? 2 : 1;
-  size = round_up(size, halves * COLUMN_UNIT), value_size = round_up(value_size, halves * COLUMN_UNIT);
+  int64_t sharers = sharers_of(by_key ? size + value_size : size);
+  size = round_up(size, sharers * COLUMN_UNIT), value_size = round_up(value_size, sharers * COLUMN_UNIT);
   tide_kernel kernel = mma_kernel(job, "kernels/attention/mma_backward.cu", "attention_backward");
 
   bool roomy = element == 2 && tide_gpu()->architecture <= 90; // later cards' compilers need more registers
-  int64_t strips = kernel.tuned && roomy && size == 64 ? 2 : 1, own = element == 2 && halves == 1 ? 128 : 64;
+  int64_t strips = kernel.tuned && roomy && size == 64 ? 2 : 1, own = tide_min(128 / sharers, element == 2 ? 128 : 64);
   int64_t walked = element == 2 ? 64 : 32, stages = 2, bytes = 0;
   for (;; *(own > walked ? &own : walked > STRIP ? &walked : &stages) /= 2) {
-    bytes = pair_bytes(own + stages * walked, size, value_size, element) +
-            stages * walked * 4 * (int64_t)sizeof(float) +
-            (by_key && p->dq.data ? tide_tile_bytes(own, walked, element) : 0);
-    if (bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes) break;
+    bytes = backward_bytes(own, walked, stages, size, value_size, element, by_key && p->dq.data);
+    if (fits(bytes)) break;
   }
-  int64_t warps = own / (strips * STRIP) * halves;
-  int64_t step = tide_min(walked, roomy && strips == 1 && (kernel.tuned || halves == 2) && !p->dropout.key ? 64 : 32);
+  int64_t warps = own / (strips * STRIP) * sharers;
+  int64_t step =
+      tide_min(walked, roomy && strips == 1 && (kernel.tuned || (sharers == 2 && by_key)) && !p->dropout.key ? 64 : 32);
 
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
-              TIDE_INT("STRIPS", strips), TIDE_INT("HALVES", halves), TIDE_INT("WALKED", walked),
+              TIDE_INT("STRIPS", strips), TIDE_INT("SHARERS", sharers), TIDE_INT("WALKED", walked),
               TIDE_INT("STEP", step), TIDE_INT("STAGES", stages), TIDE_INT("BY_KEY", by_key),
               TIDE_INT("ADDS_DQ", by_key && p->dq.data), TIDE_INT("BIAS_GRAD", by_key && p->bias_grad.data));
   attention_list_steps(job, p, attention_tiles(p, by_key, own),

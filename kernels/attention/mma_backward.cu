@@ -4,12 +4,12 @@
 //         time. It sums dk and dv in registers. With ADDS_DQ it also passes the scores' gradients through shared
 //         memory, and adds their product with the keys to the f32 sums of dq.
 // Else    The mirror image: a block owns queries, walks the keys, and sums dq in registers.
-// Warps   Each has STRIPS strips of the owned rows, and takes a walked tile STEP columns at a time. With HALVES 2, two
-//         warps make the same scores, and each sums half of the head's columns.
+// Warps   Each has STRIPS strips of the owned rows, and takes a walked tile STEP columns at a time. SHARERS
+//         warps make the same scores, and each sums a share of the head's columns.
 #include "kernels/attention/gradients.cuh"
 #include "kernels/attention/mma.cuh"
 
-constexpr int WARP_ROWS = 16 * STRIPS, OWNED = WARPS / HALVES * WARP_ROWS;
+constexpr int WARP_ROWS = 16 * STRIPS, OWNED = WARPS / SHARERS * WARP_ROWS;
 
 // Keys and values, or queries and the output's gradient.
 template <int ROWS> struct Pair {
@@ -64,8 +64,8 @@ TIDE_INLINE void add_dq(const attention_params &p, const attention_sequence &s, 
 
 KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
-  int group = p.heads / p.kv_heads, warp_row = uniform(threadIdx.x / WARP / HALVES * WARP_ROWS),
-      half = threadIdx.x / WARP % HALVES;
+  int group = p.heads / p.kv_heads, warp_row = uniform(threadIdx.x / WARP / SHARERS * WARP_ROWS),
+      share = threadIdx.x / WARP % SHARERS;
   Work work = find_work(p, blockIdx.x, gridDim.x, BY_KEY ? p.kv_heads : p.heads);
   const auto &[s, first, own_head, reach, inner] = plan_block(p, BY_KEY, work, OWNED, WALKED);
   const tide_sequence &own = BY_KEY ? s.k : s.q;
@@ -100,7 +100,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
     if (query < s.q.used) own_terms[i] = all_terms[attention_statistic_offset(&p, &s, own_head, query)];
   }
 
-  float head_sums[STRIPS][D / HALVES / 8][4] = {}, value_sums[STRIPS][DV / HALVES / 8][4] = {};
+  float head_sums[STRIPS][D / SHARERS / 8][4] = {}, value_sums[STRIPS][DV / SHARERS / 8][4] = {};
   for (int stage = 0; head < end_head; stage = (stage + 1) % STAGES) {
     int next_column = column, next_head = head;
     advance(next_column, next_head);
@@ -123,15 +123,15 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
         Rows rows = strip_rows(first + warp_row + 16 * m, head);
         differentiate<BY_KEY>(
             scores[m], grads[m], p, kept_bits<BY_KEY, STEP / 8>(p, s, rows, step.first + at), s, rows, step.first + at,
-            at_edge, BIAS_GRAD && half == 0, terms, [] {}, [] {});
+            at_edge, BIAS_GRAD && share == 0, terms, [] {}, [] {});
         UNROLL for (int i = 0; i < STEP / 4 && ADDS_DQ; i++) {
           float pair[] = {grads[m][i / 2][i % 2 * 2], grads[m][i / 2][i % 2 * 2 + 1]};
           T *row = shared->score_grads.at[warp_row + 16 * m + i % 2 * 8 + lane_row()];
-          if (half == 0) store<T>(row, at + i / 2 * 8 + lane_column(), pair);
+          if (share == 0) store<T>(row, at + i / 2 * 8 + lane_column(), pair);
         }
       }
-      if (BY_KEY) multiply_scores(value_sums, scores, walked.values, at, half * DV / HALVES);
-      multiply_scores(head_sums, grads, walked.heads, at, half * D / HALVES);
+      if (BY_KEY) multiply_scores(value_sums, scores, walked.values, at, share * DV / SHARERS);
+      multiply_scores(head_sums, grads, walked.heads, at, share * D / SHARERS);
     }
     if (STAGES > 1 && !copies_first) fetch(1 - stage, next_column, next_head);
     if (ADDS_DQ || STAGES == 1) __syncthreads();
@@ -146,7 +146,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
       T *row = position < own.owned ? row_at<T>(x, s, own.start + position, own_head) + left : nullptr;
       store_row(row, size - left, sums[i / 2], i % 2, position < own.used ? factor : 0);
     };
-    store_sums(BY_KEY ? p.dk : p.dq, p.head_size, half * D / HALVES, head_sums, p.scale);
-    if (BY_KEY) store_sums(p.dv, p.value_size, half * DV / HALVES, value_sums, p.dropout.scale);
+    store_sums(BY_KEY ? p.dk : p.dq, p.head_size, share * D / SHARERS, head_sums, p.scale);
+    if (BY_KEY) store_sums(p.dv, p.value_size, share * DV / SHARERS, value_sums, p.dropout.scale);
   }
 }

@@ -5,9 +5,12 @@
 #include "kernels/sequences/sequences.h"
 
 enum {
-  ATTENTION_MAX_HEAD_SIZE = 256,
+  ATTENTION_MAX_HEAD_SIZE = 576,
+  ATTENTION_MAX_VALUE_SIZE = 512,
   ATTENTION_MAX_ROWS = 1 << 29,
   ATTENTION_UNBOUNDED = 1 << 30,
+  ATTENTION_COMBINE_WARPS = 16, // at most, in a block that merges the parts of split keys
+  ATTENTION_PARTS_AT_ONCE = 8,  // that each of them loads
   ATTENTION_MASK_CELL = 32,
   ATTENTION_MAX_CAPTURES = 8,
   ATTENTION_MAX_NUMBERS = 16
@@ -53,7 +56,8 @@ typedef struct {
   // Each [B,H,Lq]. A row's largest score and its sum of exponentials stay apart: beside a huge score, the logarithm of
   // the sum would be rounded away.
   void *statistics, *lse, *lse_grad;
-  void *row_terms; // what backward needs of each query: see RowTerms
+  const void *sinks; // [H], in the dtype of the statistics, which count a sink as one more score
+  void *row_terms;   // what backward needs of each query: see RowTerms
   int splits, heads, kv_heads, head_size, value_size;
   int left, right, top_left; // causal is right = 0
   double scale, softcap;

@@ -280,13 +280,26 @@ struct Softmax {
     return moves;
   }
 
+  // Counts a head's sink as one more score of row r, and gives the factor by which earlier sums must be scaled.
+  TIDE_INLINE float add_sink(const attention_params &p, int head, int r, float &total) {
+    float logit = load_one<f32, float>(p.sinks, head), sink = PRESCALED ? logit : logit / p.scale_f32;
+    if (sink == -INFINITY) return 1;
+    if (sink == INFINITY && logit < INFINITY) sink = 0x1.fffffep127F;
+    float before = row_max[r];
+    row_max[r] = fmaxf(before, sink);
+    float rescale = fast_exp2((before - row_max[r]) * score_to_log2(p));
+    total = total * rescale + fast_exp2((sink - row_max[r]) * score_to_log2(p));
+    return rescale;
+  }
+
   // Stores the statistics of the rows that are owned, and gives the factors that make the weighted sums the output.
   TIDE_INLINE void finish(const attention_params &p, const attention_sequence &s, const Rows &rows, i64 part,
                           float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; r++) {
       float total = across_row(sum[r], [](float a, float b) { return a + b; });
-      if (rows.position[r] >= s.q.used) total = 0;
       float kept_scale = DROPOUT ? float(p.dropout.scale) : 1;
+      if (SINKS && part == 0) kept_scale *= add_sink(p, rows.head[r], r, total);
+      if (rows.position[r] >= s.q.used) total = 0;
       factor[r] = total == 0 ? 0 : is_half<T> ? __fdividef(kept_scale, total) : kept_scale / total;
       if (lane_column() == 0 && rows.position[r] < s.q.owned)
         store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, row_max[r],

@@ -64,8 +64,8 @@ local function attend(q, k, v, bias, o, more)
   if not o.q_offsets then
     return tide.attention(q, k, v, options)
   end
-  local out, lse, kept = tide.attention(q[1], k[1], v[1], options)
-  return out:unsqueeze(1), lse:unsqueeze(1), kept
+  local out, lse, kept, weights = tide.attention(q[1], k[1], v[1], options)
+  return out:unsqueeze(1), lse:unsqueeze(1), kept, weights and weights:unsqueeze(1)
 end
 
 local function describe_case(shape, value_shape, o)
@@ -78,17 +78,23 @@ local UNIT_ROUNDOFF = {bf16 = 2 ^ -8, f16 = 2 ^ -11, f32 = 2 ^ -24}
 -- The relative errors of the op and of plain attention, for each output and gradient, on one draw of inputs.
 local function errors(family, dtype, shapes, o)
   local inputs, kept = {}, nil
+  local function named(run) -- the sinks come after the bias, if there is one
+    return function(q, k, v, ...)
+      return run(q, k, v, shapes.bias and ... or nil, shapes.sinks and select(-1, ...) or nil)
+    end
+  end
   for i, shape in ipairs(shapes) do
     inputs[i] = tide.randn(shape, {dtype = dtype, generator = tide.Generator(math.random(2 ^ 30))})
   end
-  local fused = support.results(function(q, k, v, bias)
-    local out, lse, mask = attend(q, k, v, bias, o, {family = family, return_mask = o.dropout and true})
+  local fused = support.results(named(function(q, k, v, bias, sinks)
+    local out, lse, mask = attend(q, k, v, bias, o, {family = family, return_mask = o.dropout and true, sinks = sinks})
     kept = mask
     return out, lse
-  end, inputs, support.strided)
-  local function plain(q, k, v, bias)
-    return plain_attention(q, k, v, bias, o, kept)
-  end
+  end), inputs, support.strided)
+  local plain = named(function(q, k, v, bias, sinks)
+    local out, lse = plain_attention(q, k, v, bias, o, kept, sinks)
+    return out, lse
+  end)
   local rounded = support.results(plain, inputs, tide.clone)
   for i, exact in ipairs(support.results(plain, inputs, function(x) return x:to("f64") end)) do
     fused[i], rounded[i] = support.relative_error(fused[i], exact), support.relative_error(rounded[i], exact)
@@ -98,10 +104,11 @@ end
 
 -- Each error must be at most twice that of plain attention in the same dtype. A few queries say little about either
 -- error, so small cases are drawn several times.
-local function check_accuracy(family, dtype, q, k, v, bias, o)
-  local draws = {}
-  for i = 1, math.min(math.ceil(256 / (q[1] * q[2] * q[3])), 32) do
-    draws[i] = errors(family, dtype, {q, k, v, bias}, o)
+local function check_accuracy(family, dtype, q, k, v, bias, o, has_sinks)
+  local draws, shapes = {}, {q, k, v, bias, bias = bias, sinks = has_sinks}
+  shapes[#shapes + 1] = has_sinks and {q[3]} or nil
+  for i = 1, has_sinks and 32 or math.min(math.ceil(256 / (q[1] * q[2] * q[3])), 32) do -- a head has only one sink
+    draws[i] = errors(family, dtype, shapes, o)
   end
   local fused, plain = unpack(tide.stack(draws):square():mean(1):sqrt():totable())
   for i, error in ipairs(fused) do
@@ -149,6 +156,86 @@ describe("attention", function()
       end
     end)
   end
+
+  on_both("sinks join each row's softmax under random options", function(device)
+    for _ = 1, device == "cpu" and 20 or 3 do
+      local q, k, v, _, o = random_case(6, {3, 8})
+      local kept
+      support.agrees(describe_case(q, v, o), device == "cpu" and "f64" or "f32", function(a, b, c, sinks)
+        local out, lse, mask = attend(a, b, c, nil, o, {return_mask = o.dropout and true, sinks = sinks})
+        kept = mask and support.to_array(mask)
+        return out, lse
+      end, function(a, b, c, sinks)
+        return layers.attention(a, b, c, setmetatable({sinks = sinks, kept = kept}, {__index = o}))
+      end, support.random(q, -1, 1), support.random(k, -1, 1), support.random(v), support.random({q[3]}, -2, 2))
+    end
+  end)
+
+  for part, family in ipairs(FAMILIES) do
+    on_gpu(("family %s is as accurate as plain attention with sinks"):format(family), function()
+      math.randomseed(part)
+      check_accuracy(family, "bf16", {2, 300, 4, 64}, {2, 300, 2, 64}, {2, 300, 2, 64}, nil, {window = {127, 0}}, true)
+      check_accuracy(family, "bf16", {1, 1, 8, 64}, {1, 700, 2, 64}, {1, 700, 2, 64}, nil, {splits = 3}, true)
+      for _ = 1, 3 do
+        local q, k, v, bias, o = random_case(200, {64, 128})
+        check_accuracy(family, pick {"bf16", "f16"}, q, k, v, bias, o, true)
+      end
+    end)
+  end
+
+  on_both("a sink may be absent, huge, or all that a query sees", function()
+    local x = tide.randn {1, 40, 3, 8}
+    local sinks = tide.tensor({-math.huge, 3e38, 1}, {requires_grad = true})
+    local mask = tide.arange(40):gt(0):unsqueeze(2)
+    local out, lse = tide.attention(x, x, x, {sinks = sinks, mask = mask, return_lse = true})
+    support.near(out[{1, {2, 40}, 1}], tide.attention(x, x, x)[{1, {2, 40}, 1}], 1e-6)
+    assert.same({0, 0}, {out[{1, {}, 2}]:abs():max():item(), out[{1, 1}]:abs():max():item()})
+    support.near(lse[{1, 3, 1}], sinks[3], 1e-6)
+    assert.same({0, 0}, tide.grad(out:sum(), sinks)[{{1, 2}}]:abs():totable())
+    assert.equal(1, select("#", tide.attention(x, x, x, {sinks = sinks})))
+  end)
+
+  for part, sizes in ipairs {{512, 512}, {576, 512}, {320, 72}, {64, 392}} do
+    on_both(("takes heads of %d with values of %d"):format(unpack(sizes)), function(device)
+      math.randomseed(part)
+      for _, dtype in ipairs(device == "cpu" and {"f32"} or {"bf16", "f32"}) do
+        local q, k, v, bias, o = random_case(device == "cpu" and 20 or 150, {sizes[1]})
+        v[4], o.deterministic = sizes[2], part % 2 == 1
+        check_accuracy("best", dtype, q, k, v, bias, o)
+      end
+    end)
+  end
+
+  on_gpu("decodes accurately for any count of parts, and of heads to a key", function()
+    for _, splits in ipairs {0, 7, 9, 200} do
+      check_accuracy("best", "bf16", {2, 1, 8, 128}, {2, 3000, 2, 128}, {2, 3000, 2, 128}, nil, {splits = splits})
+    end
+    check_accuracy("best", "bf16", {2, 3, 40, 576}, {2, 900, 1, 576}, {2, 900, 1, 512}, nil, {causal = true})
+    check_accuracy("best", "f16", {1, 29, 14, 64}, {1, 900, 2, 64}, {1, 900, 2, 64}, {14, 29, 900}, {causal = true})
+  end)
+
+  on_both("gives its weights, with their gradients, under random options", function(device)
+    local dtype = device == "cpu" and "f64" or "f32"
+    for trial = 1, device == "cpu" and 12 or 2 do
+      local q, k, v, _, o = random_case(trial == 1 and 300 or 9, {4})
+      local inputs, kept = {}, nil
+      for i, shape in ipairs {q, k, {q[3]}} do
+        inputs[i] = tide.randn(shape, {dtype = dtype})
+      end
+      v = tide.randn(v, {dtype = dtype})
+      local actual = support.results(function(a, b, sinks)
+        local _, _, mask, weights = attend(a, b, v, nil, o, {sinks = sinks, return_mask = true, return_weights = true})
+        kept = mask
+        return weights
+      end, inputs, tide.clone)
+      local expected = support.results(function(a, b, sinks)
+        return (select(3, plain_attention(a, b, v:to("f64"), nil, o, kept, sinks)))
+      end, inputs, function(x) return x:to("f64") end)
+      for i, result in ipairs(actual) do
+        support.near(result, expected[i], 1e-4, describe_case(q, k, o))
+      end
+    end
+  end)
 
   on_gpu("is accurate where one key has all the weight", function()
     for _, queries in ipairs {3, 100} do
@@ -264,7 +351,11 @@ describe("attention", function()
     fails(function() return tide.attention(x, x, x, {casual = true}) end,
       "attention: unknown option 'casual'; did you mean 'causal'")
     fails(function() return tide.attention(x, packed, x) end, "must be [B,Lq,H,D]")
-    fails(function() return tide.attention(x, x, tide.ones {1, 4, 2, 257}) end, "head size of v must be from 1 to 256")
+    fails(function() return tide.attention(x, x, tide.ones {1, 4, 2, 513}) end, "head size of v must be from 1 to 512")
+    local wide = tide.ones {1, 4, 2, 577}
+    fails(function() return tide.attention(wide, wide, x) end, "head size of q must be from 1 to 576")
+    fails(function() return tide.attention(x, x, x, {sinks = tide.ones {3}}) end, "attention", "sinks", "[2]")
+    fails(function() return tide.attention(x, x, x, {sinks = i32 {1, 2}}) end, "attention", "sinks", "i32")
     fails(function() return tide.attention(x, x, x, {bias = tide.ones {3, 4}}) end, "bias [3,4] must broadcast")
     fails(function() return tide.attention(x, x, x, {k_lengths = i32 {5}}) end, "attention", "holds 5, for 4 rows")
     for _, offsets in ipairs {{0, 3, 2}, {0, 2, 5}, {1, 2, 4}, {0, -1, 4}} do

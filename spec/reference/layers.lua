@@ -151,6 +151,10 @@ function layers.attention(q, k, v, o)
     return attention_score(q, k, o, unpack(at))
   end)
   local lse = array.reduce(scores, 4, layers.logsumexp)
+  lse = o.sinks and array.build(lse.shape, function(at)
+    local _, query, queries = layers.locate(at[1], at[3], q.shape[2], o.q_offsets or o.offsets, o.q_lengths)
+    return query < queries and layers.logsumexp {get(lse, at), o.sinks.data[at[2]]} or -math.huge
+  end) or lse
   return array.build({q.shape[1], q.shape[2], q.shape[3], v.shape[4]}, function(at)
     local b, i, h, d = unpack(at)
     local total = 0

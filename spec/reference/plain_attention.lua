@@ -19,8 +19,9 @@ local function rows_of(x, offsets, lengths, shape)
   return unpack(results)
 end
 
--- The options' tensors are arrays, as for layers.attention, but for `kept`.
-return function(q, k, v, bias, o, kept)
+-- The options' tensors are arrays, as for layers.attention, but for `kept` and `sinks`. Gives the output, the
+-- log-sum-exp and the weights.
+return function(q, k, v, bias, o, kept, sinks)
   local batch, heads = q:size(1), q:size(3)
   local sequence, query, queries = rows_of(q, o.q_offsets, o.q_lengths, {batch, 1, -1, 1})
   local key_sequence, key, keys = rows_of(k, o.k_offsets, o.k_lengths, {batch, 1, 1, -1})
@@ -40,9 +41,15 @@ return function(q, k, v, bias, o, kept)
     slopes = slopes[(sequence - 1):clamp(0, #slopes - 1):reshape {batch, -1}]:transpose(2, 3):unsqueeze(4)
     scores = scores - (slopes * ahead:abs()):to(q:dtype())
   end
+  scores = scores + (bias or 0)
+  if sinks then -- one more key, which every used query sees
+    local column = {batch, heads, q:size(2), 1}
+    seen = tide.cat({seen:expand(scores:shape()), query:lt(queries):expand(column)}, -1)
+    scores = tide.cat({scores, sinks:reshape {heads, 1, 1}:expand(column)}, -1)
+  end
   local sees = seen:any(-1, {keepdim = true})
-  scores = seen:where(scores + (bias or 0), sees:where(-math.huge, 0):to(q:dtype()))
-  local weights = scores:softmax() * sees * (kept or 1) / (1 - (o.dropout or 0))
+  scores = seen:where(scores, sees:where(-math.huge, 0):to(q:dtype()))
+  local weights = scores:softmax():narrow(-1, 1, k:size(2)) * sees * (kept or 1) / (1 - (o.dropout or 0))
   local lse = sees:where(scores:logsumexp(-1, {keepdim = true}), -math.huge):squeeze(-1)
-  return weights:matmul(by_head(v)):transpose(2, 3), lse
+  return weights:matmul(by_head(v)):transpose(2, 3), lse, weights
 end
