@@ -8,7 +8,9 @@ end
 
 local operators = {}
 
-operators.attention = {needed = "B L H D", optional = "Lq Hkv causal dropout window documents bias family dtype only"}
+operators.attention = {
+  needed = "B L H D", optional = "Lq Hkv Dv causal dropout window documents bias family dtype only",
+}
 
 function operators.attention.make(c)
   local options = {causal = c.causal == 1, dropout = c.dropout, window = c.window and {c.window, 0}, family = c.family}
@@ -20,10 +22,10 @@ function operators.attention.make(c)
     end
     options.offsets, batch = tide.tensor(offsets, {dtype = "i32"}), nil
   end
-  local function heads(length, count)
-    return randn(c, batch and {batch, length, count, c.D} or {length, count, c.D})
+  local function heads(length, count, size)
+    return randn(c, batch and {batch, length, count, size} or {length, count, size})
   end
-  local q, k, v = heads(c.Lq or c.L, c.H), heads(c.L, c.Hkv or c.H), heads(c.L, c.Hkv or c.H)
+  local q, k, v = heads(c.Lq or c.L, c.H, c.D), heads(c.L, c.Hkv or c.H, c.D), heads(c.L, c.Hkv or c.H, c.Dv or c.D)
   options.bias = c.bias == 1 and randn(c, {1, c.H, c.Lq or c.L, c.L}) or nil
   return {q, k, v, options.bias}, function()
     return tide.attention(q, k, v, options)
