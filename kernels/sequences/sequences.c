@@ -31,6 +31,23 @@ tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor 
   return tide_named_sequences(batch, rows, offsets, "offsets", lengths, "lengths");
 }
 
+void tide_zero_padding(const tide_sequences *all, const tide_tensor *x) {
+  if ((!all->offsets && !all->lengths) || tide_count(x) == 0) return;
+  if (x->device == TIDE_CPU) {
+    tide_fill(x, 0);
+    return;
+  }
+  int64_t rows = x->shape[0] * x->shape[1], bytes = tide_count(x) / rows * tide_dtype_size(x->dtype);
+  bool in_vectors = bytes % TIDE_VECTOR_BYTES == 0;
+  tide_padding_params p = {*all, x->data, rows, in_vectors ? bytes / TIDE_VECTOR_BYTES : bytes};
+  tide_kernel kernel = {"kernels/sequences/padding.cu",
+                        "zero_padding",
+                        {TIDE_TEXT("UNIT", in_vectors ? "uint4" : "u8"), TIDE_INT("THREADS", TIDE_THREADS)},
+                        .blocks = tide_ceil_div(rows * TIDE_WARP, TIDE_THREADS),
+                        .threads = TIDE_THREADS};
+  tide_launch(&kernel, &p);
+}
+
 tide_heads tide_heads_of(const tide_tensor *x) {
   return (tide_heads){x->data, {x->stride[0], x->stride[1], x->stride[2], x->stride[3]}};
 }

@@ -92,6 +92,12 @@ typedef struct {
   int64_t stride[4];
 } tide_heads;
 
+typedef struct {
+  tide_sequences sequences;
+  void *data;
+  int64_t rows, units; // in the whole batch, and in a row
+} tide_padding_params;
+
 #ifndef __CUDACC__
 #include <runtime/tide.h> // in angle brackets, or the kernel compiler would look for it among the kernels
 
@@ -100,6 +106,8 @@ tide_sequences tide_named_sequences(int64_t batch, int64_t rows, const tide_tens
                                     const tide_tensor *lengths, const char *lengths_name);
 tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor *offsets, const tide_tensor *lengths);
 const int32_t *tide_counts(const tide_tensor *x, const char *name, int64_t count); // of i32 [count], or NULL for none
+// Of a new, contiguous [B,L,...]. The rows that sequences use may be left with any values.
+void tide_zero_padding(const tide_sequences *all, const tide_tensor *x);
 
 tide_heads tide_heads_of(const tide_tensor *x);
 tide_tensor tide_with_axis(const tide_tensor *x, int axis); // a view with a new dimension of size 1 there
