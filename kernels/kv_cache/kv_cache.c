@@ -7,7 +7,7 @@ enum { MAX_FUSED_VECTORS = 2 * KV_RESERVE_THREADS }; // more are worth a second 
 typedef struct {
   tide_tensor *cache_k, *cache_v, *cache_lengths, *state_lengths;
   const tide_tensor *k, *v, *offsets, *lengths, *kept, *starts, *counts;
-  int64_t capacity, rows;
+  int64_t capacity, rows, window;
 } cache_args;
 
 static kv_params start_params(const cache_args *a, int64_t batch, int64_t rows, int64_t capacity) {
@@ -28,8 +28,12 @@ static void plan_room(const cache_args *a, kv_params *p, tide_tensor *results) {
   p->starts = (int32_t *)results[0].data, p->counts = (int32_t *)results[1].data;
   p->bad_length = tide_fault_site_for(device, "cache.lengths holds %lld, out of range for a capacity of %lld");
   p->bad_kept = tide_fault_site_for(device, "lengths holds %lld for a row of %lld tokens, but must be at least 0");
-  p->rewound = tide_fault_site_for(device, "a row cannot go on from %lld tokens, as its recurrent state holds %lld and "
-                                           "cannot be rewound; truncate the row to 0 and feed it again");
+  p->window = a->window;
+  p->rewound = tide_fault_site_for(
+      device, a->window ? "a row cannot go on from %lld tokens, as its windows have moved on to %lld; truncate the row "
+                          "to 0 and feed it again, or make the cache rewindable"
+                        : "a row cannot go on from %lld tokens, as its recurrent state holds %lld and cannot be "
+                          "rewound; truncate the row to 0 and feed it again");
   p->full = tide_fault_site_for(device, "a batch entry needs %lld rows, but the cache's capacity is %lld; nothing "
                                         "was appended");
 }
@@ -58,9 +62,9 @@ static void cache_truncate(const cache_args *a, tide_tensor *results) { cache_re
 #define LENGTHS TIDE_PARAMETER("cache.lengths", cache_lengths)
 #define CHUNK_OPTIONS TIDE_OPTION(offsets), TIDE_OPTION(lengths)
 TIDE_OP(cache_reserve, cache_args, LENGTHS, TIDE_ARG(capacity), TIDE_ARG(rows), TIDE_OPTIONAL(state_lengths),
-        CHUNK_OPTIONS)
+        CHUNK_OPTIONS, TIDE_OPTION(window))
 TIDE_OP(cache_truncate, cache_args, LENGTHS, TIDE_ARG(capacity), TIDE_PARAMETER("lengths", kept),
-        TIDE_OPTIONAL(state_lengths))
+        TIDE_OPTIONAL(state_lengths), TIDE_OPTION(window))
 
 static kv_params checked_chunk(const cache_args *a) {
   const tide_tensor *k = a->cache_k, *v = a->cache_v;

@@ -11,6 +11,7 @@ typedef struct {
   const int32_t *kept;        // [B]: to truncate, the most rows that stay
   int32_t *starts, *counts;   // [B]: the rows of the cache that each sequence goes to
   int64_t capacity;
+  int64_t window; // if those states are only rings of keys, the most tokens with which none has been overwritten
   tide_fault_site bad_length, bad_kept, rewound, full;
 } kv_params;
 
@@ -20,14 +21,15 @@ TIDE_INLINE int32_t *kv_entry(const tide_strided *x, int entry) { return (int32_
 TIDE_INLINE bool kv_find_room(const kv_params *p, int entry) {
   int64_t length = *kv_entry(&p->lengths, entry), start = p->kept ? tide_min(length, p->kept[entry]) : length;
   bool emptied = p->kept && start == 0; // the caller then clears the states
+  int64_t held = p->state_lengths.data && !emptied ? *kv_entry(&p->state_lengths, entry) : start;
   tide_sequence s;
   if (!tide_find_sequence(&p->chunk, entry, &s)) return false;
   if (length < 0 || length > p->capacity) {
     tide_report(p->bad_length, length, p->capacity);
   } else if (start < 0) {
     tide_report(p->bad_kept, start, length);
-  } else if (p->state_lengths.data && !emptied && start != *kv_entry(&p->state_lengths, entry)) {
-    tide_report(p->rewound, start, *kv_entry(&p->state_lengths, entry));
+  } else if (start > held || (start < held && held > p->window)) {
+    tide_report(p->rewound, start, held);
   } else if (start + s.used > p->capacity) {
     tide_report(p->full, start + s.used, p->capacity);
   } else {

@@ -87,6 +87,14 @@ end
 
 check.methods(KVCache, "a KVCache")
 
+---@param k tide.Tensor
+---@param v tide.Tensor
+---@param lengths tide.Tensor
+---@return tide.KVCache # of these tensors
+local function cache_of(k, v, lengths)
+  return setmetatable({k = k, v = v, lengths = lengths}, KVCache)
+end
+
 ---@class tide.Functions
 local functions = {}
 
@@ -103,11 +111,9 @@ function functions.KVCache(config)
   local value_size = check.integer("KVCache", "value_size", config.value_size or size, 1)
   local like = {dtype = config.dtype or "f32", device = config.device}
   check.that(dtypes.of_models[like.dtype], "KVCache", "dtype", dtypes.listed(dtypes.of_models), like.dtype)
-  return setmetatable({
-    k = create.zeros({batch, capacity, heads, size}, like),
-    v = create.zeros({batch, capacity, heads, value_size}, like),
-    lengths = create.zeros({batch}, {dtype = "i32", device = config.device}),
-  }, KVCache)
+  return cache_of(create.zeros({batch, capacity, heads, size}, like),
+    create.zeros({batch, capacity, heads, value_size}, like),
+    create.zeros({batch}, {dtype = "i32", device = config.device}))
 end
 
-return {functions = functions}
+return {functions = functions, of = cache_of}

@@ -26,8 +26,9 @@ end
 
 ---@param tensors table<string, tide.Tensor>
 ---@param metadata? table<string, string>
+---@param shapes? table<string, integer[]> for tensors that are stored as if reshaped
 ---@return tide.FileContent
-local function content(tensors, metadata)
+local function content(tensors, metadata, shapes)
   local names, entries, offset = {}, {}, 0
   for name, tensor in pairs(tensors) do
     check.tensor("save", quoted(name, "a name"), tensor)
@@ -50,8 +51,8 @@ local function content(tensors, metadata)
     local tensor = tensors[name]
     local finish = offset + tensor:numel() * dtypes.bytes[tensor:dtype()]
     entries[#entries + 1] = ('%s:{"dtype":"%s","shape":%s,"data_offsets":[%d,%d]}')
-      :format(quoted(name, "a name"), dtypes.traits[tensor:dtype()].safetensors, check.shape_text(tensor:shape()),
-        offset, finish)
+      :format(quoted(name, "a name"), dtypes.traits[tensor:dtype()].safetensors,
+        check.shape_text(shapes and shapes[name] or tensor:shape()), offset, finish)
     offset = finish
   end
   local header, length = "{" .. table.concat(entries, ",") .. "}", {}

@@ -59,14 +59,15 @@ end
 ---@return tide.Tensor counts how many tokens of each row enter; on the GPU all 0 if the chunk is refused
 function sequences.reserve(cache, rows, where)
   local starts, counts = kernels.cache_reserve(cache.lengths, cache.capacity, rows, cache.state_lengths,
-    {offsets = where.offsets, lengths = where.lengths})
+    {offsets = where.offsets, lengths = where.lengths, window = cache.window})
+  local chunk = {}
   for _, kv_cache in ipairs(cache.kv_caches) do
-    kv_cache.lengths, kv_cache.reserved = starts, counts
+    kv_cache.lengths, kv_cache.reserved, kv_cache.chunk = starts, counts, chunk
   end
   return starts, counts
 end
 
----@param cache {lengths: tide.Tensor, state_lengths: tide.Tensor?}
+---@param cache {lengths: tide.Tensor, state_lengths: tide.Tensor?, window: integer?}
 ---@param capacity integer
 ---@param kept any the most tokens that stay: one number for all rows, a list or a tensor
 function sequences.truncate(cache, capacity, kept)
@@ -81,7 +82,7 @@ function sequences.truncate(cache, capacity, kept)
     kept = kernels.empty(batch, "i64", cache.lengths:device()):fill_(check.integer("truncate", "lengths", kept, 0))
   end
   kept = kept:dtype() == "i64" and kept:clamp(-1, capacity):to("i32") or kept
-  kernels.cache_truncate(cache.lengths, capacity, kept, cache.state_lengths)
+  kernels.cache_truncate(cache.lengths, capacity, kept, cache.state_lengths, {window = cache.window})
 end
 
 return sequences

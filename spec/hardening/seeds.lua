@@ -115,6 +115,9 @@ for _, layer in ipairs {
   {"Experts", {width = 8, hidden = 2, experts = 3, top = 2, shared = 1, bias = true, z_loss = 0.1}},
   {"GatedDeltaNet", {width = 8, heads = 2, key_heads = 1}},
   {"LinearAttention", {width = 8, heads = 2}}, {"CausalConv1d", 8, 4}, {"Sequential", norm, doubled},
+  {"GatedMLP", {width = 8, hidden = 4, activation = "gelu"}}, {"ShortConv", {width = 8, bias = true}},
+  {"Mamba2", {width = 8, heads = 2, state_size = 4, max_step = 1}},
+  {"Block", {mixer = tide.nn.Attention {width = 8, heads = 2, gate = true, sinks = true}, feed_forward = norm}},
   {"ParallelNorm", norm, norm}, {"Embedding", 3, 4, input = index}, {"Rotary", 8, input = heads},
 } do
   local input = layer.input or stream
@@ -137,6 +140,26 @@ for _, class in ipairs {"GPT", "Llama", "Hybrid"} do
     {model, index, {cache = model:new_cache {batch = 2, capacity = 16}}},
     {"generate", model, {{1, 2}, {3}}, {max_tokens = 2, banned = {0}}}, {"models.save", model, class},
     {"models.load", class},
+  }
+end
+for _, class in ipairs {
+  "Gemma3", "Gemma4", "GptOss", "Lfm2", "Mamba2", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe",
+  "SmolLM3",
+} do
+  add {{"models." .. class, config, use = on(index)}}
+end
+do
+  local model = tide.models.Mistral(require("tide.util").merged(config, {window = 2}))
+  local own, mixer = model.config, model.blocks[1].mixer
+  add {
+    {model, "log_probs", index, index, {positions = index}}, {model, "hidden", index, {block = {0, 1}}},
+    {model, "attention_weights", index, {block = 1}}, {model, "unembed", stream},
+    {model, index, {embeddings = model.tokens(index), cache = model:new_cache {batch = 2, capacity = 16}}},
+    {"models.stored_parts", model, "blocks.1.mixer.qkv"}, {"models.save", model, "changed", {changed = true}},
+    {"models.family", "mine", {like = "qwen3", keys = {gap = {"size", "gap"}}}, use = on(config)},
+    {"models.parts.attention", own, 1, {gate = true}}, {"models.parts.mlp", own}, {"models.parts.options", own},
+    {"models.parts.experts", tide.models.GptOss(config).config}, {"models.parts.block", own, {mixer = mixer}},
+    {"models.parts.by_layer", own, tostring}, {"models.parts.every", own, 2, "a", "b"},
   }
 end
 

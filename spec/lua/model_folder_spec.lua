@@ -295,7 +295,7 @@ describe("a model's folder", function()
 
   on_cpu("names a setting that it does not have, or that the files contradict, before taking memory", function()
     for _, case in ipairs {
-      {"GPT", {model_type = "mistral"}, 'model_type is "mistral"'},
+      {"GPT", {model_type = "bloom"}, 'model_type is "bloom"'},
       {"GPT", {architectures = {"GPT2ForSequenceClassification"}}, "architectures"},
       {"GPT", {scale_attn_weights = false}, "scale_attn_weights is false"},
       {"GPT", {scale_attn_by_inverse_layer_idx = true}, "scale_attn_by_inverse_layer_idx"},
@@ -308,14 +308,14 @@ describe("a model's folder", function()
       {"GPT", {n_layer = 1}, "transformer.h.1.attn.c_attn.bias is not part of the model"},
       {"Llama", {vocab_size = 2 ^ 31 - 1}, "model.embed_tokens.weight is [11,16], but config.json makes it"},
       {"Llama", {tie_word_embeddings = false}, "lm_head.weight is missing"},
-      {"Llama", {hidden_act = "gelu"}, "hidden_act"},
+      {"Llama", {hidden_act = "mish"}, "hidden_act"},
       {"Llama", {attention_bias = true}, "model.layers.0.self_attn.o_proj.bias is missing"},
       {"Llama", {sliding_window = 4}, "sliding_window"},
       {"Llama", {sliding_window = 7, max_position_embeddings = 8}, "sliding_window"},
       {"Llama", {layer_types = {"full_attention", "sliding_attention"}}, "layer_types"},
       {"Llama", {quantization_config = {bits = 4}}, "quantization_config"},
       {"Llama", {eos_token_id = {1, "2"}}, "eos_token_id"},
-      {"Llama", {rope_scaling = {rope_type = "yarn", factor = 2}}, 'in rope_scaling, rope_type is "yarn"'},
+      {"Llama", {rope_scaling = {rope_type = "longrope"}}, 'in rope_scaling, rope_type is "longrope"'},
       {"Llama", {rope_scaling = {rope_type = "llama3", factor = 2}}, "high_freq_factor is missing"},
       {"Llama", {rope_parameters = {partial_rotary_factor = 0.5}}, "partial_rotary_factor"},
       {"Llama", {rope_parameters = {factor = 2}}, "factor is not supported"},

@@ -336,7 +336,7 @@ describe("a rotary Attention", function()
     local function make(rotary, width)
       return function() tide.nn.Attention {width = width or 8, heads = 2, rotary = rotary} end
     end
-    fails(make {scaling = {kind = "yarn"}}, "scaling.kind", "linear, llama3")
+    fails(make {scaling = {kind = "longrope"}}, "scaling.kind", "linear, llama3")
     fails(make {scaling = {kind = "llama3", factor = 2}}, "scaling.original_context")
     fails(make {scaling = {kind = "linear", factor = 2, low_turns = 1}}, "low_turns")
     fails(make {base = 0}, "base")

@@ -1,189 +1,219 @@
--- Models in Hugging Face's folders: config.json beside safetensors. Each type's keys and names are in its own file.
--- Nothing here requires the models: their classes are passed in.
+-- Models in Hugging Face's folders: config.json beside safetensors. A model's family says how both are laid out.
+-- Nothing here requires the models: the families are passed in.
 local check = require "tide.check"
 local configs = require "tide.formats.config"
 local dtypes = require "tide.dtypes"
 local files = require "tide.files"
 local module = require "tide.nn.module"
+local mxfp4 = require "tide.formats.mxfp4"
+local names = require "tide.formats.names"
 local shards = require "tide.formats.shards"
 local tide = require "tide"
 local util = require "tide.util"
 
----A stored tensor that holds a parameter, or its next `rows` rows.
----@alias tide.StoredPart {name: string, rows: integer?, transposed: boolean?}
-
----@class tide.ModelFormat
----@field class string its name in tide.models
----@field model_type string
----@field architecture string its class in transformers
----@field prefix string of every name but the output layer's; optional when reading
----@field ignored string[] patterns for the names of stored tensors that are not weights
----@field stored_config? table what the files always have, whatever the model's config
----@field read_config? fun(settings: tide.Settings): table
----@field write_config? fun(config: table, kept: table): table removes from `kept`, the keys that it was loaded
----  with, those that would override what it gives
----@field parts? fun(layer: string, field: string, block: integer?, config: table): tide.StoredPart[]
-
 local folders = {}
 
 local OUTPUT = "lm_head.weight"
+-- What stands for the family's prefix in a model that also has a tower for images or sound.
+local TEXT_PREFIXES = {"model.language_model.", "model.text_model.", "language_model.model.", "language_model."}
 
----@param format tide.ModelFormat
----@param config table
----@param name string of a parameter
----@param tensor tide.Tensor of its shape
----@return {name: string, view: tide.Tensor}[] # the stored tensors that hold it, as views of `tensor`
-local function stored_views(format, config, name, tensor)
-  if name == "output.weight" then
-    return {{name = OUTPUT, view = tensor}}
+---@param name string
+---@param family tide.Family
+---@return string # less its prefix, which folders differ in
+---@return boolean # whether that marks a text model among towers
+local function short_name(name, family)
+  for i = 1, #TEXT_PREFIXES + 1 do
+    local prefix = TEXT_PREFIXES[i] or family.prefix
+    if name:sub(1, #prefix) == prefix then
+      return name:sub(#prefix + 1), TEXT_PREFIXES[i] ~= nil
+    end
   end
-  local block, rest = name:match("^blocks%.(%d+)%.(.*)")
-  local layer, field = (rest or name):match("^(.-)%.?([^.]*)$")
-  local views, first = {}, 1
-  for i, part in ipairs(format.parts(layer, field, tonumber(block), config)) do
-    local view = tensor:narrow(1, first, part.rows or #tensor)
-    views[i], first = {name = part.name, view = part.transposed and view:transpose() or view}, first + #view
-  end
-  return views
+  return name, false
 end
 
 ---@param folder string
----@param format tide.ModelFormat
----@return table<string, tide.ShardEntry> # by name, less the format's prefix
-local function list_weights(folder, format)
-  local stored, weights = shards.list(folder), {}
+---@param found tide.FolderConfig
+---@return table<string, tide.ShardEntry> # by their short names
+local function list_weights(folder, found)
+  local stored, weights, family, has_text = shards.list(folder), {}, found.family, false
+  if found.mxfp4 then
+    mxfp4.join(stored)
+  end
+  for name in pairs(stored) do
+    has_text = has_text or found.outer ~= nil and select(2, short_name(name, family))
+  end
   for _, name in ipairs(check.sorted_keys(stored)) do
-    local short = name:sub(1, #format.prefix) == format.prefix and name:sub(#format.prefix + 1) or name
-    if weights[short] then
+    local short, is_text = short_name(name, family)
+    local wanted = is_text or not has_text or short == OUTPUT
+    for _, rule in pairs(family.ignored) do
+      wanted = wanted and not (type(rule) == "string" and short:find(rule) or type(rule) == "function"
+        and rule(short, found.config))
+    end
+    if wanted and weights[short] then
       files.refuser("models.load", folder)("it has both %s and %s", weights[short].name, name)
     end
-    weights[short] = stored[name]
-    for _, pattern in ipairs(format.ignored) do
-      weights[short] = not name:find(pattern) and weights[short] or nil
-    end
+    weights[short] = wanted and stored[name] or weights[short]
   end
   return weights
 end
 
 ---@param entry tide.ShardEntry
 ---@param shape integer[]
-local function check_entry(entry, shape)
+---@param dtype tide.Dtype that of the tensor it is for
+local function check_entry(entry, shape, dtype)
   local refuse = files.refuser("models.load", entry.path)
   local found, wanted = check.shape_text(entry.shape), check.shape_text(shape)
   if found ~= wanted then
     refuse("%s is %s, but config.json makes it %s", entry.name, found, wanted)
-  elseif not dtypes.accumulator[entry.dtype] then
+  elseif dtypes.accumulator[dtype] and not dtypes.accumulator[entry.dtype] then
     refuse("%s is %s, and only floating-point weights are supported", entry.name, entry.dtype)
   end
 end
 
----Checks that the files hold just the model's parameters.
+---Checks that the files hold just the model's tensors.
 ---@param model tide.Module
----@param format tide.ModelFormat
+---@param parts_of fun(name: string, tensor: tide.Tensor): table[]
 ---@param weights table<string, tide.ShardEntry>
 ---@param refuse fun(message: string, ...: any)
-local function check_weights(model, format, weights, refuse)
-  local used = {[OUTPUT] = true}
-  for name, parameter in model:named_parameters() do
-    for _, part in ipairs(stored_views(format, model.config, name, parameter:detach())) do
-      local full_name = part.name == OUTPUT and OUTPUT or format.prefix .. part.name
-      check_entry(weights[part.name] or refuse("the tensor %s is missing", full_name), part.view:shape())
-      used[part.name] = true
+local function check_weights(model, parts_of, weights, refuse)
+  local used, state = {[weights[OUTPUT] or OUTPUT] = true}, model:state()
+  for _, name in ipairs(check.sorted_keys(state)) do
+    for _, part in ipairs(parts_of(name, state[name])) do
+      check_entry(part.entry or refuse("the tensor %s is missing", part.name), part.shape or part.view:shape(),
+        part.view:dtype())
+      used[part.entry] = true
     end
   end
   for _, name in ipairs(check.sorted_keys(weights)) do
-    if not used[name] then
-      refuse("the tensor %s is not part of the model that config.json describes", weights[name].name)
+    if not used[weights[name]] then
+      refuse("the tensor %s is not part of the model that config.json describes; a subclass or a changed model needs "
+        .. "the option class or change", weights[name].name)
     end
   end
-  if weights[OUTPUT] then
-    check_entry(weights[OUTPUT], model.tokens.weight:shape())
+  if weights[OUTPUT] and not model.output then
+    check_entry(weights[OUTPUT], model.tokens.weight:shape(), "f32")
   end
 end
 
----@param classes table<string, tide.Module>
+---@param found tide.FolderConfig
+---@param options tide.LoadOptions
 ---@param folder string
----@param options {dtype: tide.Dtype?, device: tide.Device?}
----@return tide.Module
-function folders.load(classes, folder, options)
-  files.check_path("models.load", folder)
-  local dtype, device = options.dtype or "f32", options.device or tide.default_device()
-  check.that(dtypes.of_models[dtype], "models.load", "dtype", dtypes.listed(dtypes.of_models), dtype)
-  check.choice("models.load", "device", device, {cpu = true, cuda = true})
-  local format, config, source = configs.read(folder)
-  local weights, refuse = list_weights(folder, format), files.refuser("models.load", folder)
-  local count = #check.sorted_keys(weights)
-  if type(config.layers) == "number" and config.layers > count then
-    refuse("config.json asks for %d layers, but there are only %d tensors", config.layers, count)
-  end
-  local ok, model = pcall(module.without_values, classes[format.class], config)
+---@return tide.Module # whose parameters have no memory
+local function build(found, options, folder)
+  local ok, model = pcall(module.without_values, options.class or found.family.class, found.config)
   if not ok then
     files.refuser("models.load", folder .. "/config.json")("%s", (tostring(model):gsub("^.-:%d+: ", "")))
   end
-  local embedding = format.parts("tokens", "weight", nil, model.config)[1].name
-  if model.config.tied then -- either name may stand for both
+  check.that(module.is_module(model) and model.tokens, "models.load", "class", "a subclass of the folder's", model)
+  if options.change then
+    module.without_values(options.change --[[@as tide.Module]], model)
+  end
+  return model
+end
+
+---@param families table<string, tide.Family>
+---@param folder string
+---@param options tide.LoadOptions
+---@return tide.Module
+function folders.load(families, folder, options)
+  local dtype, device = options.dtype or "f32", options.device or tide.default_device()
+  check.that(dtypes.of_models[dtype], "models.load", "dtype", dtypes.listed(dtypes.of_models), dtype)
+  check.choice("models.load", "device", device, {cpu = true, cuda = true})
+  local found = configs.read(families, folder)
+  local family, config = found.family, found.config
+  local weights, refuse = list_weights(folder, found), files.refuser("models.load", folder)
+  local count = #check.sorted_keys(weights)
+  if type(config.layers) == "number" and config.layers > count then
+    refuse("config.json asks for %d layers, but there are only %d tensors", config.layers, count)
+  elseif found.outer then -- either config may be the one that is kept up to date
+    local tied = found.outer:flag("tie_word_embeddings", config.tied)
+    config.tied = tied and config.tied or not weights[OUTPUT] and (tied or config.tied)
+  end
+  local model = build(found, options, folder)
+  ---@param name string
+  ---@return tide.ShardEntry?
+  local function entry_of(name)
+    return weights[short_name(name, family)]
+  end
+  ---@param name string
+  ---@param tensor tide.Tensor
+  ---@return table[]
+  local function parts_of(name, tensor)
+    local parts = names.parts(family, model, name, tensor, entry_of) --[[@as table[] ]]
+    for _, part in ipairs(parts) do
+      part.entry = entry_of(part.name)
+    end
+    return parts
+  end
+  local embedding = short_name(parts_of("tokens.weight", model.tokens.weight:detach())[1].name, family)
+  if not model.output then -- either name may stand for both
     weights[embedding] = weights[embedding] or weights[OUTPUT]
   end
-  check_weights(model, format, weights, refuse)
-  for name, parameter in model:named_parameters() do
-    local values = tide.empty(parameter:shape(), {dtype = module.dtype_in(parameter, dtype), device = device})
-    for _, part in ipairs(stored_views(format, model.config, name, values)) do
-      shards.read(weights[part.name], part.view, tide.copy_)
+  check_weights(model, parts_of, weights, refuse)
+  for name in pairs(model:state()) do
+    local tensor = names.member(model, name)
+    local own = dtypes.accumulator[tensor:dtype()] and module.dtype_in(tensor, dtype) or tensor:dtype()
+    local values = tide.empty(tensor:shape(), {dtype = own, device = device})
+    for _, part in ipairs(parts_of(name, values)) do
+      (part.entry.blocks and mxfp4.read or shards.read)(part.entry, part.view, tide.copy_)
     end
-    module.set_values(parameter, values)
+    module.set_values(tensor, values)
   end
-  if model.config.tied and weights[OUTPUT] then
+  if not model.output and weights[OUTPUT] then
     shards.read(weights[OUTPUT], model.tokens.weight:detach(), function(place, values)
       if not place:allclose(values:to(dtype), {rtol = 0, atol = 0, equal_nan = true}) then
         refuse("config.json ties the embeddings, but %s differs from %s", OUTPUT, weights[embedding].name)
       end
     end)
   end
-  model.source_files = source
+  model.source_files = found.source
   return model:eval()
 end
 
+---Checks that a model has the tensors that its config gives. A subclass may have more.
 ---@param model tide.Module
----@param format tide.ModelFormat
----@param config table
----@return table<string, tide.Tensor> # views of the parameters, by their stored names
-local function stored_tensors(model, format, config)
-  local state, tensors = model:state(), {}
-  local expected = module.without_values(getmetatable(model), config):state()
+---@param plain tide.Module of its family and config
+---@param state table<string, tide.Tensor> gets the biases that the files always have
+---@param changed? boolean skips the checks
+local function complete(model, plain, state, changed)
+  local expected, advice = plain:state(), "change model.config to match, or give the option changed"
   for _, name in ipairs(check.sorted_keys(state)) do
-    if not expected[name] then
-      check.fail("models.save: the format has no place for %s; merge it into the weights, or use tide.save", name)
+    if not (expected[name] or changed or getmetatable(model) ~= getmetatable(plain)) then
+      check.fail("models.save: the format has no place for %s; merge it into the weights, %s", name, advice)
     end
   end
   for _, name in ipairs(check.sorted_keys(expected)) do
-    local tensor, shape = state[name], expected[name]:shape()
-    if not tensor and model.config.bias == false and name:find("%.bias$") then
-      tensor = tide.zeros(shape, {dtype = model.tokens.weight:dtype(), device = "cpu"})
+    local shape = expected[name]:shape()
+    if model.config.bias == false and name:find("%.bias$") and names.member(model, name:match("^(.*)%.")) then
+      state[name] = state[name] or tide.zeros(shape, {dtype = model.tokens.weight:dtype(), device = "cpu"})
     end
-    local fits = tensor and check.shape_text(tensor:shape()) == check.shape_text(shape)
-    check.that(fits, "models.save", name, check.shape_text(shape) .. ", as the model's config has it", tensor)
-    for _, part in ipairs(stored_views(format, config, name, tensor)) do
-      tensors[part.name == OUTPUT and OUTPUT or format.prefix .. part.name] = part.view
-    end
+    local fits = changed or state[name] and check.shape_text(state[name]:shape()) == check.shape_text(shape)
+    check.that(fits, "models.save", name, ("%s, as the model's config has it (%s)"):format(check.shape_text(shape),
+      advice), state[name])
   end
-  return tensors
 end
 
----@param classes table<string, tide.Module>
----@param model tide.Module
+---@param model tide.Module one with a family
 ---@param folder string
-function folders.save(classes, model, folder)
-  local format
-  for _, candidate in pairs(configs.FORMATS) do
-    format = getmetatable(model) == classes[candidate.class] and candidate or format
+---@param changed? boolean
+function folders.save(model, folder, changed)
+  local family, config = model.family, {}
+  for key in pairs(family.types) do
+    config[key] = model.config[key]
   end
-  check.that(format, "models.save", "model", "a GPT, Llama or Hybrid (tide.save takes any model's state)", model)
-  ---@cast format -nil
-  files.check_path("models.save", folder)
-  local config = util.merged(model.config, format.stored_config)
+  config = util.merged(config, family.stored_config)
   config.recompute, config.start_token, config.end_tokens = nil, nil, nil
-  local weights = shards.contents(folder, stored_tensors(model, format, config))
-  local texts = configs.texts(model, format, config, folder)
+  local plain, state, tensors, shapes = module.without_values(family.class, config), model:state(), {}, {}
+  local texts = configs.texts(model, plain.config, folder)
+  complete(model, plain, state, changed)
+  for name, tensor in pairs(state) do
+    local from = not changed and names.member(plain, name) and plain or model -- its layers may have lost their `sizes`
+    for _, part in ipairs(names.parts(family, from, name, tensor)) do
+      check.that(not tensors[part.name], "models.save", name, "stored under a name of its own", part.name)
+      tensors[part.name], shapes[part.name] = part.view, part.shape
+    end
+  end
+  local weights = shards.contents(folder, tensors, shapes)
   files.replace_together("models.save", folder, util.merged(weights, texts), "config.json")
 end
 

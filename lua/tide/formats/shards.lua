@@ -74,6 +74,7 @@ end
 ---@param target tide.Tensor of the entry's shape
 ---@param use fun(place: tide.Tensor, values: tide.Tensor) gets some rows of the target, and theirs on its device
 function shards.read(entry, target, use)
+  target = target:rank() == 0 and target:unsqueeze(1) or target
   local step = math.ceil(CHUNK_BYTES / (target:numel() / #target * dtypes.bytes[entry.dtype]))
   files.reading("models.load", entry.path, function(file, refuse)
     file:seek("set", entry.data_start + entry.first)
@@ -85,11 +86,23 @@ function shards.read(entry, target, use)
   end)
 end
 
+---@param entry tide.ShardEntry
+---@param row integer along its first dimension
+---@param device tide.Device
+---@return tide.Tensor
+function shards.row(entry, row, device)
+  return files.reading("models.load", entry.path, function(file, refuse)
+    file:seek("set", entry.data_start + entry.first + (row - 1) * (entry.finish - entry.first) / entry.shape[1])
+    return safetensors.read_tensor(file, {unpack(entry.shape, 2)}, entry.dtype, device, refuse)
+  end)
+end
+
 ---One new file, and the removal of an earlier index and the shards that it lists.
 ---@param folder string
 ---@param tensors table<string, tide.Tensor>
+---@param shapes table<string, integer[]> of those that are stored as if reshaped
 ---@return table<string, tide.FileContent|false>
-function shards.contents(folder, tensors)
+function shards.contents(folder, tensors, shapes)
   local contents = {[INDEX] = false} ---@type table<string, tide.FileContent|false>
   local ok, index = pcall(json.read, "models.save", folder .. "/" .. INDEX) -- a damaged index goes too
   for _, name in pairs(ok and json.is_object(index.weight_map) and index.weight_map or {}) do
@@ -97,7 +110,7 @@ function shards.contents(folder, tensors)
       contents[name] = false
     end
   end
-  contents[SINGLE] = safetensors.content(tensors, {format = "pt"})
+  contents[SINGLE] = safetensors.content(tensors, {format = "pt"}, shapes)
   return contents
 end
 

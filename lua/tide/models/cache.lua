@@ -15,7 +15,9 @@ local UNLIMITED = 2 ^ 31 - 1
 ---@field blocks table[] for each block, a tide.KVCache, or its recurrent states: a list of [batch,...] tensors that
 ---  start as zeros
 ---@field kv_caches tide.KVCache[] those among the blocks
----@field state_lengths? tide.Tensor the tokens in the recurrent states, if there are any. `lengths` must agree
+---@field state_lengths? tide.Tensor the tokens in the recurrent states and the windows, if there are any. `lengths`
+---  must agree, unless it is no more than `window`
+---@field window? integer the tokens that a row can take before something is lost: 0 with a recurrent state
 local Cache = {}
 Cache.__index = Cache
 
@@ -37,8 +39,9 @@ function Cache:reset()
   return self
 end
 
----Forgets each row's tokens past a length; a shorter row stays as it is. A recurrent state, as Hybrid has, cannot be
----rewound: there a row can only be kept whole or emptied, and any other length is an error that changes nothing.
+---Forgets each row's tokens past a length; a shorter row stays as it is. A recurrent state cannot be rewound, and nor
+---can a window that has moved on, unless the cache is `rewindable`. Such a row can only be kept whole or emptied, and
+---any other length is an error that changes nothing.
 ---
 ---Example:
 ---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
@@ -70,7 +73,7 @@ end
 check.methods(Cache --[[@as table]], "a model's cache")
 
 ---@param model tide.Module
----@param like {batch: integer, capacity: integer, dtype: tide.Dtype, device: tide.Device}
+---@param like tide.CacheLike
 ---@return tide.ModelCache
 return function(model, like)
   local cache = setmetatable({
@@ -79,12 +82,16 @@ return function(model, like)
   }, Cache)
   for i, block in ipairs(model.blocks) do
     local state = block:new_cache(like)
+    local window = 0 ---@type integer?
     cache.blocks[i] = state
     if state and state.attend and state.k then
-      state.owner, state.lengths, cache.capacity = cache, cache.lengths, math.min(cache.capacity, state.k:size(2))
+      state.owner, state.lengths, window = cache, cache.lengths, state.window
+      cache.capacity = math.min(cache.capacity, state.capacity or state.k:size(2))
       table.insert(cache.kv_caches, state)
-    elseif state and (type(state) ~= "table" or next(state)) then
+    end
+    if window and state and (type(state) ~= "table" or next(state)) then
       cache.state_lengths = cache.state_lengths or cache.lengths:clone()
+      cache.window = math.min(cache.window or window, window)
     end
   end
   return cache

@@ -1,7 +1,11 @@
 -- A GPT-2-style decoder: learned positions and pre-norm blocks. decoder.lua runs the blocks.
 local Decoder = require "tide.models.decoder"
 local check = require "tide.check"
+local families = require "tide.models.family"
+local json = require "tide.json"
+local keys = require "tide.formats.keys"
 local tide = require "tide"
+local util = require "tide.util"
 
 local nn, joining = tide.nn, Decoder.joining
 
@@ -77,16 +81,59 @@ function GPT:init(config)
 end
 
 ---Adds the learned positions to the tokens' embeddings.
----@param ids tide.Tensor
+---@param ids? tide.Tensor
 ---@param layout tide.Layout
 ---@return tide.Tensor
 function GPT:embed(ids, layout)
-  local positions = layout.positions
+  local x, positions = Decoder.embed(self, ids, layout), layout.positions
   if layout.cache then -- padding may lie past the context; the cache refuses a real token there
-    positions = positions or layout.cache.lengths:unsqueeze(2) + tide.arange(ids:size(2), {device = ids:device()})
+    positions = positions or layout.cache.lengths:unsqueeze(2) + tide.arange(x:size(2), {device = x:device()})
     positions = positions:clamp(0, self.config.context - 1)
   end
-  return self.tokens(ids) + (positions and self.positions(positions) or self.positions.weight:narrow(1, 1, ids:size(2)))
+  return x + (positions and self.positions(positions) or self.positions.weight:narrow(1, 1, x:size(2)))
 end
 
-return GPT
+local BLOCK, ACTIVATIONS = "transformer.h.*.", util.merged(keys.ACTIVATIONS)
+ACTIVATIONS.relu2 = nil
+
+return families.define("gpt2", {
+  class = GPT,
+  like = false,
+  architecture = "GPT2LMHeadModel",
+  types = TYPES,
+  stored_config = {bias = true},
+  fixed = {scale_attn_weights = "true", scale_attn_by_inverse_layer_idx = "false", add_cross_attention = "false"},
+  prefix = "transformer.",
+  ignored = {mask = "%.attn%.bias$", masked = "%.attn%.masked_bias$"},
+  names = {
+    tokens = "transformer.wte", positions = "transformer.wpe", norm = "transformer.ln_f", output = "lm_head",
+    ["blocks.*.attention_norm"] = BLOCK .. "ln_1",
+    ["blocks.*.attention.qkv"] = {BLOCK .. "attn.c_attn", transposed = true},
+    ["blocks.*.attention.out"] = {BLOCK .. "attn.c_proj", transposed = true},
+    ["blocks.*.mlp_norm"] = BLOCK .. "ln_2",
+    ["blocks.*.mlp.up"] = {BLOCK .. "mlp.c_fc", transposed = true},
+    ["blocks.*.mlp.down"] = {BLOCK .. "mlp.c_proj", transposed = true},
+  },
+  read = function(settings, config)
+    config.vocab, config.hidden = settings:size("vocab_size", 50257), settings:size("n_inner")
+    config.context = settings:size("max_position_embeddings", settings:size("n_positions", 1024))
+    config.layers = settings:size("num_hidden_layers", settings:size("n_layer", 12))
+    config.heads = settings:size("num_attention_heads", settings:size("n_head", 12))
+    config.width = settings:size("hidden_size", settings:size("n_embd", 768))
+    config.activation = settings:choice("activation_function", "gelu_new", ACTIVATIONS)
+    config.eps, config.tied = settings:number("layer_norm_epsilon", 1e-5), settings:flag("tie_word_embeddings", true)
+    config.dropout = settings:number("resid_pdrop", 0.1, 1)
+    config.attention_dropout = settings:number("attn_pdrop", 0.1, 1)
+    config.embedding_dropout = settings:number("embd_pdrop", 0.1, 1)
+  end,
+  write = function(config, stored)
+    local dropout, float = config.dropout or 0, json.float
+    stored.max_position_embeddings, stored.num_hidden_layers, stored.num_attention_heads = nil, nil, nil
+    stored.vocab_size, stored.n_positions, stored.n_layer = config.vocab, config.context, config.layers
+    stored.n_head, stored.n_embd, stored.n_inner, stored.hidden_size = config.heads, config.width, config.hidden, nil
+    stored.activation_function = config.activation == "gelu_tanh" and "gelu_new" or config.activation
+    stored.tie_word_embeddings, stored.layer_norm_epsilon = config.tied, float(config.eps)
+    stored.resid_pdrop, stored.attn_pdrop = float(dropout), float(config.attention_dropout or dropout)
+    stored.embd_pdrop = float(config.embedding_dropout or dropout)
+  end,
+})

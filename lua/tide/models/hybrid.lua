@@ -2,11 +2,12 @@
 local Decoder = require "tide.models.decoder"
 local Llama = require "tide.models.llama"
 local check = require "tide.check"
-local recurrence = require "tide.nn.recurrence"
-local sequences = require "tide.sequences"
+local families = require "tide.models.family"
+local json = require "tide.json"
+local parts = require "tide.models.parts"
 local tide = require "tide"
 
-local nn, by_head = tide.nn, sequences.by_head
+local nn = tide.nn
 
 ---@class tide.HybridConfig: tide.DecoderConfig
 ---@field attention_every? tide.PositiveInteger blocks whose number is a multiple of this have attention; by default 2
@@ -19,49 +20,46 @@ local nn, by_head = tide.nn, sequences.by_head
 ---@field state_size? tide.PositiveInteger their size; by default 64
 ---@field conv_width? tide.PositiveInteger by default 4
 
-local STD, F32 = 0.02, {f32 = true}
+local STD, VERSION = 0.02, 1
 local TYPES = check.option_types "tide.HybridConfig"
 local DEFAULTS = {
   attention_every = 2, window = 256, rope_base = 10000, expand = 2, groups = 1, state_size = 64, conv_width = 4,
 }
 
-local step_and_decay = tide.fuse(function(raw, bias, log_rate)
-  local step = (raw + bias):softplus()
-  return step, -log_rate:exp() * step
-end)
-
-local weighted = tide.fuse(function(v, step)
-  return (v * step):to(v:dtype())
-end)
-
-local gated = tide.fuse(function(y, v, skip, gate)
-  return ((y + v * skip) * gate:silu()):to(y:dtype())
-end)
-
----Each token chooses a step for each head: how much the head's state decays, and how much of the token enters it.
-local Mamba = nn.Module("Mamba")
+-- A block that is its own mixer, with its projections in the order that stored models have.
+local Mamba = nn.Module("Mamba", nn.Mamba2)
 
 ---@param config tide.HybridConfig
 function Mamba:init(config)
-  local width, heads = config.width, config.expand * config.heads
+  local heads = config.expand * config.heads
   check.that(heads % config.groups == 0, "Hybrid", "groups", "a divisor of expand * heads", config.groups)
-  self.heads, self.head_size, self.state_size = heads, config.head_size, config.state_size
-  self.inner, self.keys = heads * config.head_size, config.groups * config.state_size
-  self.norm, self.gated_norm = nn.RMSNorm(width, {eps = config.eps}), nn.RMSNorm(self.inner, {eps = config.eps})
-  self.gate_qkv = nn.Linear(width, 2 * self.inner + 2 * self.keys, {bias = false, std = STD})
-  self.conv = nn.CausalConv1d(self.inner + 2 * self.keys, config.conv_width, {activation = "silu"})
-  self.step = nn.Linear(width, heads, {bias = false, std = STD}) -- apart, so that gate_qkv's rows stay aligned
-  self.step_bias = nn.new_parameter({heads}, recurrence.initial_step_bias, F32)
-  self.log_rate = nn.new_parameter({heads}, recurrence.initial_log_rate, F32)
-  self.skip = nn.new_parameter({heads, 1}, tide.ones, F32)
-  self.out = nn.Linear(self.inner, width, {bias = false, std = STD / math.sqrt(2 * config.layers)})
+  self.norm = nn.RMSNorm(config.width, {eps = config.eps})
+  nn.Mamba2.init(self, parts.options(config, {
+    heads = heads, head_size = config.head_size, groups = config.groups, state_size = config.state_size,
+    conv_width = config.conv_width, eps = config.eps,
+  }))
 end
 
----@param like {batch: integer, dtype: tide.Dtype, device: tide.Device}
----@return tide.Tensor[] # the convolution's last inputs, and the state of linear attention
-function Mamba:new_cache(like)
-  local shape = {self.heads, self.state_size, self.head_size}
-  return {recurrence.conv_zeros(self.conv, like), recurrence.zeros(like, shape, "accumulator")}
+---@param conv_width integer
+---@param linear table
+---@param conv table
+function Mamba:init_input(conv_width, linear, conv)
+  self.gate_qkv = nn.Linear(self.width, 2 * self.inner + 2 * self.keys, linear)
+  self.conv = nn.CausalConv1d(self.inner + 2 * self.keys, conv_width, conv)
+  self.step = nn.Linear(self.width, self.heads, linear) -- apart, so that gate_qkv's rows stay aligned
+end
+
+---@param x tide.Tensor
+---@return tide.Tensor ...
+function Mamba:project(x)
+  local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
+  return gate, qkv, self.step(x)
+end
+
+---@param convolved tide.Tensor
+---@return tide.Tensor ...
+function Mamba:split(convolved)
+  return unpack(convolved:split({self.keys, self.keys, self.inner}, -1))
 end
 
 ---@param x tide.Tensor [...,width]: the previous branch, or the embeddings
@@ -71,16 +69,8 @@ end
 ---@return tide.Tensor branch
 ---@return tide.Tensor residual
 function Mamba:forward(x, residual, layout, cache)
-  x, residual = self.norm(x, Decoder.joining(x, residual))
-  local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
-  local step, decay = step_and_decay(self.step(x), self.step_bias, self.log_rate)
-  local where = {offsets = layout.offsets, lengths = cache and (layout.counts or layout.lengths)}
-  qkv = recurrence.convolve(self.conv, qkv, where, cache and cache[1])
-  local q, k, v = unpack(qkv:split({self.keys, self.keys, self.inner}, -1))
-  q, k, v = by_head(q, self.state_size), by_head(k, self.state_size), by_head(v, self.head_size)
-  local y = recurrence.scan(tide.linear_attention, tide.linear_attention_update, q, k, weighted(v, step:unsqueeze(-1)),
-    {decay = decay}, where, cache and cache[2])
-  return self.out(self.gated_norm(gated(y, v, self.skip, by_head(gate, self.head_size)):flatten(-2))), residual
+  x, residual = self.norm(x, nn.Block.joining(x, residual))
+  return nn.Mamba2.forward(self, x, nn.Block.mixing(layout, cache)), residual
 end
 
 ---Mamba-2-style blocks and sliding-window attention. `model(ids, options)` gives logits.
@@ -103,4 +93,24 @@ function Hybrid:init(config)
   self.output = not config.tied and nn.Linear(config.width, config.vocab, {bias = false, std = STD}) or nil
 end
 
-return Hybrid
+-- transformers does not have it, so its config and its tensors are stored under tide's own names.
+return families.define("tide_hybrid", {
+  class = Hybrid,
+  like = false,
+  architecture = "TideHybrid",
+  types = TYPES,
+  prefix = "model.",
+  names = {output = "lm_head"},
+  fixed = {format_version = tostring(VERSION)},
+  read = function(settings, config)
+    if settings:get("format_version") == nil then
+      settings.refuse("format_version is missing")
+    end
+    for key, value in pairs(settings:checked("model", {}, "an object", json.is_object)) do
+      config[key] = value
+    end
+  end,
+  write = function(config, stored)
+    stored.format_version, stored.model = VERSION, config
+  end,
+})

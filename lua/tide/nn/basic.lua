@@ -50,16 +50,30 @@ nn.Embedding = module.new_class("Embedding")
 
 ---@param rows integer
 ---@param width integer
----@param options? {std: number?} of the normal values that it starts with; by default 1
+---@param options? {std: number?, scale: number?, padding: integer?} the values start normal with that `std`, by default
+---  1. Each result is multiplied by `scale`. Looking up the id `padding` gives its row no gradient
 function nn.Embedding:init(rows, width, options)
   local shape = {check.integer("Embedding", "rows", rows, 1), check.integer("Embedding", "width", width, 1)}
-  self.weight = module.new_parameter(shape, normal(embedding_options("Embedding", options).std or 1))
+  options = embedding_options("Embedding", options)
+  self.scale = options.scale and check.number("Embedding", "scale", options.scale)
+  self.padding = options.padding and check.integer("Embedding", "padding", options.padding, 0)
+  self.weight = module.new_parameter(shape, normal(options.std or 1))
 end
 
 ---@param ids tide.Tensor from 0
 ---@return tide.Tensor # [...,width]
 function nn.Embedding:forward(ids)
-  return tide.embedding(ids, self.weight)
+  local x = tide.embedding(ids, self.weight)
+  if self.padding and x.requires_grad then
+    x = tide.where(ids:eq(self.padding):unsqueeze(-1), x:detach(), x)
+  end
+  return self.scale and x * self.scale or x
+end
+
+---@param norm tide.Module
+---@return tide.Tensor
+local function factor_of(norm)
+  return norm.zero_centered and norm.weight + 1 or norm.weight
 end
 
 ---Normalises the last dimension. Its weights stay f32 in a half-precision model.
@@ -67,11 +81,14 @@ nn.LayerNorm = module.new_class("LayerNorm")
 nn.LayerNorm.kind = "layer"
 
 ---@param width integer
----@param options? {eps: number?, bias: boolean?} by default, eps is 1e-5 and only LayerNorm has a bias
+---@param options? {eps: number?, bias: boolean?, zero_centered: boolean?} by default, eps is 1e-5 and only LayerNorm
+---  has a bias. If `zero_centered`, the weight starts at 0 and the factor is 1 more, as in Gemma 3 and Qwen3.5
 function nn.LayerNorm:init(width, options)
   options = norm_options(self.class_name, options)
   self.eps = check.number(self.class_name, "eps", options.eps or 1e-5, 0)
-  self.weight = module.new_parameter({check.integer(self.class_name, "width", width, 1)}, tide.ones, {f32 = true})
+  self.zero_centered = options.zero_centered or nil
+  check.integer(self.class_name, "width", width, 1)
+  self.weight = module.new_parameter({width}, self.zero_centered and tide.zeros or tide.ones, {f32 = true})
   if options.bias or options.bias == nil and self.kind == "layer" then
     self.bias = module.new_parameter({width}, tide.zeros, {f32 = true})
   end
@@ -83,7 +100,7 @@ end
 function nn.LayerNorm:forward(x, options)
   options = check.with_defaults("forward", {kind = self.kind, eps = self.eps, bias = self.bias}, options)
   options.dropout = self.training and options.dropout or nil
-  return tide.add_norm(x, self.weight, options)
+  return tide.add_norm(x, factor_of(self), options)
 end
 
 ---Divides the last dimension by its root mean square. It is made and called as LayerNorm is.
@@ -111,7 +128,7 @@ function nn.ParallelNorm:forward(x1, x2, options)
   local own = {kind = first.kind, eps = first.eps, bias1 = first.bias, bias2 = second and second.bias}
   options = check.with_defaults("forward", own, options)
   options.dropout = self.training and options.dropout or nil
-  return tide.parallel_add_norm(x1, x2, first.weight, second and second.weight, options)
+  return tide.parallel_add_norm(x1, x2, factor_of(first), second and factor_of(second), options)
 end
 
 ---Dropout in training, and nothing in evaluation.

@@ -24,6 +24,8 @@ local collecting
 ---@field normalize? boolean whether a token's weights sum to 1, as by default, or are its share among all the experts
 ---@field balance? number the factor of the balancing loss; by default 0.01
 ---@field z_loss? number the factor of the router's z-loss; by default 0
+---@field std? number as for nn.Linear
+---@field out_std? number that of the experts' second layers; by default `std`
 
 ---Gated feed-forward experts, of which a router chooses `top` for each token. See `tide.nn.router_loss`.
 local Experts = module.new_class("Experts")
@@ -42,15 +44,20 @@ function Experts:init(options)
   self.activation, self.normalize = options.activation or swiglu, options.normalize ~= false
   ---@param shape integer[]
   ---@param inputs integer
+  ---@param std? number
   ---@return tide.Tensor
-  local function uniform(shape, inputs)
-    return module.new_parameter(shape, function() return tide.rand(shape):sub_(0.5):mul_(2 / math.sqrt(inputs)) end)
+  local function parameter(shape, inputs, std)
+    return module.new_parameter(shape, function()
+      return std and tide.randn(shape):mul_(std) or tide.rand(shape):sub_(0.5):mul_(2 / math.sqrt(inputs))
+    end)
   end
-  local linear = {bias = options.bias == true}
+  local std, linear = options.std, {bias = options.bias == true, std = options.std}
   self.router = nn.Linear(width, count, linear)
-  self.gate_up, self.down = uniform({count, 2 * hidden, width}, width), uniform({count, width, hidden}, hidden)
+  self.gate_up = parameter({count, 2 * hidden, width}, width, std)
+  self.down = parameter({count, width, hidden}, hidden, options.out_std or std)
   if options.bias then
-    self.gate_up_bias, self.down_bias = uniform({count, 2 * hidden}, width), uniform({count, width}, hidden)
+    self.gate_up_bias = parameter({count, 2 * hidden}, width, std and 0)
+    self.down_bias = parameter({count, width}, hidden, std and 0)
   end
   if shared > 0 then
     self.shared = {
@@ -86,13 +93,14 @@ local function loss_of(self, chosen, logits)
 end
 
 ---@param x tide.Tensor [...,width]
+---@param routed? tide.Tensor of x's shape: what the router reads, if that is not x
 ---@return tide.Tensor # of x's shape
-function Experts:forward(x)
+function Experts:forward(x, routed)
   local width = self.down:size(2)
   local fits = tide.is_tensor(x) and x:rank() > 0 and x:size(-1) == width
   check.that(fits, "Experts", "x", "[...," .. width .. "]", x)
   local rows = x:reshape {x:numel() / width, width}
-  local chosen, weights, logits = self:route(rows)
+  local chosen, weights, logits = self:route(routed and tide.reshape(routed, rows:shape()) or rows)
   local y = tide.experts(rows, self.gate_up, self.down, chosen, weights,
     {activation = self.activation, gate_up_bias = self.gate_up_bias, down_bias = self.down_bias})
   if self.shared then

@@ -7,9 +7,13 @@ local util = require "tide.util"
 local nn = util.merged(require "tide.nn.basic")
 
 nn.Module, nn.parameter, nn.new_parameter = module.new_class, module.parameter, module.new_parameter
+nn.Block = require "tide.nn.block"
 nn.CausalConv1d = require "tide.nn.causal_conv1d"
 nn.Experts, nn.router_loss = experts.Experts, experts.router_loss
 nn.fp8 = require "tide.nn.fp8"
+nn.GatedMLP = require("tide.nn.gated_mlp").GatedMLP
+nn.Mamba2 = require "tide.nn.mamba2"
+nn.ShortConv = require "tide.nn.short_conv"
 nn.Rotary = require "tide.nn.rotary"
 nn.Attention = require "tide.nn.attention"
 nn.LinearAttention = require "tide.nn.linear_attention"
