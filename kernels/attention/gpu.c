@@ -16,8 +16,7 @@ static bool suits_hopper(const attention_job *job) {
   int64_t mean_queries = p->queries.rows / (p->queries.offsets ? tide_max(p->queries.count, 1) : 1);
   int64_t tiles = tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS));
   return card_fits && !job->force_mma && tide_max(p->head_size, p->value_size) <= WIDEST_SUMS &&
-         tide_is_half(job->q.dtype) && !job->mask.storage &&
-         mean_queries > GROUP_ROWS / 2 && // fewer would leave its tiles mostly empty
+         tide_is_half(job->q.dtype) && mean_queries > GROUP_ROWS / 2 && // fewer would leave its tiles mostly empty
          p->keys.rows > 0 && tiles * p->heads < INT32_MAX && has_plain_strides(&job->q) && has_plain_strides(&job->k) &&
          has_plain_strides(&job->v) && has_plain_strides(&job->grad);
 }
@@ -40,21 +39,33 @@ static attention_launcher *choose_backward(const attention_job *job) {
   return job->deterministic ? attention_mma_two_passes : attention_mma_one_pass;
 }
 
-// Notes which cells of the mask show anything, so that the kernels can skip the tiles that it hides.
-static attention_grid find_mask_cells(const attention_job *job) {
-  const attention_params *p = &job->params;
-  int64_t distinct[4], whole[4];
-  for (int axis = 0; axis < 4; axis++) {
-    whole[axis] = tide_ceil_div(job->mask.shape[axis], axis < 2 ? 1 : ATTENTION_MASK_CELL);
-    distinct[axis] = job->mask.stride[axis] == 0 ? tide_min(whole[axis], 1) : whole[axis];
-  }
-  tide_tensor cells = tide_empty(TIDE_CUDA, TIDE_BOOL, 4, distinct), expanded;
-  tide_try_expand(&cells, 4, whole, &expanded);
-  tide_kernel kernel = {"kernels/attention/mask_cells.cu", "attention_mask_cells", .blocks = tide_count(&cells),
-                        .threads = TIDE_WARP};
-  tide_launch(&kernel, &(mask_cells_params){p->mask, (bool *)cells.data, distinct[1], distinct[2], distinct[3],
+// Room for an element for each `queries` x `keys` of the mask. It repeats where the mask does.
+static tide_tensor like_mask(const tide_tensor *mask, tide_dtype dtype, int64_t queries, int64_t keys,
+                             int64_t distinct[4]) {
+  int64_t whole[] = {mask->shape[0], mask->shape[1], tide_ceil_div(mask->shape[2], queries),
+                     tide_ceil_div(mask->shape[3], keys)};
+  for (int axis = 0; axis < 4; axis++) distinct[axis] = mask->stride[axis] ? whole[axis] : tide_min(whole[axis], 1);
+  tide_tensor dense = tide_empty(TIDE_CUDA, dtype, 4, distinct), expanded;
+  tide_try_expand(&dense, 4, whole, &expanded);
+  return expanded;
+}
+
+// Makes the mask a part of `visible`, so that the kernels skip the steps that it hides, and read it only in mixed ones.
+static void pack_mask(attention_job *job) {
+  attention_params *p = &job->params;
+  int64_t distinct[4];
+  tide_tensor by_query = like_mask(&job->mask, TIDE_I32, 1, ATTENTION_MASK_CELL, distinct), by_key = {0};
+  if (job->grad.storage) by_key = like_mask(&job->mask, TIDE_I32, ATTENTION_MASK_CELL, 1, distinct);
+  tide_tensor cells = like_mask(&job->mask, TIDE_U8, ATTENTION_MASK_CELL, ATTENTION_MASK_CELL, distinct);
+  p->packed_mask =
+      (attention_packed_mask){attention_grid_of(&cells), attention_grid_of(&by_query), attention_grid_of(&by_key)};
+  int64_t count = distinct[0] * distinct[1] * distinct[2] * distinct[3];
+  tide_kernel kernel = {"kernels/attention/mask_cells.cu", "attention_mask_cells",
+                        .blocks = tide_ceil_div(count * TIDE_WARP, TIDE_THREADS), .threads = TIDE_THREADS};
+  tide_launch(&kernel, &(mask_cells_params){p->mask, p->packed_mask, count, distinct[1], distinct[2], distinct[3],
                                             p->queries.rows, p->keys.rows});
-  return attention_grid_of(&expanded);
+  if (!job->code.visible) job->code.visible = "return true", job->code.bounds = "return exactly(1)";
+  job->code.by_head |= distinct[1] > 1;
 }
 
 static void narrow_values(tide_tensor *x, attention_rows *rows, int64_t first, int64_t columns) {
@@ -82,6 +93,6 @@ static void launch_in_slices(const attention_job *job, int64_t width) {
 }
 
 void tide_attention_gpu(attention_job *job) {
-  if (job->mask.storage) job->params.mask_cells = find_mask_cells(job);
+  if (job->mask.storage && job->params.keys.rows > 0) pack_mask(job);
   launch_in_slices(job, attention_mma_value_columns(job));
 }

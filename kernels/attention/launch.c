@@ -11,7 +11,7 @@ static int bias_width(const attention_job *job) {
 
 tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry) {
   const attention_params *p = &job->params;
-  bool plain = !job->bias.storage && !job->mask.storage && !job->alibi.storage && p->softcap == 0;
+  bool plain = !job->bias.storage && !job->alibi.storage && p->softcap == 0;
   const attention_code *code = &job->code;
   tide_kernel kernel = {source,
                         entry,
@@ -20,8 +20,8 @@ tide_kernel attention_kernel(const attention_job *job, const char *source, const
                          TIDE_INT("MASK", job->mask.storage != NULL), TIDE_INT("ALIBI", job->alibi.storage != NULL),
                          TIDE_INT("SOFTCAP", p->softcap > 0), TIDE_INT("DROPOUT", p->dropout.key != NULL),
                          TIDE_INT("PRESCALED", !plain || code->score || (float)p->scale < 1e-30F)},
-                        .tuned = plain && tide_is_half(job->q.dtype) && p->head_size == p->value_size &&
-                                 (p->head_size == 64 || p->head_size == 128)};
+                        .tuned = plain && !job->mask.storage && tide_is_half(job->q.dtype) &&
+                                 p->head_size == p->value_size && (p->head_size == 64 || p->head_size == 128)};
   TIDE_DEFINE(&kernel, TIDE_INT("SCORE", code->score != NULL), TIDE_INT("SCORE_DERIVATIVE", code->has_derivative),
               TIDE_INT("VISIBLE", code->visible != NULL), TIDE_INT("SINKS", p->sinks && !job->grad.storage),
               TIDE_TEXT("SCORE_CODE", code->score ? code->score : "return {}"),
@@ -39,7 +39,8 @@ void attention_list_steps(const attention_job *job, attention_params *p, int64_t
                                          (int)heads, (int)room};
   if (!job->code.by_head) tiling.heads = 1;
   // Only these constants matter to it, so one variant serves every dtype, kernel and pass.
-  attention_job bare = {.params.queries = p->queries, .q.dtype = TIDE_F32, .code.visible = job->code.visible};
+  attention_job bare = {
+      .params.queries = p->queries, .q.dtype = TIDE_F32, .mask = job->mask, .code.visible = job->code.visible};
   tide_kernel kernel = attention_kernel(&bare, "kernels/attention/step_lists.cu", "attention_list_steps");
   TIDE_DEFINE(&kernel, TIDE_TEXT("BOUNDS_CODE", job->code.bounds));
   kernel.blocks = lists, kernel.threads = TIDE_THREADS;

@@ -36,7 +36,7 @@ void attention_mma_forward(const attention_job *job) {
 
   // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
   int64_t group = p.heads / p.kv_heads;
-  if (p.queries.offsets || dropout || p.mask_cells.head || p.queries.rows > 4L * STRIP) group = 1;
+  if (p.queries.offsets || dropout || p.queries.rows > 4L * STRIP) group = 1;
   // Two strips to a warp halve the reads of shared memory. One leaves room for more blocks, which hides the arithmetic
   // of dropout, and the starts and ends of short causal tiles.
   bool short_causal = size == 64 && p.right == 0 && p.queries.rows <= 2048;

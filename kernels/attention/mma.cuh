@@ -3,14 +3,13 @@
 #include "kernels/attention/scores.cuh"
 #include "kernels/common/mma.cuh"
 
-// Which tile of which head a block works on. Heads that share a bias or mask run together, so it stays in cache.
+// Which tile of which head a block works on. Heads that share a bias run together, so it stays in cache.
 struct Work {
   unsigned tile, head;
 };
 
 TIDE_INLINE Work find_work(const attention_params &p, unsigned block, unsigned blocks, unsigned heads) {
-  unsigned tiles = blocks / heads,
-           per_sequence = PACKED || BIAS_WIDTH > 0 || MASK ? tiles : tiles / int(p.queries.count);
+  unsigned tiles = blocks / heads, per_sequence = PACKED || BIAS_WIDTH > 0 ? tiles : tiles / int(p.queries.count);
   return {block / (per_sequence * heads) * per_sequence + block % per_sequence, block / per_sequence % heads};
 }
 

@@ -82,16 +82,7 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
       copy_async(&shared->terms[stage][i], all_terms + attention_statistic_offset(&p, &s, head, column + i),
                  column + i < s.q.used);
   };
-  // Moves on to the next step, past those that the mask hides.
-  auto advance = [&](int &column, int &head) {
-    attention_range owned = {first, first + OWNED}, walked;
-    do {
-      if ((column += WALKED) >= end) column = start, head++;
-      walked.first = step_at<WALKED>(p, work, column).first, walked.end = walked.first + WALKED;
-    } while (head < end_head && !mask_shows(p, s, head, BY_KEY ? walked : owned, BY_KEY ? owned : walked));
-  };
-  int column = start - WALKED, head = first_head;
-  advance(column, head);
+  int column = start, head = first_head;
   if (head < end_head) shared->owned.fetch(p, s, BY_KEY, first, own_head);
   fetch(0, column, head);
   RowTerms own_terms[2 * STRIPS] = {};
@@ -102,8 +93,8 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
 
   float head_sums[STRIPS][D / SHARERS / 8][4] = {}, value_sums[STRIPS][DV / SHARERS / 8][4] = {};
   for (int stage = 0; head < end_head; stage = (stage + 1) % STAGES) {
-    int next_column = column, next_head = head;
-    advance(next_column, next_head);
+    int next_column = column + WALKED, next_head = head;
+    if (next_column >= end) next_column = start, next_head++;
     Step step = step_at<WALKED>(p, work, column);
     await_copies();
     // Half of the warps copy first and half multiply first, so that the tensor cores are not left idle.

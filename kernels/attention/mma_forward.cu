@@ -55,14 +55,6 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
     int key = step_at<KEYS>(p, work, column).first;
     tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
   };
-  auto shows = [&](int key) {
-    return mask_shows(p, s, head, {first / GROUP, (first + ROWS - 1) / GROUP + 1}, {key, key + KEYS});
-  };
-  auto shown_from = [&](int key) {
-    while (key < end && !shows(step_at<KEYS>(p, work, key).first)) key += KEYS;
-    return key;
-  };
-  start = uniform(shown_from(start));
   if (start < end) {
     shared->q.fetch_from(s.q.used * GROUP - first, p.head_size, [&](int row) {
       return row_at<T>(p.q, s, s.q.start + (first + row) / GROUP, head + (first + row) % GROUP);
@@ -73,15 +65,14 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   tide_key dropout_key = DROPOUT ? *p.dropout.key : tide_key{};
   Softmax softmax[STRIPS];
   float out[STRIPS][DV / 8][4] = {};
-  for (int key = start, next; key < end; key = next) {
+  for (int key = start; key < end; key += KEYS) {
     // k and v have one buffer each, which leaves room for more blocks: each is refilled while the other is multiplied.
-    next = shown_from(key + KEYS);
     Step step = step_at<KEYS>(p, work, key);
     await_and_refill([&] { fetch_keys(shared->v, p.v, p.value_size, key); });
     float scores[STRIPS][KEYS / 8][4] = {};
     multiply_rows(scores, shared->q, warp_row, shared->k, 0);
     await_and_refill([&] {
-      if (next < end) fetch_keys(shared->k, p.k, p.head_size, next);
+      if (key + KEYS < end) fetch_keys(shared->k, p.k, p.head_size, key + KEYS);
     });
 
     UNROLL for (int m = 0; m < STRIPS; m++) {

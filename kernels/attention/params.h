@@ -41,6 +41,15 @@ typedef struct {
   tide_fault_site bad_index;
 } attention_functions;
 
+// How much of some scores is shown. The last is for what bounds cannot decide.
+enum { SHOWS_NONE, SHOWS_SOME, SHOWS_ALL, SHOWS_UNDECIDED };
+
+// What the GPU reads of a mask. It is cut into square cells of ATTENTION_MASK_CELL, and is a case of `visible`.
+typedef struct {
+  attention_grid cells;            // a byte for each: how much it shows
+  attention_grid by_query, by_key; // a word for each row of a cell, with a bit for each column; by key for backward
+} attention_packed_mask;
+
 // With `visible`, the steps that each tile takes, [tiles,heads,1 + room]: their count, then the first column of each,
 // plus 1 if something in it is hidden. From the last entry on, no step is skipped.
 typedef struct {
@@ -51,7 +60,7 @@ typedef struct {
 typedef struct {
   attention_rows q, k, v, out, grad, dq, dk, dv;
   attention_grid bias, mask, bias_grad, alibi;
-  attention_grid mask_cells;    // whether the mask shows anything in each square of ATTENTION_MASK_CELL
+  attention_packed_mask packed_mask;
   tide_sequences queries, keys; // both are packed, or neither
   // Each [B,H,Lq]. A row's largest score and its sum of exponentials stay apart: beside a huge score, the logarithm of
   // the sum would be rounded away.
@@ -82,8 +91,8 @@ typedef struct {
 
 typedef struct {
   attention_grid mask;
-  bool *cells; // [batch entries,heads,down,across]
-  int64_t heads, down, across;
+  attention_packed_mask packed;
+  int64_t cells, heads, down, across; // how many there are that differ
   int q_rows, k_rows;
 } mask_cells_params;
 

@@ -131,7 +131,7 @@ TIDE_INLINE void report_bad_indices(const attention_params &p, const attention_s
   }
 }
 
-// Scale, cap, `score`, bias, ALiBi and mask, in that order. `slopes` gets the derivative of the cap and `score`.
+// Scale, cap, `score`, bias and ALiBi, in that order. `slopes` gets the derivative of the cap and `score`.
 // Returns whether `score` had an index out of range.
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_INLINE bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCKS][4], const attention_params &p,
@@ -164,29 +164,31 @@ TIDE_INLINE bool change_scores(float (&scores)[BLOCKS][4], float (&slopes)[BLOCK
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) scores[i / 2][2 * r + i % 2] -=
         slope * fabsf(ahead + (i / 2 * 8 + i % 2));
   }
-  if (MASK)
-    each_place<KEY_ROWS, BLOCKS>(p.mask, s, rows, first_column, [&](int block, int i, i64 offset, bool used) {
-      if (used && !load_one<bool, bool>(p.mask.data, offset)) scores[block][i] = -INFINITY;
-    });
   return reader.out_of_range;
 }
 
-// Whether the mask shows anything of a tile of up to 128 x 128. The whole warp must call it.
-TIDE_INLINE bool mask_shows(const attention_params &p, const attention_sequence &s, int head, attention_range queries,
-                            attention_range keys) {
-  if (!MASK) return true;
-  constexpr int ACROSS = 128 / ATTENTION_MASK_CELL + 1;
-  int lane = threadIdx.x % WARP;
-  int down = (s.q.start + queries.first) / ATTENTION_MASK_CELL + lane / ACROSS,
-      across = (s.k.start + keys.first) / ATTENTION_MASK_CELL + lane % ACROSS;
-  bool inside = down * ATTENTION_MASK_CELL < s.q.start + min(queries.end, s.q.used) &&
-                across * ATTENTION_MASK_CELL < s.k.start + min(keys.end, s.k.used);
-  const attention_grid &cells = p.mask_cells;
-  i64 offset = s.batch * cells.batch + head * cells.head + down * cells.query + across * cells.key;
-  return __any_sync(ALL_LANES, inside && load_one<bool, bool>(cells.data, offset));
+// What the mask shows of row r: a bit for each of this lane's columns. Past the mask's edges they are junk.
+template <bool KEY_ROWS, int BLOCKS>
+TIDE_INLINE uint32_t mask_bits(const attention_params &p, const attention_sequence &s, const Rows &rows, int r,
+                               int first_column) {
+  constexpr int WORDS = (BLOCKS + 3) / 4;
+  const attention_grid &x = KEY_ROWS ? p.packed_mask.by_key : p.packed_mask.by_query;
+  unsigned row = min((KEY_ROWS ? s.k : s.q).start + rows.position[r], (KEY_ROWS ? p.keys : p.queries).rows - 1);
+  unsigned column = (KEY_ROWS ? s.q : s.k).start + first_column + lane_column();
+  unsigned last = ((KEY_ROWS ? p.queries : p.keys).rows - 1) / 32;
+  const uint32_t *line = static_cast<const uint32_t *>(x.data) + s.batch * x.batch + rows.head[r] * x.head +
+                         row * (KEY_ROWS ? x.key : x.query);
+  uint32_t words[WORDS + 1], bits = 0;
+  UNROLL for (int i = 0; i <= WORDS; i++) words[i] =
+      __ldg(line + min(column / 32 + i, last) * (KEY_ROWS ? x.query : x.key));
+  UNROLL for (int i = 0; i < WORDS; i++) { // the product gathers the low two bits of each byte into the top one
+    uint32_t pairs = __funnelshift_r(words[i], words[i + 1], column) & 0x03030303;
+    bits |= pairs * 0x01041040 >> 24 << 8 * i;
+  }
+  return bits;
 }
 
-// Hides what lies outside the sequence, the causal triangle or the window, and what `visible` hides.
+// Hides what lies outside the sequence, the causal triangle or the window, and what `visible` or the mask hides.
 template <bool KEY_ROWS, int BLOCKS>
 TIDE_INLINE void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
                                 const Rows &rows, int first_column, float hidden = -INFINITY) {
@@ -207,6 +209,7 @@ TIDE_INLINE void hide_unreached(float (&scores)[BLOCKS][4], const attention_para
   UNROLL for (int r = 0; r < 2; r++) {
     attention_range reach = attention_reach(&p, &s, KEY_ROWS, rows.position[r]);
     uint32_t seen = before(reach.end) & ~before(reach.first) & visible[r];
+    if (MASK) seen &= mask_bits<KEY_ROWS, BLOCKS>(p, s, rows, r, first_column);
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
       if (!(seen >> i & 1)) scores[i / 2][2 * r + i % 2] = hidden;
     }
