@@ -1,6 +1,7 @@
--- LuaJIT from October 2021 to April 2022, which Debian 12 has, now and then compiles `pairs` with a 32-bit exchange of
--- the pointer that its helper returns, and the process crashes (LuaJIT's bug 829). Such a trace is thrown away before
--- it runs, and its function is left to the interpreter.
+-- The LuaJIT that Debian 12 has compiles two kinds of trace that crash the process. Now and then `pairs` gets a 32-bit
+-- exchange of the pointer that its helper returns (LuaJIT's bug 829). And a side trace that returns through a recursion
+-- moves the C stack each time round (bug 1169). Such a trace is thrown away before it runs, and its function is left to
+-- the interpreter.
 local jit, jit_util = jit --[[@as any]], require "jit.util" --[[@as any]] -- LuaLS declares them wrongly
 
 local CALL_THEN_EXCHANGE = "\xE8()....\x92" -- call rel32; xchg edx, eax
@@ -18,24 +19,33 @@ end
 -- Not where the trace stops, which may be a C function. It is weak, as a closure may hold tensors.
 local started = setmetatable({}, {__mode = "v"})
 
----@param event string
 ---@param trace integer
----@param fn function
-local function check_trace(event, trace, fn)
-  started.within = event == "start" and jit_util.funcinfo(fn).linedefined and fn or started.within
-  if event ~= "stop" then
-    return
-  end
+---@return boolean
+local function exchanges_result(trace)
   local code, start = jit_util.tracemc(trace)
   for at in code:gmatch(CALL_THEN_EXCHANGE) do
     local a, b, c, d = code:byte(at, at + 3)
     if is_helper(start + at + 3 + bit.tobit(a + 256 * (b + 256 * (c + 256 * d)))) then
-      if started.within then
-        jit.off(started.within)
-      end
-      jit.flush()
-      return
+      return true
     end
+  end
+  return false
+end
+
+---@param event string
+---@param trace integer
+---@param fn function
+---@param _ integer
+---@param parent? integer
+local function check_trace(event, trace, fn, _, parent)
+  if event == "start" then
+    started.within, started.is_side = jit_util.funcinfo(fn).linedefined and fn or started.within, parent ~= nil
+  elseif event == "stop"
+    and (started.is_side and jit_util.traceinfo(trace).linktype == "down-recursion" or exchanges_result(trace)) then
+    if started.within then
+      jit.off(started.within)
+    end
+    jit.flush()
   end
 end
 

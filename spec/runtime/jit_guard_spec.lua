@@ -26,4 +26,21 @@ describe("the guard against LuaJIT's bad traces", function()
     assert.is_true(traces_left("\x90\xE8\xF0\xFF\xFF\xFF\x92", helper + 11))
     assert.is_true(traces_left("\x90\xE8\xF0\xFF\xFF\xFF\x90", helper + 10))
   end)
+
+  spec("drops a side trace that returns through a recursion, and no other", function()
+    local function side_traces(linktype)
+      local traceinfo, count = jit_util.traceinfo, 0
+      local branching = assert(load "local n = 0 for i = 1, 999 do n = n + (i % 3 == 0 and 1 or 2) end return n")
+      jit.flush()
+      jit_util.traceinfo = function() return {linktype = linktype} end
+      assert.equal(1665, branching())
+      jit_util.traceinfo = traceinfo
+      while traceinfo(count + 2) do
+        count = count + 1
+      end
+      return count
+    end
+    assert.equal(0, side_traces "down-recursion")
+    assert.is_true(side_traces "root" > 0)
+  end)
 end)
