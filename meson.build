@@ -38,7 +38,7 @@ foreach list : ['tide_kernel_sources', 'tide_lua_sources']
                                    depend_files: found[list], capture: true)}
 endforeach
 
-# CUDA and OpenBLAS are loaded at run time, so only their headers are needed here.
+# CUDA, OpenBLAS and libcurl are loaded at run time, so only their headers are needed here.
 toolkit = get_option('toolkit')
 has_cuda = not get_option('gpu').disabled() and fs.exists(toolkit / 'include/cublasLt.h')
 if has_cuda
@@ -71,19 +71,21 @@ summary('GPU back end', has_cuda ? 'CUDA from ' + toolkit : 'left out: no CUDA T
 system = [dependency('openmp'), cc.find_library('m'), cc.find_library('dl')]
 blas_headers = dependency('openblas').partial_dependency(compile_args: true, includes: true)
 lua_headers = dependency('luajit').partial_dependency(compile_args: true, includes: true)
+curl_headers = dependency('libcurl').partial_dependency(compile_args: true, includes: true)
 foreach header : ['dlpack/dlpack.h', 'xxhash.h']
   cc.has_header(header, required: true)
 endforeach
 
 core = static_library('tide_core', found['core'], gpu_sources, dependencies: [system, gpu, blas_headers], pic: true)
 binding = static_library('tide_binding', found['binding'], embedded['tide_lua_sources'],
-                         dependencies: [system, gpu, lua_headers, dependency('RapidJSON')], pic: true)
+                         dependencies: [system, gpu, lua_headers, curl_headers, dependency('RapidJSON')], pic: true)
 
 # Ops register themselves, so nothing refers to them and they must be linked whole. A shared object is never unloaded,
 # because OpenMP's threads and DLPack's deleters may outlast its user.
 linking = {'build_rpath': library_path, 'install_rpath': library_path, 'link_language': 'c'}
 shared_module('tide_native', found['module'], name_prefix: '', link_whole: [core, binding], kwargs: linking,
-              dependencies: [system, lua_headers, dependency('libpcre2-8'), dependency('zlib')],
+              dependencies: [system, lua_headers, dependency('libpcre2-8'), dependency('libutf8proc'),
+                             dependency('zlib'), dependency('libmd')],
               link_args: ['-Wl,-z,nodelete', '-Wl,-Bsymbolic'])
 
 if not lua_module_only
@@ -95,7 +97,7 @@ if not lua_module_only
 
   # The program needs only the C library, so it can be copied to a machine with no Lua.
   built_in = []
-  foreach name : ['luajit-5.1', 'pcre2-8', 'z', 'edit', 'tinfo', 'bsd', 'md']
+  foreach name : ['luajit-5.1', 'pcre2-8', 'utf8proc', 'z', 'edit', 'tinfo', 'bsd', 'md']
     built_in += cc.find_library(name, static: true)
   endforeach
   # All of OpenMP, so that OpenBLAS shares it, and starts after lua/program/threads.c has chosen its defaults.

@@ -35,6 +35,7 @@
 ---@field no_record table the environment of a tensor that has no autograd record; always empty
 ---@field public_names table<function, string> the name that errors give each public function
 ---@field json_array table the metatable of decoded arrays
+---@field json_layouts table<table, table> for each table that was decoded in order
 ---@field json_number table the metatable of numbers that are kept as text
 ---Errors, which point at the user's line.
 ---@field raise fun(message: string)
@@ -73,6 +74,7 @@
 ---@field sync_folder fun(path: string): true?, string?
 ---@field list_folder fun(path: string): table<string, true>?, string?
 ---@field read_link fun(path: string): string?, string?
+---@field make_link fun(target: string, path: string): true?, string?
 ---@field reopen_unnamed fun(file: file*, folder: string): boolean points it at a new file with no name, if it can
 ---@field link_file fun(file: file*, path: string): true?, string? names such a file
 ---@field process_ended fun(id: integer|string): boolean
@@ -80,7 +82,15 @@
 ---@field process_id fun(): integer
 ---@field open_gzip fun(start: string): userdata a reader, given what was read of the file so far
 ---@field read_gzip fun(reader: userdata, file: file*): string?, string? nil alone at the end
----@field json_decode fun(text: string, mode?: "unique"|"verbatim"): any, string? "unique" refuses a repeated key
+---@field json_decode fun(text: string, mode?: "unique"|"verbatim"|"ordered"): any, string? see json_reader.cpp
+---Downloads. lua/binding/http.c and digests.c describe these.
+---@field open_request fun(url: string, headers: string[], head: boolean, seconds: integer, trusted?: string): userdata
+---@field read_request fun(request: userdata): string, boolean, string?
+---@field request_status fun(request: userdata): integer, string, string?
+---@field close_request fun(request: userdata)
+---@field open_digest fun(kind: "sha1"|"sha256"): userdata
+---@field add_to_digest fun(digest: userdata, bytes: string)
+---@field digest_text fun(digest: userdata): string
 ---Graphs.
 ---@field rehearse fun(fn: function): boolean runs fn under a graph's rules, and tells whether it used the GPU
 ---@field record fun(fn: function): userdata the graph of fn's GPU work, which has not yet run
@@ -134,10 +144,11 @@
 ---@field mark_documents fun(x: tide.Tensor, rows: integer, size: integer, id: integer, most: integer): integer, integer
 ---Tokenizers.
 ---@field build_tokenizer fun(settings: tide.TokenizerSettings): userdata, integer, boolean raises a bare reason
----@field encode_text fun(tables: userdata, text: string, special: boolean, ...: any): tide.Tensor, integer, boolean
+---@field encode_text fun(tables: userdata, text: string, special: boolean, ...: any): tide.Tensor, integer, integer
 ---@field token_bytes fun(tables: userdata, id: any): string?, boolean?
 ---@field token_id fun(tables: userdata, spelled: string): integer?
 ---@field valid_utf8 fun(bytes: string): integer, boolean how many are, and whether the rest starts a character
+---@field describe_character fun(c: string|integer): table its text, point, category, upper and lower
 ---@field repair_utf8 fun(bytes: string, more: boolean): string, string
 ---Ranks.
 ---@field launched_as fun(): integer, integer, integer the rank, the size and the local rank, without starting MPI

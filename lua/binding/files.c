@@ -99,6 +99,11 @@ TIDE_NATIVE(read_link) {
   return length < 0 ? luaL_fileresult(lua, false, NULL) : (lua_pushlstring(lua, target, (size_t)length), 1);
 }
 
+// (target, path)
+TIDE_NATIVE(make_link) {
+  return luaL_fileresult(lua, symlink(luaL_checkstring(lua, 1), luaL_checkstring(lua, 2)) == 0, NULL);
+}
+
 // (file, path): gives the file the permissions of the one at the path, if there is one.
 TIDE_NATIVE(copy_mode) {
   FILE *file = check_file(lua);

@@ -20,8 +20,8 @@ namespace {
 using rapidjson::SizeType;
 
 enum { MAX_DEPTH = 1000, LONGEST_CHARACTER = 4, EXACT_DIGITS = 16 };
-enum { ARRAY_METATABLE = 1, NUMBER_METATABLE }; // the upvalues
-enum Mode { PLAIN, UNIQUE, VERBATIM };
+enum { ARRAY_METATABLE = 1, NUMBER_METATABLE, LAYOUTS }; // the upvalues
+enum Mode { PLAIN, UNIQUE, VERBATIM, ORDERED };
 
 // NOLINTBEGIN(misc-non-private-member-variables-in-classes)
 // Builds the value on Lua's stack, where each open table lies below the key that awaits its value.
@@ -39,11 +39,28 @@ struct Builder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> {
     return true;
   }
   bool open(int length) {
-    if (depth == MAX_DEPTH || !lua_checkstack(lua, 4)) return problem = "It is nested too deeply.", false;
+    if (depth == MAX_DEPTH || !lua_checkstack(lua, 8)) return problem = "It is nested too deeply.", false;
     lengths[++depth] = length;
     return lua_newtable(lua), true;
   }
   void mark(int upvalue) const { lua_pushvalue(lua, lua_upvalueindex(upvalue)), lua_setmetatable(lua, -2); }
+  // Pushes the table that `holder` has under the key on top of the stack, which it pops. It is made if need be.
+  void push_table(int holder) const {
+    lua_pushvalue(lua, -1), lua_rawget(lua, holder);
+    if (lua_isnil(lua, -1))
+      lua_pop(lua, 1), lua_newtable(lua), lua_pushvalue(lua, -2), lua_pushvalue(lua, -2), lua_rawset(lua, holder);
+    lua_replace(lua, -2);
+  }
+  // Keeps the text of the number on top of the stack, if that is whole but was not written as a short integer.
+  void note_literal(const char *text, SizeType length) const {
+    const int number = lua_gettop(lua), in_object = lengths[depth] < 0;
+    const double value = lua_tonumber(lua, number);
+    if (value - __builtin_trunc(value) != 0 || (length < EXACT_DIGITS && strspn(text, "-0123456789") >= length)) return;
+    lua_pushvalue(lua, number - 1 - in_object), push_table(lua_upvalueindex(LAYOUTS));
+    lua_pushliteral(lua, "literals"), push_table(number + 1);
+    in_object ? lua_pushvalue(lua, number - 1) : lua_pushinteger(lua, lengths[depth] + 1);
+    lua_pushlstring(lua, text, length), lua_rawset(lua, -3), lua_settop(lua, number);
+  }
 
   bool Null() { return lua_pushlightuserdata(lua, nullptr), store(); } // nil would leave a hole
   bool Bool(bool value) { return lua_pushboolean(lua, value), store(); }
@@ -58,11 +75,16 @@ struct Builder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Builder> {
     } else {
       if (!lua_isnumber(lua, -1)) return false;
       lua_pushnumber(lua, lua_tonumber(lua, -1)), lua_replace(lua, -2);
+      if (mode == ORDERED && depth > 0) note_literal(text, length);
     }
     return store();
   }
   bool Key(const char *text, SizeType length, bool) {
     lua_pushlstring(lua, text, length);
+    if (mode == ORDERED) {
+      lua_pushvalue(lua, -2), push_table(lua_upvalueindex(LAYOUTS));
+      lua_pushvalue(lua, -2), lua_rawseti(lua, -2, static_cast<int>(lua_objlen(lua, -2)) + 1), lua_pop(lua, 1);
+    }
     if (mode != UNIQUE) return true;
     lua_pushvalue(lua, -1), lua_rawget(lua, -3);
     if (lua_isnil(lua, -1)) return lua_pop(lua, 1), true;
@@ -93,9 +115,9 @@ void replace_lone_surrogates(char *text) {
 } // namespace
 
 // (text, mode): the value, or nil and a reason. "unique" refuses a repeated key; "verbatim" gives each number as
-// {text = its digits}.
+// {text = its digits}; "ordered" fills the layouts that lua/tide/json/init.lua describes.
 extern "C" int tide_decode_json(lua_State *lua) {
-  static const char *const modes[] = {"plain", "unique", "verbatim", nullptr};
+  static const char *const modes[] = {"plain", "unique", "verbatim", "ordered", nullptr};
   size_t length = 0;
   const char *text = luaL_checklstring(lua, 1, &length);
   Builder builder(lua, static_cast<Mode>(luaL_checkoption(lua, 2, "plain", modes)));

@@ -1,7 +1,9 @@
 // The tables of tide.tokenizer. lua/tide/tokenizer/ reads the settings, and checks what users give.
 #include <string.h>
+#include <utf8proc.h>
 
 #include "lua/binding/binding.h"
+#include "runtime/tensor.h"
 #include "runtime/text/tokenizer.h"
 #include "runtime/text/unicode.h"
 
@@ -14,7 +16,8 @@ typedef struct {
   size_t length;
   int64_t id;
   tide_token token;
-  bool special, more;
+  tide_step step;
+  bool special, more, with_starts;
   tide_text_position position;
   tide_tensor ids;
 } request;
@@ -29,9 +32,9 @@ static int free_tables(lua_State *lua) { return tide_free_tokenizer(lua_touserda
     call;                                                                                                              \
   }
 STEP(add_to_vocabulary, tide_add_to_vocabulary(r->t, r->id, r->text))
-STEP(finish_vocabulary, tide_finish_vocabulary(r->t))
+STEP(finish_vocabulary, tide_finish_vocabulary(r->t, r->text))
 STEP(add_merge, tide_add_merge(r->t, r->text, r->length, r->right))
-STEP(add_split, tide_add_split(r->t, r->text))
+STEP(add_step, tide_add_step(r->t, r->step, r->text, r->right))
 STEP(add_token, tide_add_token(r->t, r->id, r->token))
 
 // Raises a failure as the bare reason.
@@ -47,6 +50,15 @@ static const char *token_text(lua_State *lua, int index) {
   return text;
 }
 
+// A token of the vocabulary, as it is stored. That may be a new string, which is left on the stack.
+static const char *spelling(lua_State *lua, const tide_tokenizer *t, int index) {
+  size_t length = 0;
+  const char *text = luaL_checklstring(lua, index, &length);
+  if (t->byte_level || strlen(text) == length) return token_text(lua, index);
+  char *spelled = lua_newuserdata(lua, 2 * length + 1);
+  return tide_spell(t, text, length, spelled), spelled;
+}
+
 static int64_t to_id(lua_State *lua, int index) {
   int64_t id = -1;
   return tide_to_integer(lua, index, &id) ? id : -1;
@@ -58,6 +70,13 @@ static bool flag(lua_State *lua, int index, const char *name) {
   return lua_pop(lua, 1), value;
 }
 
+// The string belongs to the table.
+static const char *text_field(lua_State *lua, int index, const char *name, const char *otherwise) {
+  lua_getfield(lua, index, name);
+  const char *text = lua_isnil(lua, -1) ? otherwise : token_text(lua, -1);
+  return lua_pop(lua, 1), text;
+}
+
 // Runs the statement after it with each item of a list among the settings at ITEM.
 enum { SETTINGS = 1, RESULT, LIST, ITEM };
 #define FOR_EACH_ITEM(name)                                                                                            \
@@ -67,13 +86,13 @@ enum { SETTINGS = 1, RESULT, LIST, ITEM };
 // The item is "left right" or {"left", "right"}.
 static bool read_merge(lua_State *lua, request *r) {
   if (lua_type(lua, ITEM) == LUA_TSTRING) {
-    r->text = token_text(lua, ITEM), r->length = strcspn(r->text, " "), r->right = r->text + r->length + 1;
+    r->text = spelling(lua, r->t, ITEM), r->length = strcspn(r->text, " "), r->right = r->text + r->length + 1;
     return r->text[r->length] == ' ';
   }
   if (!lua_istable(lua, ITEM) || lua_objlen(lua, ITEM) != 2) return false;
   lua_rawgeti(lua, ITEM, 1), lua_rawgeti(lua, ITEM, 2);
   if (lua_type(lua, -2) != LUA_TSTRING || lua_type(lua, -1) != LUA_TSTRING) return false;
-  r->text = token_text(lua, -2), r->length = strlen(r->text), r->right = token_text(lua, -1);
+  r->text = spelling(lua, r->t, ITEM + 1), r->length = strlen(r->text), r->right = spelling(lua, r->t, ITEM + 2);
   return true;
 }
 
@@ -82,18 +101,32 @@ TIDE_NATIVE(build_tokenizer) {
   lua_settop(lua, SETTINGS);
   tide_tokenizer *t = memset(lua_newuserdata(lua, sizeof *t), 0, sizeof *t);
   luaL_setmetatable(lua, TABLES);
+  t->byte_level = flag(lua, SETTINGS, "byte_level"), t->byte_fallback = flag(lua, SETTINGS, "byte_fallback");
+  t->fuses_unknown = flag(lua, SETTINGS, "fuse_unk"), t->ignore_merges = flag(lua, SETTINGS, "ignore_merges");
   request r = {t};
   lua_getfield(lua, SETTINGS, "vocabulary");
-  for (lua_pushnil(lua); lua_next(lua, LIST); lua_pop(lua, 1)) {
-    r.text = token_text(lua, -2), r.id = to_id(lua, -1);
+  for (lua_pushnil(lua); lua_next(lua, LIST); lua_settop(lua, ITEM)) {
+    r.id = to_id(lua, -1), r.text = spelling(lua, t, ITEM);
     run_step(lua, add_to_vocabulary, &r);
   }
+  r.text = text_field(lua, SETTINGS, "unk_token", NULL);
   run_step(lua, finish_vocabulary, &r);
   FOR_EACH_ITEM("merges") {
     if (!read_merge(lua, &r)) lua_pushfstring(lua, "merge %d is not a pair of tokens", i), lua_error(lua);
     run_step(lua, add_merge, &r);
   }
-  FOR_EACH_ITEM("patterns") r.text = token_text(lua, ITEM), run_step(lua, add_split, &r);
+  FOR_EACH_ITEM("steps") {
+    static const char *const kinds[] = {"added", "split", "normalize", "replace", "prepend", NULL};
+    lua_getfield(lua, ITEM, "kind");
+    r.step = (tide_step){.kind = (tide_step_kind)luaL_checkoption(lua, -1, NULL, kinds),
+                         .drops_gaps = flag(lua, ITEM, "drops_gaps"),
+                         .composes = flag(lua, ITEM, "composes"),
+                         .compatible = flag(lua, ITEM, "compatible"),
+                         .unless_present = flag(lua, ITEM, "unless_present"),
+                         .only_first = flag(lua, ITEM, "only_first")};
+    r.text = text_field(lua, ITEM, "from", ""), r.right = text_field(lua, ITEM, "to", "");
+    run_step(lua, add_step, &r);
+  }
   FOR_EACH_ITEM("added") {
     lua_getfield(lua, ITEM, "id"), lua_getfield(lua, ITEM, "content");
     r.id = to_id(lua, -2);
@@ -105,8 +138,6 @@ TIDE_NATIVE(build_tokenizer) {
                            .rstrip = flag(lua, ITEM, "rstrip")};
     run_step(lua, add_token, &r);
   }
-  t->ignore_merges = flag(lua, SETTINGS, "ignore_merges");
-  lua_getfield(lua, SETTINGS, "prefix_space_at"), t->prefix_space_at = (int)to_id(lua, -1);
   bool complete = true;
   for (int byte = 0; byte < 256; byte++) complete &= t->byte_ids[byte] >= 0;
   return lua_settop(lua, RESULT), lua_pushinteger(lua, t->size), lua_pushboolean(lua, complete), 3;
@@ -115,17 +146,20 @@ TIDE_NATIVE(build_tokenizer) {
 static void encode_text(void *data) {
   request *r = data;
   r->ids = tide_encode(r->t, r->text, r->length, r->special, r->more, &r->position);
+  if (!r->with_starts) r->ids = tide_select(&r->ids, 0, 0);
   tide_retain(r->ids.storage);
 }
 
-// (tables, text, special, more, bytes, prefixed): a tensor of ids, and the last two, the position, after them.
+// (tables, text, special, more, bytes, cut_steps, with_starts): a tensor of ids, or of ids above their starts; and the
+// position after them, as bytes and cut_steps.
 TIDE_NATIVE(encode_text) {
   request r = {check_tables(lua), .special = lua_toboolean(lua, 3), .more = lua_toboolean(lua, 4),
-               .position = {lua_tointeger(lua, 5), lua_toboolean(lua, 6)}};
+               .with_starts = lua_toboolean(lua, 7),
+               .position = {lua_tointeger(lua, 5), (int32_t)lua_tointeger(lua, 6)}};
   r.text = luaL_checklstring(lua, 2, &r.length);
   tide_run(lua, "encode", encode_text, &r);
   tide_push_tensor(lua, &r.ids);
-  return lua_pushinteger(lua, r.position.bytes), lua_pushboolean(lua, r.position.prefixed), 3;
+  return lua_pushinteger(lua, r.position.bytes), lua_pushinteger(lua, r.position.cut_steps), 3;
 }
 
 // (tables, id): the token's bytes and whether it is special, or nothing if there is none.
@@ -133,10 +167,12 @@ TIDE_NATIVE(token_bytes) {
   const tide_tokenizer *t = check_tables(lua);
   const int64_t id = to_id(lua, 2);
   if (id < 0 || id >= t->size || !t->tokens[id].text) return 0;
+  if (t->tokens[id].decoded)
+    return lua_pushstring(lua, t->tokens[id].decoded), lua_pushboolean(lua, t->tokens[id].special), 2;
   char small[256];
   size_t length = strlen(t->tokens[id].text);
   char *bytes = length <= sizeof small ? small : lua_newuserdata(lua, length);
-  lua_pushlstring(lua, bytes, tide_token_bytes(&t->tokens[id], bytes));
+  lua_pushlstring(lua, bytes, tide_token_bytes(t, (int32_t)id, bytes));
   return lua_pushboolean(lua, t->tokens[id].special), 2;
 }
 
@@ -174,6 +210,24 @@ TIDE_NATIVE(valid_utf8) {
   const bool unfinished =
       valid < length && tide_utf8_first(bytes + valid, length - valid).point == TIDE_UTF8_UNFINISHED;
   return lua_pushinteger(lua, (lua_Integer)valid), lua_pushboolean(lua, unfinished), 2;
+}
+
+static void set_character(lua_State *lua, const char *name, int32_t point) {
+  utf8proc_uint8_t bytes[4];
+  lua_pushlstring(lua, (char *)bytes, utf8proc_encode_char(point, bytes)), lua_setfield(lua, -2, name);
+}
+
+// (a character, or its number): {text, point, category, upper, lower}
+TIDE_NATIVE(describe_character) {
+  size_t length = 0;
+  const char *text = lua_type(lua, 1) == LUA_TSTRING ? lua_tolstring(lua, 1, &length) : NULL;
+  const int32_t point = length > 0 ? tide_utf8_first(text, length).point : (int32_t)luaL_checkinteger(lua, 1);
+  luaL_argcheck(lua, utf8proc_codepoint_valid(point), 1, "is no character");
+  lua_createtable(lua, 0, 5);
+  tide_set_number(lua, "point", point), tide_set_text(lua, "category", utf8proc_category_string(point));
+  set_character(lua, "text", point);
+  set_character(lua, "upper", utf8proc_toupper(point)), set_character(lua, "lower", utf8proc_tolower(point));
+  return 1;
 }
 
 TIDE_BINDING(tokenizer) { tide_set_metamethod(lua, TABLES, "__gc", free_tables); }

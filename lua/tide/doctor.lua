@@ -110,6 +110,7 @@ return function()
   end
   local has_blas = check_library("OpenBLAS", "libopenblas.so.0", not has_gpu,
     "for matrix products on the CPU, install the libopenblas0-openmp package")
+  check_library("libcurl", "libcurl.so.4", false, "to download models, install the libcurl4 package")
   check_mpi()
   if has_blas then
     try_device("cpu")

@@ -17,6 +17,8 @@ require "tide.jit_guard"
 ---@field profile fun(fn: function, options?: table): tide.Profile
 ---@field tokenizer tide.tokenizer
 ---@field dist tide.dist
+---@field json tide.json
+---@field hub tide.hub
 local tide = {
   version = native.version,
   ---The raw forward and backward kernels, which record no gradients.
@@ -45,7 +47,7 @@ local LOADED_ON_USE = {
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
   optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
   recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
-  explain = "tide.plan.explain",
+  explain = "tide.plan.explain", json = "tide.json.api", hub = "tide.hub",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",

@@ -1,7 +1,7 @@
-// Text to ids in three stages: added tokens are cut out, patterns split the rest into words, and each word's bytes are
-// merged, lowest rank first. A heap orders the merges, so a word of n bytes costs n log n.
+// Text to ids. Each of the tokenizer's steps takes a piece of text and hands pieces to the next: it cuts out added
+// tokens, rewrites the piece or splits it. What comes out of the last is words, which merge.c encodes.
 //
-// A text may come in parts. The last piece at each stage is then `open`: more may join it. PCRE2's partial matching
+// A text may come in parts. The last piece at each step is then `open`: more may join it. PCRE2's partial matching
 // tells which of its words that could change, and encoding stops before the first of them.
 #include <string.h>
 
@@ -10,133 +10,114 @@
 #include "runtime/text/tokenizer.h"
 #include "runtime/text/unicode.h"
 
-enum { MAX_TEXT_BYTES = 100000000, MATCH_STEPS = 10000000, MATCH_STEPS_PER_BYTE = 16, TRIES = 2 };
-enum { FIRST = 1 }; // where the text starts in the encoder's copies, after a spare byte for a prefix space
+enum { MAX_TEXT_BYTES = 100000000, MATCH_STEPS = 10000000, MATCH_STEPS_PER_BYTE = 16 };
 
 typedef struct {
-  int32_t id, previous, next; // -1 for one that is merged away, and past each end
-} symbol;
+  tide_passage *text;
+  size_t start, end;
+  bool open;
+} piece;
 
 typedef struct {
   const tide_tokenizer *t;
   bool special;
-  char *text, *matched;        // patterns see the second
-  bool was_prefixed, prefixed; // as in tide_text_position, at the start and at the stop
-  size_t stop;                 // where the first word that is left for later starts
-  int32_t *ids;
-  int64_t count;
-  size_t room; // for a word of this many bytes, in the next two
-  symbol *symbols;
-  uint64_t *heap; // a merge's rank, above the place of its left symbol
-  size_t waiting;
+  tide_text_position from; // a step's bit is cleared once its first piece has come
+  // Of an open piece: where the first word that is left for later starts, in the text of the step that has just
+  // returned; the steps whose pieces that cuts; and whether encoding cannot go on from there after all.
+  size_t stop;
+  int32_t cut_steps;
+  bool bad_stop;
+  int32_t *tokens; // pairs of an id and where it starts in the caller's text
+  size_t count, room;
+  tide_word word;
+  tide_passage rewritten[TIDE_MAX_STEPS];
 } encoder;
 
-static const tide_pair *merge_at(const encoder *e, int32_t place) {
-  if (place < 0 || e->symbols[place].id < 0 || e->symbols[place].next < 0) return NULL;
-  const tide_pair *merge = tide_find_pair(&e->t->merges, e->symbols[place].id, e->symbols[e->symbols[place].next].id);
-  return merge->value ? merge : NULL;
+static piece part(piece whole, size_t start, size_t end, bool open) { return (piece){whole.text, start, end, open}; }
+
+static size_t origin(const tide_passage *text, size_t at) {
+  for (; text->source; text = text->source) at = text->origins[at];
+  return at;
 }
 
-static void offer_merge(encoder *e, int32_t place) {
-  const tide_pair *merge = merge_at(e, place);
-  if (!merge) return;
-  const uint64_t entry = (uint64_t)merge->value << 32 | (uint32_t)place;
-  size_t i = e->waiting++;
-  for (; i > 0 && e->heap[(i - 1) / 2] > entry; i = (i - 1) / 2) e->heap[i] = e->heap[(i - 1) / 2];
-  e->heap[i] = entry;
+static void emit(encoder *e, int32_t id, const tide_passage *text, size_t at) {
+  if (e->count == e->room) {
+    e->room *= 2;
+    e->tokens = memcpy(tide_scratch(2 * e->room * sizeof *e->tokens), e->tokens, 2 * e->count * sizeof *e->tokens);
+  }
+  e->tokens[2 * e->count] = id, e->tokens[2 * e->count++ + 1] = (int32_t)origin(text, at);
 }
 
-static uint64_t take_merge(encoder *e) {
-  const uint64_t first = e->heap[0], last = e->heap[--e->waiting];
-  size_t i = 0;
-  for (size_t child = 1; child < e->waiting; i = child, child = 2 * i + 1) {
-    child += child + 1 < e->waiting && e->heap[child + 1] < e->heap[child];
-    if (last <= e->heap[child]) break;
-    e->heap[i] = e->heap[child];
+static void encode_words(encoder *e, piece p) {
+  for (size_t at = p.start, length; at < p.end; at += length) {
+    length = tide_first_word(e->t, p.text->bytes + at, p.end - at);
+    if (p.open && at + length == p.end) return (void)(e->stop = at);
+    tide_merge(&e->word, p.text->bytes + at, length);
+    for (int32_t i = e->word.count > 0 ? 0 : -1; i >= 0; i = e->word.symbols[i].next)
+      emit(e, e->word.symbols[i].id, p.text, at + e->word.symbols[i].start);
   }
-  e->heap[i] = last;
-  return first;
 }
 
-static void encode_word(encoder *e, const char *word, size_t length) {
-  if (length > e->room) {
-    e->room = length > 2 * e->room ? length : 2 * e->room;
-    e->symbols = tide_scratch(e->room * sizeof *e->symbols);
-    e->heap = tide_scratch(2 * e->room * sizeof *e->heap); // each merge takes one entry and adds at most two
+// Looks in a piece, beginning at `from`. The match's bounds count from its start. In an open piece, a match that more
+// text could change runs to the end.
+static bool find(const encoder *e, const pcre2_code *pattern, piece p, size_t from) {
+  tide_passage *text = p.text;
+  if (!text->has_classes) {
+    if (text->classes_room < text->room) text->classes = tide_scratch(text->classes_room = text->room);
+    tide_reconcile_classes(memcpy(text->classes, text->bytes, text->length), text->length);
+    text->has_classes = true;
   }
-  if (e->t->ignore_merges) {
-    tide_spell(word, length, (char *)e->heap);
-    e->ids[e->count] = tide_token_id(e->t, (char *)e->heap);
-    if (e->ids[e->count] >= 0) return (void)e->count++;
-  }
-  symbol *symbols = e->symbols;
-  int32_t count = 0;
-  for (size_t i = 0; i < length; i++) {
-    symbols[count] = (symbol){e->t->byte_ids[(uint8_t)word[i]], count - 1, count + 1};
-    count += symbols[count].id >= 0; // Hugging Face too drops a byte that has no token
-  }
-  if (count == 0) return;
-  symbols[count - 1].next = -1;
-  for (int32_t place = 0; place < count; place++) offer_merge(e, place);
-  while (e->waiting > 0) {
-    const uint64_t entry = take_merge(e);
-    const int32_t place = (int32_t)entry;
-    const tide_pair *merge = merge_at(e, place);
-    if (!merge || merge->value != (int32_t)(entry >> 32)) continue; // a neighbour has merged since
-    symbol *left = &symbols[place], *right = &symbols[left->next];
-    left->id = merge->id, left->next = right->next, right->id = -1;
-    if (left->next >= 0) symbols[left->next].previous = place;
-    offer_merge(e, left->previous), offer_merge(e, place);
-  }
-  for (int32_t place = 0; place >= 0; place = symbols[place].next) e->ids[e->count++] = symbols[place].id;
-}
-
-// Looks in the piece from `start` to `end`, beginning at `from`. The match's bounds count from `start`. In an open
-// piece, a match that more text could change runs to the end.
-static bool find(const encoder *e, const pcre2_code *pattern, size_t start, size_t from, size_t end, bool open) {
-  int result = pcre2_match(pattern, (PCRE2_SPTR)e->matched + start, end - start, from - start,
-                           PCRE2_NO_UTF_CHECK | (open ? PCRE2_PARTIAL_HARD : 0), e->t->match, e->t->limits);
+  int result = pcre2_match(pattern, (PCRE2_SPTR)text->classes + p.start, p.end - p.start, from - p.start,
+                           PCRE2_NO_UTF_CHECK | (p.open ? PCRE2_PARTIAL_HARD : 0), e->t->match, e->t->limits);
   if (result >= PCRE2_ERROR_PARTIAL) return result != PCRE2_ERROR_NOMATCH;
   PCRE2_UCHAR reason[200];
   pcre2_get_error_message(result, reason, sizeof reason);
-  tide_fail("the tokenizer's pattern cannot split the text from byte %zu: %s", from, reason);
+  tide_fail("the tokenizer's pattern cannot split the text from byte %zu: %s", origin(text, from) + 1, reason);
 }
 
-static void split(encoder *e, int step, size_t start, size_t end, bool open);
+static void run(encoder *e, int step, piece p);
+
+static void pass_gap(encoder *e, int step, piece gap) {
+  run(e, step + 1, e->t->steps[step].drops_gaps ? part(gap, gap.start, gap.start, gap.open) : gap);
+}
 
 // Each match is a piece for the next step, and so is each gap between matches.
-static void isolate(encoder *e, int step, size_t start, size_t end, bool open) {
-  if (step == e->t->split_count) return open ? (void)(e->stop = start) : encode_word(e, e->text + start, end - start);
+static void split(encoder *e, int step, piece p) {
   const size_t *bounds = pcre2_get_ovector_pointer(e->t->match);
-  size_t done = start;
-  for (size_t from = start; from < end && find(e, e->t->splits[step], start, from, end, open);) {
-    const size_t first = start + bounds[0], last = start + bounds[1];
-    if (open && last == end) return split(e, step + 1, done, first, true); // the match may yet fail, and join the gap
-    split(e, step + 1, done, first, false), split(e, step + 1, first, last, false);
+  size_t done = p.start;
+  for (size_t from = p.start; from < p.end && find(e, e->t->steps[step].pattern, p, from);) {
+    const size_t first = p.start + bounds[0], last = p.start + bounds[1];
+    const bool may_fail = p.open && last == p.end; // and so join the gap
+    pass_gap(e, step, part(p, done, first, may_fail));
+    if (may_fail) return;
+    run(e, step + 1, part(p, first, last, false));
     from = done = last;
-    if (first == last && last < end) from += tide_utf8_first(e->text + last, end - last).bytes;
+    if (first == last && last < p.end) from += tide_utf8_first(p.text->bytes + last, p.end - last).bytes;
   }
-  split(e, step + 1, done, end, open);
+  pass_gap(e, step, part(p, done, p.end, p.open));
 }
 
-static void split(encoder *e, int step, size_t start, size_t end, bool open) {
-  if (open) e->stop = start;
-  if (start >= end) return;
-  if (step != e->t->prefix_space_at) return isolate(e, step, start, end, open);
-  const size_t spaced = e->text[start] == ' ' || (start == FIRST && e->was_prefixed) ? start : start - 1;
-  const char borrowed[] = {e->text[spaced], e->matched[spaced]};
-  if (spaced < start) e->text[spaced] = e->matched[spaced] = ' ';
-  isolate(e, step, spaced, end, open);
-  e->text[spaced] = borrowed[0], e->matched[spaced] = borrowed[1];
-  if (open) e->prefixed = e->stop > spaced, e->stop = e->prefixed ? e->stop : start;
+static void rewrite(encoder *e, int step, piece p) {
+  const tide_step *how = &e->t->steps[step];
+  const bool begins = !(e->from.cut_steps >> step & 1), is_first = e->from.bytes == 0 && origin(p.text, p.start) == 0;
+  e->from.cut_steps &= ~(1 << step);
+  tide_passage *out = &e->rewritten[step];
+  out->source = p.text, out->limit = p.text->limit;
+  tide_rewrite(how, p.text->bytes, p.start, p.end, begins && (is_first || !how->only_first), out);
+  size_t end = out->length;
+  while (p.open && end > 0 && out->origins[end - 1] == out->origins[out->length - 1]) end--; // a mark may yet follow
+  run(e, step + 1, (piece){out, 0, end, p.open});
+  if (!p.open) return;
+  if (e->stop > 0) e->cut_steps |= 1 << step, e->bad_stop |= out->origins[e->stop] == out->origins[e->stop - 1];
+  e->stop = e->stop > 0 ? out->origins[e->stop] : p.start;
 }
 
 // The longest added token that starts at *at, which moves past it; or -1.
-static int32_t added_at(const encoder *e, int32_t trie, size_t *at, size_t end) {
-  if (!e->t->starts_added[(uint8_t)e->text[*at]]) return -1;
+static int32_t added_at(const encoder *e, int32_t trie, piece p, size_t *at) {
+  if (!e->t->starts_added[(uint8_t)p.text->bytes[*at]]) return -1;
   int32_t id = -1, node = trie;
-  for (size_t i = *at; i < end; i++) {
-    const tide_pair *edge = tide_find_pair(&e->t->trie, node, (uint8_t)e->text[i]);
+  for (size_t i = *at; i < p.end; i++) {
+    const tide_pair *edge = tide_find_pair(&e->t->trie, node, (uint8_t)p.text->bytes[i]);
     if (!edge->value) break;
     if (edge->id >= 0) id = edge->id, *at = i + 1;
     node = edge->value;
@@ -144,65 +125,70 @@ static int32_t added_at(const encoder *e, int32_t trie, size_t *at, size_t end) 
   return id;
 }
 
-static bool is_word_at(const encoder *e, size_t at, size_t end) {
-  return find(e, e->t->word_character, at, at, end, false);
+static size_t previous(piece p, size_t at) { return tide_utf8_previous(p.text->bytes, at); }
+
+static bool is_word_at(const encoder *e, piece p, size_t at) {
+  return find(e, e->t->word_character, part(p, at, p.end, false), at);
 }
 
-static size_t space_at(const encoder *e, size_t at, size_t end) {
-  const tide_character c = tide_utf8_first(e->text + at, end - at);
+static size_t space_at(piece p, size_t at) {
+  const tide_character c = tide_utf8_first(p.text->bytes + at, p.end - at);
   return tide_is_space(c.point) ? c.bytes : 0;
 }
 
-static void cut_out_added(encoder *e, int trie, size_t start, size_t end, bool open) {
-  if (trie == TRIES) return split(e, 0, start, end, open);
-  size_t done = start;
-  for (size_t at = start; at < end;) {
+// Whether a cut at this place leaves each added token whole, and with the neighbours that it looks at.
+static bool spares_added(const encoder *e, int32_t trie, piece p, size_t place) {
+  const size_t longest = e->t->longest_added;
+  for (size_t first = place > p.start + longest ? place - longest : p.start; first <= place; first++) {
+    size_t last = first;
+    const int32_t id = added_at(e, trie, p, &last);
+    if (id < 0 || last < place) continue;
+    if ((first < place && place < last) || e->t->tokens[id].single_word || e->t->tokens[id].rstrip) return false;
+  }
+  return true;
+}
+
+// The last place before which no added token, nor the space that one strips, depends on the text that is to come.
+static size_t settled_end(const encoder *e, int32_t trie, piece p) {
+  if (!e->t->has_added[trie]) return p.end;
+  const size_t longest = e->t->longest_added;
+  for (size_t place = p.end > p.start + longest ? p.end - longest - 1 : p.start; place > p.start; place--)
+    if ((p.text->bytes[place] & 0xC0) != 0x80 && !space_at(p, previous(p, place)) && spares_added(e, trie, p, place))
+      return place;
+  return p.start;
+}
+
+static void cut_out_added(encoder *e, int step, piece whole) {
+  const int32_t trie = step > 0;
+  const piece p = part(whole, whole.start, whole.open ? settled_end(e, trie, whole) : whole.end, whole.open);
+  size_t done = p.start;
+  for (size_t at = p.start; at < p.end && e->t->has_added[trie];) {
     size_t first = at;
-    const int32_t id = added_at(e, trie, &at, end);
+    const int32_t id = added_at(e, trie, p, &at);
     if (id < 0) {
       at++;
       continue;
     }
     const tide_token *token = &e->t->tokens[id];
     if (token->special && !e->special) continue;
-    if (token->single_word && first > start && is_word_at(e, tide_utf8_previous(e->text, first), end)) continue;
-    if (token->single_word && at < end && is_word_at(e, at, end)) continue;
-    while (token->lstrip && first > done && space_at(e, tide_utf8_previous(e->text, first), end))
-      first = tide_utf8_previous(e->text, first);
-    cut_out_added(e, trie + 1, done, first, false);
-    e->ids[e->count++] = id;
+    if (token->single_word && first > p.start && is_word_at(e, p, previous(p, first))) continue;
+    if (token->single_word && at < p.end && is_word_at(e, p, at)) continue;
+    while (token->lstrip && first > done && space_at(p, previous(p, first))) first = previous(p, first);
+    run(e, step + 1, part(p, done, first, false));
+    emit(e, id, p.text, first);
     if (at > done) done = at;
-    while (token->rstrip && done < end && space_at(e, done, end)) done += space_at(e, done, end);
+    while (token->rstrip && done < p.end && space_at(p, done)) done += space_at(p, done);
   }
-  cut_out_added(e, trie + 1, done, end, open);
+  run(e, step + 1, part(p, done, p.end, p.open));
+  if (p.open && e->stop < whole.end) e->bad_stop |= !spares_added(e, trie, whole, e->stop);
 }
 
-// Whether a cut at this place leaves each added token whole, and with the neighbours that it looks at.
-static bool spares_added(const encoder *e, size_t place, size_t end) {
-  for (size_t first = place > e->t->longest_added ? place - e->t->longest_added : FIRST; first <= place; first++)
-    for (int trie = 0; trie < TRIES; trie++) {
-      size_t last = first;
-      const int32_t id = added_at(e, trie, &last, end);
-      if (id < 0 || last < place) continue;
-      if ((first < place && place < last) || e->t->tokens[id].single_word || e->t->tokens[id].rstrip) return false;
-    }
-  return true;
-}
-
-// The last place before which no added token, nor the space that one strips, depends on the text that is to come.
-static size_t settled_end(const encoder *e, size_t end) {
-  for (size_t place = end > e->t->longest_added + FIRST ? end - e->t->longest_added - 1 : FIRST; place > FIRST; place--)
-    if ((e->text[place] & 0xC0) != 0x80 && !space_at(e, tide_utf8_previous(e->text, place), end) &&
-        spares_added(e, place, end))
-      return place;
-  return FIRST;
-}
-
-static char *copy_after_spare_byte(const char *text, size_t length) {
-  char *copy = tide_scratch(length + 1);
-  copy[0] = ' ';
-  memcpy(copy + 1, text, length);
-  return copy;
+static void run(encoder *e, int step, piece p) {
+  if (p.open) e->stop = p.start;
+  if (p.start >= p.end) return;
+  if (step == e->t->step_count) return encode_words(e, p);
+  const tide_step_kind kind = e->t->steps[step].kind;
+  (kind == TIDE_CUT_OUT_ADDED ? cut_out_added : kind == TIDE_SPLIT ? split : rewrite)(e, step, p);
 }
 
 tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length, bool special, bool more,
@@ -211,22 +197,19 @@ tide_tensor tide_encode(const tide_tokenizer *t, const char *text, size_t length
     tide_fail("text has %zu bytes, and the most at once is %d; longer ones go in parts to an encoder, which cuts "
               "between words",
               length, MAX_TEXT_BYTES);
-  const size_t valid = tide_utf8_valid_bytes(text, length), end = FIRST + valid;
+  const size_t valid = tide_utf8_valid_bytes(text, length);
   if (valid < length && !(more && tide_utf8_first(text + valid, length - valid).point == TIDE_UTF8_UNFINISHED))
     tide_fail("text is not UTF-8 at byte %zu", (size_t)position->bytes + valid + 1);
-  const int64_t most = (int64_t)length * (t->prefix_space_at < 0 ? 1 : 2);
-  const tide_tensor ids = tide_empty(TIDE_CPU, TIDE_I32, TIDE_SHAPE(most));
-  encoder e = {t,
-               special,
-               copy_after_spare_byte(text, length),
-               copy_after_spare_byte(text, length),
-               .was_prefixed = position->prefixed,
-               .stop = end,
-               .ids = (int32_t *)ids.data};
-  tide_reconcile_classes(e.matched + FIRST, valid);
+  tide_passage whole = {(char *)text, valid, valid + 1, .limit = tide_longest_rewriting(valid)};
+  encoder e = {t, special, *position, .room = valid / 4 + 16, .word = {t}};
+  e.tokens = tide_scratch(2 * e.room * sizeof *e.tokens);
   pcre2_set_match_limit(t->limits, MATCH_STEPS + MATCH_STEPS_PER_BYTE * length);
-  cut_out_added(&e, 0, FIRST, more ? settled_end(&e, end) : end, more);
-  if (more && (e.stop == FIRST || !spares_added(&e, e.stop, end))) return tide_narrow(&ids, 0, 0, 0);
-  *position = (tide_text_position){position->bytes + (int64_t)(e.stop - FIRST), e.prefixed};
-  return tide_narrow(&ids, 0, 0, e.count);
+  run(&e, 0, (piece){&whole, 0, valid, more});
+  if (more && (e.stop == 0 || e.bad_stop))
+    e.count = 0;
+  else
+    *position = (tide_text_position){position->bytes + (int64_t)(more ? e.stop : valid), e.cut_steps};
+  const tide_tensor tokens = tide_empty(TIDE_CPU, TIDE_I32, TIDE_SHAPE(2, (int64_t)e.count));
+  for (size_t i = 0; i < 2 * e.count; i++) ((int32_t *)tokens.data)[i % 2 * e.count + i / 2] = e.tokens[i];
+  return tokens;
 }

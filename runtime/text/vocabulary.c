@@ -1,4 +1,5 @@
 // Builds a tokenizer's tables, trusting nothing in the file that they come from.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -17,17 +18,25 @@ static int byte_of(int point) {
   return point_of(byte) == point ? byte : -1;
 }
 
-void tide_spell(const char *bytes, size_t length, char *spelled) {
+void tide_spell(const tide_tokenizer *t, const char *bytes, size_t length, char *spelled) {
   for (size_t i = 0; i < length; i++) {
-    int point = point_of((uint8_t)bytes[i]);
-    if (point >= 0x80) *spelled++ = (char)(0xC0 | point >> 6);
-    *spelled++ = (char)(point >= 0x80 ? 0x80 | (point & 0x3F) : point);
+    const int point = t->byte_level ? point_of((uint8_t)bytes[i]) : (uint8_t)bytes[i];
+    const bool takes_two = t->byte_level ? point >= 0x80 : point == 0;
+    if (takes_two) *spelled++ = (char)(0xC0 | point >> 6);
+    *spelled++ = (char)(takes_two ? 0x80 | (point & 0x3F) : point);
   }
   *spelled = '\0';
 }
 
-size_t tide_token_bytes(const tide_token *token, char *bytes) {
+static tide_character spelled_character(const char *spelled, size_t length) {
+  return (uint8_t)spelled[0] == 0xC0 ? (tide_character){0, 2} : tide_utf8_first(spelled, length);
+}
+
+size_t tide_token_bytes(const tide_tokenizer *t, int32_t id, char *bytes) {
+  const tide_token *token = &t->tokens[id];
   size_t length = strlen(token->text), count = 0, at = 0;
+  for (; !t->byte_level && at < length; at++)
+    bytes[count++] = (char)((uint8_t)token->text[at] == 0xC0 ? (at++, 0) : token->text[at]);
   while (token->spelled && at < length) {
     tide_character c = tide_utf8_first(token->text + at, length - at);
     if (byte_of(c.point) < 0) break;
@@ -61,6 +70,13 @@ static void reserve_pairs(tide_pairs *pairs, size_t more) {
   *pairs = larger;
 }
 
+static void add_characters(tide_tokenizer *t, int32_t left, int32_t right, int32_t id) {
+  reserve_pairs(&t->characters, 1);
+  tide_pair *entry = tide_find_pair(&t->characters, left, right);
+  t->characters.count += !entry->value;
+  *entry = (tide_pair){left, right, 1, id};
+}
+
 static tide_token *claim_id(tide_tokenizer *t, int64_t id, const char *text) {
   if (id < 0 || id >= TIDE_MAX_IDS)
     tide_fail("the id of '%.60s' must be an integer from 0 to %d", text, TIDE_MAX_IDS - 1);
@@ -83,18 +99,25 @@ void tide_add_to_vocabulary(tide_tokenizer *t, int64_t id, const char *spelled) 
   reserve_pairs(&t->vocabulary, 1);
   tide_pair key, *entry = find_spelled(t, spelled, &key);
   *entry = (tide_pair){key.left, key.right, (int32_t)++t->vocabulary.count, (int32_t)id};
+  if (t->byte_level || !spelled[0]) return;
+  const tide_character first = spelled_character(spelled, strlen(spelled));
+  if (!spelled[first.bytes]) add_characters(t, first.point, TIDE_ALONE, (int32_t)id);
 }
 
-void tide_finish_vocabulary(tide_tokenizer *t) {
+void tide_finish_vocabulary(tide_tokenizer *t, const char *unknown) {
   if (t->size == 0) tide_fail("model.vocab must be an object with some tokens");
-  reserve_pairs(&t->merges, t->vocabulary.count);
+  reserve_pairs(&t->merges, t->vocabulary.count), reserve_pairs(&t->characters, 1);
   t->match = tide_checked(pcre2_match_data_create(1, NULL));
   t->limits = tide_checked(pcre2_match_context_create(NULL));
   for (int byte = 0; byte < 256; byte++) {
-    char spelled[3];
-    tide_spell(&(char){(char)byte}, 1, spelled);
-    t->byte_ids[byte] = tide_token_id(t, spelled);
+    char spelled[8];
+    if (t->byte_level)
+      tide_spell(t, &(char){(char)byte}, 1, spelled);
+    else
+      snprintf(spelled, sizeof spelled, "<0x%02X>", byte);
+    t->byte_ids[byte] = t->byte_level || t->byte_fallback ? tide_token_id(t, spelled) : -1;
   }
+  t->unknown_id = unknown ? tide_token_id(t, unknown) : -1;
 }
 
 static int32_t merge_part(const tide_tokenizer *t, const char *spelled) {
@@ -112,6 +135,10 @@ void tide_add_merge(tide_tokenizer *t, const char *left, size_t left_length, con
   pair.id = merge_part(t, joined);
   pair.value = (int32_t)++t->merges.count;
   *tide_find_pair(&t->merges, pair.left, pair.right) = pair;
+  if (t->byte_level || left_length == 0 || !right[0]) return;
+  const size_t last = tide_utf8_previous(left, left_length);
+  add_characters(t, spelled_character(left + last, left_length - last).point,
+                 spelled_character(right, strlen(right)).point, -1);
 }
 
 static pcre2_code *compile(const char *pattern) {
@@ -128,10 +155,27 @@ static pcre2_code *compile(const char *pattern) {
   return code;
 }
 
-void tide_add_split(tide_tokenizer *t, const char *pattern) {
-  if (t->split_count == TIDE_MAX_SPLITS) tide_fail("pre_tokenizer has more than %d steps", TIDE_MAX_SPLITS);
-  pcre2_code *code = compile(pattern);
-  t->splits[t->split_count++] = code;
+void tide_add_step(tide_tokenizer *t, tide_step step, const char *from, const char *to) {
+  if (t->step_count == TIDE_MAX_STEPS)
+    tide_fail("normalizer and pre_tokenizer have more than %d steps", TIDE_MAX_STEPS - 2);
+  if (step.kind == TIDE_SPLIT)
+    step.pattern = compile(from);
+  else if (snprintf(step.from, sizeof step.from, "%s", from) > TIDE_MAX_STEP_BYTES ||
+           snprintf(step.to, sizeof step.to, "%s", to) > TIDE_MAX_STEP_BYTES)
+    tide_fail("a replacement or a prefix has more than %d bytes", TIDE_MAX_STEP_BYTES);
+  t->steps[t->step_count++] = step;
+}
+
+// What a token looks like where it is looked for.
+static tide_passage as_found(const tide_tokenizer *t, tide_token token) {
+  tide_passage text = {(char *)token.text, strlen(token.text)};
+  for (const tide_step *step = &t->steps[1]; token.normalized && step->kind != TIDE_CUT_OUT_ADDED; step++) {
+    tide_passage next = {.limit = tide_longest_rewriting(TIDE_MAX_ADDED_BYTES)};
+    tide_rewrite(step, text.bytes, 0, text.length, true, &next);
+    if (next.length == 0) tide_fail("the normalizer leaves nothing of the added token '%.60s'", token.text);
+    text = next;
+  }
+  return text;
 }
 
 void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token) {
@@ -141,26 +185,30 @@ void tide_add_token(tide_tokenizer *t, int64_t id, tide_token token) {
   int32_t known = tide_token_id(t, token.text);
   if (known >= 0 && known != id) tide_fail("the added token '%.60s' has another id in model.vocab", token.text);
   tide_token *place = claim_id(t, id, token.text);
+  free(place->decoded); // the file may list it twice
   token.text = place->text, token.spelled = known >= 0;
   *place = token;
   if (token.single_word && !t->word_character)
     t->word_character = compile("^[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\x{200C}\\x{200D}]");
 
+  const tide_passage found = as_found(t, token);
+  length = found.length;
+  if (!t->byte_level && found.bytes != token.text) place->decoded = tide_checked(strndup(found.bytes, length));
   reserve_pairs(&t->trie, length);
-  t->starts_added[(uint8_t)token.text[0]] = true;
+  t->starts_added[(uint8_t)found.bytes[0]] = t->has_added[token.normalized] = true;
   if (length > t->longest_added) t->longest_added = length;
   int32_t node = token.normalized;
   for (size_t i = 0; i < length; i++) {
-    tide_pair *edge = tide_find_pair(&t->trie, node, (uint8_t)token.text[i]);
-    if (!edge->value) *edge = (tide_pair){node, (uint8_t)token.text[i], (int32_t)t->trie.count++ + 2, -1};
+    tide_pair *edge = tide_find_pair(&t->trie, node, (uint8_t)found.bytes[i]);
+    if (!edge->value) *edge = (tide_pair){node, (uint8_t)found.bytes[i], (int32_t)t->trie.count++ + 2, -1};
     if (i + 1 == length) edge->id = (int32_t)id;
     node = edge->value;
   }
 }
 
 void tide_free_tokenizer(tide_tokenizer *t) {
-  for (int32_t id = 0; id < t->size; id++) free((char *)t->tokens[id].text);
-  free(t->tokens), free(t->vocabulary.at), free(t->merges.at), free(t->trie.at);
-  for (int i = 0; i < t->split_count; i++) pcre2_code_free(t->splits[i]);
+  for (int32_t id = 0; id < t->size; id++) free((char *)t->tokens[id].text), free(t->tokens[id].decoded);
+  free(t->tokens), free(t->vocabulary.at), free(t->merges.at), free(t->trie.at), free(t->characters.at);
+  for (int i = 0; i < t->step_count; i++) pcre2_code_free(t->steps[i].pattern);
   pcre2_code_free(t->word_character), pcre2_match_data_free(t->match), pcre2_match_context_free(t->limits);
 }

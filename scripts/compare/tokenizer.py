@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compares tide's ids and decoded text with those of Hugging Face's `tokenizers`.
 
-It checks each FOLDER, and small tokenizers that it trains with Llama 3's settings and with the rarer ones.
+It checks each FOLDER, and small tokenizers that it trains with each family's settings and with the rarer ones.
 """
 import argparse
 import json
@@ -10,19 +10,26 @@ import random
 import subprocess
 import sys
 import tempfile
+import unicodedata
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 LLAMA3_PATTERN = (r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
                   r"|\s*[\r\n]+|\s+(?!\S)|\s+")
+QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+QWEN3_5_PATTERN = QWEN2_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+GPT_OSS_PATTERN = "".join(rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}{a}{LOWER}{b}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+                          for a, b in ["*+", "+*"]) + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 SAMPLES = [
     "", " ", "Hello, world!", "I'm sure they'LL say it'ſ John's", "naïve café, Ångström, e\u0301, Straße, İstanbul",
     "日本語のテキスト、中文文本。한국어", "Привет, мир! Γειά σου. مرحبا שלום नमस्ते", "👩‍👩‍👧‍👦 🇯🇵 👍🏽 ❤️ 🫨",
     "def f(x):\n\tif x <= 10:\r\n        return {'a': [1, 2.5e-3]}  # why\n\n\n", "1234567 ٣٤٥ ½ Ⅷ x²",
     "a  b   c    \n  d \t\n", "\u00a0\u0085\u180e \u180e\u2003\u2028\u3000\u200b\ufeff x", "nul\0byte \x04\x1c\x7f",
+    "\u1100\u1161\u11a8 \uac00\u11a7 \u212b \ufb01 \uff76\uff9e \u0958 \u09c7\u09be q\u0307\u0323 \u2581a \u2581\u2581 <0x41>",
 ]
-RUNS = [unit * 100_000 + end for unit in [" ", "a", "\n", " \n", "7", "é", "<"] for end in ["", "x"]]
+RUNS = [unit * 100_000 + end for unit in [" ", "a", "\n", " \n", "7", "é", "<", "\u0301\u0323"] for end in ["", "x"]]
 
 # Reads one JSON case a line, and answers each with one line.
 DRIVER = """
@@ -51,7 +58,8 @@ end
 def make_texts(reference, rng, count):
     characters = [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
     added = [token.content for token in reference.get_added_tokens_decoder().values()]
-    pools = [characters, characters[:0x3100], characters[:128], " \n\t\r", "".join(SAMPLES), " ".join(SAMPLES).split(),
+    marks = [c for c in characters if unicodedata.combining(c) or unicodedata.decomposition(c)]
+    pools = [marks, characters[0x300:0x370], characters[0x1100:0x1200], characters, characters[:0x3100], characters[:128], " \n\t\r", "".join(SAMPLES), " ".join(SAMPLES).split(),
              added + [token[:-1] for token in added] + [" "]]
     texts = SAMPLES + RUNS + [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
     for _ in range(count):
@@ -60,16 +68,23 @@ def make_texts(reference, rng, count):
     texts.append("".join(texts[-count:]) * 8)  # long enough for an encoder to cut
     # Every character of the planes in use, where its class decides whether the contraction after it is one token.
     used = [c for c in characters if ord(c) < 0x34000 or 0xE0000 <= ord(c) < 0xE0200]
-    return texts + ["".join(f"{c}'s {c}" for c in used[i:i + 64]) for i in range(0, len(used), 64)]
+    return texts + ["".join(f"{c}'s {c}a{c}\u0323A" for c in used[i:i + 64]) for i in range(0, len(used), 64)]
 
 
-def train(folder, steps, ignore_merges=False, added=(), start=None):
-    tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
-    corpus = SAMPLES * 20 + [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet, show_progress=False)
+def train(folder, steps, ignore_merges=False, added=(), start=None, normalizer=None, decoder=None, **model):
+    """With a decoder, the vocabulary is of characters."""
+    tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges, **model))
+    tokenizer.normalizer, tokenizer.decoder = normalizer, decoder or decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps) if steps else None
+    corpus = SAMPLES * 20 + [line for path in sorted(ROOT.glob("docs/*.md")) for line in path.open()]
+    alphabet = [] if decoder else pre_tokenizers.ByteLevel.alphabet()
+    reserved = ["<unk>"] + [f"<0x{byte:02X}>" for byte in range(256) if byte != 0xF3 or "unk_token" not in model]
+    trainer = trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet, show_progress=False,
+                                  special_tokens=reserved if decoder else [])
     tokenizer.train_from_iterator(corpus, trainer)
+    description = json.loads(tokenizer.to_str())
+    del description["added_tokens"][1:]  # the bytes stay in the vocabulary
+    tokenizer = Tokenizer.from_str(json.dumps(description))
     tokenizer.add_tokens(list(added))
     if start:
         template = processors.TemplateProcessing(f"{start} $A", special_tokens=[(start, tokenizer.token_to_id(start))])
@@ -89,7 +104,31 @@ def train_variants(work):
     llama = [pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     digits = [pre_tokenizers.Digits(False), pre_tokenizers.ByteLevel(True)]
     rare = [pre_tokenizers.Split(".", "isolated"), pre_tokenizers.Split(Regex(r"\t*"), "isolated")]
+    plain_bytes, space = pre_tokenizers.ByteLevel(False, use_regex=False), normalizers.Replace(" ", "▁")
+    unspace = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    fallback = {"byte_fallback": True, "fuse_unk": True, "unk_token": "<unk>", "added": specials + flagged,
+                "start": "<|begin_of_text|>", "decoder": decoders.Sequence(unspace + [decoders.Strip(" ", 1, 0)])}
+
+    def split(pattern, behavior="isolated", invert=False):
+        return [pre_tokenizers.Split(Regex(pattern), behavior, invert), plain_bytes]
+
+    def metaspace(scheme, splits):
+        return {"steps": [pre_tokenizers.Metaspace("▁", scheme, splits)], "decoder": decoders.Metaspace("▁", scheme)}
+
     return [
+        train(work / "qwen2-settings", split(QWEN2_PATTERN), normalizer=normalizers.NFC(), added=specials + flagged),
+        train(work / "qwen3_5-settings", split(QWEN3_5_PATTERN), normalizer=normalizers.NFC(), added=specials),
+        train(work / "gpt_oss-settings", split(GPT_OSS_PATTERN), ignore_merges=True, added=specials),
+        train(work / "gemma-settings", [pre_tokenizers.Split(" ", "merged_with_previous")], normalizer=space,
+              **fallback | {"decoder": decoders.Sequence(unspace)}),
+        train(work / "llama2-settings", [], normalizer=normalizers.Sequence([normalizers.Prepend("▁"), space]), **fallback),
+        train(work / "mistral-settings", [pre_tokenizers.Metaspace("▁", "first", False)], **fallback),
+        train(work / "nfkc-and-unknown", **metaspace("always", True), normalizer=normalizers.NFKC(), unk_token="<unk>",
+              added=flagged),
+        train(work / "nfd-and-no-prefix", **metaspace("never", True), normalizer=normalizers.NFD(), ignore_merges=True),
+        train(work / "nfkd-and-removed-gaps", split(r"\S+", "removed", True),
+              normalizer=normalizers.Sequence([normalizers.NFKD(), normalizers.Replace("ll", "L")])),
+        train(work / "merged-with-previous", [pre_tokenizers.Split(" ", "merged_with_previous"), plain_bytes]),
         train(work / "llama3-settings", llama, ignore_merges=True, added=specials, start="<|begin_of_text|>"),
         train(work / "flags-and-prefix-space", digits, added=flagged),
         train(work / "literal-and-empty-splits", rare + [pre_tokenizers.ByteLevel(True)], added=specials),
@@ -123,11 +162,13 @@ def main():
     parser.add_argument("--tide", default=ROOT / "build/tide")
     parser.add_argument("--count", type=int, default=3000, help="random texts for each tokenizer")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only-given", action="store_true", help="trains no tokenizers")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = pathlib.Path(name)
         (work / "driver.lua").write_text(DRIVER)
-        return all([compare(folder, args, work / "driver.lua") for folder in args.folders + train_variants(work)])
+        folders = args.folders + ([] if args.only_given else train_variants(work))
+        return all([compare(folder, args, work / "driver.lua") for folder in folders])
 
 
 if __name__ == "__main__":

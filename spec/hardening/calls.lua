@@ -16,6 +16,7 @@ local pack = util.pack
 local SKIPPED = {
   sleep = "waits as long as it is told to",
   ["kernels.delay"] = "waits as long as it is told to",
+  ["hub.download"] = "reaches the network",
   ["bench.limits"] = "measures for seconds",
   ["train.take"] = "takes as many batches as it is told to",
   default_device = "changes where the other trials run",

@@ -191,7 +191,12 @@ add {
   {tokens, "read", 1, 4}, {"data.loader", tokens, batches, use = loader.next}, {loader, "load_state", loader:state()},
   {"tokenizer.load", "bpe"}, {tokenizer, "encode", "in the"}, {tokenizer, "decode", {1, 2}}, {tokenizer, "id", "a"},
   {tokenizer, "decode", ints {1, 2}}, {tokenizer:stream(), 1}, {tokenizer:encoder(), "a"},
-  {tokenizer, "save", "copy"},
+  {tokenizer, "save", "copy"}, {"json.decode", "[1]"}, {"json.encode", {a = {1}}}, {"json.array", {1}},
+  {"json.object", {a = 1}, {"a"}}, {"hub.resolve", "bpe"},
+  {tokenizer, "chat", {{role = "user", content = "a"}}, {chat_template = "{{ messages }}", tools = {{name = "f"}}}},
+  {tokenizer, "encode_chat", {{role = "assistant", content = "a"}}, {
+    chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}", continue_final_message = true,
+  }},
   {"optim.schedule", {lr = 1, steps = 9, steady = 3}, use = on(2)}, {tide.optim.schedule {lr = 1, steps = 9}, 2},
   {"train.language_loss", model, use = on(batch)}, {"train.stepper", parts.optimizer, loss, use = on({batch}, 8)},
   {tide.train.stepper(parts.optimizer, loss), {batch}, 8}, {"train.evaluate", model, loss, {batch}, 8},

@@ -41,6 +41,18 @@ describe("json", function()
     assert.is_nil(json.quote "\237\160\128")
   end)
 
+  it("keeps for scripts the order of keys, and the numbers that Lua would write otherwise", function()
+    local public, text = require "tide".json, '{"z":[1.0,2,{"y":-3e2,"x":null}],"n":12345678901234567890,"e":[],"a":{}}'
+    local value = public.decode("\239\187\191" .. text .. "\r\n")
+    assert.same({text, text, 1, public.null}, {public.encode(value), json.encode(value), value.z[1], value.z[3].x})
+    value.z[1], value.n, value.c, value.b = 5, nil, public.array {}, public.object({p = 1, q = 2, r = 3}, {"r", "s"})
+    assert.equal('{"z":[5,2,{"y":-3e2,"x":null}],"e":[],"a":{},"b":{"r":3,"p":1,"q":2},"c":[]}', public.encode(value))
+    assert.equal('{"b":3,"a":2}', public.encode(public.decode '{"b":1.0,"a":2,"b":3}'))
+    assert.is_false(public.decode "false")
+    assert.error_matches(function() public.decode "[1,]" end, "json.decode: text is not JSON (byte 4", 1, true)
+    assert.error_matches(function() public.encode {print} end, "json.encode: each value must be", 1, true)
+  end)
+
   it("writes a float as a float", function()
     assert.equal("[8.0,-1.0,0.5,1e+30]",
       json.encode("spec", {json.float(8), json.float(-1), json.float(0.5), json.float(1e30)}))

@@ -266,7 +266,7 @@ describe("tokenizer", function()
 
   support.on_cpu("refuses by name what it cannot follow", function()
     for message, change in pairs {
-      ["normalizer is 'NFC'"] = function(file) file.normalizer = {type = "NFC"} end,
+      ["normalizer is 'Nmt'"] = function(file) file.normalizer = {type = "Nmt"} end,
       ["model is 'Unigram'"] = function(file) file.model = {type = "Unigram", vocab = {{"a", 0}}} end,
       ["model.byte_fallback is"] = function(file) file.model.byte_fallback = true end,
       ["model.dropout is 0.1"] = function(file) file.model.dropout = 0.1 end,

@@ -176,6 +176,39 @@ function Folder:ids_for(role, id_of)
   return ids
 end
 
+---@return table<string, string> # the chat templates, by name
+function Folder:templates()
+  local templates = {default = self.texts["chat_template.jinja"]}
+  for name, text in pairs(self.texts) do
+    if name:find("^" .. TEMPLATES) then
+      templates[name:sub(#TEMPLATES + 1, -#".jinja" - 1)] = text
+    end
+  end
+  local given = self.configs[CONFIG].chat_template
+  if given == nil or given == json.null then
+    given = self.configs["chat_template.json"].chat_template
+  end
+  for key, entry in pairs(next(templates) and {} or type(given) == "table" and given or {default = given}) do
+    local named = type(entry) == "table" and entry or {name = key, template = entry}
+    if type(named.name) == "string" and type(named.template) == "string" then
+      templates[named.name] = named.template
+    end
+  end
+  return templates
+end
+
+---@return table<string, string> # bos_token and the like, which a chat template may use
+function Folder:tokens_by_role()
+  local config, tokens = self.configs[CONFIG], {}
+  config = config.added_tokens_decoder and config or util.merged(config, self.configs[SPECIAL])
+  for _, named in ipairs {config, config.extra_special_tokens or {}, config.model_specific_special_tokens} do
+    for key, given in pairs(json.is_object(named) and named or {}) do
+      tokens[key] = key:find("_token$") and (as_token(given) or {}).content or nil
+    end
+  end
+  return tokens
+end
+
 ---Writes the files so that they mean the same beside any model. Left to itself, transformers would take a class, and
 ---with it a start token, an end token and a prefix space, from the model's type.
 ---@param path string

@@ -1,7 +1,10 @@
--- Byte-level BPE from a Hugging Face tokenizer.json. The vocabulary stays in C, where the collector need not walk it.
+-- BPE from a Hugging Face tokenizer.json. The vocabulary stays in C, where the collector need not walk it.
 local Folder = require "tide.tokenizer.folder"
+local Chat = require "tide.tokenizer.chat"
 local check = require "tide.check"
+local decoding = require "tide.tokenizer.decoding"
 local files = require "tide.files"
+local hub = require "tide.hub"
 local native = require "tide.native"
 local read_settings = require "tide.tokenizer.settings"
 
@@ -18,23 +21,27 @@ local tokenizer = {}
 ---@field size integer one more than the largest id
 ---@field start_token? integer the first that `encode` puts before a text, or else the one that the configs name
 ---@field end_tokens integer[] those that end a generated text
+---@field has_chat_template boolean
+---@field package chats tide.Chat
 ---@field package tables userdata
 ---@field package start integer[] what goes before a text
 ---@field package finish integer[] what goes after it
+---@field package decoder? tide.DecoderSettings none for a byte-level tokenizer
 ---@field package looks_behind? boolean
 ---@field package added table<string, integer>
 ---@field package folder tide.TokenizerFolder
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
 
----Reads a byte-level BPE tokenizer, such as GPT-2's, SmolLM2's or Llama 3's. An unsupported setting is an error.
+---Reads a BPE tokenizer, of bytes as Llama 3's is or of characters as Gemma's is. An unsupported setting is an error.
 ---Example: no-run
 ---    local tokenizer = tide.tokenizer.load "gpt2"
 ---    print(tokenizer:decode(tokenizer:encode "Hello, world"))
----@param path string a tokenizer.json, or the folder that holds one; the configs beside it count too
+---@param path string a tokenizer.json, the folder that holds one, or "hf:owner/name"; the configs beside it count too
 ---@return tide.Tokenizer
 function tokenizer.load(path)
   files.check_path(LOAD, path)
+  path = hub.resolve(path, {weights = false})
   path = native.list_folder(path) and path:gsub("/*$", "/tokenizer.json", 1) or path
   local folder, refuse = Folder.read(path:match("^.*/") or ""), files.refuser(LOAD, path)
   local file, problem = native.json_decode(folder:read_description(path))
@@ -47,13 +54,17 @@ function tokenizer.load(path)
   local ok, tables, size, has_every_byte = pcall(native.build_tokenizer, settings)
   if not ok then
     refuse("%s", tables)
+  elseif settings.unk_token and not has_every_byte and not settings.byte_level then
+    local _ = settings.vocabulary[settings.unk_token] or refuse("model.unk_token is not in model.vocab")
   elseif settings.unk_token and not has_every_byte then
     refuse("model.unk_token stands for bytes that have no token, which is not supported")
   end
   local self = setmetatable({
     size = size, tables = tables, start = settings.start, finish = settings.finish, added = {}, folder = folder,
-    looks_behind = settings.looks_behind,
+    looks_behind = settings.looks_behind, decoder = not settings.byte_level and settings.decoder or nil,
   }, Tokenizer)
+  self.chats = Chat.new(folder)
+  self.has_chat_template = next(self.chats.templates) ~= nil
   for _, token in ipairs(settings.added) do
     if self.added[token.content] then
       refuse("added_tokens has %s twice", native.describe(token.content))
@@ -86,13 +97,13 @@ end
 ---@param text string
 ---@param options tide.EncodeOptions
 ---@param more boolean whether the text goes on
----@param position {bytes: integer, prefixed: boolean?, begun: boolean?} which it moves past what it encodes
+---@param position {bytes: integer, cut_steps: integer?, begun: boolean?} which it moves past what it encodes
 ---@return integer[]
 local function encode_part(self, text, options, more, position)
   local special = options.special or options.special == nil and not self.folder.splits_special
   local encoded
-  encoded, position.bytes, position.prefixed =
-    native.encode_text(self.tables, text, special, more, position.bytes, position.prefixed)
+  encoded, position.bytes, position.cut_steps =
+    native.encode_text(self.tables, text, special, more, position.bytes, position.cut_steps)
   local ids = encoded:totable() --[[@as integer[] ]]
   native.release(encoded)
   for i, id in ipairs(not position.begun and options.start ~= false and self.start or {}) do
@@ -138,18 +149,49 @@ function Tokenizer:encoder(options)
   end
 end
 
+---@class tide.ChatOptions
+---@field add_generation_prompt? boolean ends with what starts the assistant's turn
+---@field continue_final_message? boolean ends inside the last message, for the model to go on with it
+---@field tools? table[] the JSON schemas of functions that the model may call
+---@field documents? table[] for the templates that take them
+---@field chat_template? string the name of one of the folder's templates, or the text of another
+
+---Writes a conversation with the folder's chat template. The text has its own start token, so encode it with
+---`{start = false}`. Any other option is a variable of the template, such as `enable_thinking`.
+---Example: no-run
+---    local text = tokenizer:chat({{role = "user", content = "Hello"}}, {add_generation_prompt = true})
+---@param messages {role: string, content: any}[]
+---@param options? tide.ChatOptions
+---@return string
+function Tokenizer:chat(messages, options)
+  return (self.chats:render("chat", messages, options))
+end
+
+---Gives the ids of `chat`'s text, and which are the assistant's: those in the template's `{% generation %}` blocks, or
+---else those of each of its turns but for the header.
+---@param messages {role: string, content: any}[]
+---@param options? tide.ChatOptions
+---@return integer[] ids
+---@return boolean[] mask true for each id of the assistant's
+function Tokenizer:encode_chat(messages, options)
+  local text, spans = self.chats:render("encode_chat", messages, options, true)
+  local encoded = native.encode_text(self.tables, text, not self.folder.splits_special, false, 0, 0, true)
+  local ids, starts = unpack(encoded:totable())
+  native.release(encoded)
+  return ids, Chat.mask(ids, starts, #text, spans, self.end_tokens)
+end
+
 ---@param name string the function
 ---@param self tide.Tokenizer
 ---@param id any
 ---@param options {special: boolean?}
----@return string
+---@return string? # nil if it is left out
 local function bytes_of(name, self, id, options)
   local bytes, special = native.token_bytes(self.tables, id)
   if not bytes then -- models' vocabularies are often padded past their tokenizers'
     check.integer(name, "an id", id, 0)
-    return ""
   end
-  return special and options.special == false and "" or bytes --[[@as string]]
+  return not (special and options.special == false) and bytes or nil
 end
 
 ---Turns ids into text. Bytes that are not UTF-8 become U+FFFD, and an id with no token gives no text.
@@ -161,22 +203,20 @@ function Tokenizer:decode(ids, options)
   options = decode_options("decode", options)
   local list, parts = type(ids) == "table" and ids or ids:flatten():totable(), {}
   check.list("decode", "ids", list)
-  for i, id in ipairs(list) do
-    parts[i] = bytes_of("decode", self, id, options)
+  for _, id in ipairs(list) do
+    parts[#parts + 1] = bytes_of("decode", self, id, options)
   end
-  return (native.repair_utf8(table.concat(parts), false))
+  return decoding(self.decoder)(parts, false)
 end
 
----Decodes one id at a time, holding back a character until its last byte comes. The pieces join to what `decode` gives.
+---Decodes one id at a time, holding back bytes until their text is certain. The pieces join to what `decode` gives.
 ---@param options? {special: boolean?} as for `decode`
 ---@return fun(id: integer?): string # gives the text that is now complete; with nil, whatever is left
 function Tokenizer:stream(options)
   options = decode_options("stream", options)
-  local held = ""
+  local decode = decoding(self.decoder)
   return function(id)
-    local text
-    text, held = native.repair_utf8(id == nil and held or held .. bytes_of("stream", self, id, options), id ~= nil)
-    return text
+    return decode({id ~= nil and bytes_of("stream", self, id, options) or nil}, id ~= nil)
   end
 end
 

@@ -2,6 +2,7 @@
 local check = require "tide.check"
 local json = require "tide.json"
 local native = require "tide.native"
+local util = require "tide.util"
 
 local GPT2_PATTERN = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+]]
 local DIGIT = "[\\p{N}\u{11DE0}-\u{11DE9}\u{16FF4}-\u{16FF6}]" -- this step alone follows Unicode 17
@@ -9,20 +10,37 @@ local DIGIT = "[\\p{N}\u{11DE0}-\u{11DE9}\u{16FF4}-\u{16FF6}]" -- this step alon
 -- For each kind of object, what each key may hold: a type, or {its only value}. Null counts as left out.
 local BYTE_LEVEL = {add_prefix_space = "boolean", trim_offsets = "boolean", use_regex = "boolean"}
 local FILE = {
-  version = {"1.0"}, model = "object", pre_tokenizer = "object", post_processor = "object", decoder = "object",
-  added_tokens = "list",
+  version = {"1.0"}, model = "object", normalizer = "object", pre_tokenizer = "object", post_processor = "object",
+  decoder = "object", added_tokens = "list",
   padding = "object", truncation = "object", -- left by transformers' latest call; its next ignores them
 }
 local MODELS = {
   BPE = {
-    dropout = {0}, byte_fallback = {false}, continuing_subword_prefix = {""}, end_of_word_suffix = {""},
+    dropout = {0}, byte_fallback = "boolean", continuing_subword_prefix = {""}, end_of_word_suffix = {""},
     unk_token = "string", fuse_unk = "boolean", ignore_merges = "boolean", vocab = "object", merges = "list",
   },
 }
-local PRE_TOKENIZERS = {
-  Sequence = {pretokenizers = "list"}, ByteLevel = BYTE_LEVEL, Digits = {individual_digits = "boolean"},
-  Split = {pattern = "object", behavior = {"Isolated"}, invert = {false}},
+local REPLACE = {pattern = "object", content = "string"}
+local METASPACE = {
+  replacement = "string", prepend_scheme = "string", split = "boolean", add_prefix_space = "boolean",
+  str_rep = "string",
 }
+local NORMALIZERS = {
+  Sequence = {normalizers = "list"}, NFC = {}, NFD = {}, NFKC = {}, NFKD = {}, Replace = REPLACE,
+  Prepend = {prepend = "string"},
+}
+local SPLITTERS = {
+  Sequence = {pretokenizers = "list"}, Digits = {individual_digits = "boolean"},
+  Split = {pattern = "object", behavior = "string", invert = "boolean"},
+}
+local BYTE_PRE_TOKENIZERS = util.merged(SPLITTERS, {ByteLevel = BYTE_LEVEL})
+local CHARACTER_PRE_TOKENIZERS = util.merged(SPLITTERS, {Metaspace = METASPACE})
+local DECODERS = {
+  Sequence = {decoders = "list"}, ByteLevel = BYTE_LEVEL, Metaspace = METASPACE, Replace = REPLACE, ByteFallback = {},
+  Fuse = {}, Strip = {content = "string", start = "number", stop = {0}},
+}
+-- The steps of a decoder may be left out, but come in this order.
+local DECODER_PLACES = {ByteLevel = 1, Metaspace = 1, Replace = 1, ByteFallback = 2, Fuse = 3, Strip = 4}
 local POST_PROCESSORS = {
   Sequence = {processors = "list"}, ByteLevel = BYTE_LEVEL,
   TemplateProcessing = {single = "list", pair = "list", special_tokens = "object"},
@@ -35,17 +53,20 @@ local ADDED_TOKEN = {
 
 ---@class tide.TokenizerSettings
 ---@field refuse fun(message: string, ...: any)
----@field patterns string[] each splits the pieces that the one before made
----@field prefix_space_at? integer how many patterns come before the prefix space, if there is one
+---@field steps table[] as runtime/text/tokenizer.h describes them
+---@field decoder tide.DecoderSettings
 ---@field vocabulary table<string, integer>
 ---@field merges (string|string[])[] "left right", or a pair
----@field byte_level? boolean
+---@field byte_level boolean
+---@field spelled? boolean the ByteLevel pre-tokenizer has been read
+---@field byte_fallback? boolean
+---@field fuse_unk? boolean
 ---@field ignore_merges? boolean
 ---@field unk_token? string
 ---@field added {id: integer, content: string}[] with their flags
 ---@field start integer[] what the template puts before a text
 ---@field finish integer[] and after it
----@field looks_behind? boolean a pattern depends on the text before its match, so a text cannot be encoded in parts
+---@field looks_behind? boolean a step depends on the text around its match, so a text cannot be encoded in parts
 local Settings = {}
 Settings.__index = Settings
 
@@ -97,7 +118,7 @@ end
 function Settings:check_typed(place, object, schemas)
   local kind = json.is_object(object) and object.type
   if not schemas[kind] then
-    self.refuse("%s is %s, which is not supported; only byte-level BPE is", place, shown(object))
+    self.refuse("%s is %s, which is not supported", place, shown(object))
   end
   object.type = nil
   self:check(place, object, schemas[kind])
@@ -109,12 +130,24 @@ local AMBIGUOUS = {
   "\\.?", "%[[^%]]*%[", "%[^?%]", "%[[^%]]*&&", "{,", "%d,?}%+", "{%d+}%?", "%(%*", "%(%?[^:=!<>i]", "%(%?i[^:]",
 }
 
+---@param text any
+---@return boolean
+local function is_character(text)
+  return type(text) == "string" and text:find("^[^\128-\191][\128-\191]*$") ~= nil
+end
+
+---@param text string
+---@return string # a pattern that matches just that
+local function escaped(text)
+  return (text:gsub("%p", "\\%0"))
+end
+
 ---@param pattern table
 ---@return string # for PCRE2
 function Settings:read_pattern(pattern)
   self:check("pre_tokenizer.pattern", pattern, {Regex = "string", String = "string"})
   if pattern.String then
-    return (pattern.String:gsub("%p", "\\%0"))
+    return escaped(pattern.String)
   end
   local regex = pattern.Regex or self.refuse("pre_tokenizer.pattern is empty")
   local bare = regex:gsub("\\[%psSdDrntf]", "_"):gsub("\\[pP]{[LMNPSZC]%l?}", "_")
@@ -127,23 +160,118 @@ function Settings:read_pattern(pattern)
   return "(?m)" .. regex
 end
 
+---@param place string
+---@param step table a Replace
+---@return string from
+---@return string to
+function Settings:read_replacement(place, step)
+  self:check(place, step, REPLACE, "pattern", "content")
+  if self:check(place .. ".pattern", step.pattern, {String = "string"}, "String").String == "" then
+    self.refuse("%s.pattern is empty", place)
+  end
+  return step.pattern.String, step.content
+end
+
+---@param place string
+---@param step table a Metaspace
+---@return string # which pieces get the prefix: "always", "first" or "never"
+function Settings:read_metaspace(place, step)
+  local scheme = step.add_prefix_space == false and "never" or step.prepend_scheme or "always"
+  if not is_character(step.replacement) then
+    self.refuse("%s.replacement must be one character, got %s", place, shown(step.replacement))
+  elseif scheme ~= "always" and scheme ~= "first" and scheme ~= "never" then
+    self.refuse("%s.prepend_scheme is %s, which is not supported", place, shown(scheme))
+  end
+  return scheme
+end
+
+---@param step any
+function Settings:read_normalizer(step)
+  local kind = self:check_typed("normalizer", step, NORMALIZERS)
+  if kind == "Sequence" then
+    for _, inner in ipairs(step.normalizers or {}) do
+      self:read_normalizer(inner)
+    end
+  elseif kind == "Replace" then
+    local from, to = self:read_replacement("normalizer", step)
+    self.looks_behind = self.looks_behind or not is_character(from) or to == ""
+    table.insert(self.steps, {kind = "replace", from = from, to = to})
+  elseif kind == "Prepend" then
+    table.insert(self.steps, {kind = "prepend", to = step.prepend or self.refuse("normalizer.prepend is missing")})
+  else
+    table.insert(self.steps, {kind = "normalize", composes = kind:find("C$"), compatible = kind:find("K")})
+  end
+end
+
+---@param step table a Split
+function Settings:read_split(step)
+  local pattern, behavior = self:read_pattern(step.pattern), step.behavior or "Isolated"
+  local character = not step.invert and is_character(step.pattern.String) and step.pattern.String
+  if character and (behavior == "MergedWithPrevious" or behavior == "MergedWithNext") then
+    local normalizer = self.steps[#self.steps].kind == "added" and self.steps[#self.steps - 1] or {}
+    if normalizer.from == character and not normalizer.to:find(character, 1, true) then
+      return -- Gemma splits at the spaces that it has just replaced
+    end
+    pattern = (behavior == "MergedWithNext" and "@[^@]*" or "[^@]+@?|@"):gsub("@", {["@"] = pattern})
+  elseif behavior ~= "Isolated" and not (behavior == "Removed" and step.invert) then
+    self.refuse("pre_tokenizer.behavior is %s, which is not supported with this pattern", shown(behavior))
+  end
+  table.insert(self.steps, {kind = "split", from = pattern, drops_gaps = behavior == "Removed"})
+end
+
 ---@param step any
 function Settings:read_pre_tokenizer(step)
-  local kind = self:check_typed("pre_tokenizer", step, PRE_TOKENIZERS)
-  if self.byte_level then
+  local schemas, steps = self.byte_level and BYTE_PRE_TOKENIZERS or CHARACTER_PRE_TOKENIZERS, self.steps
+  local kind = self:check_typed("pre_tokenizer", step, schemas)
+  if self.spelled then
     self.refuse("pre_tokenizer has %s after ByteLevel, which is not supported", kind)
   elseif kind == "Sequence" then
     for _, inner in ipairs(step.pretokenizers or {}) do
       self:read_pre_tokenizer(inner)
     end
   elseif kind == "ByteLevel" then
-    self.byte_level, self.prefix_space_at = true, step.add_prefix_space and #self.patterns or nil
-    self.patterns[#self.patterns + 1] = step.use_regex ~= false and GPT2_PATTERN or nil
+    self.spelled = true
+    steps[#steps + 1] = step.add_prefix_space and {kind = "prepend", to = " ", unless_present = true} or nil
+    steps[#steps + 1] = step.use_regex ~= false and {kind = "split", from = GPT2_PATTERN} or nil
+  elseif kind == "Metaspace" then
+    local scheme, mark = self:read_metaspace("pre_tokenizer", step), step.replacement
+    steps[#steps + 1] = {kind = "replace", from = " ", to = mark}
+    if scheme ~= "never" then
+      steps[#steps + 1] = {kind = "prepend", to = mark, unless_present = true, only_first = scheme == "first"}
+    end
+    if step.split ~= false then
+      self:read_split {pattern = {String = mark}, behavior = "MergedWithNext"}
+    end
   elseif kind == "Digits" then
-    table.insert(self.patterns, step.individual_digits and DIGIT or DIGIT .. "+")
+    steps[#steps + 1] = {kind = "split", from = step.individual_digits and DIGIT or DIGIT .. "+"}
   else
-    table.insert(self.patterns, self:read_pattern(step.pattern))
+    self:read_split(step)
   end
+end
+
+---@param step any
+function Settings:read_decoder(step)
+  local kind, decoder = self:check_typed("decoder", step, DECODERS), self.decoder
+  if kind == "Sequence" then
+    for _, inner in ipairs(step.decoders or {}) do
+      self:read_decoder(inner)
+    end
+    return
+  elseif self.byte_level or DECODER_PLACES[kind] <= (DECODER_PLACES[decoder.last] or 0) then
+    self.refuse("decoder has %s after %s, which is not supported", kind, decoder.last)
+  elseif kind == "Replace" then
+    decoder.from, decoder.to = self:read_replacement("decoder", step)
+  elseif kind == "Metaspace" then
+    decoder.first_to = self:read_metaspace("decoder", step) ~= "never" and "" or nil
+    decoder.from, decoder.to = step.replacement, " "
+  elseif kind == "Strip" then
+    if decoder.last ~= "Fuse" or not is_character(step.content) or not step.start then
+      self.refuse("decoder's Strip must follow Fuse, and have one character and a count")
+    end
+    decoder.strip, decoder.strip_count = step.content, step.start
+  end
+  self.byte_level, decoder.last = kind == "ByteLevel", kind
+  decoder.byte_fallback = decoder.byte_fallback or kind == "ByteFallback"
 end
 
 ---@param step any
@@ -183,7 +311,8 @@ end
 ---@param refuse fun(message: string, ...: any)
 ---@return tide.TokenizerSettings
 return function(file, refuse)
-  local self = setmetatable({refuse = refuse, patterns = {}, start = {}, finish = {}}, Settings)
+  local self = setmetatable({refuse = refuse, decoder = {}, start = {}, finish = {}}, Settings)
+  self.steps = {{kind = "added"}}
   if not (json.is_object(file) and json.is_object(file.model)) then
     refuse("it has no model, so it is not a tokenizer.json")
   end
@@ -192,15 +321,21 @@ return function(file, refuse)
   self:check("model", model, MODELS[self:check_typed("model", model, MODELS)], "vocab", "merges")
   self.vocabulary, self.merges = model.vocab, model.merges
   self.ignore_merges, self.unk_token = model.ignore_merges, model.unk_token
-  if json.is_object(file.normalizer) and json.is_array(file.normalizer.normalizers) then
-    file.normalizer = file.normalizer.normalizers[1] and file.normalizer -- an empty Sequence does nothing
+  self.byte_fallback, self.fuse_unk = model.byte_fallback, model.fuse_unk
+  self:check("", file, FILE, "decoder")
+  self:read_decoder(file.decoder)
+  if file.normalizer then
+    self:read_normalizer(file.normalizer)
   end
-  self:check("", file, FILE, "pre_tokenizer", "decoder")
-  self:read_pre_tokenizer(file.pre_tokenizer)
-  if not self.byte_level then
-    refuse("pre_tokenizer has no ByteLevel step; only byte-level BPE is supported")
+  table.insert(self.steps, {kind = "added"})
+  if file.pre_tokenizer then
+    self:read_pre_tokenizer(file.pre_tokenizer)
   end
-  self:check_typed("decoder", file.decoder, {ByteLevel = BYTE_LEVEL})
+  if self.byte_level and not self.spelled then
+    refuse("pre_tokenizer has no ByteLevel step, though decoder has one")
+  elseif self.byte_level and self.byte_fallback then
+    refuse("model.byte_fallback is true, which is not supported with ByteLevel")
+  end
   if file.post_processor then
     self:read_post_processor(file.post_processor)
   end

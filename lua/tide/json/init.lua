@@ -12,6 +12,10 @@ local LETTERS = {['"'] = '"', ["\\"] = "\\", ["\b"] = "b", ["\f"] = "f", ["\n"] 
 
 local json = {null = native.json_decode("[null]")[1]}
 
+-- What a table cannot hold: its keys in order, and as `literals`, by key, the text of each whole number that Lua would
+-- write otherwise.
+local layouts = native.json_layouts
+
 ---@param value any
 ---@return boolean # whether it was decoded from an array, or marked by `array`
 function json.is_array(value)
@@ -28,6 +32,48 @@ end
 ---@return table list which is now encoded as an array even if it is empty
 function json.array(list)
   return setmetatable(list, native.json_array)
+end
+
+---@param object table
+---@param keys string[]
+---@return table object
+function json.order(object, keys)
+  layouts[object] = util.merged(keys, {literals = layouts[object] and layouts[object].literals})
+  return object
+end
+
+---@param object table whose keys are strings
+---@param usual? string[] the order, if it has none of its own
+---@return string[] # its keys: those with an order, and then the others, sorted
+function json.keys(object, usual)
+  local keys, seen = {}, {}
+  for _, list in ipairs {layouts[object] or usual or {}, check.sorted_keys(object)} do
+    for _, key in ipairs(list) do
+      if rawget(object, key) ~= nil and not seen[key] then
+        keys[#keys + 1], seen[key] = key, true
+      end
+    end
+  end
+  return keys
+end
+
+---@param holder table
+---@param key string|integer
+---@return string? # how its value was written, if that was such as `1.0`, or an integer too long for Lua
+function json.literal(holder, key)
+  local literals = layouts[holder] and layouts[holder].literals
+  return literals and literals[key] and tonumber(literals[key]) == holder[key] and literals[key] or nil
+end
+
+---@param text string
+---@return any # with the layout of each table
+function json.decode(text)
+  check.that(type(text) == "string", "json.decode", "text", "a string", text)
+  local value, problem = native.json_decode(text:gsub("^\239\187\191", ""), "ordered")
+  if problem then
+    check.fail("json.decode: text is not JSON (%s)", problem)
+  end
+  return value
 end
 
 ---@param name string the function
@@ -88,27 +134,32 @@ local function encode(name, value, depth)
     check.that(literal, name, "each value", "a number, a boolean, a UTF-8 string or a table", value)
     return literal --[[@as string]]
   end
-  check.that(depth < MAX_DEPTH, name, "a table", "free of cycles", value)
+  check.that(depth < MAX_DEPTH, name, "a table", "free of cycles, and nested less than " .. MAX_DEPTH .. " deep", value)
   local parts = {}
   if json.is_array(value) or value[1] ~= nil then
     check.list(name, "a list", value)
     for i, item in ipairs(value) do
-      parts[i] = encode(name, item, depth + 1)
+      parts[i] = json.literal(value, i) or encode(name, item, depth + 1)
     end
     return "[" .. table.concat(parts, ",") .. "]"
   end
-  for key, item in pairs(value) do
+  for key in pairs(value) do
     check.that(type(key) == "string", name, "each key", "a string", key)
-    parts[#parts + 1] = encode(name, key, depth) .. ":" .. encode(name, item, depth + 1)
   end
-  table.sort(parts)
+  for i, key in ipairs(json.keys(value)) do
+    parts[i] = encode(name, key, depth) .. ":" .. (json.literal(value, key) or encode(name, value[key], depth + 1))
+  end
   return "{" .. table.concat(parts, ",") .. "}"
 end
 
 ---@param name string the function
 ---@param value any
----@return string # one line with sorted keys; NaN and infinities, which JSON lacks, become null
+---@return string # one line, with keys as `keys` gives them; NaN and infinities, which JSON lacks, become null
+---@overload fun(value: any): string as `tide.json.encode`, for a script that requires this module instead
 function json.encode(name, value)
+  if value == nil and type(name) ~= "string" then
+    return encode("json.encode", name, 0)
+  end
   return encode(name, value, 0)
 end
 
