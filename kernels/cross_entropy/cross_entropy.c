@@ -12,7 +12,8 @@ static const char *const reductions[] = {"mean", "sum", "none", NULL};
 typedef struct {
   const tide_tensor *logits, *targets, *grad, *statistics, *x, *weight;
   tide_tensor *into;
-  int64_t ignore, chunk;
+  const char *curve, *numbers;
+  int64_t ignore, chunk, classes;
   double label_smoothing, softcap;
   int reduction;
   bool overwrite, wants_x_grad, wants_weight_grad;
@@ -20,7 +21,6 @@ typedef struct {
 
 typedef struct {
   tide_tensor logits, targets, statistics, grad, out; // out gets the gradient; with no grad, as the loss is found
-  tide_tensor only;
   cross_entropy_params params;
 } job;
 
@@ -75,23 +75,25 @@ static void check_options(const cross_entropy_args *a) {
     tide_fail("softcap must be from 1e-30 to 1e30, or 0 for none, got %g", a->softcap);
 }
 
+static tide_fault_site fault_site(tide_device device) {
+  return tide_fault_site_for(device, "targets holds %lld, out of range for %lld classes (ids count from 0)");
+}
+
 static void describe(job *j, const cross_entropy_args *a) {
   int64_t rows = j->logits.shape[0], classes = j->logits.shape[1];
-  j->params = (cross_entropy_params){
-      tide_strided_of(&j->logits),
-      tide_strided_of(&j->out),
-      tide_strided_of(&j->targets),
-      tide_strided_of(&j->grad),
-      tide_strided_of(&j->statistics),
-      rows,
-      classes,
-      a->ignore,
-      tide_fault_site_for(j->logits.device, "targets holds %lld, out of range for %lld classes (ids count from 0)"),
-      a->label_smoothing,
-      a->label_smoothing / (double)classes,
-      a->softcap,
-      a->softcap > 0 ? 1 / a->softcap : 0,
-      (const bool *)j->only.data};
+  j->params = (cross_entropy_params){tide_strided_of(&j->logits),
+                                     tide_strided_of(&j->out),
+                                     tide_strided_of(&j->targets),
+                                     tide_strided_of(&j->grad),
+                                     tide_strided_of(&j->statistics),
+                                     rows,
+                                     classes,
+                                     a->ignore,
+                                     fault_site(j->logits.device),
+                                     a->label_smoothing,
+                                     a->label_smoothing / (double)classes,
+                                     a->softcap,
+                                     a->softcap > 0 ? 1 / a->softcap : 0};
 }
 
 static void run(job *j, const cross_entropy_args *a) {
@@ -195,6 +197,32 @@ static void cross_entropy_backward(const cross_entropy_args *a, tide_tensor *res
 TIDE_OP(cross_entropy_backward, cross_entropy_args, TIDE_ARG(grad), TIDE_ARG(logits), TIDE_ARG(targets),
         TIDE_ARG(statistics), OPTIONS, TIDE_OPTION(into))
 
+// For a plan that fuses cross-entropy with what makes its logits: the targets as i32, with -1 for rows that do not
+// count.
+static void cross_entropy_forward_ids(const cross_entropy_args *a, tide_tensor *results) {
+  tide_check_ids(a->targets, "targets");
+  tide_tensor targets = tide_contiguous(a->targets);
+  results[0] = tide_empty_like(&targets, TIDE_I32);
+  target_params p = {{.targets = {targets.data},
+                      .rows = tide_count(&targets),
+                      .classes = a->classes,
+                      .ignore = a->ignore,
+                      .fault = fault_site(targets.device)},
+                     (int32_t *)results[0].data};
+  if (targets.device == TIDE_CUDA)
+    tide_launch(&(tide_kernel){"kernels/cross_entropy/targets.cu",
+                               "check_targets",
+                               {TIDE_TYPE("TARGET", targets.dtype)},
+                               .blocks = tide_ceil_div(p.loss.rows, TARGET_THREADS),
+                               .threads = TARGET_THREADS},
+                &p);
+  else
+    for (int64_t i = 0; i < p.loss.rows; i++)
+      p.ids[i] = (int32_t)counted_target(&p.loss, tide_read_integer(&targets, i));
+}
+TIDE_OP(cross_entropy_forward_ids, cross_entropy_args, TIDE_ARG(targets), TIDE_ARG(classes),
+        TIDE_OPTIONAL(ignore, .fallback = -100))
+
 static int64_t rows_per_chunk(const cross_entropy_args *a, int64_t rows) {
   if (a->chunk < 0) tide_fail("chunk must be at least 1, or 0 to have it chosen, got %" PRId64, a->chunk);
   if (a->chunk > 0) return tide_min(a->chunk, rows);
@@ -231,30 +259,32 @@ static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tenso
     weight_grad = rows ? tide_empty_like(&weight, real) : tide_zeros(device, real, 3, weight.shape);
     results[3] = tide_select(&weight_grad, 0, 0), results[3].shape[0] = classes;
   }
-  bool is_plain = differentiated && a->reduction != NONE && !a->grad && a->label_smoothing == 0 && a->softcap == 0;
-  tide_odds odds = is_plain ? tide_start_odds(&x, &weight, chunk) : (tide_odds){0};
+  bool is_plain = differentiated && a->reduction != NONE && !a->grad && a->label_smoothing == 0;
+  tide_odds odds = is_plain ? tide_start_odds(&x, &weight, chunk, a->curve, a->numbers) : (tide_odds){0};
+  if (a->curve && !odds.scales.storage) tide_fail("a curve needs a gradient, and many dense logits of bf16 on Hopper");
+  if (a->curve) results[4] = odds.scales;
   for (int64_t first = 0; first < rows; first += chunk) {
     int64_t count = tide_min(chunk, rows - first);
     tide_tensor inputs = tide_narrow(&x, 1, first, count), logits = tide_narrow(&buffer, 1, 0, count);
     job j = {tide_select(&logits, 0, 0), tide_narrow(&targets, 0, first, count),
-             tide_narrow(&all.statistics, 1, first, count), .only = odds.redone};
+             tide_narrow(&all.statistics, 1, first, count)};
     if (a->grad) j.grad = tide_narrow(&all.grad, 0, first, count);
     j.logits.shape[1] = classes;
     if (differentiated) j.out = j.logits;
     if (odds.scales.storage) {
       describe(&j, a);
-      tide_find_odds(&odds, &inputs, &weight, &logits, targets.dtype, &j.params);
+      tide_find_odds(&odds, first, &inputs, &weight, &logits, targets.dtype, &j.params);
       inputs = tide_narrow(&odds.scaled_x, 1, 0, count);
     } else {
       tide_multiply(inputs, tide_transpose(&weight, 1, 2), NULL, &logits, false);
+      run(&j, a);
     }
-    run(&j, a);
     if (a->wants_weight_grad) tide_multiply(tide_transpose(&logits, 1, 2), inputs, NULL, &weight_grad, first > 0);
     if (!a->wants_x_grad) continue;
     tide_tensor part = tide_narrow(&x_grad, 1, first, count);
     tide_multiply(logits, weight, NULL, &part, false);
-    if (!odds.scales.storage) continue;
-    tide_tensor scales = tide_narrow(&odds.scales, 0, 0, count);
+    if (!odds.scales.storage || a->curve) continue;
+    tide_tensor scales = tide_narrow(&odds.scales, 0, first, count);
     tide_map(&map_mul, (tide_operand[]){{&part, 0}, {&scales, 0}}, &part);
   }
   results[0] = reduced_loss(a, &all.statistics);
@@ -266,3 +296,11 @@ static void linear_cross_entropy_forward(const cross_entropy_args *a, tide_tenso
 TIDE_OP(linear_cross_entropy_forward, cross_entropy_args, TIDE_ARG(x), TIDE_ARG(weight), TIDE_ARG(targets),
         TIDE_OPTIONAL(wants_x_grad), TIDE_OPTIONAL(wants_weight_grad), TIDE_OPTIONAL(grad), TIDE_OPTIONAL(statistics),
         OPTIONS, TIDE_OPTION(chunk))
+
+// For a plan: the same loss of a `curve` of the logits, as odds.cu describes. Each row of x's gradient has yet to be
+// multiplied by that of a fifth result, [rows,1].
+static void linear_cross_entropy_fused(const cross_entropy_args *a, tide_tensor *results) {
+  linear_cross_entropy_forward(a, results);
+}
+TIDE_OP(linear_cross_entropy_fused, cross_entropy_args, TIDE_ARG(curve), TIDE_ARG(numbers), TIDE_ARG(x),
+        TIDE_ARG(weight), TIDE_ARG(targets), TIDE_OPTIONAL(wants_x_grad), TIDE_OPTIONAL(wants_weight_grad), OPTIONS)

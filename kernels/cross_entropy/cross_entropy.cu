@@ -96,7 +96,7 @@ constexpr int MIN_BLOCKS = CAPPED || SMOOTHED                                   
 // With both FORWARD and BACKWARD it writes the gradient of the summed loss, reading the row again from the cache.
 KERNEL(cross_entropy, cross_entropy_params, THREADS, MIN_BLOCKS) {
   i64 row = global_thread() / ROW_THREADS;
-  if (row >= p.rows || (p.only && !p.only[row])) return;
+  if (row >= p.rows) return;
   i64 target = counted_target(&p, load_one<TARGET, i64>(p.targets.data, row * p.targets.stride[0]));
   if constexpr (FORWARD) {
     Softmax softmax = online_softmax(p, row, target);

@@ -1,5 +1,5 @@
 #pragma once
-#include "kernels/common/shared.h"
+#include "kernels/elementwise/params.h"
 
 // Rows of the statistics. The largest logit and the logarithm stay apart, as their sum would round the logarithm away.
 enum { ROW_LOSS, ROW_COUNTED, ROW_MAX, ROW_LOG_SUM, ROW_STATISTICS };
@@ -12,7 +12,6 @@ typedef struct {
   tide_fault_site fault;
   double smoothing, spread;    // the share of the target that goes to all classes alike, and each one's part of it
   double softcap, per_softcap; // 0 for none; its reciprocal
-  const bool *only;            // NULL, or on the GPU the rows to do
 } cross_entropy_params;
 
 // The target, or -1 if its row does not count.
@@ -23,14 +22,20 @@ TIDE_INLINE int64_t counted_target(const cross_entropy_params *p, int64_t target
   return -1;
 }
 
-enum { ODDS_THREADS = 256 };
+enum { TARGET_THREADS = 256, ODDS_THREADS = 256, CURVE_MAX_NUMBERS = 28 };
+
+typedef struct {
+  cross_entropy_params loss; // with contiguous targets, and no other tensor
+  int32_t *ids;
+} target_params;
 
 typedef struct {
   cross_entropy_params loss;
   const void *x, *weight; // dense rows
   void *scaled_x;
-  float *target_logits, *sums, *scales;
+  float *target_logits, *target_slopes, *sums, *scales;
   int32_t *ids, *offsets; // the second of two offsets ends the rows that are redone
   bool *redone;
-  int64_t width;
+  int64_t width, padded_classes;
+  map_number number[CURVE_MAX_NUMBERS + 3]; // the curve's, then the softcap, its reciprocal and the classes
 } odds_params;

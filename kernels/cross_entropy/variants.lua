@@ -11,4 +11,5 @@ end
 local bent = {label_smoothing = 0.1, softcap = 30}
 both_ways(tide.cross_entropy(randn({4096, 50257}, "bf16"), ids, bent))
 both_ways(tide.linear_cross_entropy(randn({4096, 64}, "bf16"), randn({50257, 64}, "bf16"), ids, bent))
+both_ways(tide.linear_cross_entropy(randn({4096, 64}, "bf16"), randn({50257, 64}, "bf16"), ids, {softcap = 30}))
 tide.kernels.cross_entropy_forward_ids(ids, 65)

@@ -58,18 +58,18 @@ TIDE_INLINE Source at_depth(const product_params &p, const Tile &tile, int depth
 }
 
 template <class A>
-TIDE_INLINE void fetch_a(const product_params &p, const Tile &tile, int depth, A &a, Barrier &loaded) {
+TIDE_INLINE void fetch_a(const product_params &p, int term, const Tile &tile, int depth, A &a, Barrier &loaded) {
   if constexpr (A_DENSE_IN_DEPTH) {
-    fetch_box(a.bytes, p.a, {tile.top}, depth, loaded);
+    fetch_box(a.bytes, p.term[term].a, {tile.top}, depth, loaded);
   } else {
     UNROLL for (int panel = 0; panel < PRODUCT_ROWS / PANEL; panel++)
-        fetch_box(a.bytes[panel], p.a, at_depth(p, tile, depth, 0), tile.top + panel * PANEL, loaded);
+        fetch_box(a.bytes[panel], p.term[term].a, at_depth(p, tile, depth, 0), tile.top + panel * PANEL, loaded);
   }
 }
 
 // The blocks of a cluster have b in common, and take turns to bring its pieces to both.
 template <class B>
-TIDE_INLINE void fetch_b(const product_params &p, const Tile &tile, int depth, B &b, Barrier &loaded) {
+TIDE_INLINE void fetch_b(const product_params &p, int term, const Tile &tile, int depth, B &b, Barrier &loaded) {
   constexpr int PIECE = B_DENSE_IN_DEPTH ? TILE_COLUMNS / 2 : PANEL;
   int batch = SCHEDULE == SCHEDULE_ROW_GROUPS ? tile.group : 0;
   UNROLL for (int piece = 0; piece < TILE_COLUMNS / PIECE; piece++) {
@@ -77,7 +77,8 @@ TIDE_INLINE void fetch_b(const product_params &p, const Tile &tile, int depth, B
     int column = tile.left + piece * PIECE % TILE_WIDTH;
     Source from = B_DENSE_IN_DEPTH ? Source{column, 0, 0, batch} : at_depth(p, tile, depth, batch);
     fetch_box<CLUSTER == 2>(reinterpret_cast<char *>(&b) + piece * PIECE * PANEL_ROW_BYTES,
-                            p.b[piece * PIECE / TILE_WIDTH], from, B_DENSE_IN_DEPTH ? depth : column, loaded);
+                            p.term[term].b[piece * PIECE / TILE_WIDTH], from, B_DENSE_IN_DEPTH ? depth : column,
+                            loaded);
   }
 }
 
@@ -93,17 +94,16 @@ TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES
   constexpr bool GATHERS_DEPTH = GATHER == GATHER_B || (GATHER == GATHER_A && !A_DENSE_IN_DEPTH);
   Gather<Choose<GATHER == GATHER_B, TileOf<false, TILE_COLUMNS>, TileOf<A_DENSE_IN_DEPTH, PRODUCT_ROWS>>> gather;
   unsigned use = 0;
-  each_tile(p, [&](const Tile &tile) {
-    if (GATHER && !GATHERS_DEPTH) gather.aim(p, tile.top, tile.bottom);
+  auto load_term = [&](int term, const Tile &tile, int far) {
 #pragma unroll 1
-    for (int depth = tile.near; depth < tile.far; depth += PRODUCT_DEPTH, use++) {
+    for (int depth = tile.near; depth < far; depth += PRODUCT_DEPTH, use++) {
       if (GATHERS_DEPTH) gather.aim(p, depth, tile.far);
       Barrier &loaded = ring.await_free(use);
       __syncwarp(); // or a lane could miss a whole turn of the ring
       if (threadIdx.x % (LOADERS * WARP) == 0) {
         loaded.arrive_expecting(BYTES);
-        if (GATHER != GATHER_A) fetch_a(p, tile, depth, stages.a[use % STAGES], loaded);
-        if (GATHER != GATHER_B) fetch_b(p, tile, depth, stages.b[use % STAGES], loaded);
+        if (GATHER != GATHER_A) fetch_a(p, term, tile, depth, stages.a[use % STAGES], loaded);
+        if (GATHER != GATHER_B) fetch_b(p, term, tile, depth, stages.b[use % STAGES], loaded);
       }
 #if GATHER
       gather.copy(p, side_of<GATHER>(stages, use % STAGES),
@@ -113,6 +113,11 @@ TIDE_INLINE void load_tiles(const product_params &p, Stages &stages, Ring<STAGES
       loaded.arrive_after_copies();
 #endif
     }
+  };
+  each_tile(p, [&](const Tile &tile) {
+    if (GATHER && !GATHERS_DEPTH) gather.aim(p, tile.top, tile.bottom);
+    load_term(0, tile, tile.far);
+    if (TERMS == 2) load_term(1, tile, p.second_depth);
   });
 }
 
@@ -135,37 +140,51 @@ struct Multiplier {
   }
 
   // For a half with no rows, which leaves the tensor cores to the other.
-  TIDE_INLINE void skip(const Tile &tile) {
+  TIDE_INLINE void skip(int near, int far) {
 #pragma unroll 1
-    for (int depth = tile.near; depth < tile.far; depth += PRODUCT_DEPTH, use++) {
+    for (int depth = near; depth < far; depth += PRODUCT_DEPTH, use++) {
       ring.await_loaded(use);
       __syncwarp();
       release(use);
     }
   }
 
-  // The tile must have some depth.
-  TIDE_INLINE void multiply(const Tile &tile, Sums &sums) {
+  // Multiplies DEPTH of the current stage, from `first`.
+  template <int DEPTH> TIDE_INLINE void step(Sums &sums, int first, bool adds) const {
     constexpr Operands FORM = FP8 ? Operands::BYTES
                               : A_DENSE_IN_DEPTH
                                   ? (B_DENSE_IN_DEPTH ? Operands::ROWS_BY_ROWS : Operands::ROWS_BY_COLUMNS)
                               : B_DENSE_IN_DEPTH ? Operands::COLUMNS_BY_ROWS
                                                  : Operands::COLUMNS_BY_COLUMNS;
+    uint32_t a = describe(stages.a[use % STAGES]), b = describe(stages.b[use % STAGES]);
+    a = slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, half * GROUP_ROWS, first);
+    b = slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, 0, first);
+    begin_products();
+    UNROLL for (int k = 0; k < DEPTH; k += 16)
+        wgmma<TILE_COLUMNS, FORM>(sums, slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, 0, k), k > 0 || adds,
+                                  slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, 0, k));
+    commit_products();
+    await_products<0>(); // the other half keeps the tensor cores busy, and the stage is free sooner
+  }
+
+  // The tile must have some depth. The second term is often thin, so it stops where its depth does.
+  TIDE_INLINE void multiply(const Tile &tile, int second_depth, Sums &sums) {
     int depth = tile.near;
 #pragma unroll 1
     do {
       ring.await_loaded(use);
       if (GATHER) publish_shared(); // what the loading threads copied
-      uint32_t a = describe(stages.a[use % STAGES]), b = describe(stages.b[use % STAGES]);
-      a = slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, half * GROUP_ROWS, 0);
-      begin_products();
-      UNROLL for (int k = 0; k < PRODUCT_DEPTH; k += 16)
-          wgmma<TILE_COLUMNS, FORM>(sums, slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, 0, k), k > 0 || depth > tile.near,
-                                    slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, 0, k));
-      commit_products();
-      await_products<0>(); // the other half keeps the tensor cores busy, and the stage is free sooner
+      step<PRODUCT_DEPTH>(sums, 0, depth > tile.near);
       release(use++);
     } while ((depth += PRODUCT_DEPTH) < tile.far);
+#pragma unroll 1
+    for (int rest = second_depth; rest > 0; rest -= PRODUCT_DEPTH) {
+      ring.await_loaded(use);
+      if (rest >= PRODUCT_DEPTH) step<PRODUCT_DEPTH>(sums, 0, true);
+#pragma unroll 1
+      for (int k = 0; k < rest && rest < PRODUCT_DEPTH; k += 16) step<16>(sums, k, true);
+      release(use++);
+    }
     pin(sums);
   }
 };

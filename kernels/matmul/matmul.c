@@ -1,8 +1,9 @@
-// The ops matmul and linear.
+// The ops matmul and linear, and the sum of two products.
 #include "kernels/matmul/matmul.h"
+#include "kernels/matmul/product.h"
 
 typedef struct {
-  const tide_tensor *a, *b, *bias;
+  const tide_tensor *a, *b, *next_a, *next_b, *bias;
   tide_tensor *into;
   int dtype;
   bool overwrite;
@@ -74,3 +75,41 @@ static void linear_forward(const matmul_args *args, tide_tensor *results) {
   tide_multiply(as_one_matrix(x), tide_transpose(&matrix, 1, 2), args->bias, &c, false);
 }
 TIDE_OP(linear_forward, matmul_args, TIDE_PARAMETER("x", a), TIDE_PARAMETER("weight", b), TIDE_OPTIONAL(bias))
+
+// For a plan: a b + next_a next_b + bias, all of them matrices but the bias.
+static void matmul_pair(const matmul_args *args, tide_tensor *results) {
+  // With fewer results or a longer sum, the library's better tiles gain more than a pass over the result costs.
+  enum { LEAST_RESULTS = 1 << 22, MOST_DEPTH = 1 << 13 };
+  const tide_tensor *terms[2][2] = {{args->a, args->b}, {args->next_a, args->next_b}};
+  tide_check_floating(args->a, "a");
+  for (int t = 0; t < 2; t++) {
+    const tide_tensor *a = terms[t][0], *b = terms[t][1];
+    tide_check_same_dtype(args->a, "a", a, "next_a"), tide_check_same_dtype(a, "a", b, "each b");
+    if (a->rank != 2 || b->rank != 2 || a->shape[1] != b->shape[0] || a->shape[0] != args->a->shape[0] ||
+        b->shape[1] != args->b->shape[1])
+      tide_fail("each term must be [m,k] by [k,n] for one m and n, got %s by %s", TIDE_SHAPE_TEXT(a),
+                TIDE_SHAPE_TEXT(b));
+  }
+  if (args->bias) tide_check_floating(args->bias, "bias"), tide_check_sizes(args->bias, "bias", 1, &args->b->shape[1]);
+  results[0] = tide_empty(args->a->device, args->a->dtype, TIDE_SHAPE(args->a->shape[0], args->b->shape[1]));
+  int biased = args->bias != NULL;
+  tide_tensor operands[2] = {results[0], results[0]}, c = as_one_matrix(&results[0]);
+  if (biased) operands[0] = tide_aligned_bias(args->bias, c.dtype);
+  tide_product both = {*args->a,
+                       *args->b,
+                       .next_a = args->next_a,
+                       .next_b = args->next_b,
+                       .body = biased ? "OUTPUT(0, INPUT(0, f32) + INPUT(1, f32))" : NULL,
+                       .inputs = biased,
+                       .outputs = 1,
+                       .operands = operands};
+  if (tide_count(&c) >= LEAST_RESULTS && args->a->shape[1] + args->next_a->shape[1] <= MOST_DEPTH &&
+      !tide_product_obstacle(&both)) {
+    tide_run_product(&both);
+    return;
+  }
+  for (int t = 0; t < 2; t++)
+    tide_multiply(as_one_matrix(terms[t][0]), as_one_matrix(terms[t][1]), t == 0 && biased ? operands : NULL, &c,
+                  t > 0);
+}
+TIDE_OP(matmul_pair, matmul_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_ARG(next_a), TIDE_ARG(next_b), TIDE_OPTIONAL(bias))

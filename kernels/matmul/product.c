@@ -86,6 +86,22 @@ static const char *read_matrices(product_plan *plan, const tide_product *p) {
   return NULL;
 }
 
+static const char *read_second_term(const product_plan *plan, const tide_product *p) {
+  if (!p->next_a && !p->next_b && !p->next_b2) return NULL;
+  if (!p->next_a || !p->next_b || !p->next_b2 != !p->b2) return "a second term needs a factor for each of the first's";
+  if (p->offsets || p->a_rows || plan->fp8) return "a second term is not for groups, gathered rows or FP8";
+  int64_t depth = size_of(p->next_a, 0);
+  bool fits = depth > 0 && depth <= MOST_SIZE && p->next_a->dtype == p->a.dtype &&
+              tide_has_shape(p->next_a, TIDE_SHAPE(plan->rows, depth)) &&
+              is_dense_along(p->next_a, !plan->a_dense_in_depth);
+  for (int i = 0; i < 1 + (p->b2 != NULL); i++) {
+    const tide_tensor *b = i ? p->next_b2 : p->next_b;
+    fits = fits && b->dtype == p->a.dtype && tide_has_shape(b, TIDE_SHAPE(depth, plan->columns)) &&
+           is_dense_along(b, plan->b_dense_in_depth);
+  }
+  return fits ? NULL : "a second term must be [M,K2] by [K2,N], with the dtype and the aligned sides of the first";
+}
+
 static bool has_vectors(const tide_tensor *x) { return stride_of(x, 0) == 1 && tide_moves_in_vectors(x, WIDTH); }
 
 // Both give -1 for an operand that the epilogue cannot take.
@@ -110,8 +126,10 @@ static int output_kind(const product_plan *plan, const tide_product *p, int k) {
 }
 
 static const char *read_epilogue(product_plan *plan, const tide_product *p) {
-  if (p->outputs < 1 || p->inputs + p->outputs > PRODUCT_MAX_OPERANDS || p->numbers > PRODUCT_MAX_NUMBERS)
+  if ((p->operands && p->outputs < 1) || p->inputs + p->outputs > PRODUCT_MAX_OPERANDS ||
+      p->numbers > PRODUCT_MAX_NUMBERS)
     return "it takes an output, and at most 16 inputs and outputs and 32 numbers";
+  if (!p->operands) return NULL;
   if (!p->body && (p->inputs > 0 || p->outputs > 1 || p->b2)) return "inputs, b2 and further outputs need a body";
   const tide_tensor *first = &p->operands[p->inputs];
   bool by_depth = plan->schedule == SCHEDULE_DEPTH_GROUPS;
@@ -120,8 +138,9 @@ static const char *read_epilogue(product_plan *plan, const tide_product *p) {
   if (by_depth && !plan->direct) return "groups along K take no body, and an output of [E,M,N] in f32, bf16 or f16";
   for (int k = 0; k < p->inputs + p->outputs; k++) {
     const tide_tensor *x = &p->operands[k];
-    bool overlaps = tide_may_overlap(x, &p->a) || tide_may_overlap(x, &p->b) || (p->b2 && tide_may_overlap(x, p->b2));
-    if (k >= p->inputs && overlaps) return "an output overlaps a or b";
+    const tide_tensor *factors[] = {&p->a, &p->b, p->b2, p->next_a, p->next_b, p->next_b2};
+    for (size_t i = 0; i < sizeof factors / sizeof(tide_tensor *) && k >= p->inputs; i++)
+      if (factors[i] && tide_may_overlap(x, factors[i])) return "an output overlaps a or b";
     plan->kinds[k] = k < p->inputs ? input_kind(plan, x) : output_kind(plan, p, k - p->inputs);
     if (plan->kinds[k] < 0 || stride_of(x, 1) > MOST_SIZE)
       return k < p->inputs ? "an input must broadcast to [M,N], in aligned vectors of 8 if it varies along N"
@@ -149,7 +168,8 @@ static double cost_of(const product_plan *plan, const tide_product *p) {
   const tile_shape *tile = plan->tile;
   int64_t parts = plan->schedule == SCHEDULE_DEPTH_GROUPS ? plan->groups : plan->splits;
   int64_t patches = tide_ceil_div(2 * tile_width(p, tile) / PATCH, tile->finishers);
-  double loop = (double)tide_ceil_div(steps_of(plan), parts) * tile->step;
+  double second_steps = p->next_a ? (double)size_of(p->next_a, 0) / PRODUCT_DEPTH : 0;
+  double loop = ((double)tide_ceil_div(steps_of(plan), parts) + second_steps) * tile->step;
   double epilogue = (double)patches * patch_cycles * (p->body ? 1 : 0.2);
   double each = plan->direct ? loop + store_cycles_a_column * tile->columns : fmax(loop + tile->step / 2, epilogue);
   double partial_bytes = 2.0 * sizeof(float) * (double)(plan->splits * plan->rows * plan->columns);
@@ -159,7 +179,7 @@ static double cost_of(const product_plan *plan, const tide_product *p) {
 
 static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   bool may_pair = plan->gather != GATHER_B;
-  bool may_split = plan->direct && plan->schedule == SCHEDULE_PLAIN && tide_is_contiguous(p->operands);
+  bool may_split = plan->direct && plan->schedule == SCHEDULE_PLAIN && !p->next_a && tide_is_contiguous(p->operands);
   // A pair wastes more of each group's last rows than sharing b gains, unless the groups are long.
   bool pairs = plan->schedule == SCHEDULE_ROW_GROUPS ? plan->rows / plan->groups >= LEAST_GROUP_TO_PAIR
                                                      : plan->rows > PRODUCT_ROWS;
@@ -181,6 +201,7 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
 
 static const char *make_plan(product_plan *plan, const tide_product *p) {
   const char *obstacle = read_matrices(plan, p);
+  if (!obstacle) obstacle = read_second_term(plan, p);
   if (!obstacle) obstacle = read_epilogue(plan, p);
   return obstacle ? obstacle : choose_tiles(plan, p);
 }
@@ -201,9 +222,13 @@ static void describe(tile_map *map, const product_plan *plan, const tide_tensor 
 static void describe_matrices(product_params *params, const product_plan *plan, const tide_product *p) {
   int a_dense = !plan->a_dense_in_depth, b_dense = plan->b_dense_in_depth;
   int b_box = b_dense ? plan->tile->columns / 2 : PRODUCT_DEPTH;
-  if (!p->a_rows) describe(&params->a, plan, &p->a, a_dense, a_dense ? PRODUCT_DEPTH : PRODUCT_ROWS);
-  if (!p->b_rows) describe(&params->b[0], plan, &p->b, b_dense, b_box);
-  if (p->b2) describe(&params->b[1], plan, p->b2, b_dense, b_box);
+  const tide_tensor *terms[2][3] = {{p->a_rows ? NULL : &p->a, p->b_rows ? NULL : &p->b, p->b2},
+                                    {p->next_a, p->next_b, p->next_b2}};
+  for (int t = 0; t < 2; t++) {
+    if (terms[t][0]) describe(&params->term[t].a, plan, terms[t][0], a_dense, a_dense ? PRODUCT_DEPTH : PRODUCT_ROWS);
+    for (int i = 0; i < 2; i++)
+      if (terms[t][1 + i]) describe(&params->term[t].b[i], plan, terms[t][1 + i], b_dense, b_box);
+  }
   const tide_tensor *index = p->a_rows ? p->a_rows : p->b_rows;
   if (!index) return;
   const tide_tensor *x = p->a_rows ? &p->a : &p->b;
@@ -248,7 +273,7 @@ static void launch(const product_params *params, const product_plan *plan, const
        TIDE_INT("SCHEDULE", plan->splits > 1 ? SCHEDULE_SPLIT : plan->schedule), TIDE_INT("GATHER", plan->gather),
        TIDE_INT("GATED", p->b2 != NULL), TIDE_INT("TILE_COLUMNS", columns), TIDE_INT("CLUSTER", plan->cluster),
        TIDE_INT("STAGES", stages), TIDE_INT("FINISHERS", finishers), TIDE_INT("LOADERS", loaders),
-       TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes)},
+       TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes), TIDE_INT("TERMS", p->next_a ? 2 : 1)},
       .blocks = plan->cluster * tide_min(tiles_of(plan, p), tide_gpu()->multiprocessors / plan->cluster),
       .threads = (MULTIPLIERS + finishers + loaders) * TIDE_WARP,
       .shared_bytes = stages * stage_bytes + other_bytes,
@@ -282,6 +307,7 @@ void tide_run_product(const tide_product *p) {
   product_params params = {.rows = (int)plan.rows,
                            .columns = (int)plan.columns,
                            .depth = (int)(plan.fp8 ? plan.depth / 2 : plan.depth),
+                           .second_depth = p->next_a ? (int)size_of(p->next_a, 0) : 0,
                            .groups = (int)(plan.groups * plan.splits),
                            .split_depth = (int)split_steps * PRODUCT_DEPTH,
                            .band = (int)band_of(&plan, p),

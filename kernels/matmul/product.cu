@@ -1,8 +1,8 @@
 // A matrix product for sm_90a, with an epilogue that the caller writes.
 //
 // Tile    A block takes 128 x TILE_COLUMNS sums at a time, in the order of schedule.cuh. The blocks of a CLUSTER take
-// tiles one
-//         above the other. With GATED, the two halves of the columns come from two matrices, and meet in the epilogue.
+//         tiles one above the other. With GATED, the two halves of the columns come from two matrices, and meet in the
+//         epilogue. With two TERMS, the sums go on through a second a and b.
 // Warps   Two warpgroups multiply 64 rows each (main_loop.cuh), leave the rounded products in shared memory, and go on.
 //         FINISHERS run the epilogue on them meanwhile (epilogue.cuh), so the tensor cores do not wait for it. With
 //         no finishers, the sums go from the registers to a RESULT, or with ADDS are added to it.
@@ -57,6 +57,7 @@ TIDE_INLINE void store_sums(const product_params &p, const Tile &tile, const Sum
 TIDE_INLINE void multiply_tiles(const product_params &p, Shared &shared, int half) {
   Multiplier multiplier = {shared.stages, shared.ring, half};
   [[maybe_unused]] int parity = 1;
+  int second_depth = TERMS == 2 ? p.second_depth : 0;
   float scale = 1;
   UNROLL for (const float *factor : p.scales) scale *= FP8 && factor ? *factor : 1;
   Sums sums;
@@ -64,10 +65,10 @@ TIDE_INLINE void multiply_tiles(const product_params &p, Shared &shared, int hal
     bool has_rows = tile.top + half * GROUP_ROWS < tile.bottom;
     bool works = has_rows && (SCHEDULE != SCHEDULE_DEPTH_GROUPS || tile.near < tile.far);
     if (works) {
-      multiplier.multiply(tile, sums);
+      multiplier.multiply(tile, second_depth, sums);
       if (FP8) scale_rows(sums, {scale, scale});
     } else {
-      multiplier.skip(tile);
+      multiplier.skip(tile.near, tile.far), multiplier.skip(0, second_depth);
     }
 #if FINISHERS
     shared.handover.emptied[half].await(parity), parity ^= 1;

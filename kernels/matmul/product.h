@@ -7,6 +7,8 @@
 typedef struct {
   tide_tensor a, b;      // [M,K] and [K,N], each dense along one side
   const tide_tensor *b2; // a second b, whose product the epilogue sees beside the first
+  // [M,K2], [K2,N] and likewise for b2: the factors of a second term of the same sums, dense along the same sides.
+  const tide_tensor *next_a, *next_b, *next_b2;
   // As epilogue.cuh describes; the text must last. With no body the product is the one output, and if that is f32, it
   // is never rounded.
   const char *entry, *body;
@@ -25,5 +27,6 @@ typedef struct {
   int columns, cluster, splits;         // of a tile, its blocks and the depth, in place of the usual choice
 } tide_product;
 
-const char *tide_product_obstacle(const tide_product *product); // why the kernel cannot run it, or NULL
+// Why the kernel cannot run it, or NULL. With no `operands`, they are taken to be suitable.
+const char *tide_product_obstacle(const tide_product *product);
 void tide_run_product(const tide_product *product);

@@ -26,8 +26,10 @@ typedef struct {
 } product_operand;
 
 typedef struct {
-  tile_map a, b[2];
-  int rows, columns, depth;
+  struct {
+    tile_map a, b[2];
+  } term[2];
+  int rows, columns, depth, second_depth; // of the first term, and of the second
   int groups, split_depth;
   int band; // the rows of tiles that are taken together
   const int *offsets;

@@ -79,7 +79,7 @@ describe("cross_entropy", function()
 
   support.on_gpu("linear_cross_entropy takes many rows of bf16, ignored, certain or hopeless", function()
     local rows, chunk = 2100, 2048
-    for _, case in ipairs {{16392, "mean", 0}, {16395, "sum", 40}} do
+    for _, case in ipairs {{16392, "mean", 0}, {16395, "sum", 40}, {16395, "mean", 40, softcap = 50}} do
       local x, weight = tide.randn {rows, 24}, (tide.randn {case[1], 24} / 4):to "bf16"
       local targets = tide.randint(0, case[1], {rows})
       targets[1], targets[2], targets[3], targets[rows] = -100, 0, case[1] - 1, -100
@@ -87,7 +87,8 @@ describe("cross_entropy", function()
       local function results(dtype)
         local inputs = {x:to "bf16":to(dtype):clone(), weight:to(dtype):clone()}
         inputs[1].requires_grad, inputs[2].requires_grad = true, true
-        local loss = tide.linear_cross_entropy(inputs[1], inputs[2], targets, {chunk = chunk, reduction = case[2]})
+        local loss = tide.linear_cross_entropy(inputs[1], inputs[2], targets,
+          {chunk = chunk, reduction = case[2], softcap = case.softcap})
         return {loss, unpack(tide.grad({loss}, inputs))}
       end
       local actual, expected = results "bf16", results "f64"

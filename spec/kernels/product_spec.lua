@@ -112,6 +112,27 @@ describe("product", function()
     end
   end)
 
+  on_hopper("sums a second term of any depth, also for a gated pair", function()
+    for case, depth in ipairs {8, 48, 64, 150} do
+      local a_turned, b_turned, gated = case == 3, case % 2 == 0, case <= 2
+      local a, next_a = random({300, 72}, "bf16", a_turned), random({300, depth}, "bf16", a_turned)
+      local b, next_b = random({72, 200}, "bf16", b_turned), random({depth, 200}, "bf16", b_turned)
+      local out, options = framed({300, 200}, case == 4 and "f32" or "bf16"), {next_a = next_a, next_b = next_b}
+      local expected = exact(a):matmul(exact(b)) + exact(next_a):matmul(exact(next_b))
+      if gated then
+        options.b2, options.next_b2 = random({72, 200}, "bf16", b_turned), random({depth, 200}, "bf16", b_turned)
+        options.body = "OUTPUT(0, INPUT(0, f32) - 2 * INPUT(1, f32))"
+        expected = expected - 2 * (exact(a):matmul(exact(options.b2)) + exact(next_a):matmul(exact(options.next_b2)))
+      end
+      product(a, b, {out}, options)
+      support.near(out, expected, HALF, "case " .. case)
+    end
+    local a, next_a, b, next_b, bias = random {2100, 24}, random {2100, 16}, random {24, 2048}, random {16, 2048},
+      tide.randn {2048}
+    support.near(tide.kernels.matmul_pair(a, b, next_a, next_b, bias),
+      exact(a):matmul(exact(b)) + exact(next_a):matmul(exact(next_b)) + exact(bias), 2 * HALF)
+  end)
+
   on_hopper("groups of rows meet their own matrices, gathered or not", function()
     for case = 1, 3 do
       local a, b, bias = random {600, 200}, random({7, 200, 328}, "bf16", case ~= 2), tide.randn {7, 1, 328}
@@ -188,9 +209,12 @@ describe("product", function()
       ["overlaps a or b"] = {x, x, {x}},
       ["need a body"] = {x, x, out, {b2 = x}},
       ["one more element"] = {x, random {2, 16, 16}, out, {offsets = support.i32 {0, 16}}},
+      ["a factor for each"] = {x, x, out, {next_a = x}},
+      ["aligned sides of the first"] = {x, x, out, {next_a = x, next_b = x:transpose()}},
       ["no such tile"] = {x, x, out, {columns = 7}},
     } do
       support.fails(function() product(unpack(call)) end, "product: ", message)
+      support.fails(function() tide.kernels.check_product(unpack(call)) end, "check_product: ", message)
     end
   end)
 

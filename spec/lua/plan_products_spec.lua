@@ -53,12 +53,12 @@ local function gated(x, gate_up, bias, down)
 end
 
 describe("the ops after a product", function()
-  planned("join it with its bias, and in backward with the bias's gradient", function(fuses)
+  planned("join it with its bias and keep their slope, and in backward sum the bias's gradient", function(fuses)
     local text = check(function(x, up, bias, down)
       return (x:matmul(up) + bias):gelu {approximate = "tanh"}:linear(down)
     end, randn {3, 47, 40}, randn({40, 200}, "bf16", 0.2), randn {200}, randn {24, 200})
-    assert.equal(fuses, text:find "  matmul add gelu_tanh\n" ~= nil, text)
-    assert.equal(fuses, text:find "  linear_forward [%w_() ]*gelu_tanh_backward sum" ~= nil, text)
+    assert.equal(fuses, text:find "  matmul add gelu_tanh gelu_tanh_backward\n" ~= nil, text)
+    assert.equal(fuses, text:find "  linear_forward mul_backward sum" ~= nil, text)
   end, true)
 
   planned("may read tensors of any dtype, for each element, row or column, and a scalar", function(fuses)
@@ -80,6 +80,22 @@ describe("the ops after a product", function()
     end, randn {2, 75, 32}, randn({272, 32}, "bf16", 0.2), randn({272}, "bf16", 0.2), randn({32, 136}, "bf16", 0.1))
     assert.equal(fuses, text:find "  linear_forward linear_forward silu mul\n" ~= nil, text)
     assert.equal(fuses, text:find "  %(silu%) %(mul%) linear_forward [%w_ ]*silu_backward copy copy copy" ~= nil, text)
+  end, true)
+
+  planned("may reduce its rows, and what they do to those results comes after", function(fuses)
+    local x, weight, of_column = randn {130, 16}, randn({200, 16}, "bf16", 0.5), randn({200}, "f32")
+    local function statistics(a, b, scales)
+      local y = a:linear(b) * scales
+      return {y:logsumexp(-1), y:max(-1), (y:square():mean(-1) + 1):rsqrt(), y:relu():sum(-1, {keepdim = true})}
+    end
+    local captured = tide.capture(function() return statistics(x, weight, of_column) end)
+    local expected = statistics(x:to "cpu":to "f64", weight:to "cpu":to "f64", of_column:to "cpu":to "f64")
+    for i, actual in ipairs(captured()) do
+      support.near(actual, expected[i], 1e-2, "result " .. i)
+    end
+    local text = tide.explain(captured)
+    local steps = "  linear_forward mul logsumexp max square mean relu sum *\n.-  add rsqrt"
+    assert.equal(fuses, text:find(steps) ~= nil, text)
   end, true)
 
   planned("never write over a factor, though they are the last to read it", function()
@@ -107,6 +123,97 @@ describe("the ops after a product", function()
     if fuses and x:device() == "cuda" then
       local text = tide.explain(tide.capture(function() return x:linear(weight):relu() end))
       assert.matches("has no epilogue: two kernels are faster", text)
+    end
+  end)
+end)
+
+describe("a sum of two products", function()
+  planned("is one product, with its epilogue, and so is the gradient of their input", function(fuses)
+    local text = check(function(x, weight, bias, down, up)
+      local gate, value = unpack((x:linear(weight, bias) + (x:linear(down) * 2):linear(up)):split(72, -1))
+      return gate:silu() * value
+    end, randn {2, 70, 40}, randn({144, 40}, "bf16", 0.2), randn {144}, randn({8, 40}, "bf16", 0.2),
+      randn({144, 8}, "bf16", 0.2))
+    assert.equal(fuses, text:find "  matmul_pair matmul_pair silu mul" ~= nil, text)
+    assert.matches("backward +matmul_pair", text)
+  end, true)
+
+  planned("stays apart if a term is needed, or a factor changes before the sum", function()
+    local x, weight = randn({20, 16}, "f32"), randn({16, 16}, "f32")
+    for _, fn in ipairs {
+      function()
+        local first = x:linear(weight)
+        return (first + x:matmul(weight)) * first
+      end,
+      function()
+        local own = x:clone()
+        local first = own:linear(weight)
+        return first + own:mul_(2):matmul(weight)
+      end,
+    } do
+      support.near(tide.capture(fn)(), fn(), 1e-5)
+      assert.is_nil(tide.explain(tide.capture(fn)):find "matmul_pair")
+    end
+  end)
+end)
+
+describe("the cross-entropy of a product", function()
+  local function gradients(loss_of, x, weight, targets)
+    x, weight = x:detach(), weight:detach()
+    x.requires_grad, weight.requires_grad = true, true
+    local loss, other = loss_of(x, weight, targets)
+    return {loss, other or loss, unpack(tide.grad({loss * 3}, {x, weight}))}
+  end
+
+  -- The GPU's kernel takes only many logits. Gives whether the plan has it.
+  local function is_fused(loss_of, is_large)
+    local rows, classes = is_large and 1030 or 9, is_large and 16395 or 12
+    local x, weight = randn({2, rows, 16}, is_large and "bf16" or "f32"), randn({classes, 16}, "f32", 0.3)
+    local targets = tide.randint(0, classes, {2, rows})
+    weight, targets[{1, 2}] = weight:to(x:dtype()), -100
+    x[{2, 3}] = weight[targets[{2, 3}]:item() + 1] * -60 -- odds beyond 2^80, unless they are capped
+    local step = tide.capture(function() return gradients(loss_of, x, weight, targets) end)
+    local expected = gradients(loss_of, x:to "f64", weight:to "f64", targets)
+    for i, actual in ipairs(step()) do
+      support.near(actual, expected[i]:detach(), not is_large and 1e-4 or i == 1 and 2e-3 or 4e-2, "result " .. i)
+    end
+    return tide.explain(step):find " linear_cross_entropy " ~= nil
+  end
+
+  local function squashed(y) return y:sigmoid() * 20 + y / 4 end
+  for name, loss_of in pairs {
+    ["a softcap"] = function(x, weight, targets)
+      return tide.cross_entropy(15 * (x:linear(weight) / 15):tanh(), targets)
+    end,
+    ["any function"] = function(x, weight, targets)
+      local curve = x:device() == "cuda" and tide.fuse(squashed) or squashed -- the CPU's has its numbers as tensors
+      return tide.cross_entropy(curve(x:matmul(weight:transpose())), targets, {reduction = "sum", overwrite = true})
+    end,
+    ["nothing"] = function(x, weight, targets) return tide.cross_entropy(x:linear(weight), targets, {softcap = 90}) end,
+  } do
+    planned("keeps no logits, with " .. name .. " between the two", function(fuses)
+      assert.equal(fuses, is_fused(loss_of, tide.ones {1}:device() == "cuda"))
+    end)
+  end
+
+  planned("is left as it is if more depends on the logits, or their gradient is changed", function()
+    for _, loss_of in ipairs {
+      function(x, weight, targets)
+        local logits = x:linear(weight):tanh()
+        return tide.cross_entropy(logits, targets), logits:max()
+      end,
+      function(x, weight, targets)
+        local logits = x:linear(weight)
+        return tide.cross_entropy(logits, targets) + logits:square():mean()
+      end,
+      function(x, weight, targets)
+        local logits = x:linear(weight)
+        logits:register_hook(function(grad) return grad:clamp(-0.01, 0.01) end)
+        return tide.cross_entropy(logits * 2, targets)
+      end,
+      function(x, weight, targets) return tide.cross_entropy(x:linear(weight), targets, {label_smoothing = 0.1}) end,
+    } do
+      assert.is_false(is_fused(loss_of))
     end
   end)
 end)

@@ -3,17 +3,14 @@
 local Program = require "tide.fuse.program"
 local autograd = require "tide.autograd"
 local check = require "tide.check"
-local dtypes = require "tide.dtypes"
 local engine = require "tide.autograd.engine"
 local fuse = require "tide.fuse"
 local grouped = require "tide.experts.grouped"
 local native = require "tide.native"
-local source = require "tide.fuse.source"
 local trace = require "tide.trace"
 local util = require "tide.util"
 
 local kernels, release, transpose = native.kernels, native.release, native.kernels.transpose
-local VECTOR, MAX_NUMBERS = 8, 32 -- of the matrix kernel
 
 ---The router's weight scales the hidden layer, so its gradient needs nothing of the down projection's output.
 ---@param activation function
@@ -55,12 +52,12 @@ end
 
 ---@param activation function
 ---@param dtype tide.Dtype
----@return tide.Activation? # nil if it needs more than one element of each side and a few numbers
+---@return tide.Activation? # nil if it needs more than one element of each side and numbers
 local function traced(activation, dtype)
   local gate, up, share = leaf("gate", dtype), leaf("up", dtype), leaf("share", "f32")
   numbers = {}
   local root = trace.run(graph, weighted, activation, trace.value(gate), trace.value(up), trace.value(share))[1]
-  local fits = #numbers <= MAX_NUMBERS
+  local fits = true
   for _, node in ipairs(trace.sorted {root}) do
     fits = fits and node.op ~= "captured" and not trace.is_reduction(node)
   end
@@ -77,40 +74,14 @@ local function with_epilogue(activation, key, build, options)
   root.epilogues = root.epilogues or {}
   if not root.epilogues[key] then
     local roots, leaves = build()
-    root.epilogues[key] = Program.new(roots)
-    root.epilogues[key].tensors = leaves
+    root.epilogues[key] = {program = Program.new(roots), leaves = leaves}
   end
-  local program = root.epilogues[key]
-  local ordinary = source.are_ordinary(program, activation.numbers)
+  local program = root.epilogues[key].program
   for k in ipairs(program.roots) do
-    kinds[k] = {dtype = root.dtype, single = false}
+    kinds[k] = root.dtype
   end
-  program.sources[ordinary] = program.sources[ordinary] or source.write(program, kinds, {}, ordinary)
-  options.body, options.numbers = program.sources[ordinary].body, program:numbers_text(activation.numbers)
+  options.body, options.numbers = program:inlined(root.epilogues[key].leaves, kinds, activation.numbers)
   return options
-end
-
----@param x tide.Tensor
----@return boolean # whether its last dimension lies in aligned vectors
-local function has_vectors(x)
-  local strides, is_foreign = native.strides(x), select(4, native.storage_of(x))
-  local fits = not is_foreign and native.offset(x) % VECTOR == 0 and table.remove(strides) == 1
-  for _, stride in ipairs(strides) do
-    fits = fits and stride > 0 and stride % VECTOR == 0
-  end
-  return fits
-end
-
----@param x tide.Tensor
----@param gate_up tide.Tensor
----@param down tide.Tensor
----@param groups tide.Groups
----@return boolean
-local function suits_matrix_kernel(x, gate_up, down, groups)
-  return x:device() == "cuda" and native.gpu().architecture == 90 and dtypes.bytes[x:dtype()] == 2
-    and groups.places:numel() > 0 and down:numel() > 0 and down:size(2) % VECTOR == 0 and down:size(3) % VECTOR == 0
-    and (has_vectors(gate_up) or has_vectors(transpose(gate_up)))
-    and (has_vectors(down) or has_vectors(transpose(down)))
 end
 
 ---@param x tide.Tensor
@@ -129,16 +100,30 @@ local function release_all(list)
   end
 end
 
+---@param weights tide.Tensor[] [E,K,N]
+---@param options table as for `kernels.product`
+---@return boolean # whether the matrix kernel takes each
+local function suit_matrix_kernel(weights, options)
+  for _, weight in ipairs(weights) do
+    if not pcall(kernels.check_product, nil, weight, nil, options) then
+      return false
+    end
+  end
+  return true
+end
+
 ---@param x tide.Tensor [T,C]
 ---@param tokens tide.Tensor
----@param columns integer of the product that reads them
+---@param weight tide.Tensor [E,C,columns], of the product that reads them
+---@param offsets tide.Tensor
 ---@return tide.Tensor rows a handle of the caller's own
 ---@return tide.Tensor? picks of those rows
-local function token_rows(x, tokens, columns)
-  if not grouped.gathers(columns) then
+local function token_rows(x, tokens, weight, offsets)
+  if not grouped.gathers(weight:size(3)) then
     return kernels.index_select(x, 1, tokens), nil
   end
-  return has_vectors(x) and native.alias(x) or kernels.clone(x), tokens
+  local fits = pcall(kernels.check_product, x, weight, nil, {offsets = offsets, a_rows = tokens})
+  return fits and native.alias(x) or kernels.clone(x), tokens
 end
 
 ---@param x tide.Tensor
@@ -158,7 +143,7 @@ local function gated_product(x, gate_up, bias, shares, groups, activation, keeps
   if bias then
     inputs[2], inputs[3] = halves(kernels.reshape(kernels.clone(bias, dtype), {#bias, 1, 2 * size}), 3)
   end
-  local rows, picks = token_rows(x, groups.tokens, 2 * size)
+  local rows, picks = token_rows(x, groups.tokens, transpose(gate_up), groups.offsets)
   local gate_weight, up_weight = halves(transpose(gate_up), 3)
   local key = (bias and "biased " or "") .. (keeps and "kept" or "forward")
   kernels.product(rows, gate_weight, outputs, with_epilogue(activation, key, function()
@@ -188,7 +173,7 @@ local function down_backward(node, grad)
   local shares_grad = kernels.empty({count, 1}, "f32", "cuda")
   local inputs, outputs = {saved.shares, halves(saved.both, 2)}, {shares_grad, halves(both_grad, 2)}
   local hidden = engine.needs(node, 3) and kernels.empty({count, size}, dtype, "cuda") or nil
-  local rows, picks = token_rows(grad, saved.tokens, size)
+  local rows, picks = token_rows(grad, saved.tokens, saved.down, saved.offsets)
   outputs[4] = hidden
   kernels.product(rows, saved.down, outputs, with_epilogue(activation, hidden and "backward" or "frozen", function()
     local gate, up, share = unpack(activation.leaves)
@@ -210,8 +195,11 @@ end
 ---@param activation function
 ---@return tide.Tensor # [T,C]
 return function(x, gate_up, bias, down, shares, groups, activation)
-  local as_graph = suits_matrix_kernel(x, gate_up, down, groups) and traced(activation, x:dtype())
-  if not as_graph then
+  local as_graph = x:device() == "cuda" and groups.places:numel() > 0
+    and suit_matrix_kernel({transpose(gate_up), down, transpose(down)}, {offsets = groups.offsets})
+    and traced(activation, x:dtype())
+  local text = as_graph and as_graph.numbers[1] and Program.new {as_graph.root}:numbers_text(as_graph.numbers)
+  if not as_graph or text and not suit_matrix_kernel({down}, {offsets = groups.offsets, numbers = text}) then
     local both, size = grouped.product(x, gate_up, bias, groups, true), down:size(3)
     local gate, up = both:narrow(2, 1, size), both:narrow(2, size + 1, size)
     local hidden = fused_weighted(activation, gate, up, shares)

@@ -5,6 +5,7 @@ local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local evaluate = require "tide.fuse.evaluate"
 local native = require "tide.native"
+local rows = require "tide.trace.rows"
 local source = require "tide.fuse.source"
 local trace = require "tide.trace"
 
@@ -15,7 +16,8 @@ local kernels = native.kernels
 ---@field nodes tide.TraceNode[] all, each after its operands
 ---@field tensors tide.TraceNode[] those that it reads
 ---@field numbers tide.TraceNode[] likewise
----@field is_epilogue? boolean the matrix kernel runs it, and sums its rows
+---@field is_inlined? boolean another kernel runs it for each element, and does its sums
+---@field epilogues? table<integer, tide.Epilogue> by the length of the rows
 ---@field sources table<string, tide.KernelSource> by the kinds of its operands
 local Program = {}
 Program.__index = Program
@@ -141,6 +143,24 @@ function Program:numbers_text(numbers)
   return text
 end
 
+---For another kernel, which runs it for each element, and does any sums itself.
+---@param leaves tide.TraceNode[] that kernel's inputs, in order
+---@param kinds tide.Dtype[] of its outputs
+---@param numbers number[]
+---@return string body
+---@return string numbers
+function Program:inlined(leaves, kinds, numbers)
+  local ordinary, outputs = source.are_ordinary(self, numbers), {}
+  local key = ("inlined %s %d %s"):format(ordinary, #leaves, table.concat(kinds))
+  for k, dtype in ipairs(not self.sources[key] and kinds or {}) do
+    outputs[k] = {dtype = dtype, single = false}
+  end
+  self.sources[key] = self.sources[key]
+    or source.write({roots = self.roots, tensors = leaves, numbers = self.numbers, is_inlined = true}, outputs, {},
+      ordinary)
+  return self.sources[key].body, self:numbers_text(numbers)
+end
+
 ---Runs inside the kernel of `quantize`, whose matrix is the roots side by side.
 ---@param tensors tide.Tensor[] [rows,columns of a root]
 ---@param numbers number[]
@@ -153,10 +173,10 @@ function Program:run_as_prologue(tensors, numbers, dtype, format, options)
     inputs[k] = tensors[leaf.detail]
   end
   for k = 1, #self.roots do
-    kinds[k] = {dtype = dtype, single = false}
+    kinds[k] = dtype
   end
-  local body = source.write(self, kinds, {}, source.are_ordinary(self, numbers)).body
-  kernels.quantize_fused(body, inputs, self:numbers_text(numbers), #kinds, dtype, format, options)
+  local body, text = self:inlined(self.tensors, kinds, numbers)
+  kernels.quantize_fused(body, inputs, text, #kinds, dtype, format, options)
 end
 
 ---Each output has the whole shape, or size 1 along the row; that of a "sum_rows" has size 1 along all the rest. One of
@@ -186,31 +206,108 @@ function Program:run(tensors, numbers, outputs, row_dims, shape)
   kernels.fuse(kernel.body, inputs, outputs, text, shape, kernel.passes and (row_dims or 0), kernel.passes)
 end
 
----Runs inside the matrix kernel, which can sum over rows, but not along them. The first positions are the products'.
----@param a tide.Tensor [M,K]
----@param b tide.Tensor[] one [K,N], or a pair
+---@param op function `kernels.product`, or one with its parameters
+---@param factors tide.Tensor[] for one term or two: its a [M,K], followed by a b [K,N] for each product
+---@param count 1|2 of the products
+---@param outputs tide.Tensor[]
+---@param options table gets the other factors
+function Program.multiply(op, factors, count, outputs, options)
+  options.b2 = count == 2 and factors[3] or nil
+  options.next_a, options.next_b, options.next_b2 = unpack(factors, count + 2, count + 4)
+  op(factors[1], factors[2], outputs, options)
+end
+
+---A program as the matrix kernel runs it, which does the reductions itself.
+---@class tide.Epilogue
+---@field program tide.FusedProgram
+---@field row_max integer a bit for each root
+---@field row_logsumexp integer
+
+---@param columns integer
+---@return tide.Epilogue? # nil unless each reduction of a row is a root, and one that the kernel has
+function Program:as_epilogue(columns)
+  self.epilogues = self.epilogues or {}
+  if self.epilogues[columns] then
+    return self.epilogues[columns]
+  end
+  local epilogue, roots = {row_max = 0, row_logsumexp = 0}, {}
+  for k, root in ipairs(self.roots) do
+    local node, graph = root, root.graph
+    while node.op == "detach" or node.op == "cast" and node.dtype == root.dtype do
+      node = node[1]
+    end
+    local largest = node.op == "where" and node[2].op == "detach" and node[2][1]
+    local is_logsumexp = largest and largest.op == "row_max" and node == rows.logsumexp(largest[1])
+    local kind = is_logsumexp and "row_logsumexp" or node.op
+    local operand = is_logsumexp and largest[1] or kind == "row_mean" and graph:apply("mul", node[1], 1 / columns)
+      or (kind == "row_sum" or kind == "row_max") and node[1]
+    roots[k], epilogue[kind] = operand and graph:reduce("sum_rows", operand) or root, epilogue[kind]
+      and epilogue[kind] + 2 ^ (k - 1)
+  end
+  epilogue.program = Program.new(roots)
+  for _, node in ipairs(epilogue.program.nodes) do
+    if trace.is_reduction(node) or node.op == "length" then
+      return nil
+    end
+  end
+  self.epilogues[columns] = epilogue
+  return epilogue
+end
+
+---Runs inside the matrix kernel. The first positions are the products'.
+---@param factors tide.Tensor[]
+---@param count 1|2 these two as for `multiply`
 ---@param tensors tide.Tensor[] [M,N], for the positions after those
 ---@param numbers number[]
----@param outputs tide.Tensor[] [M,N], or [1,N] for a "sum_rows"
-function Program:run_as_epilogue(a, b, tensors, numbers, outputs)
-  local all, leaves, inputs, kinds = {}, {}, {}, {}
-  for k, factor in ipairs(b) do
-    all[k], leaves[k] = native.device(a) == "cpu" and kernels.matmul(a, factor), {dtype = native.dtype(a)}
+---@param outputs tide.Tensor[] [M,N]; or [1,N] for a "sum_rows", and [M,1] for a reduction of each row
+function Program:run_as_epilogue(factors, count, tensors, numbers, outputs)
+  local a, next_a, all, leaves, inputs, kinds = factors[1], factors[count + 2], {}, {}, {}, {}
+  for k = 1, count do
+    leaves[k] = {dtype = native.dtype(a)}
+    all[k] = native.device(a) == "cpu" and (next_a and kernels.matmul_pair(a, factors[1 + k], next_a,
+      factors[count + 2 + k]) or kernels.matmul(a, factors[1 + k]))
   end
   if all[1] then
-    self:on_cpu(table.move(tensors, 1, #tensors, #b + 1, all), numbers, outputs, 1, native.shape(all[1]))
+    self:on_cpu(table.move(tensors, 1, #tensors, count + 1, all), numbers, outputs, 1, native.shape(all[1]))
     return
   end
   for _, leaf in ipairs(self.tensors) do
-    leaves[leaf.detail <= #b and leaf.detail or #leaves + 1] = leaf
-    inputs[#inputs + 1] = tensors[leaf.detail - #b]
+    leaves[leaf.detail <= count and leaf.detail or #leaves + 1] = leaf
+    inputs[#inputs + 1] = tensors[leaf.detail - count]
   end
   for k, output in ipairs(outputs) do
-    kinds[k] = {dtype = native.dtype(output), single = false}
+    kinds[k] = native.dtype(output)
   end
-  local epilogue = {roots = self.roots, tensors = leaves, numbers = self.numbers, is_epilogue = true}
-  local body = source.write(epilogue, kinds, {}, source.are_ordinary(self, numbers)).body
-  kernels.product(a, b[1], outputs, {body = body, inputs = inputs, numbers = self:numbers_text(numbers), b2 = b[2]})
+  local epilogue = assert(self:as_epilogue(native.size(factors[2], 2)))
+  local options = {inputs = inputs, row_max = epilogue.row_max, row_logsumexp = epilogue.row_logsumexp}
+  options.body, options.numbers = epilogue.program:inlined(leaves, kinds, numbers)
+  Program.multiply(kernels.product, factors, count, outputs, options)
+end
+
+---Runs inside the loss of a product. Its roots are a logit and its slope, and its one tensor is the product.
+---@param x tide.Tensor [rows,width]
+---@param weight tide.Tensor [classes,width]
+---@param targets tide.Tensor
+---@param numbers number[]
+---@param wants boolean[] the gradient of x, and of the weight
+---@param options table as for `kernels.linear_cross_entropy_forward`
+---@return tide.Tensor ... as `kernels.linear_cross_entropy_fused` gives
+function Program:run_as_curve(x, weight, targets, numbers, wants, options)
+  local dtype = self.roots[1].dtype
+  if native.device(x) == "cuda" then
+    local body, text = self:inlined(self.tensors, {dtype, dtype}, numbers)
+    body = body:gsub("OUTPUT%(0, (%w+)%)", "logit = %1;"):gsub("OUTPUT%(1, (%w+)%)", "slope = %1;")
+    return kernels.linear_cross_entropy_fused(body, text, x, weight, targets, wants[1], wants[2], options)
+  end
+  local products, real = kernels.linear_forward(x, weight), dtypes.accumulator[dtype]
+  local logits, slopes = kernels.clone(products, dtype), kernels.clone(products, real)
+  self:run({products}, numbers, {logits, slopes})
+  local loss, statistics = kernels.cross_entropy_forward(logits, targets, options)
+  local one = kernels.clone(loss)
+  kernels.copy(1, one)
+  local grad = kernels.mul_backward(slopes, kernels.cross_entropy_backward(one, logits, targets, statistics, options))
+  return loss, one, kernels.matmul(grad, kernels.clone(weight, real)),
+    kernels.matmul(kernels.transpose(grad), kernels.clone(x, real)), kernels.clone(one)
 end
 
 return Program

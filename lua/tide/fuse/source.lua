@@ -194,7 +194,7 @@ local function write(program, outputs, singles, ordinary)
   for k, value in ipairs(values) do
     table.insert(outputs[k].single and finish or passes[last_pass], {value, ("OUTPUT(%d, %%s)"):format(k - 1)})
   end
-  if program.is_epilogue or not (has_rows or totals[1] or summed > 0) then
+  if program.is_inlined or not (has_rows or totals[1] or summed > 0) then
     return {body = statements(passes[0], fast, known)}
   end
 

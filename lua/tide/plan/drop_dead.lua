@@ -32,7 +32,7 @@ local function trim(group, needed, overwrite)
       end
     end
   end
-  for _, factor in ipairs(group.product and {group.product.a, group.product.b[1]} or {}) do
+  for _, factor in ipairs(group.product and group.product.factors or {}) do
     table.insert(group.reads, factor.storage)
   end
 end

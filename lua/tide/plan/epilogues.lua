@@ -1,15 +1,16 @@
 -- Makes a group that follows a product the matrix kernel's epilogue, where that is faster. The choice depends on shapes
 -- alone, so every call of a function makes the same one. On the CPU, which only serves tests, any that fits is taken.
-local dtypes = require "tide.dtypes"
+local Program = require "tide.fuse.program"
 local formulas = require "tide.plan.formulas"
 local generate = require "tide.plan.generate"
 local group = require "tide.plan.group"
 local native = require "tide.native"
+local products = require "tide.plan.products"
+local trace = require "tide.trace"
 local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local NEAR = 8 -- steps from a product to its group
-local VECTOR, MAX_OPERANDS, MAX_NUMBERS, MAX_SIZE = 8, 16, 32, 2 ^ 30
 
 -- Costs are in the time that memory takes to move a byte.
 local FLOPS_A_BYTE = 180
@@ -19,6 +20,7 @@ local EXPOSED = 0.35 -- the share of an epilogue's traffic that the main loop do
 local SLOWNESS = 1.5 -- of an epilogue's few warps at moving memory
 local HIDDEN = 3 -- times its traffic, a main loop hides all of it
 local OPERATION, OPERATION_IN_EPILOGUE, FRAME = 0.25, 0.4, 4 -- an addition in either kernel; an element besides those
+local REDUCTION = 4 -- additions, for each element of a row that is reduced
 
 local WORK = {} -- of a function in additions, if it is more than one: with the hardware's approximation, and without
 for work, names in pairs {
@@ -31,83 +33,47 @@ for work, names in pairs {
   end
 end
 
-local as_matrix = views.as_matrix
+local epilogues = {WORK = WORK}
 
-local epilogues = {}
-
----@class tide.Product a [rows,depth] times b [depth,columns], or times each of a pair
----@field a tide.View
----@field b tide.View[]
+---@class tide.Product a [rows,depth] times b [depth,columns], or times each of a pair; and perhaps a second such term
+---@field factors tide.View[] each term's a, followed by its b or its pair
 ---@field sums tide.Access[] stand for the results, which the kernel has without loading them
-
----For each op: a, b with its dimensions swapped or not, and the bias; if it is one plain product.
----@type table<string, fun(...: any): tide.View?, tide.View?, boolean?, tide.View?>
-local factors_of = {}
-
----@param x tide.View
----@param weight tide.View
----@param bias? tide.View
----@return tide.View?, tide.View?, boolean?, tide.View?
-function factors_of.linear_forward(x, weight, bias)
-  return x, weight, true, bias
-end
-
----@param a tide.View
----@param b tide.View
----@param options? table
----@return tide.View?, tide.View?, boolean?
-function factors_of.matmul(a, b, options)
-  return not next(options or {}) and #b.shape == 2 and a or nil, b, false
-end
-
----@param matrix tide.View
----@param dense 1|2
----@return boolean # whether it lies in aligned vectors along that dimension
-local function has_vectors(matrix, dense)
-  local other = matrix.strides[3 - dense]
-  return matrix.strides[dense] == 1 and matrix.offset % VECTOR == 0 and other % VECTOR == 0 and other >= 0
-end
-
----@param matrix tide.View
----@return boolean # whether the copy engine can read it
-local function has_tiles(matrix)
-  return (has_vectors(matrix, 1) or has_vectors(matrix, 2)) and math.min(unpack(matrix.strides)) > 0
-    and math.max(unpack(matrix.shape)) <= MAX_SIZE
-end
+---@field rows integer
+---@field columns integer of each result
+---@field depth integer of all the terms
 
 ---@param step tide.Step a group
----@return number work for each element, where an addition is 1
----@return boolean fits whether the kernel has parameters for its numbers and tensors
-local function measure(step)
-  local work, numbers = 0, 0
-  for _, node in ipairs(generate.nodes_of(step)) do
+---@return number # for each element, where an addition is 1
+local function work_of(step)
+  local work = 0
+  for _, node in ipairs(trace.sorted((generate.graph_of(step)))) do
     local name = node.op:gsub("_backward.*", "")
     local multiplies = name == "pow" and node[2].op == "constant"
-    work = work + (not node.common and 0 or not multiplies and WORK[name] or 1)
-    numbers = numbers + (node.op == "number" and 1 or 0)
+    work = work + (trace.is_reduction(node) and REDUCTION or not node.common and 0
+      or not multiplies and WORK[name] or 1)
   end
-  return work, numbers <= MAX_NUMBERS and #step.loads + #step.stores + #step.product.b <= MAX_OPERANDS
+  return work
 end
 
----@param step tide.Step a group
----@param product tide.Product
----@return string? # why the GPU's kernel cannot take them
-local function kernel_obstacle(step, product)
-  local a, rows, columns = product.a, product.a.shape[1], product.b[1].shape[2]
-  if native.gpu().architecture ~= 90 or dtypes.bytes[a.dtype] ~= 2 then
-    return "that needs half precision on Hopper"
-  elseif not select(2, measure(step)) then
-    return "the epilogue would have too many tensors or numbers"
-  end
-  local fits = columns % VECTOR == 0 and has_tiles(a) and has_tiles(product.b[1]) and has_tiles(product.b[#product.b])
-  for _, list in ipairs {step.loads, step.stores} do
-    for _, access in ipairs(list) do
-      local matrix = assert(as_matrix(access, rows, columns))
-      fits = fits and access.dtype ~= "f64"
-        and (has_vectors(matrix, 2) or list == step.loads and matrix.strides[2] == 0)
+---@param program tide.Program
+---@param step tide.Step an epilogue
+---@return string? # why the GPU's kernel cannot take it
+local function kernel_obstacle(program, step)
+  local product, operands = step.product, {}
+  for i, list in ipairs {step.loads, step.stores} do
+    operands[i] = {}
+    for k, access in ipairs(list) do
+      if access.dtype == "f64" then
+        return "the ops after it use f64"
+      end
+      operands[i][k] = views.in_loop(access, {product.rows, step.count}, i == 2)
     end
   end
-  return not fits and "its tensors are not in aligned vectors of 8, or are f64" or nil
+  local roots, numbers = generate.graph_of(step)
+  local options = {body = "", numbers = Program.new(roots):numbers_text(numbers), inputs = operands[1]}
+  local ok, refusal = program:trace_more(step, Program.multiply, native.kernels.check_product, product.factors,
+    #product.sums, operands[2], options)
+  return not ok and "its kernel refuses: " .. refusal:match "check_product: (.*)" or nil
 end
 
 ---@param step tide.Step a group
@@ -126,24 +92,26 @@ end
 ---@return number # of the main loop, at the tensor cores' rate
 ---@return number # of one result of it
 local function cost_of(product)
-  local each = 2 * product.a.shape[2] / FLOPS_A_BYTE
-  return each * product.a.shape[1] * product.b[1].shape[2] * #product.b, each
+  local each = 2 * product.depth / FLOPS_A_BYTE
+  return each * product.rows * product.columns * #product.sums, each
 end
 
 ---@param step tide.Step an epilogue, with the loads and stores that it would have by itself
 ---@return boolean # whether one kernel is faster than two
 function epilogues.pays(step)
-  local bytes, work, loop, each = traffic(step), measure(step), cost_of(step.product)
+  local bytes, work, loop, each = traffic(step), work_of(step), cost_of(step.product)
   local arithmetic = (FRAME + OPERATION_IN_EPILOGUE * work) * step.count
   local together = math.max((1 + LOSS) * loop + EXPOSED * bytes, SLOWNESS * bytes, arithmetic) + TAIL * each
   return together < loop + math.max(bytes, OPERATION * work * step.count)
 end
 
 ---@param step tide.Step an epilogue
----@return boolean # whether the kernel takes it, with a main loop that is long enough to hide it all
+---@return boolean # whether its main loop is long enough to hide it all
 function epilogues.is_hidden(step)
-  return select(2, measure(step)) and HIDDEN * traffic(step) <= cost_of(step.product)
+  return HIDDEN * traffic(step) <= cost_of(step.product)
 end
+
+epilogues.kernel_obstacle = kernel_obstacle
 
 ---@param step tide.Step a group
 ---@param result tide.View [rows,columns], a whole storage
@@ -171,12 +139,19 @@ end
 ---@param product tide.Product
 ---@return string? # why no epilogue can do its work
 local function obstacle(maker, step, product)
-  local rows, columns = product.a.shape[1], product.b[1].shape[2]
+  local rows, columns = product.rows, product.columns
+  local roots = generate.graph_of(step)
+  local epilogue = Program.new(roots):as_epilogue(columns)
+  for k, store in ipairs(step.stores) do -- a value of each row must be one of the kernel's reductions
+    local is_reduced = epilogue and epilogue.program.roots[k].op == "sum_rows"
+    epilogue = (store.count == step.count) ~= is_reduced and epilogue or nil
+  end
   for _, member in ipairs(step.members) do
     local formula = member.formula
-    if (formula.row or formula.reduces) and not (formula.reduces == "across" and formula.row == columns) then
-      return "the ops after it need whole rows"
-    end
+    epilogue = (formula.row == columns or not (formula.row or formula.reduces)) and epilogue or nil
+  end
+  if not epilogue then
+    return "the ops after it need whole rows"
   end
   for _, storage in ipairs(step.writes) do
     for _, read in ipairs(maker.reads) do
@@ -209,20 +184,19 @@ end
 ---@return tide.Access[]? parts of the result
 ---@return tide.View? bias
 local function read_product(maker, step)
-  local a, b, is_swapped, bias = factors_of[maker.name](unpack(maker.arguments, 1, 3))
-  if not (a and b) or views.count(a.shape) * views.count(b.shape) == 0 then
+  local whole = assert(products.read(maker))
+  local parts, factors, depth = parts_used(step, whole.result), {}, 0
+  if not parts then
     return nil
   end
-  local inner, outer = is_swapped and 2 or 1, is_swapped and 1 or 2
-  local depth, columns = b.shape[inner], b.shape[outer]
-  local rows = views.count(a.shape) / depth
-  local parts = parts_used(step, views.new(maker.writes[1], a.dtype, 0, {rows, columns}, {columns, 1}))
-  local product = {a = as_matrix(views.access(a, a.shape), rows, depth), b = {}, sums = {}}
-  for i, part in ipairs(parts or {}) do
-    product.b[i] = views.new(b.storage, b.dtype, b.offset + part.offset * b.strides[outer], {depth, columns / #parts},
-      {b.strides[inner], b.strides[outer]})
+  local rows, columns = whole.result.shape[1], whole.result.shape[2] / #parts
+  for _, term in ipairs {{whole.a, whole.b}, whole.next_a and {whole.next_a, whole.next_b}} do
+    factors[#factors + 1], depth = term[1], depth + term[1].shape[2]
+    for _, part in ipairs(parts) do
+      factors[#factors + 1] = views.columns(term[2], part.offset, columns)
+    end
   end
-  return parts and product.a and product or nil, parts, bias
+  return {factors = factors, sums = {}, rows = rows, columns = columns, depth = depth}, parts, whole.bias
 end
 
 ---@param f tide.Builder
@@ -233,18 +207,51 @@ local function with_bias(f, sum, bias)
   return bias and f.graph:cast(f.graph:apply("add", f.widen(sum), bias), sum.dtype) or sum
 end
 
+---The kernel has a row's reductions only when it ends, so the ops on those come after it.
+---@param step tide.Step a group
+---@return tide.Step? head nil if it needs a result of the tail
+---@return tide.Step? tail
+local function split(step)
+  local head = util.merged(step, {members = {}, stores = {}})
+  local tail, made, wanted = util.merged(step, {members = {}}), {}, {}
+  for _, member in ipairs(step.members) do
+    local formula = member.formula
+    local is_late = formula.count < step.count
+    for _, input in ipairs(formula.inputs) do
+      if made[input.key] and not is_late then
+        return nil
+      end
+      wanted[input.key] = wanted[input.key] or is_late
+    end
+    table.insert((is_late and tail or head).members, member)
+    tail.count, made[formula.output.key] = is_late and formula.count or tail.count, is_late or nil
+  end
+  for _, store in ipairs(step.stores) do
+    wanted[store.key] = true
+  end
+  for i = #head.members, 1, -1 do
+    local output = head.members[i].formula.output
+    head.stores[#head.stores + 1], wanted[output.key] = wanted[output.key] and output or nil, nil
+  end
+  tail.row = nil
+  return head, tail.members[1] and tail
+end
+
 ---@param program tide.Program
 ---@param maker tide.Step
----@param step tide.Step a group
+---@param step tide.Step? a group
 ---@return tide.Step? # the two as one, with the loads and stores of the group and the bias
 ---@return string? # why not
 local function joined(program, maker, step)
+  if not step then
+    return nil, "the ops after it need whole rows"
+  end
   local product, parts, bias = read_product(maker, step)
   if not (product and parts) then
     return nil, "the ops after it use another view of its result"
   end
   local both = util.merged(step, {product = product, members = {}, loads = {unpack(step.loads)}})
-  local shape = {product.a.shape[1], product.b[1].shape[2]}
+  local shape = {product.rows, product.columns}
   for i, part in ipairs(parts) do
     local sum = program:temporary(part.dtype, step.count)
     local operands = {sum, bias and views.access(views.new(bias.storage, bias.dtype,
@@ -257,7 +264,7 @@ local function joined(program, maker, step)
   table.move(step.members, 1, #step.members, #parts + 1, both.members)
   both.row = shape[2]
   local reason = obstacle(maker, both, product) or program.device == "cuda"
-    and (kernel_obstacle(both, product) or not epilogues.pays(both) and "two kernels are faster")
+    and (kernel_obstacle(program, both) or not epilogues.pays(both) and "two kernels are faster")
   return not reason and both or nil, reason or nil
 end
 
@@ -270,13 +277,16 @@ local function offer(program, steps)
   end
   for first = last - 1, math.max(last - NEAR, 1), -1 do
     local maker = steps[first]
-    local is_product = factors_of[maker.name] and factors_of[maker.name](unpack(maker.arguments, 1, 3))
-    if is_product and unwritten[maker.writes[1]] and not maker.has_effects
+    local whole = products.read(maker)
+    if whole and not whole.is_added and unwritten[maker.writes[1]] and not maker.has_effects
       and maker.deterministic == steps[last].deterministic then
-      local place, both, reason = common_place(steps, first, last), joined(program, maker, steps[last])
+      local head, tail = split(steps[last])
+      local place, both, reason = common_place(steps, first, last), joined(program, maker, head)
       if both and place then
         steps[last] = nil
-        table.insert(steps, place + 1, both)
+        for _, new in ipairs {tail or both, tail and both} do
+          table.insert(steps, place + 1, new)
+        end
         table.remove(steps, first)
         both.reads = {unpack(both.reads)}
         table.move(maker.reads, 1, #maker.reads, #both.reads + 1, both.reads)

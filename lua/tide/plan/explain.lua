@@ -15,7 +15,7 @@ local function bytes_moved(step)
       add(access)
     end
   end
-  for _, factor in ipairs(step.product and {step.product.a, unpack(step.product.b)} or {}) do
+  for _, factor in ipairs(step.product and step.product.factors or {}) do
     add(views.access(factor, factor.shape))
   end
   if not step.members then

@@ -156,10 +156,11 @@ local function make_kernel(step, f)
   if step.product then
     ---@param given tide.Tensor[]
     ---@param targets tide.Tensor[]
-    ---@param a tide.Tensor
-    ---@param b tide.Tensor
-    function step.op(given, targets, a, b) program:run_as_epilogue(a, b, given, numbers, targets) end
-    step.arguments = {n = 4, inputs, outputs, step.product.a, step.product.b}
+    ---@param factors tide.Tensor[]
+    function step.op(given, targets, factors)
+      program:run_as_epilogue(factors, #step.product.sums, given, numbers, targets)
+    end
+    step.arguments = {n = 3, inputs, outputs, step.product.factors}
   end
   step.is_generated = true
   if step.use_program then
@@ -217,9 +218,11 @@ local function run(program)
 end
 
 ---@param step tide.Step a group
----@return tide.TraceNode[] # all that its kernel would compute
-local function nodes_of(step)
-  return trace.sorted(build(step, new_builder()))
+---@return tide.TraceNode[] roots what it stores. Its tensors are numbered as its products, and then its loads
+---@return number[] numbers
+local function graph_of(step)
+  local f = new_builder()
+  return build(step, f), f.numbers
 end
 
-return {run = run, nodes_of = nodes_of}
+return {run = run, graph_of = graph_of}

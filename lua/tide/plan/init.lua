@@ -4,8 +4,11 @@ local drop_dead = require "tide.plan.drop_dead"
 local epilogues = require "tide.plan.epilogues"
 local generate = require "tide.plan.generate"
 local group = require "tide.plan.group"
+local keep_slopes = require "tide.plan.keep_slopes"
+local losses = require "tide.plan.losses"
 local native = require "tide.native"
 local observe = require "tide.observe"
+local pair_products = require "tide.plan.pairs"
 local place_memory = require "tide.plan.memory"
 local prepare = require "tide.plan.prepare"
 local prologues = require "tide.plan.prologues"
@@ -77,8 +80,13 @@ function plan.make(program)
   ---@cast program tide.Plan
   program.traced_steps = #program.steps
   if program.fuses then
+    local are_separate = not program.has_foreign -- the storages, as some passes need them to be
+    if are_separate then
+      losses(program)
+      pair_products(program)
+    end
     prepare.keep_timed_work(program)
-    if not program.has_foreign then -- these take two storages for separate
+    if are_separate then
       drop_copies(program)
       skip_zeros(program)
       drop_dead(program)
@@ -95,6 +103,8 @@ function plan.make(program)
     epilogues.run(program)
     drop_dead(program)
     repeat_cheap.for_neighbours(program)
+    drop_dead(program)
+    keep_slopes(program)
     drop_dead(program)
     prologues(program)
     generate.run(program)

@@ -30,8 +30,12 @@ local function can_share(group, old, new)
       end
     end
   end
-  local product = group.product
-  return old.bytes == new.bytes and not (product and (old == product.a.storage or old == product.b[1].storage))
+  for _, factor in ipairs(group.product and group.product.factors or {}) do
+    if factor.storage == old then
+      return false
+    end
+  end
+  return old.bytes == new.bytes
 end
 
 ---A group may write a result over an input that it is the last to read.

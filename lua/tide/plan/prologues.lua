@@ -1,18 +1,18 @@
 -- Has the kernel of `quantize` compute its own input, where one group of elementwise ops makes that for it alone. The
 -- matrix then exists only as 8-bit floats. The group may make it in two halves, as for a gated pair's gradient.
 local commute = require("tide.plan.group").commute
+local kernels = require("tide.native").kernels
 local util = require "tide.util"
 local views = require "tide.plan.views"
 
-local MAX_INPUTS, MAX_PARTS, UNIT = 6, 2, 16 -- as in kernels/float8/params.h
 local NEAR = 8 -- steps, for which the group's inputs may be kept longer
 
 ---@param group tide.Step
 ---@param x tide.View
----@return tide.Access[]? # its stores from left to right, if they are just x, or the halves of x
+---@return tide.Access[]? # its stores from left to right, if they are just x, or equal parts of x
 local function parts_of(group, x)
   local shape, parts = {x.shape[1], x.shape[2] / #group.stores}, {}
-  if #group.stores > MAX_PARTS or group.stores[2] and shape[2] % UNIT ~= 0 or views.count(shape) ~= group.count then
+  if shape[2] % 1 ~= 0 or views.count(shape) ~= group.count then
     return nil
   end
   for i = 1, #group.stores do
@@ -27,12 +27,13 @@ local function parts_of(group, x)
   return parts
 end
 
+---@param plan tide.Program
 ---@param group tide.Step
 ---@param cast tide.Step
 ---@return tide.Step? # the two as one
-local function joined(group, cast)
+local function joined(plan, group, cast)
   local x, dtype, options = unpack(cast.arguments, 1, 3)
-  local parts, inputs = not group.product and group.loads[1] and #group.loads <= MAX_INPUTS and parts_of(group, x), {}
+  local parts, inputs = not group.product and parts_of(group, x), {}
   for _, member in ipairs(group.members) do
     parts = not (member.formula.row or member.formula.reduces) and parts
   end
@@ -40,7 +41,7 @@ local function joined(group, cast)
     inputs[k] = parts and load.storage ~= x.storage and views.as_matrix(load, x.shape[1], x.shape[2] / #parts)
     parts = inputs[k] and parts
   end
-  if not parts then
+  if not (parts and plan:trace_more(cast, kernels.quantize_fused, "", inputs, "", #parts, x.dtype, dtype)) then
     return nil
   end
   local both = util.merged(group, {stores = parts, reads = {unpack(group.reads)}, writes = cast.writes, cast = cast})
@@ -78,19 +79,13 @@ end
 ---It comes after the last drop_dead.
 ---@param program tide.Program
 return function(program)
-  local steps, users, latest = {}, {}, {}
-  for _, step in ipairs(program.steps) do
-    for i = 1, #step.reads + #step.writes do
-      local storage = step.reads[i] or step.writes[i - #step.reads]
-      users[storage], latest[storage] = (users[storage] or 0) + (latest[storage] == step and 0 or 1), step
-    end
-  end
+  local steps, users = {}, program:users()
   for _, step in ipairs(program.steps) do
     if step.name == "quantize" and program.device == "cuda" and not step.is_barrier then
       local storage = step.arguments[1].storage
-      local is_private = users[storage] == 2 and not (storage.lasts or storage.returned or storage.is_input)
+      local is_private = #users[storage] == 2 and not (storage.lasts or storage.returned or storage.is_input)
       local place = is_private and maker_among(steps, storage)
-      local both = place and joined(steps[place], step)
+      local both = place and joined(program, steps[place], step)
       if place and both then
         table.remove(steps, place)
         step = both

@@ -248,7 +248,7 @@ local function store_again(program, usage, at, storage)
     build = function(_, x) return x end,
   }))
   local larger = util.merged(step, {members = way.members, stores = {copy, unpack(step.stores)}})
-  if program.device == "cuda" and not epilogues.is_hidden(larger) then
+  if program.device == "cuda" and (not epilogues.is_hidden(larger) or epilogues.kernel_obstacle(program, larger)) then
     return false
   end
   step.members = way.members

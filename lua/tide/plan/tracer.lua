@@ -22,6 +22,8 @@ local kernels, is_tensor, pack = native.kernels, native.is_tensor, util.pack
 ---@field members? tide.Member[] of a group
 ---@field cast? tide.Step of a group: the `quantize` in whose kernel it runs
 ---@field product? tide.Product of which a group is the epilogue
+---@field within? tide.Step the op whose expansion it is part of
+---@field results? tide.View[] that an op gave
 ---@field call? table the same for the steps of all the results of one op
 ---@field overwrites? tide.Access what it writes without reading, if it has no formula
 ---@field is_incidental? boolean nobody asked for it: it serves an expansion, or guards a gradient against writes
@@ -107,10 +109,6 @@ end
 ---@param step tide.Step
 ---@param of_results tide.Formula[] if the op has any, it becomes a step for each
 function Program:append(step, of_results)
-  step.deterministic = native.deterministic()
-  if self.located then
-    step.place, step.backward = observe.origin()
-  end
   for _, storage in ipairs(step.reads) do
     step.is_foreign = step.is_foreign or storage.foreign
   end
@@ -185,12 +183,17 @@ function Program:call(name, op, ...)
   if name == "empty" or not (step.writes[1] or step.has_effects or step.is_barrier) then
     return unpack(results, 1, results.n)
   end
-  step.arguments = views.replace(given, is_tensor, function(x) return self:view(x) end)
+  step.arguments, step.results = views.replace(given, is_tensor, function(x) return self:view(x) end), made
+  step.deterministic = native.deterministic()
+  if self.located then
+    step.place, step.backward = observe.origin()
+  end
   local expand, define = self.fuses and expansions[name], self.fuses and formulas.of[name]
   local count = #self.steps
   local expanded = expand and expand(self, results, ...)
   for i = count + 1, #self.steps do
     local written = self.steps[i].writes[1]
+    self.steps[i].within = step
     self.steps[i].is_incidental = written ~= step.writes[1] and not (made[1] and written == made[1].storage)
   end
   if expanded ~= true then
@@ -224,6 +227,80 @@ function Program:finish()
     storage.lasts = not storage.traced or native.vacate(storage.root)
   end
   self.known, self.originals = {}, {}
+end
+
+---For a pass: traces more ops, on tensors that stand for views. It leaves `steps` as they are.
+---@param like tide.Step gives them its line and its mode
+---@param fn function is given the other arguments
+---@param ... any
+---@return tide.Step[]? # nil if an op refuses its arguments
+---@return any ... the results, with views for tensors; or the refusal
+function Program:trace_more(like, fn, ...)
+  local steps, located, first, given = self.steps, self.located, #self.storages + 1, pack(...)
+  local outer, deterministic, stand_ins, writers = native.observe(nil), native.deterministic(), {}, {}
+  ---@param view tide.View
+  ---@return tide.Tensor
+  local function tensor(view)
+    local storage = view.storage
+    if not stand_ins[storage] then
+      stand_ins[storage], writers[storage] = kernels.empty({storage.bytes}, "u8", self.device), storage.writer
+      self.known[native.storage_of(stand_ins[storage])] = storage
+      local _ = self.device == "cpu" and kernels.copy(0, stand_ins[storage]) -- where the ops do run
+    end
+    return native.view(stand_ins[storage], dtypes.traits[view.dtype].code, view.offset, view.shape, view.strides)
+  end
+  self.steps, self.located = {}, false
+  native.deterministic(like.deterministic)
+  native.tracing(self.device)
+  local outcome = pack(pcall(function() return fn(unpack(views.replace(given, views.is, tensor), 1, given.n)) end))
+  outcome = views.replace(outcome, is_tensor, function(x) return self:view(x) end)
+  native.tracing()
+  native.observe(outer)
+  native.deterministic(deterministic)
+  native.settle_kernels(false)
+  for storage in pairs(stand_ins) do
+    storage.writer = writers[storage]
+  end
+  for number = first, #self.storages do
+    native.vacate(self.storages[number].root)
+  end
+  for _, step in ipairs(self.steps) do
+    step.place, step.backward = like.place, like.backward
+  end
+  outcome[1] = outcome[1] and self.steps or nil
+  self.steps, self.located, self.known = steps, located, {}
+  return unpack(outcome, 1, outcome.n)
+end
+
+---For a pass.
+---@param changes table<tide.Step, tide.Step[]> what takes the place of each
+function Program:replace(changes)
+  local steps = {}
+  for _, step in ipairs(self.steps) do
+    for _, new in ipairs(changes[step] or {step}) do
+      steps[#steps + 1] = new
+      for _, storage in ipairs(new.writes) do
+        storage.writer = new
+      end
+    end
+  end
+  self.steps = steps
+end
+
+---It also gives each step its `position`, and its `epoch`: how many barriers there are up to it.
+---@return table<tide.Storage, tide.Step[]> # the steps that read or write each, in order
+function Program:users()
+  local users, epoch = {}, 0
+  for position, step in ipairs(self.steps) do
+    epoch = epoch + (step.is_barrier and 1 or 0)
+    step.position, step.epoch = position, epoch
+    for i = 1, #step.reads + #step.writes do
+      local storage = step.reads[i] or step.writes[i - #step.reads]
+      local own = users[storage] or {}
+      users[storage], own[#own + 1] = own, own[#own] ~= step and step or nil
+    end
+  end
+  return users
 end
 
 ---Calls a function under the rules of capture. It must be followed by `finish`, even if it raises.

@@ -238,6 +238,29 @@ function views.as_matrix(access, rows, columns)
   return views.in_loop(access, {rows, rows * columns}, false)
 end
 
+---@param matrix tide.View
+---@return tide.View
+function views.transposed(matrix)
+  local shape, strides = matrix.shape, matrix.strides
+  return views.new(matrix.storage, matrix.dtype, matrix.offset, {shape[2], shape[1]}, {strides[2], strides[1]})
+end
+
+---@param matrix tide.View
+---@param first integer from 0
+---@param count integer
+---@return tide.View
+function views.columns(matrix, first, count)
+  return views.new(matrix.storage, matrix.dtype, matrix.offset + first * matrix.strides[2], {matrix.shape[1], count},
+    matrix.strides)
+end
+
+---@param a tide.View
+---@param b tide.View
+---@return boolean # whether two matrices are the same
+function views.are_same(a, b)
+  return a.shape[1] == b.shape[1] and views.access(a, a.shape).key == views.access(b, b.shape).key
+end
+
 ---@param access tide.Access
 ---@return integer
 function views.bytes(access)
