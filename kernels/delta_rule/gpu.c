@@ -1,12 +1,12 @@
 // Chooses the delta rule's kernels.
-#include "kernels/delta_rule/delta_rule.h"
+#include "kernels/delta_rule/mma.h"
 
 void delta_forward_gpu(delta_job *job) {
-  (void)job;
-  tide_fail("no GPU kernel takes these arguments");
+  const tide_sequences *all = &job->in.sequences;
+  if (all->rows == 1 && !all->offsets)
+    delta_update_gpu(job);
+  else
+    delta_mma_forward(job);
 }
 
-void delta_backward_gpu(const delta_job *job, delta_grads *grads) {
-  (void)job, (void)grads;
-  tide_fail("no GPU kernel takes these arguments");
-}
+void delta_backward_gpu(const delta_job *job, delta_grads *grads) { delta_mma_backward(job, grads); }

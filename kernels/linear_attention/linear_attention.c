@@ -1,7 +1,7 @@
 // Causal linear attention: its passes as scans.
 //
 // With `normalize`, v gets a column of ones, and the kernels give the unrounded sums, [...,Dv+1]. The caller divides.
-// A decay for each key channel needs other kernels: those of the delta rule, without its correction.
+// One token, or a decay for each key channel, goes to the delta rule's kernels, without their correction.
 #include "kernels/linear_attention/linear_attention.h"
 
 #include "kernels/delta_rule/delta_rule.h"
@@ -45,7 +45,7 @@ static void linear_attention_forward(const recurrence_args *a, tide_tensor *resu
 }
 
 static void linear_attention_update(const recurrence_args *a, tide_tensor *results) {
-  linear_attention_forward(a, results);
+  delta_forward(a, false, results);
 }
 
 // With G the state's gradient, a reversed scan of scale q^T grad: dq = scale grad S^T, dk = v G^T and dv = k G.

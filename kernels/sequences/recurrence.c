@@ -105,7 +105,7 @@ tide_tensor recurrence_final_grad(const recurrence_args *a, const recurrence *jo
 
 tide_tensor recurrence_new_rows(const recurrence *job, int64_t heads, int64_t size, tide_dtype dtype) {
   tide_tensor rows = tide_empty(job->q.device, dtype, TIDE_SHAPE(job->q.shape[0], job->q.shape[1], heads, size));
-  if (job->sequences.offsets || job->sequences.lengths) tide_fill(&rows, 0);
+  tide_zero_padding(&job->sequences, &rows);
   return rows;
 }
 

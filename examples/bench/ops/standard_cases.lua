@@ -30,6 +30,10 @@ end
 for _, sides in ipairs {{1, 2 ^ 13}, {1, 2 ^ 15}, {8, 2 ^ 12}} do
   add("gated_delta B=%d L=%d H=16 Hv=32 D=128", unpack(sides))
 end
+for _, sides in ipairs {"B=1 L=8192", "B=8 L=4096"} do -- KDA and GLA
+  add("gated_delta %s H=32 Hv=32 D=128 channels=1", sides)
+  add("linear_attention %s H=32 D=128 decay=1 channels=1", sides)
+end
 for _, conv in ipairs {
   {8, 4096, 4096, " channels_last=1"}, {8, 4096, 4096, ""}, {1, 65536, 1536, " channels_last=1"},
 } do

@@ -1,0 +1,238 @@
+// The gradients of q, k, beta and the decay, from the scans' U and Z and their checkpoints (mma.cuh).
+//
+// A token reads the state twice, as q with the weights dO and as k with -beta Z, and writes it once, as k with U. Each
+// gradient is a sum over pairs of a reader and an earlier writer, where S is one more writer and G one more reader.
+// A decay's gradient is the sum of the pairs that it lies between.
+//
+// Tile    A block has one piece of one head, and WARPS * 32 of its key channels.
+// Phases  First the tensor cores sum over the columns of v, a band at a time. Then each thread takes one channel, and
+//         walks the tokens in f32, a run at a time: forwards for the readers, and backwards for the writers. Pairs
+//         within a run take running products of its factors. A run then joins S in the sums of all later tokens, or G
+//         in those of all earlier ones.
+// Invariants
+//   - No factor is above 1, and nothing is divided by one.
+//   - A token's pair with itself stays out of the decay's gradient, where it would only leave a rounding error.
+#include "kernels/delta_rule/mma.cuh"
+#include "kernels/sequences/chunk.cuh"
+
+static_assert(PIECE == WARP, "a lane keeps the sums of a token");
+constexpr int RUN = 8, SPAN = WARPS * WARP, BAND = 8 * VECTOR, READERS = 1 + CORRECTS, STRIPS = PIECE / 16;
+
+struct Operands {
+  SharedTile<PIECE, BAND> readers[READERS], written; // dO and Z; U
+  SharedTile<BAND, SPAN> state, state_grad;          // transposed
+};
+
+struct Products {
+  alignas(16) float pairs[PIECE][PIECE][READERS]; // dO U^T and Z U^T
+  float edges[READERS + 1][PIECE][SPAN + 8];      // dO S^T and Z S^T; U G^T
+  alignas(16) float scales[PIECE][4];             // of q and k, and beta
+};
+
+union Shared {
+  Operands operands;
+  Products products;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+using Edges = float[STRIPS][WARP / 8][4];
+
+TIDE_INLINE void add_edges(Edges &sums, const SharedTile<PIECE, BAND> &tokens, const SharedTile<BAND, SPAN> &state,
+                           int warp) {
+  auto left = [&](uint32_t(&x)[4], int strip, int depth) {
+    if constexpr (is_half<T>) {
+      load_square<false, true>(x, tokens, 16 * strip, depth);
+    } else {
+      uint32_t y[4];
+      load_rows(y, tokens, 16 * strip, depth);
+      x[0] = y[0], x[1] = y[2], x[2] = y[1], x[3] = y[3];
+    }
+  };
+  multiply_columns<BAND>(sums, left, state, 0, WARP * warp);
+}
+
+// Fills `products`, and gives the sum of S G along this thread's channel.
+TIDE_INLINE float sum_over_columns(Shared &shared, const delta_mma_gradient_params &p, const linear_sequence &s,
+                                   i64 checkpoint, int head, int top) {
+  constexpr int OWN_STRIPS = (READERS * STRIPS + WARPS - 1) / WARPS;
+  const delta_chunks &in = p.chunks;
+  Operands &tiles = shared.operands;
+  int warp = uniform(threadIdx.x / WARP), reader = warp * OWN_STRIPS / STRIPS, strip = warp * OWN_STRIPS % STRIPS;
+  int place = checkpoint_place(threadIdx.x);
+  Edges edges[READERS + 1] = {};
+  float pairs[OWN_STRIPS][PIECE / 8][4] = {}, through = 0;
+  for (int left = 0; left < in.value_size; left += BAND) {
+    int columns = in.value_size - left;
+    auto fetch_rows = [&](SharedTile<PIECE, BAND> &to, const linear_rows &x) {
+      to.fetch(row_of<T>(x, s, 0, head) + left, x.row, s.length, columns);
+    };
+    i64 offset = (checkpoint * in.value_size + left) * in.state_size + top;
+    tiles.state.fetch(static_cast<const T *>(p.states) + offset, in.state_size, columns, SPAN);
+    tiles.state_grad.fetch(static_cast<const T *>(p.state_grads) + offset, in.state_size, columns, SPAN);
+    fetch_rows(tiles.readers[0], p.grad), fetch_rows(tiles.written, p.written);
+    if (CORRECTS) fetch_rows(tiles.readers[READERS - 1], p.errors);
+    await_copies();
+    UNROLL for (int i = 0; i < READERS; i++) add_edges(edges[i], tiles.readers[i], tiles.state, warp);
+    add_edges(edges[READERS], tiles.written, tiles.state_grad, warp);
+    if (reader < READERS) multiply_rows(pairs, tiles.readers[reader], 16 * strip, tiles.written, 0);
+#pragma unroll 8
+    for (int j = 0; j < BAND; j++)
+      through += convert<float>(tiles.state.at[j][place]) * convert<float>(tiles.state_grad.at[j][place]);
+    __syncthreads();
+  }
+  Products &to = shared.products;
+  UNROLL for (int i = 0; i < STRIPS * 8; i++) {
+    int m = i / 8, block = i / 2 % 4, lower = i % 2, row = 16 * m + 8 * lower + lane_row();
+    int column = 8 * block + lane_column();
+    UNROLL for (int kind = 0; kind <= READERS; kind++) {
+      const float *pair = edges[kind][m][block] + 2 * lower;
+      store<f32>(to.edges[kind][row], WARP * warp + column, {pair[0], pair[1]});
+    }
+    UNROLL for (int c = 0; c < 2 && m < OWN_STRIPS; c++) {
+      if (reader < READERS)
+        to.pairs[16 * strip + row][column + c][reader] = pairs[m % OWN_STRIPS][block][2 * lower + c];
+    }
+  }
+  return through;
+}
+
+// Sums a number of each token over a warp's channels. Lane i is left with token i's.
+TIDE_INLINE void keep_sum(float &kept, float value, int token) {
+  value = team_sum<WARP>(value);
+  if (threadIdx.x % WARP == token) kept = value;
+}
+
+// One channel of a run of tokens.
+struct Run {
+  float q[RUN], k[RUN], factors[RUN];
+};
+
+// One channel of a piece. A thread has its own edges, and reuses a token's once it has read them: the first for what
+// the token's readers add to the decay's gradient, and the second for what they add to dk.
+struct Walk {
+  const delta_mma_gradient_params &p;
+  Products &products;
+  linear_sequence s;
+  int head, channel, rows; // no rows if the channel is padding
+  float through;           // the sum of the pairs that lie across the walk's place, and end in G or have been passed
+  float dbeta, ddecay;     // of this lane's token
+
+  TIDE_INLINE float &edge(int kind, int token) { return products.edges[kind][token][checkpoint_place(threadIdx.x)]; }
+  template <class Item> TIDE_INLINE Item *at(const linear_rows &x, int token) {
+    return row_of<Item>(x, s, token, head) + channel;
+  }
+
+  TIDE_INLINE Run load_run(int first) {
+    const delta_chunks &in = p.chunks;
+    const T *q = at<T>(in.q, first), *k = at<T>(in.k, first);
+    const Decay *decay = at<Decay>(in.decay, first) - (CHANNELS ? 0 : channel);
+    Run run;
+    UNROLL for (int i = 0; i < RUN; i++, q += in.q.row, k += in.k.row, decay += in.decay.row) {
+      bool real = first + i < rows;
+      run.q[i] = convert<float>(real ? *q : T{}) * products.scales[first + i][0];
+      run.k[i] = convert<float>(real ? *k : T{}) * products.scales[first + i][1];
+      run.factors[i] = factor_of(convert<float>(real && (CHANNELS || in.decay.data) ? *decay : Decay{}));
+    }
+    return run;
+  }
+
+  TIDE_INLINE void read(int first, int end) {
+    Run run = load_run(first);
+    float keys[RUN], kept = 1; // decayed as far as the current token
+    KeyGrad *dq = at<KeyGrad>(p.dq, first);
+    UNROLL for (int i = 0; i < RUN; i++, dq += p.dq.row) {
+      int token = first + i;
+      const auto *pairs = products.pairs[token] + first;
+      float sums[READERS];
+      kept *= run.factors[i], keys[i] = run.k[i];
+      UNROLL for (int r = 0; r < READERS; r++) sums[r] = kept * edge(r, token);
+      UNROLL for (int j = 0; j < i; j++) {
+        keys[j] *= run.factors[i];
+        UNROLL for (int r = 0; r < READERS; r++) sums[r] += pairs[j][r] * keys[j];
+      }
+      if (token < rows) *dq = convert<KeyGrad>(p.chunks.scale * (sums[0] + pairs[i][0] * run.k[i]));
+      float dk = -products.scales[token][2] * sums[READERS - 1];
+      edge(0, token) = run.q[i] * sums[0] + (CORRECTS ? run.k[i] * dk : 0);
+      if (CORRECTS) edge(1, token) = dk, keep_sum(dbeta, -run.k[i] * sums[READERS - 1], token);
+    }
+#pragma unroll 2
+    for (int token = first + RUN; token < end; token++) {
+      UNROLL for (int r = 0; r < READERS; r++) {
+        float sum = kept * edge(r, token);
+        UNROLL for (int j = 0; j < RUN; j++) sum += products.pairs[token][first + j][r] * keys[j];
+        edge(r, token) = sum;
+      }
+    }
+    through *= kept;
+    UNROLL for (int j = 0; j < RUN; j++) through += keys[j] * edge(READERS, first + j);
+  }
+
+  TIDE_INLINE void write(int first) {
+    Run run = load_run(first);
+    float sums[RUN], readers[RUN][2], kept = 1;
+    UNROLL for (int i = 0; i < RUN; i++) {
+      sums[i] = edge(READERS, first + i);
+      readers[i][0] = run.q[i], readers[i][1] = -products.scales[first + i][2] * run.k[i];
+    }
+    KeyGrad *dk = at<KeyGrad>(p.dk, first + RUN - 1);
+    Decay *own_ddecay = at<Decay>(p.ddecay, first + RUN - 1);
+    UNROLL for (int i = RUN - 1; i >= 0; i--, dk -= p.dk.row, own_ddecay -= p.ddecay.row) {
+      int token = first + i;
+      const auto *pairs = products.pairs[token] + first;
+      through = through - run.k[i] * sums[i] + edge(0, token);
+      if (token < rows) *dk = convert<KeyGrad>(sums[i] + pairs[i][0] * run.q[i] + (CORRECTS ? edge(1, token) : 0));
+      if (CHANNELS && token < rows) *own_ddecay = convert<Decay>(through);
+      if (!CHANNELS) keep_sum(ddecay, through, token);
+      UNROLL for (int j = 0; j < i; j++) {
+        UNROLL for (int r = 0; r < READERS; r++) sums[j] += pairs[j][r] * readers[i][r];
+        sums[j] *= run.factors[i];
+      }
+    }
+    UNROLL for (int i = 0; i < RUN; i++) kept *= run.factors[i], readers[i][0] *= kept, readers[i][1] *= kept;
+#pragma unroll 1
+    for (int earlier = 0; earlier < first; earlier += 4) {
+      float added[4];
+      UNROLL for (int j = 0; j < 4; j++) added[j] = kept * edge(READERS, earlier + j);
+      UNROLL for (int i = 0; i < RUN; i++) {
+        float pairs[4 * READERS];
+        load<f32>(pairs, products.pairs[first + i][earlier], 0);
+        UNROLL for (int n = 0; n < 4 * READERS; n++) added[n / READERS] += pairs[n] * readers[i][n % READERS];
+      }
+      UNROLL for (int j = 0; j < 4; j++) edge(READERS, earlier + j) = added[j];
+    }
+  }
+};
+
+KERNEL(delta_gradients, delta_mma_gradient_params, SPAN, MIN_BLOCKS) {
+  extern __shared__ Shared shared[];
+  const delta_chunks &in = p.chunks;
+  unsigned spans = in.state_size / SPAN, checkpoint = blockIdx.x / spans;
+  int head = checkpoint % in.heads, top = blockIdx.x % spans * SPAN, channel = top + threadIdx.x;
+  int lane = threadIdx.x % WARP;
+  unsigned chunk = checkpoint / in.heads * (PIECE / CHUNK);
+  linear_sequence s = tokens_from(in.sequences, chunk);
+  if (s.length <= 0) return;
+  float scales[4] = {};
+  if (lane < s.length && channel - lane < in.size) {
+    prefetch(row_of<T>(in.q, s, lane, head) + channel - lane),
+        prefetch(row_of<T>(in.k, s, lane, head) + channel - lane);
+    if (CHANNELS) prefetch(row_of<Decay>(in.decay, s, lane, head) + channel - lane);
+  }
+  if (threadIdx.x < WARP && lane < s.length) {
+    const Mix &mix = static_cast<const Mix *>(in.mixes)[i64(chunk + lane / CHUNK) * in.heads + head];
+    scales[0] = mix.q_scale[lane % CHUNK], scales[1] = mix.k_scale[lane % CHUNK], scales[2] = mix.beta[lane % CHUNK];
+  }
+  float through = sum_over_columns(*shared, p, s, checkpoint, head, top);
+  if (threadIdx.x < WARP) store<f32>(shared->products.scales[lane], 0, scales);
+  __syncthreads();
+
+  Walk walk = {p, shared->products, s, head, channel, channel < in.size ? s.length : 0, through};
+  int runs = (min(s.length, PIECE) + RUN - 1) / RUN;
+#pragma unroll 1
+  for (int run = 0; run < runs; run++) walk.read(run * RUN, runs * RUN);
+#pragma unroll 1
+  for (int run = runs - 1; run >= 0; run--) walk.write(run * RUN);
+  if (lane >= s.length) return;
+  if (CORRECTS) row_of<float>(p.dbeta, s, lane, head)[channel / WARP] = walk.dbeta;
+  if (!CHANNELS) row_of<float>(p.ddecay, s, lane, head)[channel / WARP] = walk.ddecay;
+}
