@@ -144,11 +144,12 @@ static void launch_gradients(const plan *p, const delta_mma_gradient_params *par
   int64_t columns = 8 * vector_of(p->dtype);
   int64_t operands =
       (readers + 1) * tide_tile_bytes(PIECE, columns, element) + 2 * tide_tile_bytes(columns, span, element);
-  int64_t products = (readers * PIECE + (readers + 1) * (span + 8) + 4) * PIECE * (int64_t)sizeof(float);
+  int64_t products = (readers * PIECE + (readers + 1) * (span + 8)) * PIECE * (int64_t)sizeof(float);
   tide_kernel kernel = kernel_of(p, "kernels/delta_rule/mma_gradients.cu", "delta_gradients",
                                  p->pieces * p->chunks.heads * (p->chunks.state_size / span), span / TIDE_WARP);
   TIDE_DEFINE(&kernel, TIDE_INT("CHANNELS", by_channel(p)), TIDE_TYPE("Decay", p->decay_dtype),
               TIDE_TYPE("KeyGrad", key_grad), TIDE_INT("D", span), TIDE_INT("MIN_BLOCKS", 3));
+  kernel.tuned = false; // room for a third block may cost a few spilled words
   tide_give_shared(&kernel, tide_max(operands, products));
   if (kernel.blocks > 0) tide_launch(&kernel, params);
 }

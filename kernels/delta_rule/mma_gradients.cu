@@ -26,7 +26,6 @@ struct Operands {
 struct Products {
   alignas(16) float pairs[PIECE][PIECE][READERS]; // dO U^T and Z U^T
   float edges[READERS + 1][PIECE][SPAN + 8];      // dO S^T and Z S^T; U G^T
-  alignas(16) float scales[PIECE][4];             // of q and k, and beta
 };
 
 union Shared {
@@ -34,6 +33,8 @@ union Shared {
   Products products;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
+
+alignas(16) __shared__ float scales[PIECE][4]; // of q and k, and beta
 
 using Edges = float[STRIPS][WARP / 8][4];
 
@@ -129,8 +130,8 @@ struct Walk {
     Run run;
     UNROLL for (int i = 0; i < RUN; i++, q += in.q.row, k += in.k.row, decay += in.decay.row) {
       bool real = first + i < rows;
-      run.q[i] = convert<float>(real ? *q : T{}) * products.scales[first + i][0];
-      run.k[i] = convert<float>(real ? *k : T{}) * products.scales[first + i][1];
+      run.q[i] = convert<float>(real ? *q : T{}) * scales[first + i][0];
+      run.k[i] = convert<float>(real ? *k : T{}) * scales[first + i][1];
       run.factors[i] = factor_of(convert<float>(real && (CHANNELS || in.decay.data) ? *decay : Decay{}));
     }
     return run;
@@ -151,7 +152,7 @@ struct Walk {
         UNROLL for (int r = 0; r < READERS; r++) sums[r] += pairs[j][r] * keys[j];
       }
       if (token < rows) *dq = convert<KeyGrad>(p.chunks.scale * (sums[0] + pairs[i][0] * run.k[i]));
-      float dk = -products.scales[token][2] * sums[READERS - 1];
+      float dk = -scales[token][2] * sums[READERS - 1];
       edge(0, token) = run.q[i] * sums[0] + (CORRECTS ? run.k[i] * dk : 0);
       if (CORRECTS) edge(1, token) = dk, keep_sum(dbeta, -run.k[i] * sums[READERS - 1], token);
     }
@@ -172,7 +173,7 @@ struct Walk {
     float sums[RUN], readers[RUN][2], kept = 1;
     UNROLL for (int i = 0; i < RUN; i++) {
       sums[i] = edge(READERS, first + i);
-      readers[i][0] = run.q[i], readers[i][1] = -products.scales[first + i][2] * run.k[i];
+      readers[i][0] = run.q[i], readers[i][1] = -scales[first + i][2] * run.k[i];
     }
     KeyGrad *dk = at<KeyGrad>(p.dk, first + RUN - 1);
     Decay *own_ddecay = at<Decay>(p.ddecay, first + RUN - 1);
@@ -212,18 +213,19 @@ KERNEL(delta_gradients, delta_mma_gradient_params, SPAN, MIN_BLOCKS) {
   unsigned chunk = checkpoint / in.heads * (PIECE / CHUNK);
   linear_sequence s = tokens_from(in.sequences, chunk);
   if (s.length <= 0) return;
-  float scales[4] = {};
+  if (threadIdx.x < WARP) {
+    const Mix &mix = static_cast<const Mix *>(in.mixes)[i64(chunk + lane / CHUNK) * in.heads + head];
+    float *to = scales[lane];
+    to[0] = to[1] = to[2] = 0;
+    if (lane < s.length)
+      to[0] = mix.q_scale[lane % CHUNK], to[1] = mix.k_scale[lane % CHUNK], to[2] = mix.beta[lane % CHUNK];
+  }
   if (lane < s.length && channel - lane < in.size) {
     prefetch(row_of<T>(in.q, s, lane, head) + channel - lane),
         prefetch(row_of<T>(in.k, s, lane, head) + channel - lane);
     if (CHANNELS) prefetch(row_of<Decay>(in.decay, s, lane, head) + channel - lane);
   }
-  if (threadIdx.x < WARP && lane < s.length) {
-    const Mix &mix = static_cast<const Mix *>(in.mixes)[i64(chunk + lane / CHUNK) * in.heads + head];
-    scales[0] = mix.q_scale[lane % CHUNK], scales[1] = mix.k_scale[lane % CHUNK], scales[2] = mix.beta[lane % CHUNK];
-  }
   float through = sum_over_columns(*shared, p, s, checkpoint, head, top);
-  if (threadIdx.x < WARP) store<f32>(shared->products.scales[lane], 0, scales);
   __syncthreads();
 
   Walk walk = {p, shared->products, s, head, channel, channel < in.size ? s.length : 0, through};

@@ -67,8 +67,8 @@ static tide_tensor checked_state(const tide_tensor *state, const char *name, con
 }
 
 static void update_in_place(recurrence *job) {
-  tide_tensor *inputs[] = {&job->q, &job->k, &job->v, &job->beta, &job->decay};
-  for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
+  tide_tensor *inputs[] = {&job->q, &job->k, &job->v, &job->beta, &job->decay, NULL};
+  for (int i = 0; inputs[i]; i++)
     if (inputs[i]->storage && tide_may_overlap(inputs[i], &job->initial))
       *inputs[i] = tide_clone(inputs[i], inputs[i]->dtype);
   job->final = job->initial;

@@ -353,4 +353,20 @@ describe("nn.GatedDeltaNet", function()
       assert.is_true(parameter.grad:norm():item() > 0)
     end
   end)
+
+  support.on_both("learns packed text, three to one with attention, and generates it from its state", function()
+    local model = tide.models.Qwen3_5 {vocab = 8, layers = 4, heads = 2, width = 16, hidden = 16}
+    for i, block in ipairs(model.blocks) do
+      assert.equal(i < 4 and "GatedDeltaNet" or "Attention", block.mixer.class_name)
+    end
+    -- The documents start apart and then agree, so a model must remember the first token.
+    local ids, targets = i32 {1, 3, 3, 3, 4, 2, 3, 3, 3, 5}, i32 {3, 3, 3, 4, 6, 3, 3, 3, 5, 7}
+    local offsets, optimizer = i32 {0, 5, 10}, tide.optim.AdamW(model:parameters(), {lr = 0.01})
+    for _ = 1, 80 do
+      optimizer:zero_grad()
+      model:loss(ids, targets, {offsets = offsets}):backward()
+      optimizer:step()
+    end
+    assert.same({{3, 3, 3, 4, 6}, {3, 3, 3, 5, 7}}, tide.generate(model, {{1}, {2}}, {max_tokens = 5, temperature = 0}))
+  end)
 end)
