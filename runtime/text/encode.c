@@ -63,7 +63,8 @@ static void encode_words(encoder *e, piece p) {
 static bool find(const encoder *e, const pcre2_code *pattern, piece p, size_t from) {
   tide_passage *text = p.text;
   if (!text->has_classes) {
-    if (text->classes_room < text->room) text->classes = tide_scratch(text->classes_room = text->room);
+    if (!text->classes || text->classes_room < text->room)
+      text->classes = tide_scratch(text->classes_room = text->room);
     tide_reconcile_classes(memcpy(text->classes, text->bytes, text->length), text->length);
     text->has_classes = true;
   }

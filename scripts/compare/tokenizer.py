@@ -162,13 +162,11 @@ def main():
     parser.add_argument("--tide", default=ROOT / "build/tide")
     parser.add_argument("--count", type=int, default=3000, help="random texts for each tokenizer")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only-given", action="store_true", help="trains no tokenizers")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = pathlib.Path(name)
         (work / "driver.lua").write_text(DRIVER)
-        folders = args.folders + ([] if args.only_given else train_variants(work))
-        return all([compare(folder, args, work / "driver.lua") for folder in folders])
+        return all([compare(folder, args, work / "driver.lua") for folder in args.folders + train_variants(work)])
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ local CASES = {
   {"{% for k, (a, b) in {'k': 'xy'}.items() %}{{ k, b }}{% endfor %}{% for i in x %}{% else %}none{% endfor %}",
     "('k', 'y')none"},
   {"{% macro f(n, s='.' * n) %}{{ s }}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{{ f(s='!', n=2)|upper }}", "!2.10"},
+  {"{{ dict({'a': 1}, b=2, **{'c': 3}) }} {{ range(*[1, 3])|list }}", "{'a': 1, 'b': 2, 'c': 3} [1, 2]"},
   {"{% set t | trim %} a{{ 1 }} {% endset %}{{ t }}{% filter upper %}éß{% endfilter %}", "a1ÉSS"},
   {"{{ rows|selectattr('v', 'equalto', 2)|map(attribute='n')|map('upper')|join('-') }}", "B-A"},
   {"{{ rows|rejectattr('v')|list }} {{ [0, 1, 2]|select('odd')|first }} {{ 1 if []|select else 0 }}",

@@ -92,6 +92,7 @@ local function selection(keeps, by_attribute)
   return function(value, arguments, named)
     local kept, first = {}, by_attribute and 2 or 1
     local rest = table.move(arguments, first + 1, #arguments, 1, {})
+    limits.spend(#rest)
     for _, item in ipairs(truth(value) and values.items(value) or {}) do
       local tested = follow(item, by_attribute and arguments[1] or nil)
       if arguments[first] ~= nil then
@@ -230,11 +231,8 @@ filters = builtins.declare {
 ---@type tide.TemplateBuiltin
 local function new_dict(_, arguments, named)
   local dict = values.dict()
-  for _, source in ipairs {arguments[1] or dict, named} do
-    for _, pair in ipairs(values.pairs(source)) do
-      values.put(dict, pair.items[1], pair.items[2])
-    end
-  end
+  values.put_all(dict, arguments[1] or dict)
+  values.put_all(dict, named)
   return dict
 end
 

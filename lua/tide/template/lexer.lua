@@ -43,7 +43,7 @@ end
 function Lexer:read_escape(at)
   local letter, octal = self.source:sub(at, at), self.source:match("^[0-7][0-7]?[0-7]?", at)
   if not (octal or HEX_DIGITS[letter]) then
-    return ESCAPES[letter] or "\\" .. letter, at + 1
+    return ESCAPES[letter] or ("\\" .. letter), at + 1
   end
   local digits = octal or self.source:match("^." .. ("%x"):rep(HEX_DIGITS[letter]), at)
   local point = digits and (octal and tonumber(octal, 8) or tonumber("0x" .. digits:sub(2)))
@@ -60,7 +60,8 @@ function Lexer:read_string(quote)
     local stop = self.source:find("[\\" .. quote .. "]", at) or limits.fail("a string has no end")
     parts[#parts + 1] = self.source:sub(at, stop - 1)
     if self.source:sub(stop, stop) == quote then
-      return self:add("constant", table.concat(parts), stop + 1)
+      self:add("constant", table.concat(parts), stop + 1)
+      return
     end
     parts[#parts + 1], at = self:read_escape(stop + 1)
   end
@@ -95,7 +96,8 @@ function Lexer:read_tag(closer)
     local first, sign, name = source:sub(at, at), source:match("^[-+]?", at), source:match("^[%a_][%w_]*", at)
     if nesting == 0 and source:sub(at + #sign, at + #sign + 1) == closer then
       self:add("symbol", closer, at)
-      return self:close(sign, closer, at + #sign + 2)
+      self:close(sign, closer, at + #sign + 2)
+      return
     elseif name then
       self:add("name", name, at + #name)
     elseif first:find("%d") then

@@ -2,7 +2,7 @@
 -- stopped at the same place on every machine. One runs at a time, as it cannot call out.
 local limits = {line = 1, MAX_TEXT_BYTES = 2 ^ 26}
 
-local MAX_WORK, MAX_DEPTH, MAX_KIB, WORK_BETWEEN_CHECKS = 1e8, 1000, 2 ^ 18, 2 ^ 14
+local MAX_WORK, MAX_DEPTH, MAX_KIB, WORK_BETWEEN_CHECKS = 5e7, 1000, 2 ^ 18, 2 ^ 14
 local work, depth, next_check, first_kib, collect_at = 0, 0, 0, 0, 0
 
 ---@class tide.TemplateFault

@@ -53,6 +53,7 @@ function Parser:refuse(wanted)
 end
 
 ---@param word string
+---@return string word
 function Parser:expect(word)
   return self:accept(word) or self:refuse("'" .. word .. "'")
 end
@@ -77,10 +78,11 @@ function Parser:list(closer, read)
   return items
 end
 
----@return {name: string?, value: tide.TemplateNode}
+---@return {name: string?, spread: string?, value: tide.TemplateNode}
 function Parser:argument()
+  local spread = self:accept("*", "**")
   local name = self:sees("=", 1) and self:name() or nil
-  return {name = name and self:expect "=" and name, value = self:expression()}
+  return {name = name and self:expect "=" and name, spread = spread, value = self:expression()}
 end
 
 ---@return tide.TemplateNode
@@ -227,7 +229,7 @@ function Parser:expression()
     node = {kind = "choice", yes = node, condition = self:logic(), no = self:accept "else" and self:expression()}
   end
   for _ = 1, 4 do
-    limits.leave()
+    limits.leave(nil)
   end
   return node
 end

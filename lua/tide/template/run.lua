@@ -86,7 +86,7 @@ local function write(text, scope)
   end
   local turn = output.turns[#output.turns]
   if scope.message and not (turn and turn.message == scope.message and turn.stop == output.bytes) then
-    turn = {start = output.bytes, message = scope.message}
+    turn = {start = output.bytes, stop = output.bytes, message = scope.message}
     output.turns[#output.turns + 1] = turn
   end
   output.bytes = output.bytes + #text
@@ -126,10 +126,17 @@ local function arguments_of(node, scope)
   local arguments, named = {}, values.dict()
   limits.spend(8)
   for _, argument in ipairs(node.arguments) do
+    local value = evaluate(argument.value, scope)
     if argument.name then
-      values.put(named, argument.name, evaluate(argument.value, scope))
+      values.put(named, argument.name, value)
+    elseif argument.spread == "**" then
+      values.put_all(named, value)
+    elseif argument.spread then
+      local items = values.items(value)
+      limits.reserve_items(#arguments + #items)
+      table.move(items, 1, #items, #arguments + 1, arguments)
     else
-      arguments[#arguments + 1] = evaluate(argument.value, scope)
+      arguments[#arguments + 1] = value
     end
   end
   return arguments, named

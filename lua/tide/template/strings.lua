@@ -138,9 +138,10 @@ function strings.split(text, separator, most, backwards)
     limits.reserve(4 * (#text + #(separator or "")))
     text, separator = text:reverse(), separator and separator:reverse()
   end
-  local parts, at = separator and {} or split_at_spaces(text, most or -1, backwards), 1
+  local parts = separator and {} or split_at_spaces(text, most or -1, backwards)
+  local at = 1 ---@type integer?
   while separator and at do
-    local found = #parts ~= most and strings.find(text, separator, at)
+    local found = #parts ~= most and strings.find(text, separator, at) or nil
     limits.reserve((found or #text) - at + 256)
     parts[#parts + 1], at = text:sub(at, found and found - 1 or -1), found and found + #separator
   end

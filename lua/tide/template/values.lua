@@ -147,6 +147,14 @@ function values.pairs(dict)
   return all
 end
 
+---@param dict tide.TemplateObject
+---@param source tide.TemplateValue another
+function values.put_all(dict, source)
+  for _, pair in ipairs(values.pairs(source)) do
+    values.put(dict, pair.items[1], pair.items[2])
+  end
+end
+
 ---@param value tide.TemplateValue
 ---@return integer
 function values.length(value)
@@ -162,7 +170,7 @@ end
 ---@param b? tide.TemplateValue
 ---@return boolean
 function values.equal(a, b)
-  limits.spend(1)
+  limits.spend(3)
   if values.number(a) or type(a) ~= "table" or type(b) ~= "table" then
     return (values.number(a) or a) == (values.number(b) or b)
   elseif a.kind ~= b.kind or not (SEQUENCES[a.kind] or a.kind == "dict") then

@@ -61,7 +61,7 @@ end
 ---@return table # a copy whose last text ends with the mark
 local function with_end_mark(name, holder, key)
   local value = holder[key]
-  local marked = type(value) == "string" and value .. END_MARK
+  local marked = type(value) == "string" and value .. END_MARK ---@type any
   for i = type(value) == "table" and #value or 0, 1, -1 do
     if not marked and type(value[i]) == "table" and value[i].text then
       marked = util.merged(value, {[i] = with_end_mark(name, value[i], "text")})
