@@ -7,3 +7,9 @@ for _, case in ipairs {{"delta_rule", "bf16", 128}, {"linear_attention", "f32", 
   both_ways(tide[case[1]](x, x, x, {decay = decay}))
   tide[case[1] .. "_update"](token, token, token, state, {decay = decay:detach():select(2, 1)})
 end
+
+-- Hopper's, with one slice of the state in a block and with two.
+for _, case in ipairs {{"f16", 1, 64}, {"bf16", 80, 128}} do
+  local x, gate = randn({1, 64, case[2], case[3]}, case[1]), randn {1, 64, case[2]}
+  both_ways(tide.delta_rule(x, x, x, {beta = gate, decay = gate, unit = true}))
+end
