@@ -2,7 +2,7 @@
 local tide = require "tide"
 local flags = require "tide.flags"
 
-local parser = require("argparse")("tide examples/generate.lua", "Continues text with a GPT-2 or Llama-type model.")
+local parser = require("argparse")("tide examples/generate.lua", "Continues text with a model from a folder.")
 parser:argument("folder", "Holds config.json, the weights and tokenizer.json.")
 parser:argument("prompt", "Several run as one batch. The first is shown as it grows, and the others after it."):args "+"
 flags.number(parser, "tokens", "count", 128, "The most new tokens for each prompt.")

@@ -16,6 +16,7 @@ local kernels = native.kernels
 ---@field lengths tide.Tensor i32 [B], the rows in use; those after them are never read
 ---@field owner? tide.ModelCache that of the model whose block this serves, which has the lengths and advances them
 ---@field reserved? tide.Tensor i32 [B], the rows that the owner has set aside for the next append
+---@field chunk? table what the owner's caches share while it takes a chunk
 local KVCache = {}
 KVCache.__index = KVCache
 

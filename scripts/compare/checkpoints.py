@@ -16,6 +16,7 @@ class Case:
     stored: dict = dataclasses.field(default_factory=dict)  # changes to config.json, in which ... removes a key
     tensors: Callable = None  # changes the stored tensors
     trains: bool = False
+    rate: float = 3e-3
     towers: bool = False
 
 
@@ -118,10 +119,11 @@ CASES = {
                                  towers=True),
     "gemma4": Case("gemma4_text", dict(GEMMA4, num_kv_shared_layers=2, use_double_wide_mlp=True,
                                        final_logit_softcapping=30.0), trains=True),
+    # At the usual rate, this one drifts by 1e-2 in PyTorch itself if its weights start 1e-7 apart.
     "gemma4, experts, keys as values": Case(
         "gemma4_text", dict(GEMMA4, hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=1,
                             enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=24),
-        trains=True),
+        trains=True, rate=3e-4),
     "gemma4, older keys": Case(
         "gemma4_text", dict(GEMMA4, **UNTIED, num_kv_shared_layers=1, attention_bias=True, attention_k_eq_v=True,
                             num_global_key_value_heads=1),

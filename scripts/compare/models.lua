@@ -57,7 +57,8 @@ end
 
 function jobs.train()
   local model, losses = tide.models.load(folder):train(), {}
-  local optimizer = tide.optim.AdamW(model:parameters(), {lr = 3e-3, betas = {0.9, 0.95}, weight_decay = 0.1, clip = 1})
+  local optimizer = tide.optim.AdamW(model:parameters(),
+    {lr = inputs.rate:item(), betas = {0.9, 0.95}, weight_decay = 0.1, clip = 1})
   local step = tide.capture(function(rows)
     optimizer:zero_grad()
     local loss = model:loss(rows:slice(2, 1, -2), rows:slice(2, 2))

@@ -90,12 +90,12 @@ def compare_gradients(tide, name, folder, ids):
     report(name, "each gradient, relative to its norm", worst <= TOLERANCE, f"{worst:.1e}")
 
 
-def compare_training(tide, name, folder):
+def compare_training(tide, name, folder, rate):
     model = open_model(folder).train()
     batches = (torch.randint(VOCAB, (10, 4, 1)) + 3 * torch.arange(33)) % VOCAB  # something to learn
     with tempfile.TemporaryDirectory() as work:
-        ours = run_tide(tide, "train", folder, Path(work), batches=batches)["losses"]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1)
+        ours = run_tide(tide, "train", folder, Path(work), batches=batches, rate=torch.tensor(rate))["losses"]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, betas=(0.9, 0.95), weight_decay=0.1)
     losses = []
     for rows in batches:
         optimizer.zero_grad()
@@ -129,7 +129,7 @@ def main():
         if case.trains:
             with tempfile.TemporaryDirectory() as folder:
                 make_checkpoint(case, Path(folder), 0.03)  # with more, ten steps amplify the rounding of f32
-                compare_training(arguments.tide, name, folder)
+                compare_training(arguments.tide, name, folder, case.rate)
     for folder in arguments.folders:
         prompt = AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt").input_ids
         compare(arguments.tide, Path(folder).name, "load", folder, prompt)

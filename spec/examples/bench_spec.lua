@@ -35,6 +35,12 @@ describe("examples/bench/ops.lua", function()
       rows, output)
   end)
 
+  support.on_cpu("times a step of Qwen3.5's design", function()
+    local case = "qwen3_5 layers=4 H=2 Hkv=1 D=8 Hdelta=2 Ddelta=4 C=8 hidden=8 vocab=5 B=1 L=4"
+    local rows, output = bench(("--case '%s'"):format(case))
+    assert.same({case .. " step"}, rows, output)
+  end)
+
   support.on_cpu("saves its results, and fails on a regression against saved ones", function()
     local csv, path = support.temporary_file(), support.temporary_file()
     local case = ("--case '%s' "):format(NORM)

@@ -31,6 +31,19 @@ function models.decoder.make(c)
   return model:to(c.dtype or "bf16"), flops(c, (2 * (c.H + c.Hkv) * size + 3 * c.hidden) * c.C, c.H * size)
 end
 
+models.qwen3_5 = {needed = "layers H Hkv D Hdelta Ddelta C hidden vocab B L", optional = "dtype"}
+
+function models.qwen3_5.make(c)
+  local model = tide.models.Qwen3_5 {
+    vocab = c.vocab, layers = c.layers, heads = c.H, kv_heads = c.Hkv, head_size = c.D, width = c.C, hidden = c.hidden,
+    delta_heads = c.Hdelta, delta_head_size = c.Ddelta,
+  }
+  local attends, inner = math.floor(c.layers / 4) / c.layers, c.Hdelta * c.Ddelta
+  local delta = (5 * inner + 2 * c.Hdelta) * c.C + 3 * inner * c.Ddelta -- the recurrence has three products a token
+  local mixer = attends * (3 * c.H + 2 * c.Hkv) * c.D * c.C + (1 - attends) * delta
+  return model:to(c.dtype or "bf16"), flops(c, mixer + 3 * c.hidden * c.C, attends * c.H * c.D)
+end
+
 -- A researcher's model, in plain ops: norms without weights, a learned mix with the embeddings, a gate on attention,
 -- squared ReLU and capped logits. All its fusion is the planner's.
 local function normalized(x)

@@ -155,7 +155,11 @@ function folders.load(families, folder, options)
     local own = dtypes.accumulator[tensor:dtype()] and module.dtype_in(tensor, dtype) or tensor:dtype()
     local values = tide.empty(tensor:shape(), {dtype = own, device = device})
     for _, part in ipairs(parts_of(name, values)) do
-      (part.entry.blocks and mxfp4.read or shards.read)(part.entry, part.view, tide.copy_)
+      if part.entry.blocks then
+        mxfp4.read(part.entry, part.view)
+      else
+        shards.read(part.entry, part.view, tide.copy_)
+      end
     end
     module.set_values(tensor, values)
   end

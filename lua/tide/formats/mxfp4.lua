@@ -10,7 +10,7 @@ local mxfp4 = {}
 local VALUES = {[0] = 0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6}
 
 ---Puts one entry, [experts,in,out], in place of each pair of NAME_blocks [experts,out,in/32,16] and NAME_scales.
----@param entries table<string, tide.ShardEntry>
+---@param entries table<string, table> from `shards.list`
 function mxfp4.join(entries)
   for _, name in ipairs(check.sorted_keys(entries)) do
     local short = name:match("^(.*)_blocks$")

@@ -43,18 +43,19 @@ local function spellings(model, path)
   return all
 end
 
----@param rule table
+---@param rule any a name, or a table of them
 ---@param sizes? integer[]
 ---@param tensor tide.Tensor
 ---@param path string
 ---@return tide.StoredPart[]
 local function joined(rule, sizes, tensor, path)
+  rule = type(rule) == "string" and {rule} or rule
   local parts, pieces = {}, {tensor}
   if rule[2] then
     if not sizes then
       check.fail("models: %s is stored as %d tensors, so its layer must have their rows as `sizes`", path, #rule)
     end
-    pieces = tensor:split(sizes, 1)
+    pieces = tensor:split(sizes --[[@as integer[] ]], 1)
   end
   for i, piece in ipairs(pieces) do
     local transposed = rule.transposed and piece:rank() == 2 or nil
@@ -78,7 +79,7 @@ function names.parts(family, model, path, tensor, has)
     if rule then
       local parts = type(rule) == "function" and rule(tensor, function(name)
         return has ~= nil and has((name:gsub("%*", number))) and true or false
-      end) or joined(type(rule) == "string" and {rule} or rule, names.member(model, layer_path).sizes, tensor, path)
+      end) or joined(rule, names.member(model, layer_path).sizes, tensor, path)
       for _, part in ipairs(parts) do
         part.name = part.name:gsub("%*", number) .. suffix
       end

@@ -13,6 +13,7 @@ local CHUNK_BYTES = 2 ^ 24
 
 ---@class tide.ShardEntry: tide.StoredTensor
 ---@field path string
+---@field finish integer where its bytes end
 ---@field data_start integer where the file's header ends
 
 ---@param name any

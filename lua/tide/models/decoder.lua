@@ -350,7 +350,7 @@ function Decoder:attention_weights(ids, options)
     return unpack(results)
   end)
   util.finally(function() layer.attend = own end, pcall(tide.no_grad, Decoder.hidden, self, ids, options))
-  return weights
+  return weights --[[@as tide.Tensor]]
 end
 
 return Decoder

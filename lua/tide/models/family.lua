@@ -37,6 +37,7 @@ local nn = tide.nn
 ---@class tide.Family: tide.FamilyDefinition
 ---@field name string
 ---@field class tide.Module
+---@field keys table<string, tide.FamilyKey>
 ---@field steps {configure: function[], read: function[], write: function[]}
 
 ---@class tide.FamilyConfig: tide.DecoderConfig
@@ -46,8 +47,8 @@ local nn = tide.nn
 ---@field rope_base? number by default the family's usual one
 ---@field rope_scaling? tide.RopeScaling as for nn.Rotary
 ---@field attention_dropout? number on the attention weights
+---@field attention_bias? boolean whether attention's projections have a bias, where the family leaves that open
 ---@field pad_token? integer an id whose lookup gives its embedding no gradient
----@field ... any the family's own keys, which docs/models.md lists
 
 local STD = 0.02
 local TABLES = {"keys", "defaults", "always", "assumed", "fixed", "names", "ignored"}
@@ -73,6 +74,7 @@ local function share_rotaries(model)
   end
 end
 
+---docs/models.md lists its own keys. It takes those below only if it has the part that they are for.
 ---@param config tide.FamilyConfig
 function Stack:init(config)
   local family = self.family

@@ -30,6 +30,7 @@ local Attention = nn.Module("Gemma4Attention", nn.Attention)
 function Attention:init(options, count)
   nn.Attention.init(self, options)
   local sizes = {unpack(self.qkv.sizes, 1, count)}
+  self.projected = sizes -- here too, as `qkv` may be replaced
   if count < 3 then
     self.qkv = nn.Linear(self.width, sizes[1] + (sizes[2] or 0), {bias = options.bias, std = options.std})
     self.qkv.sizes, self.k_norm = sizes, count > 1 and self.k_norm or nil
@@ -42,7 +43,7 @@ end
 ---@return tide.Tensor
 function Attention:forward(x, options, shared)
   local heads, places = {}, {positions = options.positions}
-  for i, part in ipairs(self.qkv(x):split(self.qkv.sizes, -1)) do
+  for i, part in ipairs(self.qkv(x):split(self.projected, -1)) do
     heads[i] = by_head(part, self.head_size)
   end
   local q, k, v = self.rotary(self.q_norm(heads[1]), places), nil, nil
@@ -60,7 +61,9 @@ end
 local Experts = nn.Module("Gemma4Experts", nn.Experts)
 
 ---@param x tide.Tensor
----@return tide.Tensor ... as from nn.Experts
+---@return tide.Tensor chosen
+---@return tide.Tensor weights
+---@return tide.Tensor logits
 function Experts:route(x)
   local chosen, weights, logits = nn.Experts.route(self, x)
   return chosen, weights * self.scales:index_select(1, chosen:flatten()):reshape(chosen:shape()), logits

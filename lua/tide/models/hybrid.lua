@@ -50,7 +50,9 @@ function Mamba:init_input(conv_width, linear, conv)
 end
 
 ---@param x tide.Tensor
----@return tide.Tensor ...
+---@return tide.Tensor gate
+---@return tide.Tensor convolved
+---@return tide.Tensor steps
 function Mamba:project(x)
   local gate, qkv = unpack(self.gate_qkv(x):split({self.inner, self.inner + 2 * self.keys}, -1))
   return gate, qkv, self.step(x)

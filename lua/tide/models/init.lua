@@ -72,12 +72,13 @@ end
 ---Example:
 ---    tide.models.save(tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}, "small")
 ---    local model = tide.models.load("small", {dtype = "bf16"})
----@param folder string
+---@param folder string or "hf:owner/name", which is downloaded
 ---@param options? tide.LoadOptions
 ---@return tide.Module # in eval mode
 function models.load(folder, options)
   files.check_path("models.load", folder)
-  return (folders.load(families.by_name, folder, load_options("models.load", options)))
+  options = load_options("models.load", options)
+  return (folders.load(families.by_name, require("tide.hub").resolve(folder), options))
 end
 
 ---@param name string the function
@@ -109,7 +110,7 @@ end
 function models.stored_parts(model, path)
   check_model("stored_parts", model)
   local layer, list = type(path) == "string" and names.member(model, path), {}
-  local weight = module.is_module(layer) and layer.weight
+  local weight = module.is_module(layer) and layer.weight ---@type any
   check.that(weight and weight:rank() == 2, "stored_parts", "path", "the name of a Linear in the model", path)
   for i, part in ipairs(names.parts(model.family, model, path .. ".weight", weight:detach())) do
     local rows = part.view:size(part.transposed and 2 or 1)

@@ -28,7 +28,7 @@ function Block:init(config, window)
   local width, norm = config.width, {eps = config.eps}
   self.attention_norm, self.mlp_norm = nn.RMSNorm(width, norm), nn.RMSNorm(width, norm)
   self.attention = parts.attention(util.merged(config, {window = false}), 1, {window = window})
-  local mlp = parts.mlp(config, {hidden = config.hidden or 64 * math.ceil(width / 24)})
+  local mlp = parts.mlp(config, {hidden = config.hidden or (64 * math.ceil(width / 24))})
   self.hidden, self.activation, self.gate_up, self.down = mlp.hidden, mlp.activation, mlp.gate_up, mlp.down
 end
 

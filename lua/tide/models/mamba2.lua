@@ -11,7 +11,7 @@ local MIXER = "backbone.layers.*.mixer."
 ---@param limits any
 ---@return number? # the upper one, which transformers 5 writes as an object if it is infinite
 local function most_of(limits)
-  local most = json.is_array(limits) and #limits == 2 and type(limits[1]) == "number" and limits[2]
+  local most = json.is_array(limits) and #limits == 2 and type(limits[1]) == "number" and limits[2] ---@type any
   return type(most) == "number" and most or json.is_object(most) and most.__float__ == "Infinity" and math.huge or nil
 end
 
