@@ -440,6 +440,7 @@ describe("a family's folder", function()
       {"Qwen2", {use_sliding_window = false}, "window must be given"},
       {"Qwen3", {partial_rotary_factor = 0.5}, "partial_rotary_factor is 0.5"},
       {"Qwen3", {quantization_config = {quant_method = "mxfp4"}}, "quantization_config"},
+      {"Qwen3Moe", {num_experts = 2 ^ 30}, "experts.1073741823.down_proj.weight is missing"},
       {"Qwen3_5", {hidden_act = "gelu"}, "hidden_act"},
       {"Gemma3", {use_bidirectional_attention = true}, "use_bidirectional_attention"},
       {"Gemma3", {attn_logit_softcapping = 50}, "attn_logit_softcapping"},

@@ -13,8 +13,8 @@ local check = require "tide.check"
 ---@field transposed? boolean
 
 ---A name; or the names of the projections that a Linear joins, whose rows its `sizes` give, with `transposed` or a
----`view` if they are stored another way; or a function that gives the parts, told which names a folder has.
----@alias tide.NameRule string|table|fun(tensor: tide.Tensor, has: fun(name: string): boolean): tide.StoredPart[]
+---`view` if they are stored another way; or a function that gives the parts, told on loading which names exist.
+---@alias tide.NameRule string|table|fun(tensor: tide.Tensor, has?: fun(name: string): boolean): tide.StoredPart[]
 
 local names = {}
 
@@ -77,8 +77,8 @@ function names.parts(family, model, path, tensor, has)
     local layer, field = key:match("^(.*)(%.[^.]*)$")
     local rule, suffix = family.names[key] or family.names[layer], family.names[key] and "" or field
     if rule then
-      local parts = type(rule) == "function" and rule(tensor, function(name)
-        return has ~= nil and has((name:gsub("%*", number))) and true or false
+      local parts = type(rule) == "function" and rule(tensor, has and function(name)
+        return has((name:gsub("%*", number))) ~= nil
       end) or joined(rule, names.member(model, layer_path).sizes, tensor, path)
       for _, part in ipairs(parts) do
         part.name = part.name:gsub("%*", number) .. suffix
@@ -103,8 +103,11 @@ end
 ---@return tide.NameRule
 function names.experts(whole, each, saved)
   return function(tensor, has)
-    if has(whole) or saved == "whole" and not has(each[1]:format(0)) then
+    local last = each[1]:format(#tensor - 1)
+    if has and has(whole) or saved == "whole" and not (has and has(each[1]:format(0))) then
       return {{name = whole, view = tensor}}
+    elseif has and not has(last) then -- at once, as config.json may ask for any number
+      return {{name = last, view = tensor}}
     end
     local parts = {}
     for expert, weight in ipairs(tensor:unbind()) do
