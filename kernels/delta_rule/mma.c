@@ -5,8 +5,16 @@
 #include "kernels/common/tiles.h"
 #include "kernels/delta_rule/mma_params.h"
 
-enum { CHUNK = DELTA_MMA_CHUNK, PIECE = DELTA_MMA_PIECE, STRIP = 16, LEAST_BAND = 64, BAND = 128, MOST_STAGES = 4 };
-enum { PREPARE_WARPS = 4, FINISH_WARPS = 8, RESERVED_SHARED_BYTES = 1024 };
+enum {
+  CHUNK = DELTA_MMA_CHUNK,
+  PIECE = DELTA_MMA_PIECE,
+  STRIP = 16,
+  LEAST_BAND = 64,
+  BAND = 128,
+  MOST_STAGES = 4,
+  MOST_SCAN_WARPS = 8
+};
+enum { PREPARE_WARPS = 4, FINISH_WARPS = 8 };
 
 typedef struct {
   const delta_job *job;
@@ -76,8 +84,11 @@ static plan prepare(const delta_job *job) {
 
 // A scan is bound by each chunk's latency until the GPU is full, so few heads are spread over narrow blocks.
 static int64_t scan_warps(const delta_chunks *in) {
-  int64_t strips = tide_ceil_div(in->value_size, STRIP), heads = in->sequences.count * in->heads;
-  return strips > 4 && heads * tide_ceil_div(strips, 4) > tide_gpu()->multiprocessors ? 8 : 4;
+  int64_t strips = tide_ceil_div(in->value_size, STRIP), heads = in->sequences.count * in->heads, warps = 2;
+  while (warps < tide_min(strips, MOST_SCAN_WARPS) &&
+         heads * tide_ceil_div(strips, warps) > tide_gpu()->multiprocessors)
+    warps *= 2;
+  return warps;
 }
 
 // Gives the checkpoints, if the pass has any. `out` is [B,L,H,value_size], or none.
@@ -110,9 +121,11 @@ static const void *scan(const plan *p, int pass, linear_rows values, const tide_
   int64_t stages = tide_min(tide_gpu()->shared_bytes / stage_bytes, MOST_STAGES);
   tide_kernel kernel = kernel_of(p, "kernels/delta_rule/mma_scan.cu", "delta_scan",
                                  in->sequences.count * in->heads * params.slices, warps);
+  bool paired = kernel.tuned && warps == MOST_SCAN_WARPS && pass == DELTA_SCAN_OUTPUT;
   TIDE_DEFINE(&kernel, TIDE_INT("D", p->band), TIDE_INT("PASS", pass), TIDE_INT("BANDED", banded),
               TIDE_INT("STAGES", stages), TIDE_INT("WIDE_OUT", out->storage && out->dtype == TIDE_F32),
-              TIDE_INT("MIN_BLOCKS", 1));
+              TIDE_INT("MIN_BLOCKS", 1 + paired));
+  kernel.tuned &= !paired; // room for the second block may cost a spilled word
   tide_give_shared(&kernel, stages * stage_bytes);
   tide_launch(&kernel, &params);
   return params.checkpoints;

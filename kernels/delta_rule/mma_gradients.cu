@@ -35,6 +35,7 @@ union Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 alignas(16) __shared__ float scales[PIECE][4]; // of q and k, and beta
+__shared__ float carried[SPAN];                // the sum of S G along each channel
 
 using Edges = float[STRIPS][WARP / 8][4];
 
@@ -52,16 +53,32 @@ TIDE_INLINE void add_edges(Edges &sums, const SharedTile<PIECE, BAND> &tokens, c
   multiply_columns<BAND>(sums, left, state, 0, WARP * warp);
 }
 
-// Fills `products`, and gives the sum of S G along this thread's channel.
-TIDE_INLINE float sum_over_columns(Shared &shared, const delta_mma_gradient_params &p, const linear_sequence &s,
-                                   i64 checkpoint, int head, int top) {
+// It is the diagonal of a product. Each channel's is always in the same lane.
+TIDE_INLINE void add_carried(const Operands &tiles, int warp, bool adds) {
+  UNROLL for (int left = WARP * warp, strip = 0; strip < WARP / 16; strip++, left += 16) {
+    float sums[2][4] = {};
+    UNROLL for (int depth = 0; depth < BAND; depth += DEPTH) {
+      uint32_t x[4], y[4];
+      load_columns<true>(x, tiles.state, depth, left), load_columns<false>(y, tiles.state_grad, depth, left);
+      multiply_add(sums, x, y);
+    }
+    UNROLL for (int lower = 0; lower < 2; lower++) {
+      float &to = carried[left + 8 * lower + lane_row()];
+      if (lane_column() / 2 == lane_row() / 2)
+        to = (adds ? to : 0) + (lane_row() % 2 ? sums[lower][2 * lower + 1] : sums[lower][2 * lower]);
+    }
+  }
+}
+
+// Fills `products` and `carried`.
+TIDE_INLINE void sum_over_columns(Shared &shared, const delta_mma_gradient_params &p, const linear_sequence &s,
+                                  i64 checkpoint, int head, int top) {
   constexpr int OWN_STRIPS = (READERS * STRIPS + WARPS - 1) / WARPS;
   const delta_chunks &in = p.chunks;
   Operands &tiles = shared.operands;
   int warp = uniform(threadIdx.x / WARP), reader = warp * OWN_STRIPS / STRIPS, strip = warp * OWN_STRIPS % STRIPS;
-  int place = checkpoint_place(threadIdx.x);
   Edges edges[READERS + 1] = {};
-  float pairs[OWN_STRIPS][PIECE / 8][4] = {}, through = 0;
+  float pairs[OWN_STRIPS][PIECE / 8][4] = {};
   for (int left = 0; left < in.value_size; left += BAND) {
     int columns = in.value_size - left;
     auto fetch_rows = [&](SharedTile<PIECE, BAND> &to, const linear_rows &x) {
@@ -76,9 +93,7 @@ TIDE_INLINE float sum_over_columns(Shared &shared, const delta_mma_gradient_para
     UNROLL for (int i = 0; i < READERS; i++) add_edges(edges[i], tiles.readers[i], tiles.state, warp);
     add_edges(edges[READERS], tiles.written, tiles.state_grad, warp);
     if (reader < READERS) multiply_rows(pairs, tiles.readers[reader], 16 * strip, tiles.written, 0);
-#pragma unroll 8
-    for (int j = 0; j < BAND; j++)
-      through += convert<float>(tiles.state.at[j][place]) * convert<float>(tiles.state_grad.at[j][place]);
+    add_carried(tiles, warp, left > 0);
     __syncthreads();
   }
   Products &to = shared.products;
@@ -94,18 +109,49 @@ TIDE_INLINE float sum_over_columns(Shared &shared, const delta_mma_gradient_para
         to.pairs[16 * strip + row][column + c][reader] = pairs[m % OWN_STRIPS][block][2 * lower + c];
     }
   }
-  return through;
 }
 
-// Sums a number of each token over a warp's channels. Lane i is left with token i's.
-TIDE_INLINE void keep_sum(float &kept, float value, int token) {
-  value = team_sum<WARP>(value);
-  if (threadIdx.x % WARP == token) kept = value;
+// Sums a number of each of a run's tokens over a warp's channels. Lane i is left with token i's. At each step, a lane
+// gives half of its sums away.
+TIDE_INLINE void keep_sums(float &kept, float (&values)[RUN], int first) {
+  int lane = threadIdx.x % WARP;
+  UNROLL for (int half = RUN / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; i++) {
+      float low = values[i], high = values[i + half];
+      values[i] = (lane & half ? high : low) + __shfl_xor_sync(ALL_LANES, lane & half ? low : high, half);
+    }
+  }
+  UNROLL for (int apart = RUN; apart < WARP; apart *= 2) values[0] += __shfl_xor_sync(ALL_LANES, values[0], apart);
+  if (lane / RUN == first / RUN) kept = values[0];
 }
 
-// One channel of a run of tokens.
+// A channel's place in rows of tokens.
+template <class Item> struct Cursor {
+  char *at;
+  i64 step;
+  TIDE_INLINE Item &next() {
+    asm volatile("" : "+l"(at)); // or each address is worked out from the start
+    Item &item = *reinterpret_cast<Item *>(at);
+    at += step;
+    return item;
+  }
+};
+
+// One channel of a run of tokens: as it is stored, which is loaded a run ahead, and as it is used.
+struct Stored {
+  T q[RUN], k[RUN];
+  Decay decays[RUN];
+};
+
 struct Run {
   float q[RUN], k[RUN], factors[RUN];
+
+  TIDE_INLINE Run(const Stored &x, int first) {
+    UNROLL for (int i = 0; i < RUN; i++) {
+      q[i] = convert<float>(x.q[i]) * scales[first + i][0], k[i] = convert<float>(x.k[i]) * scales[first + i][1];
+      factors[i] = factor_of(convert<float>(x.decays[i]));
+    }
+  }
 };
 
 // One channel of a piece. A thread has its own edges, and reuses a token's once it has read them: the first for what
@@ -119,48 +165,60 @@ struct Walk {
   float dbeta, ddecay;     // of this lane's token
 
   TIDE_INLINE float &edge(int kind, int token) { return products.edges[kind][token][checkpoint_place(threadIdx.x)]; }
-  template <class Item> TIDE_INLINE Item *at(const linear_rows &x, int token) {
-    return row_of<Item>(x, s, token, head) + channel;
+  template <class Item>
+  TIDE_INLINE Cursor<Item> cursor(const linear_rows &x, int token, int column, int direction = 1) {
+    return {reinterpret_cast<char *>(row_of<Item>(x, s, token, head) + column), direction * x.row * i64(sizeof(Item))};
   }
 
-  TIDE_INLINE Run load_run(int first) {
+  struct Pairs {
+    float at[RUN * READERS];
+  };
+  TIDE_INLINE Pairs pairs_of(int reader, int first_writer) {
+    Pairs pairs;
+    load<f32>(pairs.at, products.pairs[reader][first_writer], 0);
+    return pairs;
+  }
+
+  TIDE_INLINE Stored load_run(int first) {
     const delta_chunks &in = p.chunks;
-    const T *q = at<T>(in.q, first), *k = at<T>(in.k, first);
-    const Decay *decay = at<Decay>(in.decay, first) - (CHANNELS ? 0 : channel);
-    Run run;
-    UNROLL for (int i = 0; i < RUN; i++, q += in.q.row, k += in.k.row, decay += in.decay.row) {
-      bool real = first + i < rows;
-      run.q[i] = convert<float>(real ? *q : T{}) * scales[first + i][0];
-      run.k[i] = convert<float>(real ? *k : T{}) * scales[first + i][1];
-      run.factors[i] = factor_of(convert<float>(real && (CHANNELS || in.decay.data) ? *decay : Decay{}));
+    Cursor<T> q = cursor<T>(in.q, first, channel), k = cursor<T>(in.k, first, channel);
+    Cursor<Decay> decay = cursor<Decay>(in.decay, first, CHANNELS ? channel : 0);
+    Stored run = {};
+    UNROLL for (int i = 0; i < RUN; i++) {
+      const T &query = q.next(), &key = k.next();
+      const Decay &rate = decay.next();
+      if (first + i < rows) run.q[i] = query, run.k[i] = key;
+      if (first + i < rows && (CHANNELS || in.decay.data)) run.decays[i] = rate;
     }
     return run;
   }
 
-  TIDE_INLINE void read(int first, int end) {
-    Run run = load_run(first);
-    float keys[RUN], kept = 1; // decayed as far as the current token
-    KeyGrad *dq = at<KeyGrad>(p.dq, first);
-    UNROLL for (int i = 0; i < RUN; i++, dq += p.dq.row) {
+  TIDE_INLINE void read(const Run &run, int first, int end) {
+    float keys[RUN], dbetas[RUN], kept = 1; // the keys are decayed as far as the current token
+    Cursor<KeyGrad> dqs = cursor<KeyGrad>(p.dq, first, channel);
+    UNROLL for (int i = 0; i < RUN; i++) {
       int token = first + i;
-      const auto *pairs = products.pairs[token] + first;
+      Pairs pairs = pairs_of(token, first);
       float sums[READERS];
       kept *= run.factors[i], keys[i] = run.k[i];
       UNROLL for (int r = 0; r < READERS; r++) sums[r] = kept * edge(r, token);
       UNROLL for (int j = 0; j < i; j++) {
         keys[j] *= run.factors[i];
-        UNROLL for (int r = 0; r < READERS; r++) sums[r] += pairs[j][r] * keys[j];
+        UNROLL for (int r = 0; r < READERS; r++) sums[r] += pairs.at[j * READERS + r] * keys[j];
       }
-      if (token < rows) *dq = convert<KeyGrad>(p.chunks.scale * (sums[0] + pairs[i][0] * run.k[i]));
+      KeyGrad &dq = dqs.next();
+      if (token < rows) dq = convert<KeyGrad>(p.chunks.scale * (sums[0] + pairs.at[i * READERS] * run.k[i]));
       float dk = -scales[token][2] * sums[READERS - 1];
       edge(0, token) = run.q[i] * sums[0] + (CORRECTS ? run.k[i] * dk : 0);
-      if (CORRECTS) edge(1, token) = dk, keep_sum(dbeta, -run.k[i] * sums[READERS - 1], token);
+      if (CORRECTS) edge(1, token) = dk, dbetas[i] = -run.k[i] * sums[READERS - 1];
     }
-#pragma unroll 2
+    if (CORRECTS) keep_sums(dbeta, dbetas, first);
+#pragma unroll 4
     for (int token = first + RUN; token < end; token++) {
+      Pairs pairs = pairs_of(token, first);
       UNROLL for (int r = 0; r < READERS; r++) {
         float sum = kept * edge(r, token);
-        UNROLL for (int j = 0; j < RUN; j++) sum += products.pairs[token][first + j][r] * keys[j];
+        UNROLL for (int j = 0; j < RUN; j++) sum += pairs.at[j * READERS + r] * keys[j];
         edge(r, token) = sum;
       }
     }
@@ -168,27 +226,29 @@ struct Walk {
     UNROLL for (int j = 0; j < RUN; j++) through += keys[j] * edge(READERS, first + j);
   }
 
-  TIDE_INLINE void write(int first) {
-    Run run = load_run(first);
-    float sums[RUN], readers[RUN][2], kept = 1;
+  TIDE_INLINE void write(const Run &run, int first) {
+    float sums[RUN], readers[RUN][2], ddecays[RUN], kept = 1;
     UNROLL for (int i = 0; i < RUN; i++) {
       sums[i] = edge(READERS, first + i);
       readers[i][0] = run.q[i], readers[i][1] = -scales[first + i][2] * run.k[i];
     }
-    KeyGrad *dk = at<KeyGrad>(p.dk, first + RUN - 1);
-    Decay *own_ddecay = at<Decay>(p.ddecay, first + RUN - 1);
-    UNROLL for (int i = RUN - 1; i >= 0; i--, dk -= p.dk.row, own_ddecay -= p.ddecay.row) {
+    Cursor<KeyGrad> dks = cursor<KeyGrad>(p.dk, first + RUN - 1, channel, -1);
+    Cursor<Decay> rates = cursor<Decay>(p.ddecay, first + RUN - 1, channel, -1);
+    UNROLL for (int i = RUN - 1; i >= 0; i--) {
       int token = first + i;
-      const auto *pairs = products.pairs[token] + first;
-      through = through - run.k[i] * sums[i] + edge(0, token);
-      if (token < rows) *dk = convert<KeyGrad>(sums[i] + pairs[i][0] * run.q[i] + (CORRECTS ? edge(1, token) : 0));
-      if (CHANNELS && token < rows) *own_ddecay = convert<Decay>(through);
-      if (!CHANNELS) keep_sum(ddecay, through, token);
+      Pairs pairs = pairs_of(token, first);
+      ddecays[i] = through = through - run.k[i] * sums[i] + edge(0, token);
+      KeyGrad &dk = dks.next();
+      Decay &rate = rates.next();
+      float read = CORRECTS ? edge(1, token) : 0;
+      if (token < rows) dk = convert<KeyGrad>(sums[i] + pairs.at[i * READERS] * run.q[i] + read);
+      if (CHANNELS && token < rows) rate = convert<Decay>(through);
       UNROLL for (int j = 0; j < i; j++) {
-        UNROLL for (int r = 0; r < READERS; r++) sums[j] += pairs[j][r] * readers[i][r];
+        UNROLL for (int r = 0; r < READERS; r++) sums[j] += pairs.at[j * READERS + r] * readers[i][r];
         sums[j] *= run.factors[i];
       }
     }
+    if (!CHANNELS) keep_sums(ddecay, ddecays, first);
     UNROLL for (int i = 0; i < RUN; i++) kept *= run.factors[i], readers[i][0] *= kept, readers[i][1] *= kept;
 #pragma unroll 1
     for (int earlier = 0; earlier < first; earlier += 4) {
@@ -225,15 +285,25 @@ KERNEL(delta_gradients, delta_mma_gradient_params, SPAN, MIN_BLOCKS) {
         prefetch(row_of<T>(in.k, s, lane, head) + channel - lane);
     if (CHANNELS) prefetch(row_of<Decay>(in.decay, s, lane, head) + channel - lane);
   }
-  float through = sum_over_columns(*shared, p, s, checkpoint, head, top);
+  sum_over_columns(*shared, p, s, checkpoint, head, top);
   __syncthreads();
 
-  Walk walk = {p, shared->products, s, head, channel, channel < in.size ? s.length : 0, through};
-  int runs = (min(s.length, PIECE) + RUN - 1) / RUN;
+  Walk walk = {
+      p, shared->products, s, head, channel, channel < in.size ? s.length : 0, carried[checkpoint_place(threadIdx.x)]};
+  int last = (min(s.length, PIECE) - 1) / RUN * RUN;
+  Stored next = walk.load_run(0);
 #pragma unroll 1
-  for (int run = 0; run < runs; run++) walk.read(run * RUN, runs * RUN);
+  for (int first = 0; first <= last; first += RUN) {
+    Run run(next, first);
+    if (first < last) next = walk.load_run(first + RUN);
+    walk.read(run, first, last + RUN);
+  }
 #pragma unroll 1
-  for (int run = runs - 1; run >= 0; run--) walk.write(run * RUN);
+  for (int first = last; first >= 0; first -= RUN) {
+    Run run(next, first);
+    if (first > 0) next = walk.load_run(first - RUN);
+    walk.write(run, first);
+  }
   if (lane >= s.length) return;
   if (CORRECTS) row_of<float>(p.dbeta, s, lane, head)[channel / WARP] = walk.dbeta;
   if (!CHANNELS) row_of<float>(p.ddecay, s, lane, head)[channel / WARP] = walk.ddecay;

@@ -11,5 +11,3 @@ typedef struct {
   float scale;
   bool corrects, unit;
 } delta_update_params;
-
-enum { DELTA_UPDATE_THREADS = 128, DELTA_UPDATE_ACROSS = 8 };

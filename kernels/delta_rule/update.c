@@ -1,7 +1,7 @@
 // Launches the kernel for one token. It takes every input as it lies, so a step of decoding is one launch.
 #include "kernels/delta_rule/delta_rule.h"
 
-enum { DOWN = DELTA_UPDATE_THREADS / DELTA_UPDATE_ACROSS, LEAST_ROWS = 4, MOST_ROWS = 16, VECTOR = 4 };
+enum { THREADS = 128, ACROSS = 8, DOWN = THREADS / ACROSS, LEAST_ROWS = 4, MOST_ROWS = 16, VECTOR = 4 };
 
 // [B,1,H] has the same number for every channel.
 static tide_heads heads_of(const tide_tensor *x) {
@@ -29,7 +29,7 @@ void delta_update_gpu(delta_job *job) {
                            .group = (int)(heads / in->q.shape[2]),
                            .size = (int)size,
                            .value_size = (int)value_size,
-                           .slices = (int)tide_ceil_div(value_size, DELTA_UPDATE_ACROSS * width),
+                           .slices = (int)tide_ceil_div(value_size, ACROSS * width),
                            .scale = (float)in->scale,
                            .corrects = job->corrects,
                            .unit = in->unit};
@@ -37,10 +37,10 @@ void delta_update_gpu(delta_job *job) {
                         "delta_update",
                         {TIDE_TYPE("T", in->q.dtype), TIDE_TYPE("Beta", dtype_of(&in->beta)),
                          TIDE_TYPE("Decay", dtype_of(&in->decay)), TIDE_TYPE("Out", job->out_dtype),
-                         TIDE_INT("WIDTH", width), TIDE_INT("ROWS", tide_min(rows, MOST_ROWS)),
-                         TIDE_INT("BANDED", rows > MOST_ROWS)},
+                         TIDE_INT("THREADS", THREADS), TIDE_INT("ACROSS", ACROSS), TIDE_INT("WIDTH", width),
+                         TIDE_INT("ROWS", tide_min(rows, MOST_ROWS)), TIDE_INT("BANDED", rows > MOST_ROWS)},
                         .blocks = in->sequences.count * heads * p.slices,
-                        .threads = DELTA_UPDATE_THREADS,
+                        .threads = THREADS,
                         .tuned = true};
   tide_launch(&kernel, &p);
 }

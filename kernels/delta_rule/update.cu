@@ -8,7 +8,7 @@
 #include "kernels/common/device.cuh"
 #include "kernels/delta_rule/params.h"
 
-constexpr int THREADS = DELTA_UPDATE_THREADS, ACROSS = DELTA_UPDATE_ACROSS, DOWN = THREADS / ACROSS;
+constexpr int DOWN = THREADS / ACROSS, BAND = ROWS * DOWN;
 enum { KS, QS = WIDTH, QK = 2 * WIDTH, QQ, KK, SUMS };
 
 TIDE_INLINE void sum_down(float (&sums)[SUMS]) {
@@ -36,49 +36,55 @@ KERNEL(delta_update, delta_update_params, THREADS) {
     return sequence * x.stride[0] + head * x.stride[1] + row * x.stride[2] + column * x.stride[3];
   };
 
-  float state[ROWS][WIDTH], q[ROWS], k[ROWS], decays[ROWS], v[WIDTH], sums[SUMS] = {};
+  __shared__ float4 of_row[BAND]; // q, k and the factor
+  float state[ROWS][WIDTH], k[ROWS], v[WIDTH], sums[SUMS] = {};
   auto load_band = [&](int top) {
-    UNROLL for (int i = 0; i < ROWS; i++) {
-      int row = top + i * DOWN + first_row;
-      bool real = row < p.size;
+    const float *from = static_cast<const float *>(p.initial.data) + in_state(p.initial, top + first_row);
+    UNROLL for (int i = 0; i < ROWS; i++, from += DOWN * p.initial.stride[2]) {
       UNROLL for (int n = 0; n < WIDTH; n++) state[i][n] = 0;
-      if (real && inside && p.initial.data) load<f32>(state[i], p.initial.data, in_state(p.initial, row));
-      q[i] = real ? load_one<T, float>(p.q.data, in_token(p.q, key_head, row)) : 0;
-      k[i] = real ? load_one<T, float>(p.k.data, in_token(p.k, key_head, row)) : 0;
-      decays[i] = real && p.decay.data ? load_one<Decay, float>(p.decay.data, in_token(p.decay, head, row)) : 0;
+      if (top + i * DOWN + first_row < p.size && inside && p.initial.data) load<f32>(state[i], from, 0);
     }
+    if (BANDED) __syncthreads();
+    UNROLL for (int first = 0; first < BAND; first += THREADS) {
+      int i = first + threadIdx.x, row = top + i;
+      if (i >= BAND) break;
+      float4 own = {};
+      if (row < p.size) {
+        own.x = load_one<T, float>(p.q.data, in_token(p.q, key_head, row));
+        own.y = load_one<T, float>(p.k.data, in_token(p.k, key_head, row));
+        if (p.decay.data) own.z = load_one<Decay, float>(p.decay.data, in_token(p.decay, head, row));
+      }
+      own.z = used ? exp(own.z) : 1, of_row[i] = own;
+    }
+    __syncthreads();
     UNROLL for (int i = 0; i < ROWS; i++) {
-      float factor = used ? exp(decays[i]) : 1;
-      UNROLL for (int n = 0; n < WIDTH; n++) state[i][n] *= factor;
+      float4 own = of_row[i * DOWN + first_row];
+      float q = own.x;
+      k[i] = own.y, sums[QK] += q * k[i], sums[QQ] += q * q, sums[KK] += k[i] * k[i];
+      UNROLL for (int n = 0; n < WIDTH; n++) state[i][n] *= own.z, sums[KS + n] += k[i] * state[i][n],
+          sums[QS + n] += q * state[i][n];
     }
   };
   float beta = p.beta.data ? load_one<Beta, float>(p.beta.data, in_token(p.beta, head, 0)) : 1;
   UNROLL for (int n = 0; n < WIDTH; n++) v[n] =
       inside ? load_one<T, float>(p.v.data, in_token(p.v, head, column + n)) : 0;
   int height = BANDED ? p.size : 1;
-  for (int top = 0; top < height; top += ROWS * DOWN) {
-    load_band(top);
-    UNROLL for (int i = 0; i < ROWS; i++) {
-      UNROLL for (int n = 0; n < WIDTH; n++) sums[KS + n] += k[i] * state[i][n], sums[QS + n] += q[i] * state[i][n];
-      sums[QK] += q[i] * k[i], sums[QQ] += q[i] * q[i], sums[KK] += k[i] * k[i];
-    }
-  }
+  for (int top = 0; top < height; top += BAND) load_band(top);
   sum_down(sums);
-  if (!inside) return;
 
   auto inverse_length = [&](float squares) { return p.unit ? rsqrtf(squares + float(DELTA_UNIT_EPS)) : 1; };
   float q_scale = p.scale * inverse_length(sums[QQ]), k_scale = inverse_length(sums[KK]), written[WIDTH];
   UNROLL for (int n = 0; n < WIDTH; n++) {
     written[n] = k_scale * beta * (p.corrects ? v[n] - k_scale * sums[KS + n] : v[n]);
     float out = used ? q_scale * (sums[QS + n] + sums[QK] * written[n]) : 0;
-    if (first_row == 0) store_one<Out>(p.out, i64(task) * p.value_size + column + n, out);
+    if (first_row == 0 && inside) store_one<Out>(p.out, i64(task) * p.value_size + column + n, out);
   }
-  for (int top = 0; p.final.data && top < height; top += ROWS * DOWN) {
+  for (int top = 0; p.final.data && top < height; top += BAND) {
     if (BANDED) load_band(top);
-    UNROLL for (int i = 0; i < ROWS; i++) {
-      int row = top + i * DOWN + first_row;
+    float *to = static_cast<float *>(p.final.data) + in_state(p.final, top + first_row);
+    UNROLL for (int i = 0; i < ROWS; i++, to += DOWN * p.final.stride[2]) {
       UNROLL for (int n = 0; n < WIDTH; n++) state[i][n] += used ? k[i] * written[n] : 0;
-      if (row < p.size) store<f32>(p.final.data, in_state(p.final, row), state[i]);
+      if (top + i * DOWN + first_row < p.size && inside) store<f32>(to, 0, state[i]);
     }
   }
 }
