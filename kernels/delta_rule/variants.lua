@@ -1,11 +1,14 @@
 local tide = require "tide"
 local randn, both_ways = ...
 
-for _, case in ipairs {{"delta_rule", "bf16", 128}, {"linear_attention", "f32", 136}} do
-  local x, state = randn({1, 256, 2, case[3]}, case[2]), tide.zeros {1, 2, case[3], case[3]}
-  local decay, token = randn {1, 256, 2, case[3]}, x:detach():select(2, 1)
-  both_ways(tide[case[1]](x, x, x, {decay = decay}))
-  tide[case[1] .. "_update"](token, token, token, state, {decay = decay:detach():select(2, 1)})
+for _, case in ipairs {
+  {op = tide.delta_rule, update = tide.delta_rule_update, dtype = "bf16", size = 128},
+  {op = tide.linear_attention, update = tide.linear_attention_update, dtype = "f32", size = 136},
+} do
+  local x, state = randn({1, 256, 2, case.size}, case.dtype), tide.zeros {1, 2, case.size, case.size}
+  local decay, token = randn {1, 256, 2, case.size}, x:detach():select(2, 1)
+  both_ways(case.op(x, x, x, {decay = decay}))
+  case.update(token, token, token, state, {decay = decay:detach():select(2, 1)})
 end
 
 -- Hopper's, with one slice of the state in a block and with two.
