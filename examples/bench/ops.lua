@@ -7,8 +7,9 @@ local files = require "tide.files"
 
 local folder = arg[0]:gsub("%.lua$", "/")
 local operators, models = dofile(folder .. "operators.lua"), dofile(folder .. "models.lua")
+local generation = dofile(folder .. "generation.lua")
 
-local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops and whole training steps.")
+local parser = require("argparse")("tide examples/bench/ops.lua", "Times ops, training steps and generation.")
 parser:argument("pattern", "Plain text that a case must contain; separate alternatives with |.", "")
 parser:option("--cases", "A file with one case on each line, to time instead of the standard ones.")
 parser:option("--case", "A case to time instead of the standard ones or the file's."):count("*")
@@ -93,11 +94,26 @@ local function time_training(name, c, model, flops_a_token)
     tokens, tflops, 100 * tflops / limit, limit))
 end
 
+local BOUND_FLOPS = 800e12
+
+-- The best of two calls after one that warms up, and then the bound, as a peer.
+local function time_generation(name, pass, run, bytes, flops)
+  local seconds = {}
+  local result = tide.bench(function() seconds[#seconds + 1] = run() end,
+    {name = name .. " " .. pass, mode = "clock", warmup = 1, samples = 2, batch = 1e-9})
+  result.min, result.max = math.min(unpack(seconds, 2)), math.max(unpack(seconds, 2))
+  result.seconds, results[#results + 1] = result.min, result
+  local bound = bytes / (tide.bench.limits().gbps * 1e9) + flops / BOUND_FLOPS
+  print(("%s\t%s\ttide\t%.4f\n%s\t%s\tbound\t%.4f"):format(name, pass, result.min * 1e3, name, pass, bound * 1e3))
+  print(("# %s: tide: %.1f%% of the bound"):format(name, 100 * bound / result.min))
+  io.flush()
+end
+
 local TAKES_WORD = {dtype = true, family = true, kind = true, only = true, residual = true}
 
 local function parse_case(name)
   local op, settings = name:match("^%s*(%S*)(.*)")
-  local keys, case = operators[op] or models[op], {}
+  local keys, case = operators[op] or models[op] or generation[op], {}
   local function must(ok, problem, ...)
     return ok or parser:error(("case '%s': " .. problem):format(name, ...))
   end
@@ -119,6 +135,8 @@ local function time_case(name, op, case)
   tide.trim_memory()
   if models[op] then
     time_training(name, case, models[op].make(case))
+  elseif generation[op] then
+    time_generation(name, generation[op].pass, generation[op].make(case))
   elseif operators[op] then
     time_operator(name, case, operators[op].make(case))
   else

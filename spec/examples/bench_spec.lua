@@ -41,6 +41,13 @@ describe("examples/bench/ops.lua", function()
     assert.same({case .. " step"}, rows, output)
   end)
 
+  support.on_cpu("times decoding, beside its bound", function()
+    local case = "decode batch=2 prompt=3 layers=1 H=2 Hkv=1 C=8 hidden=8 vocab=5"
+    local rows, output = bench(("--case '%s'"):format(case))
+    assert.same({case .. " token"}, rows, output)
+    assert.matches("\ttoken\tbound\t[%d.]+\n#.* of the bound", output)
+  end)
+
   support.on_cpu("saves its results, and fails on a regression against saved ones", function()
     local csv, path = support.temporary_file(), support.temporary_file()
     local case = ("--case '%s' "):format(NORM)

@@ -72,4 +72,8 @@ for _, sides in ipairs {{16384, 2048}, {4096, 14336}} do
     end
   end
 end
+for _, sides in ipairs {{1, 128}, {4, 128}, {16, 512}, {64, 512}, {256, 512}, {1, 16384}} do
+  add("decode batch=%d prompt=%d", unpack(sides))
+end
+add("generate requests=%d", 256)
 return cases
