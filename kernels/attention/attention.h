@@ -1,5 +1,5 @@
 // A call goes one way: attention.c checks it and makes a job; cpu.c runs that, or gpu.c chooses kernels for it; and
-// hopper.c or mma.c launches them.
+// mma.c, hopper_forward.c or hopper_backward.c launches them.
 #pragma once
 #include "kernels/attention/params.h"
 #include "kernels/elementwise/copy.h"

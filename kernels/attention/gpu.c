@@ -21,12 +21,8 @@ static bool suits_hopper(const attention_job *job) {
          has_plain_strides(&job->v) && has_plain_strides(&job->grad);
 }
 
-// Only the mma.sync kernel splits the keys, which a few queries need to fill the card.
 static attention_launcher *choose_forward(const attention_job *job) {
-  const attention_params *p = &job->params;
-  bool few_tiles = attention_tiles(p, false, 2L * GROUP_ROWS) * p->heads * 4 <= tide_gpu()->multiprocessors;
-  bool splits = job->splits ? job->splits > 1 : few_tiles && p->keys.rows >= 2048;
-  return suits_hopper(job) && !splits ? attention_hopper_forward : attention_mma_forward;
+  return suits_hopper(job) ? attention_hopper_forward : attention_mma_forward;
 }
 
 // One pass by key is quickest, but adds up dq in any order, and on Hopper has no registers for wide heads or a softcap.

@@ -45,7 +45,7 @@ TIDE_INLINE void each_work(const hopper_params &h, Work &work, Visit visit) {
     if (VISIBLE) work.start = step_list_of(p, number, unit % heads);
     Tile tile = find_tile(p, BY_KEY, number, ROWS, !BY_KEY);
     if (tile.first >= (BY_KEY ? tile.s.k : tile.s.q).owned) continue;
-    work.s = tile.s, work.first = max(tile.first - h.overhang, 0), work.head = unit % heads;
+    work.s = tile.s, work.first = tile.first, work.head = unit % heads;
     asm volatile("" ::: "memory"); // the loading thread has few registers, so it reads these back from shared memory
     if (VISIBLE) {
       work.steps = max(p.step_lists.data[work.start], 1);

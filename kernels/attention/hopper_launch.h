@@ -20,7 +20,7 @@ static inline void launch_resident(const attention_job *job, tide_kernel *kernel
   attention_params *p = &h->attention;
   attention_list_steps(
       job, p, attention_tiles(p, by_key, tile_rows),
-      (attention_tiling){by_key, (int)tile_rows, (int)step, by_key ? p->heads / p->kv_heads : 1, 1, h->overhang});
+      (attention_tiling){by_key, (int)tile_rows, (int)step, by_key ? p->heads / p->kv_heads : 1, 1, 0});
   int64_t entries = p->queries.offsets ? 1 : p->queries.count, units = entries * (by_key ? p->kv_heads : p->heads);
   // Only tiles that differ in length gain from being sorted.
   bool uneven = job->code.visible || (p->right < ATTENTION_UNBOUNDED) != (p->left < ATTENTION_UNBOUNDED);

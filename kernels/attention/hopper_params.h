@@ -11,11 +11,10 @@ enum { PASS_DV, PASS_DK, PASS_DQ };
 
 typedef struct {
   tile_map q, k, v, grad;
-  tile_map out, dk, dv; // written a strip at a time
+  tile_map dk, dv; // written a strip at a time
   attention_params attention;
   // A unit is one head of one batch entry, or of all packed sequences. Units are taken a section at a time.
   unsigned units, tiles_per_unit, units_per_section;
-  int overhang; // rows that tiles are moved up by, the first excepted
   // Backward keeps these by tile of queries, [H,query_tiles,...], numbered as find_tile has them.
   unsigned query_tiles;
   void *terms;

@@ -47,6 +47,28 @@ void attention_list_steps(const attention_job *job, attention_params *p, int64_t
   tide_launch(&kernel, &(step_lists_params){*p, tiling});
 }
 
+void attention_split_keys(const attention_job *job, attention_params *p, int64_t splits) {
+  p->splits = (int)splits;
+  if (splits == 1) return;
+  const int64_t *shape = job->out.shape;
+  tide_tensor parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(splits, shape[0], shape[1], shape[2], shape[3]));
+  tide_tensor part = tide_select(&parts, 0, 0);
+  p->out = attention_rows_of(&part), p->lse = NULL;
+  p->statistics = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(splits, tide_count(&job->statistics))).data;
+}
+
+void attention_merge_parts(const attention_job *job, const attention_params *parts) {
+  if (parts->splits == 1) return;
+  attention_params whole = job->params;
+  whole.splits = parts->splits, whole.grad = parts->out, whole.row_terms = parts->statistics;
+  tide_kernel kernel = attention_kernel(job, "kernels/attention/combine.cu", "attention_combine");
+  TIDE_DEFINE(&kernel, TIDE_INT("DV", round_up(whole.value_size, 4L * TIDE_WARP)));
+  kernel.blocks = tide_count(&job->statistics) / 2;
+  kernel.threads =
+      (int)tide_min(tide_ceil_div(whole.splits, ATTENTION_PARTS_AT_ONCE), ATTENTION_COMBINE_WARPS) * TIDE_WARP;
+  tide_launch(&kernel, &whole);
+}
+
 attention_params attention_prepare_rows(const attention_job *job, const tide_tensor *dq_sums) {
   int64_t queries = tide_count(&job->statistics) / 2;
   attention_params p = job->params;

@@ -18,6 +18,9 @@ void attention_hopper_three_passes(const attention_job *job);
 tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry);
 // If the job has `visible`, lists the steps that each of a kernel's tiles must take.
 void attention_list_steps(const attention_job *job, attention_params *p, int64_t tiles, attention_tiling tiling);
+// With more than one part, the forward pass writes each one's results in f32, and a second launch merges them.
+void attention_split_keys(const attention_job *job, attention_params *p, int64_t splits);
+void attention_merge_parts(const attention_job *job, const attention_params *parts);
 // Gives the job's parameters with the RowTerms filled in, and as dq these f32 sums, cleared, or none.
 attention_params attention_prepare_rows(const attention_job *job, const tide_tensor *dq_sums);
 

@@ -57,16 +57,7 @@ void attention_mma_forward(const attention_job *job) {
   p.splits = (int)choose_splits(job, blocks, tide_max(resident, 1), keys * warps);
   attention_list_steps(job, &p, tiles, (attention_tiling){false, (int)tile_rows, (int)keys, (int)group, (int)group, 0});
 
-  attention_params whole = p;
-  if (p.splits > 1) {
-    const int64_t *shape = job->out.shape;
-    tide_tensor parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, shape[0], shape[1], shape[2], shape[3]));
-    tide_tensor part = tide_select(&parts, 0, 0);
-    p.out = whole.grad = attention_rows_of(&part);
-    p.statistics = whole.row_terms =
-        tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(p.splits, tide_count(&job->statistics))).data;
-    p.lse = NULL;
-  }
+  attention_split_keys(job, &p, p.splits);
   TIDE_DEFINE(
       &kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps), TIDE_INT("STRIPS", strips),
       TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group), TIDE_INT("SPLIT", p.splits > 1),
@@ -74,11 +65,7 @@ void attention_mma_forward(const attention_job *job) {
   kernel.blocks = blocks * p.splits, kernel.threads = (int)warps * TIDE_WARP;
   tide_give_shared(&kernel, bytes);
   tide_launch(&kernel, &p);
-  if (p.splits == 1) return;
-  kernel.entry = "attention_combine";
-  kernel.blocks = tide_count(&job->statistics) / 2, kernel.shared_bytes = 0;
-  kernel.threads = (int)tide_min(tide_ceil_div(p.splits, ATTENTION_PARTS_AT_ONCE), ATTENTION_COMBINE_WARPS) * TIDE_WARP;
-  tide_launch(&kernel, &whole);
+  attention_merge_parts(job, &p);
 }
 
 // Wide heads have more sums than a warp has registers, so this many warps take the same rows, and share the columns.

@@ -81,7 +81,7 @@ typedef struct {
   int by_key, rows, step;
   int heads;    // of queries, that one tile serves
   int group;    // rows to a position
-  int overhang; // as in hopper_params
+  int overhang; // as in forward_list
 } attention_tiling;
 
 typedef struct {
@@ -139,9 +139,17 @@ TIDE_INLINE int64_t attention_statistic_offset(const attention_params *p, const 
 
 // One draw serves the eight scores of a 16 x 16 block that one lane of a tensor core holds: word (2 b + a) has those
 // of query 8 a + lane / 4, and keys 8 b + 2 (lane % 4) and the next.
+TIDE_INLINE tide_bits attention_dropout_start(uint64_t offset, uint32_t sequence_head, int query_block, int key_block,
+                                              int lane) {
+  return tide_philox_start(offset + ((uint64_t)sequence_head << 32),
+                           (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane));
+}
+
+TIDE_INLINE tide_bits attention_dropout_mix(tide_key key, tide_bits start) {
+  return tide_philox_mix(start, key.seed, TIDE_DROPOUT_ROUNDS);
+}
+
 TIDE_INLINE tide_bits attention_dropout_bits(tide_key key, uint32_t sequence_head, int query_block, int key_block,
                                              int lane) {
-  key.offset += (uint64_t)sequence_head << 32;
-  return tide_philox(key, (uint64_t)query_block << 32 | ((uint32_t)key_block * 32 + (uint32_t)lane),
-                     TIDE_DROPOUT_ROUNDS);
+  return attention_dropout_mix(key, attention_dropout_start(key.offset, sequence_head, query_block, key_block, lane));
 }

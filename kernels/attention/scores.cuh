@@ -189,12 +189,13 @@ TIDE_INLINE uint32_t mask_bits(const attention_params &p, const attention_sequen
 }
 
 // Hides what lies outside the sequence, the causal triangle or the window, and what `visible` or the mask hides.
-template <bool KEY_ROWS, int BLOCKS>
+// `visible` is called for AT_ONCE squares together: more hide the waits for what it reads, but take more registers.
+template <bool KEY_ROWS, int AT_ONCE = 1, int BLOCKS>
 TIDE_INLINE void hide_unreached(float (&scores)[BLOCKS][4], const attention_params &p, const attention_sequence &s,
                                 const Rows &rows, int first_column, float hidden = -INFINITY) {
   static_assert(BLOCKS <= 16);
   uint32_t visible[2] = {~0U, ~0U};
-#pragma unroll 1 // unrolled, the function's terms would take too many registers
+#pragma unroll AT_ONCE
   for (int column = first_column + 8 * BLOCKS - 16; VISIBLE && column >= first_column; column -= 16) {
     UNROLL for (int r = 0; r < 2; r++) {
       visible[r] <<= 4;
@@ -216,14 +217,31 @@ TIDE_INLINE void hide_unreached(float (&scores)[BLOCKS][4], const attention_para
   }
 }
 
+// Dropout's key with each round's own worked out, which the compiler would do again for every draw.
+struct ExpandedKey {
+  uint64_t offset;
+  uint32_t rounds[TIDE_DROPOUT_ROUNDS][2];
+
+  TIDE_INLINE ExpandedKey(tide_key key) : offset(key.offset) {
+    UNROLL for (int i = 0; i < 2 * TIDE_DROPOUT_ROUNDS && DROPOUT; i++) rounds[i / 2][i % 2] =
+        uniform(tide_round_key(key.seed, i / 2, i % 2));
+  }
+};
+
+TIDE_INLINE tide_bits attention_dropout_mix(const ExpandedKey &key, tide_bits bits) {
+  UNROLL for (auto &round : key.rounds) bits = tide_philox_round(bits, round[0], round[1]);
+  return bits;
+}
+
 // Calls visit(i, kept) for this lane's eight scores in a pair of blocks, counted as in s[2][4]. The strip and the pair
 // start at multiples of 16.
-template <bool KEY_ROWS, class Visit>
-TIDE_INLINE void each_dropout_choice(const attention_params &p, tide_key key, const attention_sequence &s,
+template <bool KEY_ROWS, class Key, class Visit>
+TIDE_INLINE void each_dropout_choice(const attention_params &p, const Key &key, const attention_sequence &s,
                                      const Rows &rows, int first_column, Visit visit) {
   uint32_t threshold = p.dropout.threshold << 16, row_block = rows.position[0] >> 4, column_block = first_column >> 4;
-  tide_bits bits = attention_dropout_bits(key, s.index * p.heads + rows.head[0], KEY_ROWS ? column_block : row_block,
-                                          KEY_ROWS ? row_block : column_block, threadIdx.x % WARP);
+  tide_bits bits = attention_dropout_mix(
+      key, attention_dropout_start(key.offset, s.index * p.heads + rows.head[0], KEY_ROWS ? column_block : row_block,
+                                   KEY_ROWS ? row_block : column_block, threadIdx.x % WARP));
   UNROLL for (int w = 0; w < 4; w++) {
     uint32_t word = bits.word[w];
     if (KEY_ROWS) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
@@ -231,6 +249,10 @@ TIDE_INLINE void each_dropout_choice(const attention_params &p, tide_key key, co
     visit(i, word << 16 >= threshold);
     visit(i + 1, word >= threshold);
   }
+}
+
+TIDE_INLINE i64 statistics_per_part(const attention_params &p) {
+  return i64(PACKED ? 1 : int(p.queries.count)) * p.heads * p.queries.rows;
 }
 
 TIDE_INLINE void store_statistics(const attention_params &p, i64 row, i64 part, float row_max, float sum) {
@@ -251,26 +273,32 @@ struct Softmax {
 
   TIDE_INLINE float base(int r) const { return row_max[r] == -INFINITY ? 0 : row_max[r]; }
 
+  template <int BLOCKS> TIDE_INLINE static float largest_in_row(const float (&s)[BLOCKS][4], int r) {
+    float even = s[0][2 * r], odd = s[0][2 * r + 1]; // two chains, as each maximum waits for the last
+    UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
+                                                        odd = fmaxf(odd, s[block][2 * r + 1]);
+    return fmaxf(even, odd);
+  }
+
+  // Raises the maximum of row r to the lanes' largest scores. Earlier sums must be scaled by `rescale`.
+  TIDE_INLINE void move_row(int r, float top, float to_log2, float &rescale) {
+    float before = row_max[r];
+    row_max[r] = across_row(fmaxf(top, before), [](float a, float b) { return fmaxf(a, b); });
+    sum[r] *= rescale = fast_exp2((before - base(r)) * to_log2);
+  }
+
   // Turns scores into weights. If it returns true, for the whole warp, earlier sums must be scaled by `rescale`.
   template <int BLOCKS> TIDE_INLINE bool step(float (&s)[BLOCKS][4], float to_log2, float (&rescale)[2]) {
     float top[2], offset[2];
     bool unusual = false;
     UNROLL for (int r = 0; r < 2; r++) {
-      float even = s[0][2 * r], odd = s[0][2 * r + 1]; // two chains, as each maximum waits for the last
-      UNROLL for (int block = 1; block < BLOCKS; block++) even = fmaxf(even, s[block][2 * r]),
-                                                          odd = fmaxf(odd, s[block][2 * r + 1]);
-      top[r] = fmaxf(even, odd), offset[r] = base(r) * to_log2;
+      top[r] = largest_in_row(s, r), offset[r] = base(r) * to_log2;
       unusual |= (top[r] - row_max[r]) * to_log2 > HEADROOM || fabsf(offset[r]) > HUGE_EXPONENT;
     }
     // One vote skips the shuffles and the rescaling in the usual step. f32 always moves, for its accuracy.
     bool moves = !is_half<T> || __any_sync(ALL_LANES, unusual);
     if (moves) {
-      UNROLL for (int r = 0; r < 2; r++) {
-        float before = row_max[r];
-        row_max[r] = across_row(fmaxf(top[r], before), [](float a, float b) { return fmaxf(a, b); });
-        sum[r] *= rescale[r] = fast_exp2((before - base(r)) * to_log2);
-        offset[r] = base(r) * to_log2;
-      }
+      UNROLL for (int r = 0; r < 2; r++) move_row(r, top[r], to_log2, rescale[r]), offset[r] = base(r) * to_log2;
       if (!is_half<T> || __any_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > HUGE_EXPONENT)) {
         UNROLL for (int i = 0; i < 4 * BLOCKS; i++) s[i / 4][i % 4] -= base(i % 4 / 2);
         offset[0] = offset[1] = 0;
@@ -295,18 +323,26 @@ struct Softmax {
     return rescale;
   }
 
-  // Stores the statistics of the rows that are owned, and gives the factors that make the weighted sums the output.
-  TIDE_INLINE void finish(const attention_params &p, const attention_sequence &s, const Rows &rows, i64 part,
-                          float (&factor)[2]) {
+  // Sums each row, and gives the factors that make the weighted sums the output.
+  TIDE_INLINE void total(const attention_params &p, const attention_sequence &s, const Rows &rows, i64 part,
+                         float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; r++) {
-      float total = across_row(sum[r], [](float a, float b) { return a + b; });
+      float &total = sum[r] = across_row(sum[r], [](float a, float b) { return a + b; });
       float kept_scale = DROPOUT ? float(p.dropout.scale) : 1;
       if (SINKS && part == 0) kept_scale *= add_sink(p, rows.head[r], r, total);
       if (rows.position[r] >= s.q.used) total = 0;
       factor[r] = total == 0 ? 0 : is_half<T> ? __fdividef(kept_scale, total) : kept_scale / total;
+    }
+  }
+
+  // As `total`, and stores the statistics of the rows that are owned.
+  TIDE_INLINE void finish(const attention_params &p, const attention_sequence &s, const Rows &rows, i64 part,
+                          float (&factor)[2]) {
+    total(p, s, rows, part, factor);
+    UNROLL for (int r = 0; r < 2; r++) {
       if (lane_column() == 0 && rows.position[r] < s.q.owned)
         store_statistics(p, attention_statistic_offset(&p, &s, rows.head[r], rows.position[r]), part, row_max[r],
-                         total);
+                         sum[r]);
     }
   }
 };

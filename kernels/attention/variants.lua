@@ -16,6 +16,7 @@ for _, family in ipairs(families) do
   end
 end
 attention("bf16", 128, {sinks = tide.zeros {8}}, 1)
+attention("bf16", 128, {}, 128)
 attention("f32", 512, {}, 1)
 attention("bf16", 256, {offsets = tide.zeros({3}, {dtype = "i32"}), deterministic = true})
 attention("f32", 32, {softcap = 30, alibi = tide.ones {8}, bias = randn({4096, 4096}), mask = tide.full({4096}, true)})

@@ -30,6 +30,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  TIDE_INLINE bool has_passed(int parity) {
+    int done;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done;}"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done;
+  }
   // Arrives once this thread's copy_async calls have landed.
   TIDE_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
@@ -55,6 +63,7 @@ template <int BUFFERS> struct Ring {
     return loaded[use % BUFFERS];
   }
   TIDE_INLINE void await_loaded(unsigned use) { loaded[use % BUFFERS].await(use / BUFFERS % 2); }
+  TIDE_INLINE bool has_loaded(unsigned use) { return loaded[use % BUFFERS].has_passed(use / BUFFERS % 2); }
   TIDE_INLINE void release(unsigned use) {
     __syncwarp(); // one lane arrives for all, so the others' reads must come first
     if (threadIdx.x % WARP == 0) released[use % BUFFERS].arrive();
@@ -83,6 +92,18 @@ TIDE_INLINE void fetch_box(void *to, const tile_map &map, Source from, int colum
   if constexpr (!TO_PAIR) FETCH_BOX("", "");
 }
 
+TIDE_INLINE void prefetch_map(const tile_map &map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map.shifted) : "memory");
+}
+
+// Into the L2 cache.
+TIDE_INLINE void prefetch_box(const tile_map &map, Source from, int column) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map_for(map, from.row, column)),
+      "r"(column), "r"(from.row), "r"(from.head), "r"(from.end), "r"(from.batch)
+      : "memory");
+}
+
 // A warp's stores have read their shared memory or, with WHOLLY, reached their target.
 template <bool WHOLLY = false> TIDE_INLINE void await_stores() {
   if (WHOLLY)
@@ -107,13 +128,30 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
         fetch_box(bytes[panel], map, from, panel * PANEL, loaded);
   }
 
-  // Writes a warp's 16 rows from `strip` on. piece(i, j) gives quarter j of the i-th square, as stmatrix takes it.
-  template <int WIDTH, class Piece> TIDE_INLINE void put_strip(int strip, Piece piece) {
+  // This lane's address in the i-th square of the 16 rows from `strip` on, for stmatrix or ldmatrix.
+  TIDE_INLINE uint32_t square_address(int strip, int i) const {
     int lane = threadIdx.x % WARP;
     uint32_t row = shared_address(bytes[0][strip + lane % 16]) + ((lane / 16 ^ lane % 8) << 4);
-    UNROLL for (int i = 0; i < WIDTH / 16; i++) store_matrices((row ^ i % 4 << 5) + i / 4 * uint32_t(sizeof bytes[0]),
-                                                               piece(i, 0), piece(i, 1), piece(i, 2), piece(i, 3));
-    publish_shared();
+    return (row ^ i % 4 << 5) + i / 4 * uint32_t(sizeof bytes[0]);
+  }
+
+  // Writes a warp's 16 rows from `strip` on. piece(i, j) gives quarter j of the i-th square, as stmatrix takes it.
+  template <int WIDTH, class Piece> TIDE_INLINE void write_strip(int strip, Piece piece) {
+    UNROLL for (int i = 0; i < WIDTH / 16; i++)
+        store_matrices(square_address(strip, i), piece(i, 0), piece(i, 1), piece(i, 2), piece(i, 3));
+  }
+  template <int WIDTH, class Piece> TIDE_INLINE void put_strip(int strip, Piece piece) {
+    write_strip<WIDTH>(strip, piece), publish_shared();
+  }
+
+  // One thread sends the map's box of rows from `row` on.
+  template <int WIDTH = COLUMNS> TIDE_INLINE void send(const tile_map &map, Source to, int row = 0) {
+    UNROLL for (int panel = 0; panel * PANEL < WIDTH; panel++) asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
+            shared_address(bytes[panel][row])),
+        "l"(map_for(map, to.row, panel * PANEL)), "r"(panel * PANEL), "r"(to.row), "r"(to.head), "r"(to.end),
+        "r"(to.batch) : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 
   // Scales a warp's sums, and sends them through its strip of this tile. A factor of 0 gives zeros, even from NaN.
@@ -125,13 +163,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
       return factor[j % 2] == 0 ? 0 : pack<T>(pair[0] * factor[j % 2], pair[1] * factor[j % 2]);
     });
     __syncwarp();
-    if (threadIdx.x % WARP > 0) return;
-    UNROLL for (int panel = 0; panel < 8 * BLOCKS / PANEL; panel++) asm volatile(
-        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
-            shared_address(bytes[panel][strip])),
-        "l"(map_for(map, to.row, panel * PANEL)), "r"(panel * PANEL), "r"(to.row), "r"(to.head), "r"(to.end),
-        "r"(to.batch) : "memory");
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+    if (threadIdx.x % WARP == 0) send<8 * BLOCKS>(map, to, strip);
   }
 };
 

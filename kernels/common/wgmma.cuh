@@ -15,6 +15,10 @@ template <int BLOCKS> TIDE_INLINE void pin(float (&sums)[BLOCKS][4]) {
   UNROLL for (int i = 0; i < 4 * BLOCKS; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
+// The assembler, which sees no `pin`, would move a wait up past the work that should hide it. It moves nothing across
+// this, which only counts an event for profilers.
+TIDE_INLINE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
 // The low half of a matrix descriptor: where it starts, and how far apart its panels are. The high half never changes.
 template <int ROWS, int COLUMNS> TIDE_INLINE uint32_t describe(const Panels<ROWS, COLUMNS> &tile) {
   return (shared_address(&tile) & 0x3ffff) >> 4 | (ROWS * PANEL_ROW_BYTES >> 4) << 16;
@@ -131,9 +135,15 @@ TIDE_INLINE void multiply_columns(float (&sums)[PANEL / 8][4], const Panels<INNE
   commit_products();
 }
 
-// Scores rounded to half precision, as the left side of a product.
+// A warp's strip in half precision, as the left side of a product.
 template <int COLUMNS> struct Fragments {
   uint32_t at[COLUMNS / 16][4];
+
+  template <class Tile> TIDE_INLINE void load(const Tile &tile, int strip) {
+    UNROLL for (int i = 0; i < COLUMNS / 16; i++) asm volatile(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(at[i][0]), "=r"(at[i][1]),
+        "=r"(at[i][2]), "=r"(at[i][3]) : "r"(tile.square_address(strip, i)) : "memory");
+  }
 
   template <int BLOCKS> TIDE_INLINE void take(const float (&scores)[BLOCKS][4], int first_column = 0) {
     UNROLL for (int i = 0; i < 2 * BLOCKS; i++) {
