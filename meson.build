@@ -21,7 +21,7 @@ patterns = {
   'no_cuda': 'runtime/no_cuda/*.c',
   'tide_kernel_sources': 'runtime/fault.h runtime/dtype_table.h runtime/float8.h ' +
     'kernels/*/*.cu kernels/*/*.cuh kernels/*/*.h',
-  'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua',
+  'tide_lua_sources': 'lua/tide/*.lua lua/tide/*/*.lua types/*.lua examples/*.lua',
 }
 found = {}
 foreach group, pattern : patterns

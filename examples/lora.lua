@@ -1,4 +1,5 @@
--- Fine-tunes a model with LoRA: its weights are frozen, and each linear layer learns a low-rank change to its own.
+-- LoRA written by hand, as a pattern for other changes to a model's layers; tide.lora is the ready one. The weights are
+-- frozen, and each linear layer learns a low-rank change to its own, on token files.
 --   tide examples/lora.lua train.bin --from FOLDER --out run
 local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
 local tide = require "tide"
@@ -6,8 +7,8 @@ local flags = require "tide.flags"
 
 local nn = tide.nn
 
-local parser = setup.parser("lora.lua", "Fine-tunes a model with LoRA, and saves it with the changes merged in.")
-parser:option("--from", "The Hugging Face folder of the model."):count(1)
+local parser = setup.parser("Fine-tunes a model with LoRA, and saves it with the changes merged in.")
+parser:option("--from", "The Hugging Face folder of the model, or hf:owner/name."):count(1)
 flags.number(parser, "rank", "count", 16, "Of each layer's change.")
 flags.number(parser, "alpha", "positive", 32, "The change is scaled by alpha / rank.")
 local args = setup.parse(parser)

@@ -7,8 +7,8 @@ local text_file = require "tide.data.text_file"
 
 local BLOCK_BYTES, BLOCK_TOKENS = 2 ^ 16, 2 ^ 16
 
-local parser = require("argparse")("tide examples/tokenize.lua", "Writes train.bin and val.bin for tide.data.tokens.")
-parser:argument("tokenizer", "A tokenizer.json, or the folder that holds one.")
+local parser = require("argparse")("tide " .. arg[0], "Writes train.bin and val.bin for tide.data.tokens.")
+parser:argument("tokenizer", "A tokenizer.json, the folder that holds one, or hf:owner/name.")
 parser:argument("text", "UTF-8 files, plain or gzipped."):args("+")
 parser:option("--out", "The folder for the token files.", ".")
 parser:option("--documents", "What one document is. With jsonl, the `text` of each line's object. "

@@ -9,8 +9,8 @@ local SIZES = tide.default_device() == "cuda" and {layers = 12, heads = 12, widt
   or {layers = 2, heads = 2, width = 64}
 local VOCAB_MULTIPLE = 64 -- for the tensor cores
 
-local parser = setup.parser("train.lua", "Trains a language model on token files.")
-parser:option("--from", "A Hugging Face folder to start from, in place of the flags below.")
+local parser = setup.parser("Trains a language model on token files.")
+parser:option("--from", "A Hugging Face folder or hf:owner/name to start from, in place of the flags below.")
 parser:option("--model", "By default, gpt."):choices {"gpt", "llama", "hybrid"}
 for _, name in ipairs {"layers", "heads", "width"} do
   flags.number(parser, name, "count", nil, ("By default, %d."):format(SIZES[name]))

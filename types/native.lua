@@ -147,6 +147,7 @@
 ---@field encode_text fun(tables: userdata, text: string, special: boolean, ...: any): tide.Tensor, integer, integer
 ---@field token_bytes fun(tables: userdata, id: any): string?, boolean?
 ---@field token_id fun(tables: userdata, spelled: string): integer?
+---@field text_columns fun(text: string): integer in a terminal
 ---@field valid_utf8 fun(bytes: string): integer, boolean how many are, and whether the rest starts a character
 ---@field describe_character fun(c: string|integer): table its text, point, category, upper and lower
 ---@field repair_utf8 fun(bytes: string, more: boolean): string, string

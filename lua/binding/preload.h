@@ -3,5 +3,5 @@
 
 #include "lua/binding/binding.h"
 
-// Fills package.preload from the files whose paths start with `prefix`, and adds tide.native and tide.sources.
+// Fills package.preload from the files whose paths start with `prefix`, and adds tide.native and the files' texts.
 void tide_preload(lua_State *lua, const char *prefix, lua_CFunction open_terminal);

@@ -212,6 +212,19 @@ TIDE_NATIVE(valid_utf8) {
   return lua_pushinteger(lua, (lua_Integer)valid), lua_pushboolean(lua, unfinished), 2;
 }
 
+// (text): the columns that it takes in a terminal.
+TIDE_NATIVE(text_columns) {
+  size_t length = 0;
+  const char *text = luaL_checklstring(lua, 1, &length);
+  lua_Integer columns = 0;
+  for (size_t at = 0; at < length;) {
+    const tide_character character = tide_utf8_first(text + at, length - at);
+    columns += character.point < 0 ? 1 : utf8proc_charwidth(character.point);
+    at += character.bytes;
+  }
+  return lua_pushinteger(lua, columns), 1;
+}
+
 static void set_character(lua_State *lua, const char *name, int32_t point) {
   utf8proc_uint8_t bytes[4];
   lua_pushlstring(lua, (char *)bytes, utf8proc_encode_char(point, bytes)), lua_setfield(lua, -2, name);

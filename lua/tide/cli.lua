@@ -6,13 +6,15 @@ local terminal = require "tide.terminal"
 local util = require "tide.util"
 
 local TAKES_VALUE = {["-e"] = true, ["--device"] = true, ["--compile-for"] = true}
+local COMMANDS = {chat = true, finetune = true, generate = true, tokenize = true, train = true} -- built-in examples
 
 ---@return argparse.Parser
 local function make_parser()
   local about = "Runs a Lua script with tensors, gradients and GPU kernels. With none, opens a prompt."
   local parser = require("argparse")("tide", about)
-  parser:argument("script", "A file to run, followed by its own arguments; `doctor`, to check this machine; or "
-    .. "`mpirun` and its arguments, to start ranks that save at Ctrl-C."):args("?")
+  parser:argument("script", "A file to run, followed by its own arguments; `chat`, `generate`, `finetune`, `train` or "
+    .. "`tokenize`, each with its own --help; `doctor`, to check this machine; or `mpirun` and its arguments, to start "
+    .. "ranks that save at Ctrl-C."):args("?")
   parser:option("-e", "Runs this code first, with `tide` loaded."):argname("<code>"):count("*")
   parser:flag("-i", "Opens the prompt afterwards, with the script's variables, even if it fails.")
   parser:option("--device", "Where new tensors go. Default: $TIDE_DEVICE, or the GPU if there is one.")
@@ -40,6 +42,15 @@ local function strict_globals()
   })
 end
 
+---@param name string of a file in examples/, which is built in
+---@param environment table
+---@return function
+local function load_example(name, environment)
+  local path = "examples/" .. name
+  rawset(environment, "dofile", function(beside) return load_example(beside, environment)() end)
+  return util.must(load(require("tide.examples")[path], "@" .. path, "t", environment))
+end
+
 ---@param options table
 ---@param script_arguments string[]
 ---@return boolean ok
@@ -56,6 +67,7 @@ local function run(options, script_arguments)
     error(("TIDE_DEVICE must be cpu or cuda, got '%s'"):format(device), 0)
   end
   local environment = strict_globals()
+  local command = options.is_command and load_example(options.script .. ".lua", environment)
   terminal.catch_interrupts()
   if options.i or not options.script and #options.e == 0 then
     return require("tide.repl")(environment, options.e, options.script, script_arguments)
@@ -65,7 +77,7 @@ local function run(options, script_arguments)
     util.must(load(code, "=(command line)", "t", environment))(unpack(script_arguments))
   end
   if options.script then
-    util.must(loadfile(options.script, "t", environment))(unpack(script_arguments))
+    (command or util.must(loadfile(options.script, "t", environment)))(unpack(script_arguments))
   end
   native.synchronize() -- a kernel may yet have an error to report
   return true
@@ -92,6 +104,10 @@ return function(words)
       error("mpirun must come first; give options to the tide that it starts", 0)
     end
     return terminal.run_launcher(unpack(words))
+  end
+  options.is_command = COMMANDS[options.script] and not is_file
+  if options.is_command and options.i then
+    error(("-i needs a script's file, such as examples/%s.lua"):format(options.script), 0)
   end
   _G.arg = {} -- as in stock Lua: the script at 0, and what came before it below
   for i = 0, #words do

@@ -19,6 +19,7 @@ require "tide.jit_guard"
 ---@field dist tide.dist
 ---@field json tide.json
 ---@field hub tide.hub
+---@field lora tide.lora
 local tide = {
   version = native.version,
   ---The raw forward and backward kernels, which record no gradients.
@@ -47,7 +48,7 @@ local LOADED_ON_USE = {
   generate = "tide.generate", help = "tide.help", kernel = "tide.kernel", models = "tide.models", nn = "tide.nn",
   optim = "tide.optim", plot = "tide.plot", profile = "tide.profile", Progress = "tide.progress",
   recompute = "tide.autograd.recompute", tokenizer = "tide.tokenizer", train = "tide.train",
-  explain = "tide.plan.explain", json = "tide.json.api", hub = "tide.hub",
+  explain = "tide.plan.explain", json = "tide.json.api", hub = "tide.hub", lora = "tide.lora",
 }
 local NATIVE_METHODS = {
   "shape", "size", "rank", "numel", "strides", "dtype", "device", "is_contiguous", "item", "totable",

@@ -25,9 +25,9 @@ function report.plain(value)
 end
 
 ---@param value any
----@return integer # the characters that show it
+---@return integer # the columns that show it
 local function width(value)
-  return #report.plain(value):gsub("[\128-\191]", "")
+  return native.text_columns(report.plain(value))
 end
 
 ---@param rows any[][] the first holds the headings
@@ -55,6 +55,27 @@ end
 ---@return string # the text if it is UTF-8, or else with ? for each byte that is not ASCII
 function report.utf8(text)
   return native.valid_utf8(text) == #text and text or (text:gsub("[\128-\255]", "?"))
+end
+
+local ESCAPES = {["\n"] = "\\n", ["\t"] = "\\t", ["\r"] = "\\r"}
+
+---@param value any such as a token, in which white space tells
+---@param most? integer columns
+---@return string # on one line, and ending in … if it had to be cut
+---@return integer columns
+function report.label(value, most)
+  local text = report.utf8(report.plain((tostring(value):gsub("[\n\t\r]", ESCAPES))))
+  if most and native.text_columns(text) > most then
+    local kept = ""
+    for character in text:gmatch("[^\128-\191][\128-\191]*") do
+      if native.text_columns(kept .. character) >= most then
+        break
+      end
+      kept = kept .. character
+    end
+    text = kept .. "…"
+  end
+  return text, native.text_columns(text)
 end
 
 return report

@@ -17,6 +17,10 @@ local log
 ---Counts the changes that outdate every graph, such as a parameter moving to new memory.
 watch.world = {changes = 0}
 
+---The modules' hooks. A captured function may run any of them, so their variables count as its own.
+---@type table<{fn: function}, true>
+watch.hooks = setmetatable({}, {__mode = "k"})
+
 ---@type table<tide.Tensor, integer> the write count of each marked tensor, as it was then
 local marks = setmetatable({}, {__mode = "k"})
 

@@ -185,6 +185,10 @@ local batches = {batch = 2, length = 4, separator = 0}
 local loader, model = tide.data.loader(tokens, batches), tide.models.GPT(config)
 local parts = {model = model, optimizer = tide.optim.AdamW(model:parameters()), loader = loader}
 local loss, batch = tide.train.language_loss(model), loader:next()
+require("tide.files").replace("seeds", "talk", '{"prompt": "a", "completion": "b"}')
+local packer = tide.data.packer(tide.data.conversations("talk", tokenizer), {batch = 2, tokens = 8})
+local adapted = tide.lora.add(tide.nn.MLP {width = 2})
+tide.lora.save(adapted, "adapter")
 add {
   {"data.text", {"text"}}, {text, "encode", "some"}, {text, "decode", {1, 2}}, {text, "batch", "train", 2, 4},
   {"data.write_tokens", "more", {1, 2}}, {"data.write_tokens", "more", index}, {"data.tokens", {"ids", "ids"}},
@@ -203,7 +207,17 @@ add {
   {"train.check_losses", {row:sum()}, 1}, {"train.save", "checkpoint", parts, {notes = {a = 1}}},
   {"train.load", "checkpoint", parts}, {"train.metrics", "metrics", 0, use = on {step = 1, loss = 2}},
   {tide.train.metrics("metrics", 0), {step = 1, loss = 2}}, {"train.holding_signals", function() end},
-  {loader, "peek", 2},
+  {loader, "peek", 2}, {"data.conversations", "talk", tokenizer, {plain = true}},
+  {"data.packer", {{ids = lengths, targets = lengths}}, {batch = 2, tokens = 8, length = 4}, use = packer.next},
+  {packer, "peek", 2}, {packer, "count", 2}, {packer, "load_state", packer:state()},
+  {"lora.add", tide.nn.MLP {width = 2}, {rank = 2, targets = {"up"}}, use = tide.lora.merge},
+  {"lora.save", adapted, "adapter", {base = "base"}},
+  {"lora.load", tide.nn.MLP {width = 2}, "adapter", use = tide.lora.merge},
+  {tide.nn.Dropout(0), "hook", doubled, {inputs = true}, use = on()},
+  {"kernels.low_rank_backward", plain, plain, tide.ones {3, 1}, tide.ones {3, 1}, {0, 1}, {1, 2}, 2},
+  {"plot.scatter", {1, 2}, {labels = {"a", "b"}, x_ticks = {"a"}}, use = tostring},
+  {"plot.histogram", plain, {bins = 2}, use = tostring},
+  {"plot.heatmap", {{1}}, {x_ticks = {"a"}, y_ticks = {2}, texts = {{"b"}}, diverging = true}, use = tostring},
   {"train.run", {model = model, optimizer = parts.optimizer, loader = loader, steps = 1, out = "run", quiet = true},
     use = function() os.remove "run/checkpoint.safetensors" end},
 }

@@ -110,3 +110,39 @@ describe("tide.plot", function()
     support.fails(function() plot.heatmap {1, 2} end, "[rows,columns]")
   end)
 end)
+
+describe("plots of tokens", function()
+  support.on_cpu("name a heat map's rows, columns and cells, on a scale that diverges from 0", function()
+    local options = {x_ticks = {"a\n", " 女"}, y_ticks = {"<b>", 7}, diverging = true, color = false}
+    assert.equal("│==  │<b>\n│++!!│7\n │ └ 女\n └a\\n\n-4 │==--  ++##│ 4   ! not finite\n2 rows by 2 columns",
+      tide.plot.heatmap({{-4, 0}, {2, 0 / 0}}, options):text())
+    options.texts = {{"女王", "\27[2J"}, {"x", "&"}}
+    local figure = tide.plot.heatmap({{-4, 0}, {2, 1}}, options)
+    assert.matches("│=女王   [2J │<b>\n│+x    +&    │7\n", figure:text(), 1, true)
+    for _, part in ipairs {">&lt;b&gt;<", ">&amp;<", ">a\\n<", 'fill="#f7f7f7"', 'fill="white">女王<'} do
+      assert.matches(part, figure:svg(), 1, true)
+    end
+    support.fails(function() tide.plot.heatmap({{1}}, options) end, "heatmap: x_ticks must have 1 entries, got 2")
+  end)
+
+  support.on_cpu("label a curve's x, and a scatter's points", function()
+    assert.matches("┬\n +│ +└%%b\n +└a$", tide.plot({1, 2}, {x_ticks = {"a", "%b", "c"}, color = false}):text())
+    local options = {labels = {"low", "lost", "<high"}, width = 12, height = 2, color = false}
+    local figure = tide.plot.scatter({x = {0, 1, 2}, y = {0, 1 / 0, 2}}, options)
+    assert.matches("┤      <high⠈\n.*┤⡀low\n.*1 not drawn", figure:text())
+    assert.same({2, 0}, {select(2, figure:svg():gsub("<circle", "")), (select(2, figure:svg():gsub("<polyline", "")))})
+    assert.matches(">&lt;high<", figure:svg(), 1, true)
+  end)
+
+  support.on_both("count values in bins that the series share", function()
+    local figure = tide.plot.histogram({a = tide.tensor {{0, 1}, {1, 4}}, b = {3, 0 / 0}}, {bins = 2, color = false})
+    assert.same({{0, 0, 2, 2, 4, 4}, {0, 3, 3, 1, 1, 0}, {0, 0, 0, 1, 1, 0}},
+      {figure.series[1].x, figure.series[1].y, figure.series[2].y})
+    assert.matches("b (1 not drawn)", figure:text(), 1, true)
+    for _, values in ipairs {{}, {5, 5}, {-1.7e308, 1.7e308}, {1e308}, {1 / 0}} do
+      figure = tide.plot.histogram(values, {log_y = true, color = false})
+      assert.is_nil((figure:text() .. figure:svg()):find "nan")
+    end
+    assert.matches("┤⣿⣿⣿⣿\n", tide.plot.histogram({1, 2}, {width = 4, color = false}):text())
+  end)
+end)

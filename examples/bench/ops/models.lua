@@ -19,7 +19,7 @@ function models.train.make(c)
   return model:to(c.dtype or "bf16"), flops(c, 12 * c.C ^ 2, c.C)
 end
 
-models.decoder = {needed = "layers H Hkv C hidden vocab B L", optional = "D qk_norm dtype fp8"}
+models.decoder = {needed = "layers H Hkv C hidden vocab B L", optional = "D qk_norm dtype fp8 lora"}
 
 function models.decoder.make(c)
   local size = c.D or c.C / c.H
@@ -28,7 +28,10 @@ function models.decoder.make(c)
     hidden = c.hidden, qk_norm = c.qk_norm == 1,
   }
   model = c.fp8 == 1 and nn.fp8(model) or model
-  return model:to(c.dtype or "bf16"), flops(c, (2 * (c.H + c.Hkv) * size + 3 * c.hidden) * c.C, c.H * size)
+  local weights = (2 * (c.H + c.Hkv) * size + 3 * c.hidden) * c.C
+  local spared = c.lora and 2 * (c.layers * weights + c.vocab * c.C) or 0 -- frozen weights have no gradient
+  model = c.lora and tide.lora.add(model, {rank = c.lora}) or model
+  return model:to(c.dtype or "bf16"), flops(c, weights, c.H * size) - spared
 end
 
 models.qwen3_5 = {needed = "layers H Hkv D Hdelta Ddelta C hidden vocab B L", optional = "dtype"}

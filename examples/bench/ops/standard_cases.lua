@@ -62,6 +62,7 @@ for _, model in ipairs {
     add("%s fp8=1", cases[#cases])
   end
 end
+add("%s lora=16", cases[#cases])
 add("qwen3_5 layers=24 H=8 Hkv=2 D=256 Hdelta=16 Ddelta=128 C=1024 hidden=3584 vocab=248320 B=4 L=%d", 2 ^ 11)
 add("lab layers=12 H=6 C=768 vocab=50304 B=16 L=%d", 2 ^ 11)
 for _, sides in ipairs {{16384, 2048}, {4096, 14336}} do

@@ -2,6 +2,7 @@
 -- recorded, so they are noted then, and compared before each replay. The library's own state goes through tide.watch.
 local names_in = require "tide.capture.bytecode"
 local native = require "tide.native"
+local watch = require "tide.watch"
 
 local MAX_FIELDS = 64 -- a larger table is taken for data, of which only the length and the named fields are noted
 local MAX_VARIABLES = 2048 -- bounds the cost of a replay; the nearest are found first
@@ -219,6 +220,9 @@ function variables.find(fn, arguments)
   repeat
     search.found, search.queue, search.seen, search.grew = {}, {}, {}, false
     reach(search, fn, "fn")
+    for hook in pairs(watch.hooks) do
+      reach(search, hook.fn, "a hook")
+    end
     reach(search, arguments, "an argument", true)
     for _, entry in ipairs(search.queue) do
       if #search.found < MAX_VARIABLES then

@@ -1,4 +1,4 @@
--- Training data: text as characters, token files, and batches of them.
+-- Training data: text as characters, token files, conversations, and batches of them.
 local tokens = require "tide.data.tokens"
 
 ---@class tide.data
@@ -7,6 +7,8 @@ local data = {
   tokens = tokens.open,
   write_tokens = require("tide.data.write_tokens").write,
   loader = require "tide.data.loader",
+  conversations = require "tide.data.conversations",
+  packer = require "tide.data.packer",
 }
 
 return data

@@ -14,22 +14,6 @@ local util = require "tide.util"
 local folders = {}
 
 local OUTPUT = "lm_head.weight"
--- What stands for the family's prefix in a model that also has a tower for images or sound.
-local TEXT_PREFIXES = {"model.language_model.", "model.text_model.", "language_model.model.", "language_model."}
-
----@param name string
----@param family tide.Family
----@return string # less its prefix, which folders differ in
----@return boolean # whether that marks a text model among towers
-local function short_name(name, family)
-  for i = 1, #TEXT_PREFIXES + 1 do
-    local prefix = TEXT_PREFIXES[i] or family.prefix
-    if name:sub(1, #prefix) == prefix then
-      return name:sub(#prefix + 1), TEXT_PREFIXES[i] ~= nil
-    end
-  end
-  return name, false
-end
 
 ---@param folder string
 ---@param found tide.FolderConfig
@@ -40,10 +24,10 @@ local function list_weights(folder, found)
     mxfp4.join(stored)
   end
   for name in pairs(stored) do
-    has_text = has_text or found.outer ~= nil and select(2, short_name(name, family))
+    has_text = has_text or found.outer ~= nil and select(2, names.short(name, family.prefix))
   end
   for _, name in ipairs(check.sorted_keys(stored)) do
-    local short, is_text = short_name(name, family)
+    local short, is_text = names.short(name, family.prefix)
     local wanted = is_text or not has_text or short == OUTPUT
     for _, rule in pairs(family.ignored) do
       wanted = wanted and not (type(rule) == "string" and short:find(rule) or type(rule) == "function"
@@ -133,7 +117,7 @@ function folders.load(families, folder, options)
   ---@param name string
   ---@return tide.ShardEntry?
   local function entry_of(name)
-    return weights[short_name(name, family)]
+    return weights[names.short(name, family.prefix)]
   end
   ---@param name string
   ---@param tensor tide.Tensor
@@ -145,7 +129,7 @@ function folders.load(families, folder, options)
     end
     return parts
   end
-  local embedding = short_name(parts_of("tokens.weight", model.tokens.weight:detach())[1].name, family)
+  local embedding = names.short(parts_of("tokens.weight", model.tokens.weight:detach())[1].name, family.prefix)
   if not model.output then -- either name may stand for both
     weights[embedding] = weights[embedding] or weights[OUTPUT]
   end

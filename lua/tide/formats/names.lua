@@ -18,6 +18,23 @@ local check = require "tide.check"
 
 local names = {}
 
+-- What stands for the family's prefix in a model that also has a tower for images or sound.
+local TEXT_PREFIXES = {"model.language_model.", "model.text_model.", "language_model.model.", "language_model."}
+
+---@param name string of a stored tensor
+---@param own string the family's prefix
+---@return string # less its prefix, which folders differ in
+---@return boolean # whether that marks a text model among towers
+function names.short(name, own)
+  for i = 1, #TEXT_PREFIXES + 1 do
+    local prefix = TEXT_PREFIXES[i] or own
+    if name:sub(1, #prefix) == prefix then
+      return name:sub(#prefix + 1), TEXT_PREFIXES[i] ~= nil
+    end
+  end
+  return name, false
+end
+
 ---@param model tide.Module
 ---@param path string
 ---@return any

@@ -5,6 +5,7 @@
 -- residual stays f32 in a half-precision model.
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local may_bypass = require("tide.nn.module").may_bypass
 local new_cache = require "tide.models.cache"
 local sequences = require "tide.sequences"
 local tide = require "tide"
@@ -263,8 +264,7 @@ function Decoder:loss(ids, targets, options)
   local inputs, head = util.merged(loss_options("loss", options)), self.output
   local reduction = inputs.reduction
   inputs.reduction = nil
-  -- A subclass may make its logits another way, and LoRA may have replaced the output layer.
-  if self.forward ~= Decoder.forward or head and (head.forward ~= tide.nn.Linear.forward or head.bias) then
+  if not may_bypass(self, Decoder.forward) or head and (head.bias or not may_bypass(head, tide.nn.Linear.forward)) then
     return tide.cross_entropy(self(ids, next(inputs) and inputs), targets, {reduction = reduction, overwrite = true})
   end
   local x = run(self, ids, self:layout(ids, inputs), features)

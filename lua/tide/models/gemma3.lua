@@ -40,6 +40,7 @@ end
 return families.define("gemma3", {
   class = "Gemma3",
   model_type = "gemma3_text",
+  tower_prefix = "model.language_model.",
   keys = {
     activation = {"activation", "hidden_activation"}, window = {"size", "sliding_window"},
     layer_types = {"layers", "layer_types", of = {SLIDING, FULL}},

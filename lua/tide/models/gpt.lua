@@ -4,6 +4,7 @@ local check = require "tide.check"
 local families = require "tide.models.family"
 local json = require "tide.json"
 local keys = require "tide.formats.keys"
+local may_bypass = require("tide.nn.module").may_bypass
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -89,6 +90,9 @@ function GPT:embed(ids, layout)
   if layout.cache then -- padding may lie past the context; the cache refuses a real token there
     positions = positions or layout.cache.lengths:unsqueeze(2) + tide.arange(x:size(2), {device = x:device()})
     positions = positions:clamp(0, self.config.context - 1)
+  end
+  if not may_bypass(self.positions, nn.Embedding.forward) then
+    positions = positions or tide.arange(x:size(2), {device = x:device()})
   end
   return x + (positions and self.positions(positions) or self.positions.weight:narrow(1, 1, x:size(2)))
 end

@@ -2,6 +2,7 @@
 local check = require "tide.check"
 local module = require "tide.nn.module"
 local tide = require "tide"
+local util = require "tide.util"
 
 ---@class tide.nn
 local nn = {}
@@ -128,7 +129,15 @@ function nn.ParallelNorm:forward(x1, x2, options)
   local own = {kind = first.kind, eps = first.eps, bias1 = first.bias, bias2 = second and second.bias}
   options = check.with_defaults("forward", own, options)
   options.dropout = self.training and options.dropout or nil
-  return tide.parallel_add_norm(x1, x2, factor_of(first), second and factor_of(second), options)
+  if module.may_bypass(first) and module.may_bypass(second or first) then
+    return tide.parallel_add_norm(x1, x2, factor_of(first), second and factor_of(second), options)
+  end
+  local given = util.merged(options)
+  given.bias1, given.bias2 = nil, nil
+  local results = {tide.parallel_add_norm(x1, x2, nil, nil, util.merged(given, {return_sum = true}))}
+  local sum = options.return_sum and results[3] or table.remove(results, 3)
+  local y = first(sum):to(x1:dtype())
+  return y, second and second(sum):to(x1:dtype()) or y, unpack(results, 3)
 end
 
 ---Dropout in training, and nothing in evaluation.

@@ -38,8 +38,8 @@ end
 ---@param x tide.Tensor [...,width]
 ---@return tide.Tensor # of x's shape
 function MLP:forward(x)
-  local up, down, plain = self.up, self.down, nn.Linear.forward -- a layer may have been replaced, as by LoRA
-  if self.activation == activations.gelu_tanh and up.forward == plain and down.forward == plain then
+  local up, down, plain = self.up, self.down, nn.Linear.forward
+  if self.activation == activations.gelu_tanh and module.may_bypass(up, plain) and module.may_bypass(down, plain) then
     return self.dropout(tide.gelu_mlp(x, up.weight, up.bias, down.weight, down.bias))
   end
   return self.dropout(down(self.activation(up(x))))

@@ -20,12 +20,33 @@ local watch = require "tide.watch"
 local Module = {}
 
 local classes = setmetatable({}, {__mode = "k"})
+local HOOKS = {} -- the key of a module's list of them, which no name can clash with
+local hook_options = check.options "Module:hook"
 local load_options = check.options "Module:load_state"
 
 ---@param value any
 ---@return boolean
 local function is_module(value)
   return type(value) == "table" and classes[getmetatable(value) or false] ~= nil
+end
+
+---@param value tide.Module
+---@param class tide.Module
+---@return boolean # whether it is of that class or a subclass
+local function is_a(value, class)
+  local own = getmetatable(value)
+  while classes[own] and own ~= class do
+    own = getmetatable(own).__index
+  end
+  return own == class
+end
+
+---Whether a caller may do a module's work itself, to fuse it: the module has that `forward`, and no hook.
+---@param module tide.Module
+---@param forward? function by default, any will do
+---@return boolean
+local function may_bypass(module, forward)
+  return not rawget(module, HOOKS) and (not forward or module.forward == forward)
 end
 
 ---@param value any
@@ -177,6 +198,69 @@ function Module:eval()
   return self:train(false)
 end
 
+---A copy that shares no tensor with this module. Tied weights stay tied, and frozen ones frozen. Gradients and hooks
+---are left behind.
+---
+---Example:
+---    local policy = tide.nn.MLP {width = 8}
+---    local reference = policy:clone():eval()
+---@return tide.Module
+function Module:clone()
+  local copies = {}
+  ---@param value any
+  ---@return any
+  local function copy(value)
+    if copies[value] then
+      return copies[value]
+    elseif native.is_tensor(value) then
+      copies[value] = value:detach():clone()
+      autograd.record_of(copies[value]).parameter = autograd.peek(value).parameter
+      autograd.set_requires_grad(copies[value], (autograd.node_of(value) or {}).leaf ~= nil)
+    elseif is_module(value) or type(value) == "table" and not getmetatable(value) then
+      local fresh = setmetatable({}, getmetatable(value))
+      copies[value] = fresh
+      for key, field in pairs(value) do
+        if key ~= HOOKS then
+          fresh[is_module(key) and copy(key) or key] = copy(field)
+        end
+      end
+    end
+    return copies[value] or value
+  end
+  return copy(self)
+end
+
+---Calls `fn` with the module's results whenever the module is called. Each value that it returns, unless nil, replaces
+---the result in that place. Hooks run in the order in which they were added.
+---
+---Example:
+---    local layer, seen = tide.nn.MLP {width = 8}, nil
+---    local remove = layer.up:hook(function(y)
+---      seen = y
+---      return y * 0
+---    end)
+---    print(layer(tide.randn {2, 8}), seen)
+---    remove()
+---@param fn function
+---@param options? {inputs: boolean?} with `inputs`, it runs before the module, and reads or replaces the arguments
+---@return fun() # removes the hook
+function Module:hook(fn, options)
+  check.callable("hook", "fn", fn)
+  local hook = {fn = fn, inputs = hook_options("hook", options).inputs or false}
+  ---@param added? table
+  local function rewrite(added) -- into a new list, as a call may be walking the old one
+    local list = {}
+    for _, other in ipairs(rawget(self, HOOKS) or list) do
+      list[#list + 1] = other ~= hook and other or nil
+    end
+    list[#list + 1], watch.hooks[hook] = added, added and true
+    rawset(self, HOOKS, list[1] and list)
+    watch.change_world()
+  end
+  rewrite(hook)
+  return function() rewrite(nil) end
+end
+
 ---Makes the methods of each class in a table refuse a `self` that is no module.
 ---@param holder table
 local function guard_methods(holder)
@@ -197,11 +281,37 @@ function Module.forward(self)
   check.fail("%s: this module has no forward method", self.class_name)
 end
 
+---@param hooks table[]
+---@param inputs boolean which of them to run
+---@param ... any
+---@return any ... as the hooks leave them
+local function through(hooks, inputs, ...)
+  local values = util.pack(...)
+  for _, hook in ipairs(hooks) do
+    local given = util.pack()
+    if hook.inputs == inputs then
+      given = util.pack(hook.fn(unpack(values, 1, values.n)))
+    end
+    for i = 1, math.min(given.n, values.n) do
+      if given[i] ~= nil then
+        check.that(native.is_tensor(given[i]) or not native.is_tensor(values[i]), "hook",
+          "what replaces a tensor", "a tensor", given[i])
+        values[i] = given[i]
+      end
+    end
+  end
+  return unpack(values, 1, values.n)
+end
+
 ---@param module tide.Module
 ---@param ... any
 ---@return any ...
 local function call(module, ...)
   watch.read(module, "training")
+  local hooks = rawget(module, HOOKS)
+  if hooks then
+    return through(hooks, false, module:forward(through(hooks, true, ...)))
+  end
   return module:forward(...)
 end
 
@@ -278,6 +388,18 @@ local function without_values(class, config)
   return util.finally(function() placeholder = nil end, pcall(class --[[@as function]], config))
 end
 
+---@param model tide.Module
+---@return boolean # whether it or a module below it has a hook
+local function has_hooks(model)
+  local found = not may_bypass(model)
+  if next(watch.hooks) then
+    for _, module in model:named_modules() do
+      found = found or not may_bypass(module)
+    end
+  end
+  return found
+end
+
 ---Calls a function in eval mode and with no gradients. Each module then gets its own mode back, even after an error.
 ---@param model tide.Module
 ---@param fn function
@@ -299,5 +421,5 @@ end
 return {
   new_class = new_class, parameter = parameter, new_parameter = new_parameter, without_values = without_values,
   set_values = autograd.move_leaf, dtype_in = dtype_in, evaluating = evaluating, guard_methods = guard_methods,
-  is_module = is_module,
+  is_module = is_module, is_a = is_a, may_bypass = may_bypass, has_hooks = has_hooks,
 }

@@ -1,6 +1,7 @@
 -- How mixers carry a state of fixed size from one chunk of tokens to the next. No mixer touches its state elsewhere.
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local may_bypass = require("tide.nn.module").may_bypass
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -70,7 +71,7 @@ end
 ---@param state? tide.Tensor changed in place
 ---@return tide.Tensor
 function recurrence.convolve(conv, x, where, state)
-  if is_step(x, where, state) then
+  if is_step(x, where, state) and may_bypass(conv) then
     return (conv:update(x:squeeze(2), state, {lengths = where.lengths}):unsqueeze(2))
   end
   return carried(state, conv(x, carrying(where, state)))

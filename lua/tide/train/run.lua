@@ -56,7 +56,7 @@ end
 ---@return table[] batches the next ones, without moving it
 ---@return integer targets
 local function peek(loader, count)
-  if loader.peek and loader.windows then -- one of tide's, which knows where its data ends
+  if loader.peek and (loader.windows or loader.examples) then -- one of tide's, which knows where its data ends
     return loader:peek(count)
   end
   local position = loader:state()
