@@ -104,6 +104,17 @@ describe("examples/train.lua under mpirun", function()
     end
   end))
 
+  support.on_cpu("follows one rank in fine-tuning", in_folder(function(folder)
+    tide.models.save(tide.models.Llama {vocab = 300, layers = 1, heads = 1, width = 16}, folder .. "/base")
+    require("spec.fixtures.tokenizer").write(folder .. "/base")
+    local data = support.temporary_file((("123456"):gsub(".", '{"prompt": "%0", "completion": "is %0"}\n')))
+    for ranks = 1, 2 do
+      succeeds(ranks, "cpu", ("finetune @/base %s --validation %s --batch 2 --log-every 1 --out @/%d")
+        :format(data, data, ranks), folder)
+    end
+    follows(figures(folder, 1), figures(folder, 2), 1e-5, "adapters")
+  end))
+
   support.on_cpu("counts each validation window once, though some ranks get none", in_folder(function(folder)
     tide.data.write_tokens(folder .. "/three.bin", tide.arange(25) * tide.arange(25) % 11)
     succeeds(4, "cpu", TRAIN:gsub("validation @/ids", "validation @/three") .. "--steps 1 --out @/out", folder)

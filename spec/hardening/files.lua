@@ -127,6 +127,24 @@ for _, name in ipairs {"bpe/tokenizer.json", "bpe/tokenizer_config.json"} do
   end)
 end
 
+write("talk", json.encode("talk", {tools = {{name = "f"}}, messages = {
+  {role = "user", content = {{text = "a"}}}, {from = "gpt", value = "b", weight = 0},
+  {role = "assistant", tool_calls = {{["function"] = {arguments = "{}"}}}},
+}}))
+local talker = tide.tokenizer.load(fixture.write "talker")
+case("talk", damage_json, function()
+  local template = "{% for m in messages %}{{ m.role }}{{ m.content }}.{% endfor %}"
+    .. "{% if add_generation_prompt %}assistant{% endif %}"
+  tide.data.conversations("talk", talker, {chat_template = template})
+end)
+
+tide.lora.save(tide.lora.add(tide.nn.MLP {width = 2}, {rank = 2}), "adapter")
+for name, damage in pairs {["adapter_config.json"] = damage_json, ["adapter_model.safetensors"] = damage_header} do
+  case("adapter/" .. name, damage, function()
+    tide.lora.load(tide.nn.MLP {width = 2}, "adapter")(tide.ones {2})
+  end, "adapter")
+end
+
 tide.data.write_tokens("u16", tide.arange(600) % 8)
 tide.data.write_tokens("u32", tide.arange(600) % 8, {dtype = "u32"})
 write("npy", require("tide.data.npy").header("i64", 9, 128) .. ("\5\0\0\0\0\0\0\0"):rep(9))

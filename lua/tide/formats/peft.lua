@@ -29,7 +29,9 @@ local function read_config(folder)
   config:checked("init_lora_weights", nil, "starts that leave the base weights alone", function(value)
     return PLAIN_STARTS[value]
   end)
-  for _, key in ipairs(check.sorted_keys(config.values)) do
+  local keys = check.sorted_keys(config.values)
+  table.insert(keys, 1, "target_parameters") -- the cause, where peft has also set rank_pattern for experts
+  for _, key in ipairs(keys) do
     config:checked(key, nil, "adapters without it", function(value)
       return KNOWN[key] or value == false or type(value) == "table" and not next(value)
     end)
@@ -61,9 +63,13 @@ function peft.load(folder, model, projections)
   for projection in pairs(projections) do
     by_name[names.short(projection.name, prefix)] = projection
   end
-  local tensors = safetensors.functions.load(path, {device = "cpu"})
+  local tensors, has_text = {}, false
+  for name, tensor in pairs(safetensors.functions.load(path, {device = "cpu"})) do
+    name = name:gsub("^base_model%.model%.", "")
+    tensors[name], has_text = tensor, has_text or select(2, names.short(name, prefix))
+  end
   for _, name in ipairs(check.sorted_keys(tensors)) do
-    local layer, factor = name:gsub("^base_model%.model%.", ""):match("^(.*)%.lora_([AB])%.weight$")
+    local layer, factor = name:match("^(.*)%.lora_([AB])%.weight$")
     local projection, tensor = layer and by_name[names.short(layer, prefix)], tensors[name]
     if projection then
       local shape = check.shape_text(factor == "A" and {settings.rank, projections[projection]}
@@ -74,7 +80,7 @@ function peft.load(folder, model, projections)
       end
       found[projection] = found[projection] or {}
       found[projection][factor:lower()] = tensor
-    elseif not (name:find "%.vision_tower%." or name:find "%.audio_tower%." or name:find "%.visual%.") then
+    elseif not has_text or select(2, names.short(name, prefix)) or name:find "lm_head" then -- the rest are of towers
       refuse("%s is not a factor of a Linear's adapter in this %s", name, model.class_name)
     end
   end

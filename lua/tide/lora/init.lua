@@ -19,7 +19,7 @@ local lora = {}
 ---@field dropout? number on each adapter's input, in training only
 ---@field rslora? boolean scale by alpha / sqrt(rank) instead
 ---@field targets? string[] projections by their stored names, or the ends of those, such as "q_proj". By default, all
----  in the blocks but routers
+---  in the blocks but routers, and Mamba2's out_proj, which peft refuses
 
 local add_options = check.options "tide.LoRAOptions"
 local save_options = check.options "lora.save"
@@ -114,11 +114,12 @@ function lora.add(model, options)
     dropout = check.number("lora.add", "dropout", options.dropout or 0, 0, 1), rslora = options.rslora or false,
   }
   check.list("lora.add", "targets", targets or {})
-  local known, matched, any = {}, {}, false
+  local known, matched, any, unadapted = {}, {}, false, (getmetatable(model).family or {}).unadapted
   for _, entry in ipairs(layers) do
     local usual = (not model.blocks or entry.path:find "^blocks%.") and not entry.path:find "%f[^.%z]router$"
     for _, projection in ipairs(entry.projections) do
-      known[projection.name:match "[^.]*$"], projection.adapted = true, not targets and usual and true or nil
+      known[projection.name:match "[^.]*$"] = true
+      projection.adapted = not targets and usual and not (unadapted and projection.name:find(unadapted)) or nil
       for _, target in ipairs(targets or {}) do
         if type(target) == "string" and ("." .. projection.name):sub(-#target - 1) == "." .. target then
           projection.adapted, matched[target] = true, true

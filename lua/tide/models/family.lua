@@ -28,6 +28,7 @@ local nn = tide.nn
 ---@field names? table<string, tide.NameRule|false> the stored name of each parameter or layer, with * for a block
 ---@field prefix? string of those names, which a folder may leave out
 ---@field tower_prefix? string what transformers' causal model has in its place, if it loads a folder's towers too
+---@field unadapted? string a pattern for the stored names that LoRA leaves out by default, as peft refuses them
 ---@field ignored? table<string, string|function|false> patterns for stored tensors that are passed over, or functions
 ---  of a name and the config
 ---@field mxfp4? boolean whether its experts may be stored so

@@ -17,6 +17,7 @@ end
 
 return families.define("mamba2", {
   class = "Mamba2",
+  unadapted = "%.out_proj$",
   like = false,
   keys = {
     vocab = {"size", "vocab_size"}, width = {"size", "hidden_size"}, layers = {"size", "num_hidden_layers"},
