@@ -52,7 +52,7 @@ for epoch = 1, args.epochs do
   for step, numbers in ipairs((tide.randperm(#chosen) + 1):split(args.batch)) do
     local batch = batch_of(numbers:totable())
     local margin = args.beta * (preference(policy, batch) - tide.no_grad(preference, reference, batch))
-    local loss = (-margin):softplus():mean()
+    local loss = tide.softplus(-margin):mean()
     optimizer:zero_grad()
     loss:backward()
     optimizer:step()

@@ -1,5 +1,5 @@
 -- Fine-tunes a model on conversations, with LoRA or whole. Run it again to resume.
---   tide finetune hf:HuggingFaceTB/SmolLM2-135M-Instruct examples/conversations.jsonl --out run
+--   tide finetune hf:HuggingFaceTB/SmolLM2-135M-Instruct examples/conversations.jsonl --lr 1e-3 --out run
 local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
 local tide = require "tide"
 local files = require "tide.files"

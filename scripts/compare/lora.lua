@@ -15,7 +15,7 @@ if job == "make" then
 else
   tide.lora.load(model, adapter)
 end
-local results = {logits = tide.no_grad(model, ids), merged = tide.no_grad(tide.lora.merge(model:clone()), ids)}
+local results = {logits = model(ids), merged = tide.lora.merge(model:clone())(ids)}
 
 -- The gradients are saved in place of the factors, which gives them their stored names.
 model:loss(ids:slice(2, 1, -2), ids:slice(2, 2)):backward()

@@ -33,7 +33,10 @@ local function each_record(path, use)
       list[#list + 1] = line .. "\n"
     elseif line:find("%S") then
       local record, problem = native.json_decode(line, "ordered")
-      is_first = problem and refuse("line %d is not one whole JSON object: %s", number, problem)
+      if problem then
+        refuse("line %d is not one whole JSON object: %s", number, problem)
+      end
+      is_first = false
       use(record, "line " .. number)
     end
   end)
@@ -91,7 +94,7 @@ local function append(messages, key, value, role, weight)
     message.weight = weight or message.weight or 1
     check.that(message.weight == 0 or message.weight == 1, "conversations", "a weight", "0 or 1", message.weight)
     for _, call in ipairs(json.is_array(message.tool_calls) and message.tool_calls or {}) do
-      local called = json.is_object(call) and call["function"]
+      local called = json.is_object(call) and call["function"] ---@type any
       if json.is_object(called) then
         called.arguments = unquoted(called.arguments)
       end
@@ -197,9 +200,10 @@ local function conversations(paths, tokenizer, options)
   check.list("conversations", "paths", paths)
   local examples = {}
   for i = 1, math.max(#paths, 1) do
-    files.check_path("conversations", paths[i])
-    local before, refuse = #examples, files.refuser("conversations", paths[i])
-    each_record(paths[i], function(record, place)
+    local path = paths[i] --[[@as string]]
+    files.check_path("conversations", path)
+    local before, refuse = #examples, files.refuser("conversations", path)
+    each_record(path, function(record, place)
       local ok, result = pcall(example_of, record, tokenizer, options)
       if not ok and tostring(result):find("^interrupted") then
         error(result, 0)

@@ -66,7 +66,8 @@ local function new_packer(examples, options)
   }, Packer)
   check.choice("packer", "device", self.device, {cpu = true, cuda = true})
   for i, given in ipairs(examples) do
-    local ids, targets = type(given) == "table" and given.ids, type(given) == "table" and given.targets
+    check.that(type(given) == "table", "packer", "example " .. i, "a table", given)
+    local ids, targets = given.ids, given.targets
     check.that(tide.is_tensor(ids) and tide.is_tensor(targets) and ids:rank() == 1 and native.same_shape(ids, targets),
       "packer", "example " .. i, "a table of ids and targets, two tensors of one length", given)
     local length = math.min(#ids, self.length)

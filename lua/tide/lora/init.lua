@@ -110,7 +110,7 @@ function lora.add(model, options)
   options = add_options("lora.add", options)
   local layers, rank, targets = candidates("lora.add", model), options.rank or 16, options.targets
   local settings = {
-    rank = rank, alpha = check.number("lora.add", "alpha", options.alpha or 2 * rank, 0),
+    rank = rank, alpha = check.number("lora.add", "alpha", options.alpha or (2 * rank), 0),
     dropout = check.number("lora.add", "dropout", options.dropout or 0, 0, 1), rslora = options.rslora or false,
   }
   check.list("lora.add", "targets", targets or {})

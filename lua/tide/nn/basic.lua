@@ -136,8 +136,9 @@ function nn.ParallelNorm:forward(x1, x2, options)
   given.bias1, given.bias2 = nil, nil
   local results = {tide.parallel_add_norm(x1, x2, nil, nil, util.merged(given, {return_sum = true}))}
   local sum = options.return_sum and results[3] or table.remove(results, 3)
-  local y = first(sum):to(x1:dtype())
-  return y, second and second(sum):to(x1:dtype()) or y, unpack(results, 3)
+  results[1] = first(sum):to(x1:dtype())
+  results[2] = second and second(sum):to(x1:dtype()) or results[1]
+  return unpack(results)
 end
 
 ---Dropout in training, and nothing in evaluation.

@@ -82,7 +82,7 @@ end
 ---@param x_axis tide.Axis
 ---@param y_axis tide.Axis
 ---@param columns integer
----@return number[][][] lines each a list of {x, y}, broken where a value cannot be drawn
+---@return table[][] lines each a list of {x, y}, broken where a value cannot be drawn
 ---@return string? legend
 function layout.lines(figure, index, x_axis, y_axis, columns)
   if figure.kind ~= "curves" then
@@ -170,7 +170,7 @@ local DIVERGING = {
 function layout.shade(figure, level)
   local shades = figure.options.diverging and DIVERGING or RISING
   if not level then
-    return unpack(shades.not_finite)
+    return shades.not_finite[1], shades.not_finite[2], shades.not_finite[3]
   end
   local at, mixed = 1 + level * (#shades - 1), {}
   for channel, from in ipairs(shades[math.floor(at)]) do
