@@ -24,6 +24,7 @@ local chat_options = {
 }
 local model, options = setup.load(args, tokenizer)
 options.generator, options.seed = tide.Generator(args.seed), nil -- one stream for all the replies
+options.reuse = true -- the earlier turns are not fed again
 
 local system = args.system and {role = "system", content = args.system}
 local messages, first_turn = {system}, system and 2 or 1

@@ -24,6 +24,8 @@ void tide_reclaim_gpu_memory(void); // the pool gives back all that it can, for 
 void tide_gpu_upload(void *to, const void *from, size_t bytes);   // `from` is free for reuse on return
 void tide_gpu_download(void *to, const void *from, size_t bytes); // waits
 void tide_gpu_wait(void);
+int64_t tide_gpu_milestone(void); // names the work that has been queued so far
+void tide_gpu_download_at(int64_t milestone, void *to, const void *from, size_t bytes); // waits for no later work
 
 // A compile-time constant: `text` if that is set, else `number`. Variants are told apart by the addresses of the
 // strings, which keeps a launch cheap, so those must never change or be freed.

@@ -64,6 +64,9 @@
 ---@field from_table fun(values: number|boolean|table, dtype?: tide.Dtype, device?: tide.Device): tide.Tensor
 ---@field item fun(x: tide.Tensor): any
 ---@field totable fun(x: tide.Tensor): any
+---@field milestone fun(): integer names the GPU's work so far
+---@field totable_at fun(x: tide.Tensor, milestone: integer): any waits for no later work, which must not write x
+---@field spare table<{kept: any}, true> weak keys, whose `kept` is dropped when memory is short, and by trim_memory
 ---Files and JSON. A failure gives nil and a reason.
 ---@field read_tensor fun(file: file*, x: tide.Tensor): true?, string?
 ---@field write_tensor fun(file: file*, x: tide.Tensor): true?, string?
@@ -200,7 +203,7 @@ function native.gpu() end
 ---@return tide.MemoryUse
 function native.memory(device) end
 
----Collects garbage, gives cached memory back to the system, and resets the peaks.
+---Collects garbage, gives cached memory back to the system, and resets the peaks. What `generate` has kept goes too.
 ---@param device? tide.Device
 function native.trim_memory(device) end
 

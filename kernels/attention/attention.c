@@ -10,7 +10,7 @@ static const char *const families[] = {"best", "mma", NULL};
 
 typedef struct {
   const tide_tensor *q, *k, *v, *key, *bias, *mask, *alibi, *offsets, *q_offsets, *k_offsets, *q_lengths, *k_lengths;
-  const tide_tensor *grad, *out, *statistics, *lse_grad, *sinks;
+  const tide_tensor *grad, *out, *statistics, *lse_grad, *sinks, *pages;
   double scale, softcap, dropout;
   tide_integers window;
   int64_t splits;
@@ -198,8 +198,7 @@ static void run(attention_job *job) {
 }
 
 // Gives the output, the statistics for backward and, if asked, the log-sum-exp [B,H,Lq].
-static void attention_forward(const attention_args *a, tide_tensor *results) {
-  attention_job job = start_job(a);
+static void forward(const attention_args *a, attention_job job, tide_tensor *results) {
   const int64_t *shape = job.q.shape;
   tide_device device = job.q.device;
   tide_dtype real = tide_accumulator(job.q.dtype);
@@ -213,6 +212,26 @@ static void attention_forward(const attention_args *a, tide_tensor *results) {
   if (tide_count(&job.out) > 0) run(&job);
   results[0] = as_given(&job.out, a->v);
 }
+
+static void attention_forward(const attention_args *a, tide_tensor *results) { forward(a, start_job(a), results); }
+
+// The keys and values lie in pools of pages. The call is checked as one whose sequences all have the first page.
+static void paged_attention(const attention_args *a, tide_tensor *results) {
+  tide_pages pages = tide_pages_of(a->pages, a->k, a->v);
+  int64_t count = a->pages->shape[0];
+  tide_tensor first = tide_select(a->k, 0, 0), keys = first;
+  if (!a->offsets) tide_try_expand(&first, TIDE_SHAPE(count, first.shape[0], first.shape[1], first.shape[2]), &keys);
+  if (a->offsets) tide_check_sizes(a->offsets, "offsets", TIDE_SHAPE(count + 1));
+  attention_args plain = *a;
+  plain.k = plain.v = &keys, plain.family = MMA_FAMILY;
+  attention_job job = start_job(&plain);
+  job.k = laid_out(a->k), job.v = laid_out(a->v), job.params.pages = pages;
+  job.params.keys.offsets = NULL, job.params.keys.rows = pages.width * pages.size;
+  forward(&plain, job, results);
+}
+TIDE_OP(paged_attention, attention_args, TIDE_ARG(q), TIDE_PARAMETER("cache.k", k), TIDE_PARAMETER("cache.v", v),
+        TIDE_ARG(pages), TIDE_ARG(k_lengths), TIDE_OPTION(scale, .fallback = -INFINITY), TIDE_OPTION(causal),
+        TIDE_OPTION(window), TIDE_OPTION(softcap), TIDE_OPTION(sinks), TIDE_OPTION(offsets), TIDE_OPTION(q_lengths))
 
 #define SHARED_PARAMETERS                                                                                              \
   TIDE_OPTION(scale, .fallback = -INFINITY), TIDE_OPTION(causal), TIDE_OPTION(align, .choices = alignments),           \

@@ -24,6 +24,14 @@ static void load_head(const task *t, double *to, const tide_tensor *x, int row, 
   tide_load(to, head_at(t, x, row, head), x->dtype, 1, x->shape[3]);
 }
 
+static void load_key(const task *t, double *to, const tide_tensor *x, int key) {
+  attention_rows rows = attention_rows_of(x);
+  int64_t offset = t->p->pages.table
+                       ? attention_paged_offset(t->p, &rows, t->s.index, key, t->kv_head, t->p->pages.size)
+                       : attention_row_offset(&rows, t->s.batch, t->s.k.start + key, t->kv_head);
+  tide_load(to, tide_element(x, offset), x->dtype, 1, x->shape[3]);
+}
+
 static void store_head(const task *t, const tide_tensor *x, int row, int head, const double *from) {
   tide_store(head_at(t, x, row, head), x->dtype, 1, from, x->shape[3]);
 }
@@ -129,9 +137,9 @@ static void backward_query(const task *t) {
 static void run_task(task *t, bool backward) {
   const attention_job *job = t->job;
   int64_t size = t->p->head_size, value_size = t->p->value_size;
-  for (int key = 0; key < t->s.k.used; key++) {
-    load_head(t, t->k + key * size, &job->k, t->s.k.start + key, t->kv_head);
-    load_head(t, t->v + key * value_size, &job->v, t->s.k.start + key, t->kv_head);
+  for (int key = 0; key < t->s.k.used && t->s.q.used > 0; key++) {
+    load_key(t, t->k + key * size, &job->k, key);
+    load_key(t, t->v + key * value_size, &job->v, key);
   }
   if (backward) {
     memset(t->dk, 0, (size_t)(t->s.k.owned * size) * sizeof(double));

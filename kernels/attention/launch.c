@@ -24,7 +24,7 @@ tide_kernel attention_kernel(const attention_job *job, const char *source, const
                                  p->head_size == p->value_size && (p->head_size == 64 || p->head_size == 128)};
   TIDE_DEFINE(&kernel, TIDE_INT("SCORE", code->score != NULL), TIDE_INT("SCORE_DERIVATIVE", code->has_derivative),
               TIDE_INT("VISIBLE", code->visible != NULL), TIDE_INT("SINKS", p->sinks && !job->grad.storage),
-              TIDE_TEXT("SCORE_CODE", code->score ? code->score : "return {}"),
+              TIDE_INT("PAGE", p->pages.size), TIDE_TEXT("SCORE_CODE", code->score ? code->score : "return {}"),
               TIDE_TEXT("VISIBLE_CODE", code->visible ? code->visible : "return true"));
   return kernel;
 }

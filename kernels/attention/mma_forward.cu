@@ -49,7 +49,13 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
   };
   auto fetch_keys = [&](auto &tile, const attention_rows &x, int size, int column) {
     int key = step_at<KEYS>(p, work, column).first;
-    tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
+    if constexpr (PAGE == 0)
+      tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
+    else
+      tile.fetch_from(s.k.used - key, size, [&, index = s.index, last = s.k.used - 1](int row) {
+        return static_cast<const T *>(x.data) +
+               attention_paged_offset(&p, &x, index, min(key + row, last), kv_head, PAGE);
+      });
   };
   if (start < end) {
     shared->q.fetch_from(s.q.used * GROUP - first, p.head_size, [&](int row) {

@@ -2,7 +2,7 @@
 // which scores dropout keeps.
 #pragma once
 #include "kernels/common/philox.h"
-#include "kernels/sequences/sequences.h"
+#include "kernels/sequences/pages.h"
 
 enum {
   ATTENTION_MAX_HEAD_SIZE = 576,
@@ -74,6 +74,7 @@ typedef struct {
   tide_dropout dropout;
   attention_step_lists step_lists;
   attention_functions functions;
+  tide_pages pages; // if it has a table, k and v are pools of pages, and `keys` has only lengths
 } attention_params;
 
 // How a kernel cuts up the scores: tiles of `rows` queries, or by key of keys, which walk `step` columns at a time.
@@ -125,6 +126,11 @@ TIDE_INLINE attention_range attention_reach(const attention_params *p, const att
 
 TIDE_INLINE int64_t attention_row_offset(const attention_rows *x, int batch, int row, int head) {
   return batch * x->batch + row * x->row + head * x->head;
+}
+
+TIDE_INLINE int64_t attention_paged_offset(const attention_params *p, const attention_rows *x, int sequence,
+                                           unsigned key, int head, unsigned page_size) {
+  return attention_row_offset(x, (int)tide_page_of(&p->pages, sequence, key, page_size), (int)(key % page_size), head);
 }
 
 TIDE_INLINE int64_t attention_grid_offset(const attention_grid *x, const attention_sequence *s, int head, int query,

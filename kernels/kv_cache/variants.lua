@@ -6,3 +6,9 @@ for _, rows in ipairs {1, 64} do
 end
 local packed, offsets = tide.zeros {5, 2, 64}, tide.zeros({3}, {dtype = "i32"})
 tide.KVCache {batch = 2, capacity = 8, heads = 2, size = 64}:append(packed, packed, {offsets = offsets}):truncate(0)
+
+local pool, pages = tide.zeros({4, 32, 8, 128}, {dtype = "bf16"}), tide.zeros({2, 64}, {dtype = "i32"})
+local step, lengths = tide.zeros({2, 1, 8, 128}, {dtype = "bf16"}), tide.zeros({2}, {dtype = "i32"})
+local q = tide.kernels.paged_write(pool, pool, pages, lengths, lengths, step, step,
+  {q = tide.zeros({2, 1, 32, 128}, {dtype = "bf16"}), frequencies = tide.zeros({64}, {dtype = "f64"})})
+tide.kernels.paged_attention(q, pool, pool, pages, lengths)

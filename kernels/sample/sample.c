@@ -2,11 +2,13 @@
 //
 // Top-k selects the k-th logit. Top-p needs no threshold: a draw stands if the classes that outrank it weigh less than
 // top_p of the whole, and is otherwise repeated among just those. They include all that top-p keeps, so the result
-// has the right distribution, after about 1 + ln(1 / top_p) draws.
+// has the right distribution, after about 1 + ln(1 / top_p) draws. Min-p leaves classes out of the draws, but not out
+// of that whole.
 #include <float.h>
 
 #include "kernels/elementwise/copy.h"
 #include "kernels/sample/params.h"
+#include "kernels/sequences/sequences.h"
 
 enum { MAX_CLASSES = 1 << 30 };
 
@@ -49,8 +51,10 @@ static int sample_row(const sample_params *p, int64_t row, const double *logits,
   for (int i = 0; i < p->classes; i++) largest = logits[i] > largest || isnan(logits[i]) ? logits[i] : largest;
   if (!isfinite(largest)) return tide_report(p->fault, row + 1, p->rows), 0;
   double total = weigh(p, logits, largest, weights), allowed = p->top_p * total;
+  total = 0;
+  for (int i = 0; i < p->classes; i++) total += weights[i] = weights[i] >= p->min_p ? weights[i] : 0;
   for (int draw = 0;; draw++) {
-    tide_bits bits = sample_bits(*p->key, row, draw, 0);
+    tide_bits bits = sample_bits(sample_stream_of(p, row), draw, 0);
     double remaining = total * (bits.word[0] + bits.word[1] * 0x1p-32) * 0x1p-32;
     int chosen = 0;
     for (int i = 0; i < p->classes && remaining >= 0; i++)
@@ -72,7 +76,7 @@ static void sample_cpu(const tide_tensor *logits, const sample_params *p) {
   for (int64_t row = 0; row < p->rows; row++) {
     double *values = tide_my_buffer(buffers, room);
     tide_load_row(values, logits, row);
-    p->out[row] = sample_row(p, row, values, values + p->classes);
+    sample_finish(p, row, p->wanted && !p->wanted[row] ? 0 : sample_row(p, row, values, values + p->classes));
   }
 }
 
@@ -89,8 +93,9 @@ static void sample_gpu(const tide_tensor *logits, const sample_params *p) {
 }
 
 typedef struct {
-  const tide_tensor *logits, *key;
-  double temperature, top_p;
+  const tide_tensor *logits, *key, *wanted;
+  tide_tensor *streams;
+  double temperature, top_p, min_p;
   int64_t top_k;
 } sample_args;
 
@@ -102,7 +107,10 @@ static void sample(const sample_args *a, tide_tensor *results) {
   if (!(a->temperature > 0)) tide_fail("temperature must be above 0, got %g", a->temperature);
   if (a->top_k < 1) tide_fail("top_k must be at least 1, got %" PRId64, a->top_k);
   if (!(a->top_p >= 0 && a->top_p <= 1)) tide_fail("top_p must be from 0 to 1, got %g", a->top_p);
+  if (!(a->min_p >= 0 && a->min_p <= 1)) tide_fail("min_p must be from 0 to 1, got %g", a->min_p);
   tide_tensor logits = tide_rows(x);
+  tide_check_array(a->streams, "streams", TIDE_I64, TIDE_SHAPE(logits.shape[0], 3));
+  if (a->streams && !tide_is_contiguous(a->streams)) tide_fail("streams must be contiguous");
   results[0] = tide_empty(x->device, TIDE_I64, x->rank - 1, x->shape);
   // A scale of 0 or infinity would make NaN of a logit that is -inf or the largest.
   bool wide = x->dtype == TIDE_F64;
@@ -111,14 +119,22 @@ static void sample(const sample_args *a, tide_tensor *results) {
   double top_p = a->top_p < 1 ? a->top_p * (1 - 0x1p-20) : 1;
   sample_params p = {tide_strided_of(&logits),
                      (int64_t *)results[0].data,
-                     tide_key_of(a->key),
+                     a->key ? tide_key_of(a->key) : NULL,
+                     a->streams ? (uint64_t *)a->streams->data : NULL,
+                     tide_counts(a->wanted, "wanted", logits.shape[0]),
                      logits.shape[0],
                      (int)logits.shape[1],
                      (int)tide_min(a->top_k, logits.shape[1]),
                      scale,
                      top_p,
+                     a->min_p,
                      tide_fault_site_for(x->device, "row %lld of %lld of the logits has a NaN or +inf, or only -inf")};
   (x->device == TIDE_CUDA ? sample_gpu : sample_cpu)(&logits, &p);
 }
-TIDE_OP(sample, sample_args, TIDE_ARG(logits), TIDE_ARG(key), TIDE_OPTION(temperature, .fallback = 1),
-        TIDE_OPTION(top_k, .fallback = MAX_CLASSES), TIDE_OPTION(top_p, .fallback = 1))
+static void sample_streams(const sample_args *a, tide_tensor *results) { sample(a, results); }
+
+#define OPTIONS                                                                                                        \
+  TIDE_OPTION(temperature, .fallback = 1), TIDE_OPTION(top_k, .fallback = MAX_CLASSES),                                \
+      TIDE_OPTION(top_p, .fallback = 1), TIDE_OPTION(min_p)
+TIDE_OP(sample, sample_args, TIDE_ARG(logits), TIDE_ARG(key), OPTIONS)
+TIDE_OP(sample_streams, sample_args, TIDE_ARG(logits), TIDE_ARG(streams), TIDE_ARG(wanted), OPTIONS)

@@ -132,9 +132,9 @@ TIDE_INLINE Threshold top_k_threshold(const Row &row, int k, REAL own_largest) {
 }
 
 // An item's place in a race: higher for an earlier arrival, 0 for no weight, and with the item in its low half.
-TIDE_INLINE uint64_t race_score(const tide_key &key, int draw, int item, REAL weight) {
+TIDE_INLINE uint64_t race_score(const sample_stream &stream, int draw, int item, REAL weight) {
   if (!(weight > 0)) return 0;
-  float wait = -log1pf((sample_bits(key, blockIdx.x, draw, item).word[0] + 0.5F) * -0x1p-32F);
+  float wait = -log1pf((sample_bits(stream, draw, item).word[0] + 0.5F) * -0x1p-32F);
   return uint64_t(__float_as_uint(__fdividef(weight, wait)) + 1) << 32 | uint32_t(item);
 }
 
@@ -143,22 +143,30 @@ TIDE_INLINE int winner(uint64_t place) {
 }
 
 KERNEL(sample, sample_params, THREADS, 1) {
-  const tide_key key = *p.key;
+  if (p.wanted && !p.wanted[blockIdx.x]) {
+    if (threadIdx.x == 0) sample_finish(&p, blockIdx.x, 0);
+    return;
+  }
+  const sample_stream stream = sample_stream_of(&p, blockIdx.x);
   Row row = {static_cast<const T *>(p.logits.data) + blockIdx.x * p.logits.stride[0], p.classes};
   REAL own_largest = row.find_maxima(),
        largest = across_block(own_largest, [](REAL a, REAL b) { return larger(a, b); });
   if (!(largest > -INFINITY && largest < INFINITY)) {
-    if (threadIdx.x == 0) tide_report(p.fault, blockIdx.x + 1, p.rows), p.out[blockIdx.x] = 0;
+    if (threadIdx.x == 0) tide_report(p.fault, blockIdx.x + 1, p.rows), sample_finish(&p, blockIdx.x, 0);
     return;
   }
   Threshold threshold = p.top_k < p.classes ? top_k_threshold(row, p.top_k, own_largest) : Threshold{-INFINITY, 0};
-  REAL scale = p.scale, allowed = 0;
+  REAL scale = p.scale, min_p = p.min_p, allowed = 0;
   auto weight = [&](REAL logit, int at) {
     return threshold.keeps(logit, at) ? power_of_two(scale * (logit - largest)) : 0;
   };
+  auto drawn = [&](REAL whole) { return whole >= min_p ? whole : 0; };
   for (int draw = 0;; draw += 2) {
-    REAL own = 0;
-    row.each(threshold.logit, [&](REAL logit, int at) { own += weight(logit, at); });
+    REAL own = 0, own_drawn = 0;
+    row.each(threshold.logit, [&](REAL logit, int at) {
+      REAL whole = weight(logit, at);
+      own += whole, own_drawn += drawn(whole);
+    });
     if (p.top_p < 1) {
       REAL total = across_block(own, [](REAL a, REAL b) { return a + b; });
       if (draw == 0)
@@ -166,14 +174,14 @@ KERNEL(sample, sample_params, THREADS, 1) {
       else if (total <= allowed)
         break;
     }
-    int owner = winner(race_score(key, draw, threadIdx.x, own));
+    int owner = winner(race_score(stream, draw, threadIdx.x, own_drawn));
     uint64_t place = 0;
     for (i64 at = threadIdx.x / WIDTH * ROUND + owner * WIDTH + threadIdx.x % WIDTH; at < p.classes;
          at += THREADS / WIDTH * ROUND)
-      place = max(place, race_score(key, draw + 1, at, weight(load_one<T, REAL>(row.logits, at), at)));
+      place = max(place, race_score(stream, draw + 1, at, drawn(weight(load_one<T, REAL>(row.logits, at), at))));
     int chosen = winner(place);
     threshold = {load_one<T, REAL>(row.logits, chosen), chosen};
     if (p.top_p >= 1) break;
   }
-  if (threadIdx.x == 0) p.out[blockIdx.x] = threshold.index;
+  if (threadIdx.x == 0) sample_finish(&p, blockIdx.x, threshold.index);
 }

@@ -32,8 +32,18 @@ void tide_set_metamethod(lua_State *lua, const char *metatable, const char *name
   lua_pop(lua, 1);
 }
 
+// native.spare has as its weak keys tables whose field `kept` is only there to save time.
+static const char SPARE[] = "tide.spare";
+
+static void drop_spare(lua_State *lua) {
+  lua_getfield(lua, LUA_REGISTRYINDEX, SPARE);
+  for (lua_pushnil(lua); lua_next(lua, -2); lua_pop(lua, 1)) lua_pushnil(lua), lua_setfield(lua, -3, "kept");
+  lua_pop(lua, 1);
+}
+
 static int collect_all(lua_State *lua) {
   if (lua_touserdata(lua, 1)) {
+    drop_spare(lua);
     luaJIT_setmode(lua, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH); // traces pin the tensors that they saw
     lua_gc(lua, LUA_GCCOLLECT, 0);                                  // what a finaliser lets go of needs the second one
   }
@@ -154,6 +164,13 @@ int luaopen_tide_native(lua_State *lua) {
   lua_newtable(lua);
   lua_pushvalue(lua, LUA_ENVIRONINDEX);
   lua_setfield(lua, -2, "no_record");
+  lua_newtable(lua);
+  lua_newtable(lua);
+  tide_set_text(lua, "__mode", "k");
+  lua_setmetatable(lua, -2);
+  lua_pushvalue(lua, -1);
+  lua_setfield(lua, LUA_REGISTRYINDEX, SPARE);
+  lua_setfield(lua, -2, "spare");
   lua_pushliteral(lua, TIDE_VERSION);
   lua_setfield(lua, -2, "version");
   tide_set_metamethod(lua, MEMORY_USE, "__tostring", memory_text);

@@ -11,6 +11,7 @@ enum { MAX_TABLE_ENTRIES = 1 << 26 }; // half of what one LuaJIT array holds
 typedef struct {
   const tide_tensor *from;
   tide_tensor tensor;
+  int64_t milestone;
 } transfer;
 
 static void make_host_tensor(void *data) {
@@ -135,6 +136,30 @@ TIDE_NATIVE(totable) {
   if (entries > MAX_TABLE_ENTRIES)
     tide_raise(lua, "totable: x %s has more than the 2^26 elements that fit a table", TIDE_SHAPE_TEXT(x));
   return push_values(lua, tide_push_on_host(lua, x, "totable"), 0, &(int64_t){0}), 1;
+}
+
+static void set_milestone(void *milestone) { *(int64_t *)milestone = tide_gpu_milestone(); }
+
+TIDE_NATIVE(milestone) {
+  int64_t milestone = 0;
+  tide_run(lua, "milestone", set_milestone, &milestone);
+  return lua_pushnumber(lua, (double)milestone), 1;
+}
+
+static void download_at(void *data) {
+  transfer *t = data;
+  if (t->from->device != TIDE_CUDA || !tide_is_contiguous(t->from)) tide_fail("x must be contiguous, and on cuda");
+  t->tensor = tide_empty(TIDE_CPU, t->from->dtype, t->from->rank, t->from->shape);
+  tide_gpu_download_at(t->milestone, t->tensor.data, t->from->data, t->tensor.storage->bytes);
+  tide_retain(t->tensor.storage);
+}
+
+// (x, milestone): as totable, of a tensor that nothing has written since then. Later work need not have run.
+TIDE_NATIVE(totable_at) {
+  transfer t = {.from = tide_check_tensor(lua, 1, "totable"), .milestone = (int64_t)luaL_checknumber(lua, 2)};
+  tide_run(lua, "totable", download_at, &t);
+  tide_push_tensor(lua, &t.tensor);
+  return push_values(lua, &t.tensor, 0, &(int64_t){0}), 1;
 }
 
 TIDE_NATIVE(item) {

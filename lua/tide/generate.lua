@@ -1,18 +1,47 @@
--- tide.generate: continues prompts a token at a time. A step reads and writes only tensors that stay in place, so it
--- replays as one graph with no arguments, and the host's part is to read the ids.
+-- tide.generate: checks a call, makes a request of each row, and says when one has ended. engine/ runs them.
 local check = require "tide.check"
+local engine = require "tide.engine"
+local generator = require "tide.generator"
 local module = require "tide.nn.module"
 local tide = require "tide"
 local util = require "tide.util"
 
 ---@class tide.GenerateOptions: tide.SampleOptions
----@field max_tokens? integer the most new tokens for each prompt; by default 128
----@field seed? integer draws from a new generator with this seed, in place of `generator`
----@field end_tokens? integer[] ids that end a row, and are left out of it; by default `model.config.end_tokens`
+---@field max_tokens? integer|integer[] the most new tokens, for all prompts or for each; by default 128
+---@field samples? integer how many rows each prompt gets, one after another; by default 1
+---@field seed? integer|integer[] in place of `generator`. With one for each prompt, a prompt's draws do not depend on
+---  its place either
+---@field repetition_penalty? number divides the positive logits, and multiplies the negative ones, of the ids that are
+---  in the prompt or have been drawn; by default 1
 ---@field banned? integer[] ids that are never drawn, such as those that pad the vocabulary
+---@field end_tokens? integer[] ids that end a row, and are left out of it; by default `model.config.end_tokens`
+---@field stop? string|string[]|function a row ends with the token that completes one of these texts; or after which
+---  `stop(row, ids)` is true
+---@field tokenizer? table gives the rows' text, for `stop` and `details`; for `stop`, by default that in the model's
+---  folder
 ---@field on_token? fun(row: integer, id: integer) called with each new id, each row's in order; rows count from 1
+---@field on_logits? function (row, logits, ids) is given a row's logits, [vocab], before each draw. It changes them in
+---  place, or returns others
+---@field details? boolean also return a tide.GenerateDetails for each row
+---@field batch? integer the most rows that step at once; by default 1024
+---@field cache_tokens? integer the size of the cache; by default what the call can use, as far as memory allows
+---@field chunk? integer the most tokens of prompts that go through the model at once; by default 4096
+---@field reuse? boolean start from the pages that the last calls with `reuse` left, unless a weight has changed
 
-local GPU_BURST = 4 -- steps between reads, during each of which the GPU stands idle
+---@class tide.GenerateDetails
+---@field reason "end_token"|"stop"|"max_tokens"|"context" why the row ended
+---@field log_probs number[] of each id, as the model gives them: before the temperature and all else
+---@field end_token? integer the one that it drew
+---@field end_log_prob? number its log-probability
+---@field stop? string the text that ended it
+---@field text? string with a tokenizer: the row's, up to any such text
+
+local DEFAULTS = {
+  max_tokens = 128, samples = 1, temperature = 1, repetition_penalty = 1, banned = {}, batch = 1024, chunk = 4096,
+}
+local MOST_ROWS, MOST_BATCH, MOST_CHUNK = 2 ^ 24, 2 ^ 16, 2 ^ 20
+
+local tokenizers = setmetatable({}, {__mode = "k"}) -- by a loaded model's `source_files`
 
 local check_options = check.options "tide.GenerateOptions"
 
@@ -54,103 +83,165 @@ local function as_lists(prompts, config)
   return lists
 end
 
+---@param argument string
+---@param given integer|integer[]
+---@param count integer of prompts
+---@return integer[] # one for each
+local function for_each_prompt(argument, given, count)
+  if type(given) ~= "table" then
+    check.integer("generate", argument, given, 0)
+    return setmetatable({}, {__index = function() return given end})
+  end
+  check.list("generate", argument, given)
+  check.that(#given == count, "generate", argument, ("a number, or a list of %d, one for each prompt"):format(count),
+    given)
+  for i, value in ipairs(given) do
+    check.integer("generate", ("%s[%d]"):format(argument, i), value, 0)
+  end
+  return given
+end
+
 ---@param options tide.GenerateOptions
----@return tide.SampleOptions
-local function sampling_of(options)
+---@param vocab integer
+local function check_values(options, vocab)
   check.that(not (options.seed and options.generator), "generate", "seed", "left out if there is a generator",
     options.seed)
-  local sampling = {
-    temperature = check.number("generate", "temperature", options.temperature or 1, 0),
-    top_k = options.top_k and check.integer("generate", "top_k", options.top_k, 1),
-    top_p = options.top_p and check.number("generate", "top_p", options.top_p, 0, 1),
-    generator = options.generator
-      or options.seed and tide.Generator(check.integer("generate", "seed", options.seed, 0)),
-  }
-  -- Unlike argmax, a draw among one class reports NaN logits.
-  return sampling.temperature == 0 and {top_k = 1, generator = tide.Generator()} or sampling
+  check.number("generate", "temperature", options.temperature, 0)
+  check.number("generate", "top_p", options.top_p or 1, 0, 1)
+  check.number("generate", "min_p", options.min_p or 0, 0, 1)
+  check.number("generate", "repetition_penalty", options.repetition_penalty, 1e-6, 1e6)
+  for name, most in pairs {
+    top_k = math.huge, cache_tokens = math.huge, samples = MOST_ROWS, batch = math.huge, chunk = MOST_CHUNK,
+  } do
+    check.number("generate", name, check.integer("generate", name, options[name] or 1, 1), 1, most)
+  end
+  options.batch = math.min(options.batch, MOST_BATCH)
+  check_ids("banned", options.banned, vocab)
+  check_ids("end_tokens", options.end_tokens)
+end
+
+---Also gives the options the tokenizer that the texts need.
+---@param model tide.Module
+---@param options tide.GenerateOptions
+---@return string[]
+local function stop_texts(model, options)
+  local stop, source = options.stop, model.source_files
+  local kind = type(stop)
+  check.that(stop == nil or kind == "string" or kind == "table" or kind == "function", "generate", "stop",
+    "a text, a list of texts or a function", stop)
+  local texts = kind == "table" and stop or {kind == "string" and stop or nil}
+  check.list("generate", "stop", texts)
+  for i, text in ipairs(texts) do
+    check.that(type(text) == "string" and text ~= "", "generate", ("stop[%d]"):format(i), "some text", text)
+  end
+  if texts[1] and not options.tokenizer then
+    check.that(source, "generate", "tokenizer", "given for the texts of stop, unless the model is from a folder", nil)
+    tokenizers[source] = tokenizers[source] or tide.tokenizer.load(source.folder)
+    options.tokenizer = tokenizers[source]
+  end
+  check.that(not options.tokenizer or type(options.tokenizer.stream) == "function", "generate", "tokenizer",
+    "from tide.tokenizer", options.tokenizer)
+  return texts
+end
+
+---Takes the keys of a call's draws from its generator.
+---@param options tide.GenerateOptions
+---@param device tide.Device
+---@param count integer the most that a row draws
+---@return integer seed
+---@return integer # the count of the first
+local function take_keys(options, device, count)
+  local source = options.generator or generator.default
+  check.that(getmetatable(source) == getmetatable(generator.default), "generate", "generator", "a tide.Generator",
+    source)
+  local state = source:state()
+  local first = state.draws[device]
+  state.draws[device] = first + math.min(count, 2 ^ 31)
+  source:load_state(state)
+  return state.seed, first
 end
 
 ---@param prompts integer[][]
+---@param options tide.GenerateOptions
+---@param context number
 ---@param device tide.Device
----@return tide.Tensor ids padded on the right
----@return tide.Tensor lengths
-local function padded(prompts, device)
-  local rows, lengths, longest = {}, {}, 0
-  for row, prompt in ipairs(prompts) do
-    rows[row], lengths[row], longest = {}, #prompt, math.max(longest, #prompt)
+---@return tide.Request[]
+local function requests_of(prompts, options, context, device)
+  local most, requests, longest = for_each_prompt("max_tokens", options.max_tokens, #prompts), {}, 0
+  local seeds, by_prompt = for_each_prompt("seed", options.seed or 0, #prompts), type(options.seed) == "table"
+  check.number("generate", "the number of rows", #prompts * options.samples, 0, MOST_ROWS)
+  for number, prompt in ipairs(prompts) do
+    local limit = math.min(most[number], context - #prompt)
+    for sample = 1, options.samples do
+      local row = #requests + 1
+      requests[row] = {
+        row = row, number = number, prompt = prompt, limit = limit, ids = {}, drawn = 0,
+        stream = {seeds[number], 0, (by_prompt and sample or row) - 1},
+        details = {log_probs = {}, text = options.tokenizer and ""},
+        at_limit = limit < most[number] and "context" or "max_tokens",
+        text = options.tokenizer and options.tokenizer:stream(),
+      }
+    end
+    longest = math.max(longest, limit)
   end
-  for row, prompt in ipairs(prompts) do
-    for i = 1, longest do
-      rows[row][i] = prompt[i] or 0
+  if not options.seed and options.temperature > 0 then
+    local seed, first = take_keys(options, device, longest)
+    for _, request in ipairs(requests) do
+      request.stream[1], request.stream[2] = seed, first
     end
   end
-  return tide.tensor(rows, {dtype = "i64", device = device}), tide.tensor(lengths, {dtype = "i32", device = device})
+  return requests
 end
 
----@param model tide.Module
----@param prompts integer[][]
----@param options tide.GenerateOptions checked, with `max_tokens`, `banned` and `end_tokens` filled in
----@param sampling tide.SampleOptions
----@param results integer[][] gets the new ids
-local function run(model, prompts, options, sampling, results)
-  local batch, capacity, ends = #prompts, 0, {}
-  local left = {} -- how many more tokens each unfinished row may have
-  for row, prompt in ipairs(prompts) do
-    left[row] = math.min(options.max_tokens, (model.config.context or math.huge) - #prompt)
-    capacity = math.max(capacity, #prompt + left[row])
+---Adds to a row's text, and ends the row at the first of the texts that this completes.
+---@param details tide.GenerateDetails
+---@param piece string
+---@param texts string[]
+local function add_text(details, piece, texts)
+  local known = #details.text
+  local whole = details.text .. piece
+  details.text = whole
+  for _, text in ipairs(texts) do
+    local at = whole:find(text, math.max(known - #text + 2, 1), true)
+    if at and at <= #details.text then
+      details.text, details.stop, details.reason = whole:sub(1, at - 1), text, details.reason or "stop"
+    end
   end
+end
+
+---@param options tide.GenerateOptions
+---@param texts string[]
+---@return fun(request: tide.Request, id: integer, log_prob: number?) # takes a row's next id
+local function taker(options, texts)
+  local ends, stops = {}, type(options.stop) == "function" and options.stop
   for _, id in ipairs(options.end_tokens) do
     ends[id] = true
   end
-  local cache = model:new_cache {batch = batch, capacity = capacity}
-  local _, weight = model:named_parameters()()
-  local device = weight:device()
-  local banned = options.banned[1] and tide.zeros({model.config.vocab}, {device = device})
-    :index_put(1, tide.tensor(options.banned, {dtype = "i64", device = device}), 1):gt(0)
-  ---@param ids tide.Tensor
-  ---@param lengths tide.Tensor
-  ---@return tide.Tensor # [batch,1]
-  local function next_ids(ids, lengths)
-    local logits = model(ids, {cache = cache, lengths = batch > 1 and lengths or nil, last_only = true})
-    return (banned and logits:masked_fill(banned, -math.huge) or logits):sample(sampling)
-  end
-  local newest = next_ids(padded(prompts, device))
-  local taken = tide.ones({batch}, {dtype = "i32", device = device}) -- 0 keeps a finished row out of the cache
-  local step = tide.capture(function()
-    return newest:copy_(next_ids(newest, taken))
-  end, {warm = true})
-  local drawn = {newest}
-  while true do
-    local burst = device == "cuda" and GPU_BURST or 1
-    for row, ids in ipairs(tide.cat(drawn, 2):totable()) do
-      for _, id in ipairs(ids) do
-        if left[row] and not ends[id] then
-          table.insert(results[row], id)
-          left[row] = left[row] - 1
-          if options.on_token then
-            options.on_token(row, id)
-          end
-        end
-        if left[row] and (ends[id] or left[row] == 0) then
-          left[row] = nil
-          taken[row]:zero_()
-        end
+  return function(request, id, log_prob)
+    local details, ids = request.details, request.ids
+    if ends[id] then
+      details.reason, details.end_token, details.end_log_prob = "end_token", id, log_prob
+    else
+      ids[#ids + 1], details.log_probs[#ids + 1] = id, log_prob
+      if options.on_token then
+        options.on_token(request.row, id)
       end
-      burst = math.min(burst, left[row] or burst)
+      if request.text then
+        add_text(details, request.text(id), texts)
+      end
+      details.reason = details.reason or stops and stops(request.row, ids) and "stop"
+        or #ids == request.limit and request.at_limit or nil
     end
-    if not next(left) then
-      return
-    end
-    drawn = {}
-    for i = 1, burst do
-      drawn[i] = step()
+    if details.reason and request.text and not details.stop then
+      add_text(details, request.text(), texts)
     end
   end
 end
 
----Continues each prompt until it draws an end token, has `max_tokens` new ones, or fills the model's context. Prompts
----may differ in length, and run as one batch. The model is in eval mode meanwhile. `temperature`, `top_k`, `top_p` and
----`generator` are those of `sample`, so a temperature of 0 takes the likeliest token.
+---Continues each prompt until it draws an end token, meets `stop`, has `max_tokens` new ones, or fills the model's
+---context. Rows join and leave the batch at every step, and wait if memory is short. The model is in eval mode
+---meanwhile. `temperature`, `top_k`, `top_p`, `min_p` and `generator` are those of `sample`, so a temperature of 0
+---takes the likeliest token. The cache and the graphs stay for the next call, until `tide.trim_memory`.
 ---
 ---Example:
 ---    local model = tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}
@@ -158,25 +249,29 @@ end
 ---@param model tide.Module one of tide.models, or any with their `config`, `new_cache` and options
 ---@param prompts (integer[]|tide.Tensor)[]|tide.Tensor each a list or a tensor of ids; or one tensor, [L] or [B,L]
 ---@param options? tide.GenerateOptions
----@return integer[][] # the new ids of each prompt
+---@return integer[][] rows the new ids of each
+---@return tide.GenerateDetails[]? details if they are asked for
 local function generate(model, prompts, options)
   local decodes = type(model) == "table" and model.new_cache and type(model.config) == "table" and model.config.vocab
-  check.that(decodes, "generate", "model", "a model with new_cache and config.vocab", model)
-  local config = model.config
-  local defaults = {max_tokens = 128, banned = {}, end_tokens = config.end_tokens or {}}
-  options = util.merged(defaults, check_options("generate", options))
-  check.integer("generate", "max_tokens", options.max_tokens, 0)
+  check.that(decodes and module.is_module(model), "generate", "model", "a model with new_cache and config.vocab", model)
+  local config, _, weight = model.config, model:named_parameters()()
+  options = util.merged(DEFAULTS, {end_tokens = config.end_tokens or {}}, check_options("generate", options))
   prompts = as_lists(prompts, config)
-  local sampling, results = sampling_of(options), {}
-  check_ids("banned", options.banned, config.vocab)
-  check_ids("end_tokens", options.end_tokens)
-  for row = 1, #prompts do
-    results[row] = {}
+  check_values(options, config.vocab)
+  local texts, device = stop_texts(model, options), weight:device()
+  local rows, details, unfinished = {}, {}, {}
+  for row, request in ipairs(requests_of(prompts, options, config.context or math.huge, device)) do
+    rows[row], details[row] = request.ids, request.details
+    unfinished[#unfinished + 1] = request.limit > 0 and request or nil
+    request.details.reason = request.limit == 0 and "max_tokens" or nil
   end
-  if options.max_tokens > 0 and prompts[1] then
-    module.evaluating(model, run, model, prompts, options, sampling, results)
+  if unfinished[1] then
+    module.evaluating(model, engine.run, model, device, unfinished, options, taker(options, texts))
   end
-  return results
+  if options.details then
+    return rows, details
+  end
+  return rows
 end
 
 return generate

@@ -6,7 +6,7 @@
 
 #include "runtime/ranks.h"
 
-enum { LEAST_ARCHITECTURE = 80 };
+enum { LEAST_ARCHITECTURE = 80, MILESTONES = 8 };
 
 tide_driver_symbols tide_driver;
 CUstream tide_stream;
@@ -140,6 +140,29 @@ void tide_gpu_download(void *to, const void *from, size_t bytes) {
   if (tide_compile_only) memset(to, 0, bytes);
   if (bytes) TIDE_DRIVER(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, tide_stream);
   tide_synchronize();
+}
+
+// An old milestone's event may have been recorded again, which only makes its wait longer.
+static CUevent milestones[MILESTONES];
+
+int64_t tide_gpu_milestone(void) {
+  static int64_t count;
+  tide_check_readable();
+  tide_gpu();
+  CUevent *event = &milestones[count % MILESTONES];
+  if (!*event) TIDE_DRIVER(cuEventCreate, event, CU_EVENT_DISABLE_TIMING);
+  TIDE_DRIVER(cuEventRecord, *event, tide_stream);
+  return count++;
+}
+
+void tide_gpu_download_at(int64_t milestone, void *to, const void *from, size_t bytes) {
+  static CUstream beside;
+  if (tide_compile_only) memset(to, 0, bytes);
+  if (!beside) TIDE_DRIVER(cuStreamCreate, &beside, CU_STREAM_NON_BLOCKING);
+  TIDE_DRIVER(cuEventSynchronize, milestones[(uint64_t)milestone % MILESTONES]);
+  if (bytes) TIDE_DRIVER(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, beside);
+  TIDE_DRIVER(cuStreamSynchronize, beside);
+  tide_raise_fault(TIDE_CUDA);
 }
 
 void tide_nccl_check(void) {

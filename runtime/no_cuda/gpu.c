@@ -25,6 +25,8 @@ void tide_gpu_unreserve(void *data) { refuse(); }
 void tide_gpu_upload(void *to, const void *from, size_t bytes) { refuse(); }
 void tide_gpu_download(void *to, const void *from, size_t bytes) { refuse(); }
 void tide_gpu_wait(void) { refuse(); }
+int64_t tide_gpu_milestone(void) { refuse(); }
+void tide_gpu_download_at(int64_t milestone, void *to, const void *from, size_t bytes) { refuse(); }
 void tide_launch(const tide_kernel *kernel, const void *params) { refuse(); }
 double tide_timed_launch(const tide_kernel *kernel, const void *params) { refuse(); }
 void tide_gpu_describe_tiles(void *map, const void *data, const int64_t sizes[5], const int64_t stride_bytes[4],

@@ -1,3 +1,4 @@
+local files = require "tide.files"
 local fixture = require "spec.fixtures.tokenizer"
 local support = require "spec.support"
 local tide = require "tide"
@@ -24,7 +25,7 @@ local function with_folder(successors, body)
   body(function(arguments)
     local command = "$TIDE --device %s examples/generate.lua %s %s"
     return support.shell(command:format(tide.default_device(), folder, arguments))
-  end)
+  end, folder)
 end
 
 local a, b, x, y = ("abxy"):byte(1, 4)
@@ -41,6 +42,16 @@ describe("examples/generate.lua", function()
     end)
   end)
 
+  support.on_cpu("stops at a text, and samples as the folder asks unless a flag says otherwise", function()
+    with_folder({[a] = {a, x}, [x] = {y}, [y] = {b}, [b] = {x}}, function(generate, folder)
+      assert.matches("^xybx\n", (generate "x --stop bx --stop q --temperature 0"))
+      files.replace("spec", folder .. "/generation_config.json",
+        '{"do_sample": false, "repetition_penalty": 9.0, "top_k": 0, "top_p": null}')
+      assert.matches("^axyb\n", (generate "a --tokens 3"))
+      assert.matches("^aaaa\n", (generate "a --tokens 3 --repetition-penalty 1"))
+    end)
+  end)
+
   support.on_cpu("spells out control characters, and names bad arguments", function()
     with_folder({[a] = {27}, [27] = {0xC2}, [0xC2] = {0x9B}, [0x9B] = {10}, [10] = {0xC3}}, function(generate)
       assert.matches("a\\x1b\\x9b\n\u{FFFD}\n", generate "a --tokens 5 --temperature 0", 1, true)
@@ -51,6 +62,60 @@ describe("examples/generate.lua", function()
         assert.matches(message, output, 1, true)
         assert.equal(1, status)
       end
+    end)
+  end)
+end)
+
+describe("examples/evaluate.lua", function()
+  support.on_cpu("gives all three measures, and names a bad line", function()
+    with_folder({[a] = {b}, [b] = {10}, [x] = {y, b}, [y] = {x}}, function(_, folder)
+      local function evaluate(lines, flags)
+        local path = support.temporary_file("\239\187\191" .. table.concat(lines, "\r\n"))
+        return support.shell(("$TIDE --device cpu examples/evaluate.lua %s %s %s"):format(folder, path, flags or ""))
+      end
+      local lines = {
+        '{"text": "xyxbqxy"}', '{"prompt": "ax", "choices": ["b", "y"], "answer": 1}',
+        '{"prompt": "x", "choices": ["y", "a"], "answer": "a"}', '{"prompt": "xa", "answer": " b"}',
+        '{"prompt": "x", "answer": "y"}', '{"prompt": "a", "answer": 7}',
+      }
+      local ids = tide.tensor({{("xyxbqxy"):byte(1, -1)}}, {dtype = "i64"})
+      local expected = tide.models.load(folder):loss(ids:slice(2, 1, -2), ids:slice(2, 2)):exp():item()
+      for _, flags in ipairs {"--tokens 4", "--length 4 --batch 2"} do -- this model sees only the last token
+        local output = evaluate(lines, flags)
+        assert.near(1, tonumber(output:match "perplexity (%S+) over 6 tokens") / expected, 1e-4)
+        assert.matches("accuracy 0.5000, or 0.5000 .* over 2 questions\n.*exact match 0.3333 over 3 questions", output)
+      end
+      local output, status = evaluate {lines[1], '{"prompt": "x", "choices": ["y"], "answer": 1}'}
+      assert.same({1, "line 2"}, {status, output:match '(line 2): "answer" must be'})
+    end)
+  end)
+end)
+
+describe("examples/grpo.lua", function()
+  local function rewards(arguments)
+    local command = "$TIDE --device %s examples/grpo.lua %s"
+    local output, status = support.shell(command:format(tide.default_device(), arguments))
+    assert.equal(0, status, output)
+    return tonumber(output:match "reward (%S+)\n"), tonumber(output:match ".*reward (%S+),")
+  end
+
+  support.on_both("raises a new model's reward on held-out problems", function()
+    local before, after = rewards "--steps 20 --problems 16 --updates 1 --lr 0.001 --held-out 128"
+    assert.is_true(after > before + 0.08, before .. " to " .. after)
+  end)
+
+  support.on_cpu("trains a folder's model on a task from a file, and saves it", function()
+    with_folder({[a] = {x, y}, [x] = {fixture.END_ID}, [y] = {fixture.END_ID}}, function(_, folder)
+      local model, out = tide.models.load(folder), support.temporary_folder()
+      model.output.weight:detach():mul_(0.05):narrow(1, x + 1, 2):add_(0.5)
+      tide.models.save(model, folder)
+      local task = support.temporary_file [[return {
+        problem = function() return math.random(999) .. "a" end,
+        reward = function(text) return text:find "^y" and 1 or 0 end,
+      }]]
+      assert.same({0, 1}, {rewards(("%s --task %s --out %s --steps 8 --problems 4 --held-out 4 --tokens 2 --lr 0.03")
+        :format(folder, task, out))})
+      assert.equal(y, tide.generate(tide.models.load(out), {{a}}, {temperature = 0, max_tokens = 1})[1][1])
     end)
   end)
 end)

@@ -18,7 +18,7 @@ local function reference(logits, options)
   end
   local shares, ahead = {}, 0
   for place, weight in ipairs(weights) do
-    if weight > 0 and ahead < (options.top_p or 1) * total then
+    if weight > 0 and weight >= (options.min_p or 0) and ahead < (options.top_p or 1) * total then
       shares[order[place] - 1], ahead = weight, ahead + weight
     end
   end
@@ -74,7 +74,7 @@ describe("sample", function()
       row = case % 5 == 0 and row:floor() or row -- many ties
       follows_reference(support.strided(row:to(support.FLOATS[case % 4 + 1])), 3000, {
         temperature = support.maybe(0.3 + 2 * math.random()), top_p = support.maybe(math.random()),
-        top_k = support.maybe(math.random(row:size(1) + 1)),
+        top_k = support.maybe(math.random(row:size(1) + 1)), min_p = case % 4 == 1 and case / 100 or nil,
       })
     end
   end)
@@ -84,7 +84,7 @@ describe("sample", function()
       local row = (tide.randn {case[1] + 1} * 2):to(case[2])
       for i, options in ipairs {
         {}, {top_k = 50}, {top_p = 0.3}, {top_k = 50, top_p = 0.9, temperature = 0.8}, {top_k = 1000, temperature = 9},
-        {top_k = 3000, top_p = 0.7, temperature = 4},
+        {top_k = 3000, top_p = 0.7, temperature = 4}, {top_p = 0.2, min_p = 0.1},
       } do
         if case[1] < 1e6 or i == 1 or i == 4 then
           follows_reference(row:narrow(1, i % 3 == 0 and 2 or 1, case[1]), 20000, options)

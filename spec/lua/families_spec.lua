@@ -1,4 +1,5 @@
 local files = require "tide.files"
+local fixture = require "spec.fixtures.families"
 local json = require "tide.json"
 local reference = require "spec.reference.families"
 local support = require "spec.support"
@@ -8,44 +9,8 @@ local util = require "tide.util"
 local on_both, on_cpu, on_gpu = support.on_both, support.on_cpu, support.on_gpu
 local fails, near, i32, models, nn = support.fails, support.near, support.i32, tide.models, tide.nn
 
-local VOCAB, TOLERANCE = 23, 2e-4
-local FULL, SLIDING = "full_attention", "sliding_attention"
-local YARN = {kind = "yarn", factor = 4, original_context = 64}
-local LINEAR = {kind = "linear", factor = 8}
-local CASES = {
-  {"Mistral", kv_heads = 1, window = 3, tied = false},
-  {"Qwen2", window = 3, layer_types = {FULL, SLIDING}, rope_base = 50, rope_scaling = YARN},
-  {"Qwen3", kv_heads = 1, attention_bias = true},
-  {"Qwen3Moe", experts = 3, expert_hidden = 8, normalize = false, feed_forward_types = {"dense", "experts"}},
-  {"Qwen3_5", layers = 4, rope_fraction = 0.5, rope_base = 50, rope_scaling = YARN, delta_key_heads = 1},
-  {"Qwen3_5Moe", experts = 3, expert_hidden = 8, layer_types = {"linear_attention", FULL}, delta_head_size = 4},
-  {"SmolLM3", rotary_layers = {1, 0}, window = 3, mlp_bias = true},
-  {"Gemma3", window = 3, layer_types = {SLIDING, FULL}, query_divisor = 5, rope_scaling = LINEAR},
-  {
-    "Gemma4", layers = 4, window = 3, layer_types = {SLIDING, FULL, SLIDING, FULL}, shared_layers = 2, layer_width = 4,
-    double_hidden = true, logit_cap = 3, head_size = 4, full_head_size = 8,
-    rope_scaling = {kind = "proportional", factor = 1, fraction = 0.5},
-  },
-  {"Gemma4", window = 3, keys_as_values = true, full_kv_heads = 1, experts = 3, top = 2, expert_hidden = 8},
-  {"GptOss", window = 3, experts = 3, rope_scaling = YARN},
-  {"Lfm2", layer_types = {"conv", FULL}, conv_bias = true},
-  {"Mamba2", groups = 2, state_size = 8, head_size = 8, heads = 4, min_step = 0.01, max_step = 0.05, mixer_bias = true},
-}
-
--- With weights large enough that every part of it matters. They are the same on every device.
-local function new_model(case, changes, class)
-  local config = util.merged({vocab = VOCAB, layers = 2, heads = 2, width = 16, hidden = 16}, case, changes)
-  local device, generator = tide.default_device(), tide.Generator(3)
-  config[1] = nil
-  tide.default_device "cpu"
-  tide.seed(3)
-  local model = (class or models[case[1]])(config)
-  for _, parameter in ipairs(model:parameters()) do
-    parameter:detach():add_(tide.randn(parameter:shape(), {generator = generator}) * 0.2)
-  end
-  tide.default_device(device)
-  return model:to(device)
-end
+local VOCAB, CASES, new_model, TOLERANCE = fixture.VOCAB, fixture.CASES, fixture.new_model, 2e-4
+local FULL = "full_attention"
 
 local function case_of(name)
   for _, case in ipairs(CASES) do
@@ -213,7 +178,7 @@ describe("a windowed block's cache", function()
   on_both("holds only the window, and is truncated until that moves on, or if it is rewindable", function()
     for _, case in ipairs {case_of "Mistral", {"Hybrid", window = 3, attention_every = 1}} do
       local model, ids = new_model(case), tide.randint(0, VOCAB, {2, 7})
-      local whole, cache = model(ids), model:new_cache {batch = 2, capacity = 1000}
+      local whole, cache = model(ids), model:new_cache {batch = 2, capacity = 1000, rewindable = false}
       assert.equal(3, cache.blocks[2].k:size(2))
       model((ids:narrow(2, 1, 3) + tide.tensor({0, 1, 1}, {dtype = "i64"})) % VOCAB, {cache = cache})
       near(model(ids:narrow(2, 2, 4), {cache = cache:truncate(1)}), whole:narrow(2, 2, 4), TOLERANCE)
@@ -221,7 +186,7 @@ describe("a windowed block's cache", function()
       local chunk = tide.stack {ids[1]:narrow(1, 1, 2), ids[2]:narrow(1, 6, 2)}
       local expected = tide.stack {whole[1]:narrow(1, 1, 2), whole[2]:narrow(1, 6, 2)}
       near(model(chunk, {cache = cache:truncate {0, 5}}), expected, TOLERANCE)
-      cache = model:new_cache {batch = 2, capacity = 7, rewindable = true}
+      cache = model:new_cache {batch = 2, capacity = 7, rewindable = case[1] ~= "Hybrid" or nil}
       model(ids, {cache = cache})
       near(model(ids:narrow(2, 3, 5), {cache = cache:truncate(2)}), whole:narrow(2, 3, 5), TOLERANCE)
     end

@@ -46,7 +46,7 @@ function generation.generate.make(c)
   local steps = math.max(unpack(wanted))
   return function()
     local start = tide.clock()
-    tide.generate(model, prompts, {max_tokens = steps, top_k = 50})
+    tide.generate(model, prompts, {max_tokens = wanted, top_k = 50})
     return tide.clock() - start
   end, steps * 2 * weights + read * token_bytes, 2 * tokens * (weights - vocab * model.config.width)
 end

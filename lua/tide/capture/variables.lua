@@ -36,6 +36,7 @@ local of_library = setmetatable({}, {__mode = "k", __index = function(known, val
   end
   return rawget(known, value)
 end})
+variables.of_library = of_library
 
 ---@param value any
 ---@return boolean

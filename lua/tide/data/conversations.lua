@@ -1,9 +1,9 @@
 -- Files of conversations, as examples whose targets are the assistant's tokens.
 local check = require "tide.check"
+local each_record = require "tide.data.records"
 local files = require "tide.files"
 local json = require "tide.json"
 local native = require "tide.native"
-local text_file = require "tide.data.text_file"
 local util = require "tide.util"
 
 local IGNORED = -100
@@ -20,31 +20,6 @@ local ROLES = {human = "user", gpt = "assistant"} -- ShareGPT's
 ---@field chat_template? string as for `tokenizer:chat`
 
 local read_options = check.options "tide.ConversationOptions"
-
----Calls `use` with each record of a file of JSON lines, or of one JSON list, and with where it is.
----@param path string
----@param use fun(record: any, place: string)
-local function each_record(path, use)
-  local refuse, list = files.refuser("conversations", path), nil
-  local is_first = true
-  text_file.each_line("conversations", path, function(line, number)
-    list = list or is_first and line:find("^%s*%[") and {("\n"):rep(number - 1)}
-    if list then
-      list[#list + 1] = line .. "\n"
-    elseif line:find("%S") then
-      local record, problem = native.json_decode(line, "ordered")
-      if problem then
-        refuse("line %d is not one whole JSON object: %s", number, problem)
-      end
-      is_first = false
-      use(record, "line " .. number)
-    end
-  end)
-  local records, problem = native.json_decode(list and table.concat(list) or "[]", "ordered")
-  for number, record in ipairs(records or refuse("it is neither JSON lines nor one JSON list: %s", problem)) do
-    use(record, "entry " .. number)
-  end
-end
 
 ---Tables that are exported from columns give every row every key, and null where it has none.
 ---@param object table
@@ -203,7 +178,7 @@ local function conversations(paths, tokenizer, options)
     local path = paths[i] --[[@as string]]
     files.check_path("conversations", path)
     local before, refuse = #examples, files.refuser("conversations", path)
-    each_record(path, function(record, place)
+    each_record("conversations", path, function(record, place)
       local ok, result = pcall(example_of, record, tokenizer, options)
       if not ok and tostring(result):find("^interrupted") then
         error(result, 0)

@@ -9,6 +9,7 @@ local util = require "tide.util"
 
 ---What a model was loaded from, so that saving it keeps the keys that tide has no use for, such as pad_token_id.
 ---@class tide.ModelSource
+---@field folder string
 ---@field config string the text of config.json
 ---@field generation? string that of generation_config.json
 ---@field inner? boolean whether the model is its text_config
@@ -106,7 +107,7 @@ function configs.read(families, folder)
     config.end_tokens = file:tokens("eos_token_id") or config.end_tokens
   end
   local source = {
-    config = whole.text, generation = generation and generation.text, inner = inner and true,
+    folder = folder, config = whole.text, generation = generation and generation.text, inner = inner and true,
     tokens = not inner and json.encode("models.load", tokens_of(config)) or "",
   }
   return {

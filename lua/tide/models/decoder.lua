@@ -104,7 +104,8 @@ end
 ---    local cache = model:new_cache {batch = 1, capacity = 64}
 ---    local logits = model(tide.randint(0, 100, {1, 5}), {cache = cache, last_only = true})
 ---@param options {batch: integer, capacity: integer, rewindable: boolean?} the rows, and the most tokens in each.
----  Attention over a window keeps only that window, unless the cache is to be `rewindable` by `truncate`
+---  Attention over a window keeps only that window, unless the cache is to be `rewindable` by `truncate`, as
+---  Hybrid's is by default
 ---@return tide.ModelCache
 function Decoder:new_cache(options)
   options = cache_options("new_cache", options)
@@ -114,7 +115,7 @@ function Decoder:new_cache(options)
   check.that(capacity <= context, "new_cache", "capacity", "at most the model's context of " .. context, capacity)
   return new_cache(self, {
     batch = batch, capacity = capacity, dtype = weight:dtype(), device = weight:device(),
-    rewindable = options.rewindable or nil,
+    rewindable = options.rewindable,
   })
 end
 

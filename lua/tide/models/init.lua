@@ -3,6 +3,7 @@ local check = require "tide.check"
 local families = require "tide.models.family"
 local files = require "tide.files"
 local folders = require "tide.formats.folder"
+local json = require "tide.json"
 local module = require "tide.nn.module"
 local names = require "tide.formats.names"
 
@@ -97,6 +98,27 @@ function models.save(model, folder, options)
   check_model("models.save", model)
   files.check_path("models.save", folder)
   folders.save(model, folder, save_options("models.save", options).changed)
+end
+
+---How the authors of a loaded model ask for it to be sampled, in its generation_config.json.
+---
+---Example:
+---    tide.models.save(tide.models.Llama {vocab = 100, layers = 2, heads = 2, width = 32}, "small")
+---    local model = tide.models.load("small")
+---    tide.generate(model, {{1, 2}}, tide.models.sampling(model))
+---@param model tide.Module
+---@return tide.GenerateOptions # only those that the file sets, of `temperature`, `top_k`, `top_p`, `min_p` and
+---  `repetition_penalty`. With `do_sample` false, the temperature is 0
+function models.sampling(model)
+  check.that(module.is_module(model), "models.sampling", "model", "a module", model)
+  local text, options = model.source_files and model.source_files.generation, {}
+  local stored = json.decode(text and text:gsub("^\239\187\191", "") or "{}")
+  for _, key in ipairs {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"} do
+    options[key] = stored[key] ~= json.null and stored[key] or nil
+  end
+  options.top_k = options.top_k ~= 0 and options.top_k ~= -1 and options.top_k or nil -- both stand for all
+  options.temperature = stored.do_sample == false and 0 or options.temperature
+  return options
 end
 
 ---The projections that a Linear layer is stored as, in the order of its rows.

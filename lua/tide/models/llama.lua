@@ -32,6 +32,13 @@ function Block:init(config, window)
   self.hidden, self.activation, self.gate_up, self.down = mlp.hidden, mlp.activation, mlp.gate_up, mlp.down
 end
 
+---Unlike other blocks', its window keeps all the keys unless `rewindable` is false.
+---@param like tide.CacheLike
+---@return table
+function Block:new_cache(like)
+  return self.attention:new_cache(like)
+end
+
 function Block:parts()
   return self.attention_norm, self.attention, self.mlp_norm, function(x) return nn.GatedMLP.forward(self, x) end
 end

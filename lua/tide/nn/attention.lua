@@ -77,16 +77,39 @@ end
 ---Makes an empty cache for this layer. With `rewindable = false`, a layer with a causal window gets one that holds
 ---only that window.
 ---@param options tide.CacheLike
----@return tide.KVCache|tide.WindowCache
+---@return tide.KVCache|tide.WindowCache|table
 function Attention:new_cache(options)
   check.that(type(options) == "table", "new_cache", "the options", "a table", options)
   local config = util.merged({heads = self.kv_heads, size = self.head_size}, options)
+  local before = self.causal and self.window and self.window[1] or -1
   config.rewindable = nil
-  local before = options.rewindable == false and self.causal and self.window and self.window[1] or -1
-  if before >= 0 and before + 1 < check.integer("new_cache", "capacity", config.capacity, 0) then
+  if options.paged then
+    return {paged = true, heads = config.heads, size = config.size, window = before >= 0 and before + 1 or nil}
+  end
+  local may_ring = options.rewindable == false and before >= 0
+  if may_ring and before + 1 < check.integer("new_cache", "capacity", config.capacity, 0) then
     return window_cache(config, before + 1)
   end
   return tide.KVCache(config)
+end
+
+---As `project`, but with q and k not turned.
+---@param self tide.Module
+---@param x tide.Tensor
+---@return tide.Tensor q
+---@return tide.Tensor k
+---@return tide.Tensor v
+---@return tide.Tensor? gate
+local function unturned(self, x)
+  local qkv, gate = sequences.by_head(self.qkv(x), self.head_size), nil
+  local q, k, v = unpack(qkv:split({self.gated and 2 * self.heads or self.heads, self.kv_heads, self.kv_heads}, -2))
+  if self.gated then
+    q, gate = unpack(sequences.by_head(q:flatten(-2), 2 * self.head_size):split(self.head_size, -1))
+  end
+  if self.q_norm then
+    q, k = self.q_norm(q), self.k_norm(k)
+  end
+  return q, k, v, gate
 end
 
 ---The projections of x, with q and k normalised and turned as the layer's options say.
@@ -99,22 +122,15 @@ end
 ---@return tide.Tensor v likewise
 ---@return tide.Tensor? gate of q's shape, if the layer has one
 function Attention:project(x, positions, start, offsets)
-  local qkv = sequences.by_head(self.qkv(x), self.head_size)
   local places = {positions = positions, start = start, offsets = offsets}
   if self.q_norm or self.gated or not self.rotary then
-    local q, k, v = unpack(qkv:split({self.gated and 2 * self.heads or self.heads, self.kv_heads, self.kv_heads}, -2))
-    local gate
-    if self.gated then
-      q, gate = unpack(sequences.by_head(q:flatten(-2), 2 * self.head_size):split(self.head_size, -1))
-    end
-    if self.q_norm then
-      q, k = self.q_norm(q), self.k_norm(k)
-    end
+    local q, k, v, gate = unturned(self, x)
     if self.rotary then
       q, k = self.rotary(q, places), self.rotary(k, places)
     end
     return q, k, v, gate
   end
+  local qkv = sequences.by_head(self.qkv(x), self.head_size)
   local qk, v = unpack(qkv:split({self.heads + self.kv_heads, self.kv_heads}, -2))
   qk = self.rotary(qk, places)
   local q, k = unpack(qk:split({self.heads, self.kv_heads}, -2))
@@ -144,6 +160,16 @@ function Attention:attend(q, k, v, options)
   return cache:attend(q, merged)
 end
 
+---@param self tide.Module
+---@param options tide.AttentionLayerOptions
+---@return boolean # whether the cache can turn q and k as it takes them, and no code of the user's would miss them
+local function cache_turns(self, options)
+  local cache, rotary = options.cache, self.rotary
+  return type(cache) == "table" and cache.append_turned and not (options.positions or options.offsets) and rotary
+    and module.may_bypass(rotary, Rotary.forward) and not rotary.gain and self.project == Attention.project
+    and self.attend == Attention.attend
+end
+
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param options? tide.AttentionLayerOptions such as a mask, offsets or a cache
 ---@return tide.Tensor # of x's shape
@@ -151,8 +177,14 @@ end
 function Attention:forward(x, options)
   options = check.with_defaults("forward", {}, options)
   local cache, positions = options.cache, options.positions
-  local q, k, v, gate = self:project(x, positions, not positions and type(cache) == "table" and cache.lengths or nil,
-    not positions and options.offsets or nil)
+  local q, k, v, gate
+  if cache_turns(self, options) then
+    q, k, v, gate = unturned(self, x)
+    q, k, v = cache:append_turned(q, k, v, self.rotary.frequencies[x:device()]), nil, nil
+  else
+    q, k, v, gate = self:project(x, positions, not positions and type(cache) == "table" and cache.lengths or nil,
+      not positions and options.offsets or nil)
+  end
   local results = {self:attend(q, k, v, options)}
   return self.out((gate and results[1] * gate:sigmoid() or results[1]):flatten(-2)), unpack(results, 2)
 end

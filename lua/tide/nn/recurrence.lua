@@ -17,6 +17,7 @@ local util = require "tide.util"
 ---@field dtype? tide.Dtype the model's; by default f32
 ---@field device? tide.Device
 ---@field rewindable? boolean whether attention over a window keeps the keys before it too
+---@field paged? boolean set by `generate`, which has the pages: attention then only says what it needs of them
 
 local recurrence = {}
 

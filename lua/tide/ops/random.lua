@@ -150,6 +150,7 @@ end
 ---@field top_k? integer keeps only this many of the likeliest classes; of equal ones, those with lower ids
 ---@field top_p? number from 0 to 1: of those, keeps the fewest of the likeliest that hold this probability, and at
 ---  least one; of equal ones, those with lower ids
+---@field min_p? number from 0 to 1: of those, keeps the ones that are at least this many times as likely as the first
 ---@field generator? tide.Generator by default the one that `tide.seed` seeds
 
 ---Draws one class from the softmax of each row of logits. A logit of -inf is never drawn. Unless the temperature is 0,
@@ -172,7 +173,7 @@ function ops.sample(logits, options)
     return (logits:argmax(-1))
   end
   return (kernels.sample(logits, generator.key_for("sample", options, logits:device()), {
-    temperature = temperature, top_k = options.top_k, top_p = options.top_p,
+    temperature = temperature, top_k = options.top_k, top_p = options.top_p, min_p = options.min_p,
   }))
 end
 

@@ -1,0 +1,289 @@
+local engine = require "tide.engine"
+local fixture = require "spec.fixtures.families"
+local support = require "spec.support"
+local tide = require "tide"
+local tokenizer_fixture = require "spec.fixtures.tokenizer"
+local util = require "tide.util"
+
+local on_both, on_cpu, on_gpu = support.on_both, support.on_cpu, support.on_gpu
+local fails, merged, new_model, VOCAB = support.fails, util.merged, fixture.new_model, fixture.VOCAB
+
+local LLAMA, GREEDY = {"Llama", kv_heads = 1}, {temperature = 0, max_tokens = 6}
+local CASES = {{"GPT", context = 128}, LLAMA, {"Hybrid", window = 4, state_size = 16}, unpack(fixture.CASES)}
+
+local function random_ids(count, start)
+  local ids = {unpack(start or {})}
+  for _ = 1, count do
+    ids[#ids + 1] = math.random(0, VOCAB - 1)
+  end
+  return ids
+end
+
+-- Prompts of which some start alike, and how many tokens each wants.
+local function random_load(count, longest)
+  local prompts, wanted, common = {}, {}, random_ids(34)
+  for i = 1, count do
+    prompts[i] = i % 3 == 0 and random_ids(math.random(0, 9), common) or random_ids(math.random(i % 2 * longest + 2))
+    wanted[i] = math.random(0, 9)
+  end
+  return prompts, wanted
+end
+
+-- The logits from which a row's ids were drawn, with no cache.
+local function logits_of(model, prompt, ids)
+  local all = table.move(ids, 1, #ids - 1, #prompt + 1, {unpack(prompt)})
+  return tide.no_grad(model, tide.tensor({all}, {dtype = "i64"}))[1]:narrow(1, #prompt, #ids), all
+end
+
+-- Each id must be the likeliest, to within the tolerance, and have the log-probability that the model gives it.
+local function check_greedy(model, prompts, rows, details, tolerance)
+  for row, ids in ipairs(rows) do
+    if ids[1] then
+      local logits, all = logits_of(model, prompts[row], ids)
+      local drawn = tide.tensor(ids, {dtype = "i64"})
+      support.near(logits:pick(drawn), (logits:max(2)), tolerance)
+      local targets = tide.cat {tide.full({#prompts[row] - 1}, -100, {dtype = "i64"}), drawn}
+      local expected = tide.no_grad(model.log_probs, model, tide.tensor({all}, {dtype = "i64"}), targets:unsqueeze(1))
+      support.near(tide.tensor(details[row].log_probs, {dtype = expected:dtype()}),
+        expected[1]:narrow(1, #prompts[row], #ids), tolerance + 1e-12)
+    end
+  end
+end
+
+local function assert_no_leak(model)
+  local pages = engine.runner_of(model).pages
+  local listed, page = pages.count - pages.untouched, pages.ring.after
+  while page ~= pages.ring do
+    assert.equal(0, page.users)
+    listed, page = listed + 1, page.after
+  end
+  assert.same({pages.count, pages.count}, {pages.free, listed})
+end
+
+-- How many tokens go through the model, on the CPU, where nothing is padded.
+local function tokens_fed(model, ...)
+  local runner, count = engine.runner_of(model), 0
+  local prefill = runner.prefill
+  function runner.prefill(_, ids, ...)
+    count = count + #ids
+    return prefill(model, ids, ...)
+  end
+  local rows = tide.generate(model, ...)
+  runner.prefill = prefill
+  assert.equal(runner, engine.runner_of(model))
+  return count, rows
+end
+
+describe("the engine", function()
+  for number, case in ipairs(CASES) do
+    on_both("gives each request its own ids when memory is short, in " .. case[1] .. " " .. number, function(device)
+      math.randomseed(number)
+      local model = new_model(case):to(device == "cpu" and "f64" or "f32"):eval()
+      local prompts, wanted = random_load(9, 60)
+      local options = {temperature = 0, max_tokens = wanted, batch = 4, cache_tokens = 128, chunk = 24, details = true}
+      local rows, details = tide.generate(model, prompts, options)
+      assert_no_leak(model)
+      check_greedy(model, prompts, rows, details, device == "cpu" and 0 or 2e-3)
+      for row, prompt in ipairs(prompts) do
+        assert.equal(wanted[row], #rows[row])
+        if device == "cpu" then
+          assert.same(rows[row], tide.generate(model, {prompt}, {temperature = 0, max_tokens = wanted[row]})[1])
+        end
+      end
+    end)
+  end
+
+  on_both("keeps a window in a ring that it goes round, and moves it with its request", function()
+    local model = new_model {"Gemma3", window = 5, layer_types = {"sliding_attention", "full_attention"}}:eval()
+    local prompts = {random_ids(3), random_ids(150), random_ids(90)}
+    local rows, details = tide.generate(model, prompts,
+      {temperature = 0, max_tokens = {2, 4, 12}, chunk = 16, details = true})
+    check_greedy(model, prompts, rows, details, 2e-3)
+    local blocks = engine.runner_of(model).blocks
+    assert.equal(2 * 5, #blocks[1].k) -- for four slots and the spare one
+    assert.are_not.equal(blocks[1].table, blocks[2].table)
+  end)
+
+  on_gpu("serves a batch that shrinks, and a long prompt, in half precision", function()
+    math.randomseed(1)
+    local model = new_model {"Qwen3", width = 128, head_size = 64, heads = 4, kv_heads = 2}:to "bf16":eval()
+    local prompts, wanted = random_load(40, 100)
+    prompts[1], wanted[1], wanted[39] = random_ids(1200), 12, 14
+    for _ = 1, 2 do -- the second time from its graphs
+      local rows, details = tide.generate(model, prompts,
+        {temperature = 0, max_tokens = wanted, chunk = 1024, details = true})
+      check_greedy(model, prompts, rows, details, 0.1)
+      assert_no_leak(model)
+    end
+  end)
+
+  on_cpu("feeds what prompts have in common once, and a chat's earlier turns too", function()
+    local model, prompt, options = new_model(LLAMA), random_ids(70), merged(GREEDY, {samples = 3})
+    local alone = tide.generate(model, {prompt}, options)[1]
+    assert.same({69 + 5 + 5, {alone, alone, alone}}, {tokens_fed(model, {prompt}, options)})
+
+    options = {temperature = 0, max_tokens = 30, reuse = true, cache_tokens = 512}
+    local turn = random_ids(4, table.move(tide.generate(model, {prompt}, options)[1], 1, 30, 71, {unpack(prompt)}))
+    assert.same({103 - 96, tide.generate(new_model(LLAMA), {turn}, options)}, {tokens_fed(model, {turn}, options)})
+    model.blocks[1].down.weight:detach():mul_(-1)
+    assert.equal(103, (tokens_fed(model, {turn}, options)))
+    assert_no_leak(model)
+  end)
+
+  on_both("keeps its graphs, which see new weights, until the model's parts change or memory is trimmed", function()
+    local model, prompts = new_model(LLAMA), {random_ids(5), random_ids(9)}
+    local options = merged(GREEDY, {details = true})
+    local function check()
+      local rows, details = tide.generate(model, prompts, options)
+      check_greedy(model, prompts, rows, details, 2e-3)
+      return engine.runner_of(model)
+    end
+    local runner = check()
+    model.blocks[2].down.weight:detach():mul_(-3)
+    assert.equal(runner, check())
+    model.blocks[2].attention.scale = 3
+    assert.are_not.equal(runner, check())
+    tide.trim_memory()
+    assert.is_nil(engine.runner_of(model))
+    local weak = setmetatable({check()}, {__mode = "v"})
+    model, runner = nil, nil -- luacheck: ignore 311
+    jit.flush()
+    collectgarbage()
+    collectgarbage()
+    assert.is_nil(weak[1])
+  end)
+
+  on_both("is usable after an error in a callback, and from inside one", function()
+    local model, prompts = new_model(LLAMA), {random_ids(40), random_ids(3), random_ids(8)}
+    local options = merged(GREEDY, {batch = 2})
+    local expected, inner = tide.generate(model, prompts, options), nil
+    local failing = merged(options, {stop = function() error "enough" end})
+    fails(function() tide.generate(model, prompts, failing) end, "enough")
+    assert.same(expected, tide.generate(model, prompts, merged(options, {on_token = function()
+      inner = inner or tide.generate(model, {prompts[3]}, GREEDY)[1]
+    end})))
+    assert.same(expected[3], inner)
+    assert_no_leak(model)
+  end)
+
+  on_both("refuses a request that can never fit", function()
+    local model = new_model(LLAMA)
+    fails(function() tide.generate(model, {{1}, random_ids(60)}, {max_tokens = 6, cache_tokens = 64}) end,
+      "generate: prompt 2 can never fit: it has 60 tokens and may draw 6 more, but the cache has room for 64")
+    fails(function() tide.generate(model, {{1}}, {max_tokens = 2 ^ 40}) end, "prompt 1 can never fit")
+    assert.equal(5, #tide.generate(model, {random_ids(60)}, {max_tokens = 5, cache_tokens = 64})[1])
+  end)
+
+  on_both("serves a model of the user's own, in waves", function()
+    local inner, Own = new_model(LLAMA), tide.nn.Module "Own"
+    function Own:init() self.inner, self.config = inner, {vocab = VOCAB} end
+    function Own:new_cache(options) return {of_inner = self.inner:new_cache(options)} end
+    function Own:forward(ids, options)
+      assert.same({2, true, #ids > 1}, {ids:rank(), options.last_only, options.lengths ~= nil})
+      return self.inner(ids, merged(options, {cache = options.cache.of_inner}))
+    end
+    local own, prompts = Own(), {random_ids(5), random_ids(1), random_ids(9)}
+    local options = {max_tokens = {3, 7, 4}, seed = 5, batch = 2, repetition_penalty = 1.5}
+    assert.same(tide.generate(inner, prompts, options), tide.generate(own, prompts, options))
+    assert.is_nil(engine.runner_of(own))
+  end)
+
+  on_both("runs a module's hook at every token", function()
+    local model, seen = new_model {"Llama", tied = false}, {}
+    model.output:hook(function(logits) seen[#seen + 1] = logits:argmax(-1):item() end)
+    assert.same(tide.generate(model, {{1, 2}}, GREEDY), {seen})
+  end)
+
+  on_both("pages a model with attention of the user's own, if it says so", function()
+    local model, prompts = new_model(LLAMA), {random_ids(40), random_ids(7)}
+    local layer = model.blocks[1].attention
+    function layer.attend(self, q, k, v, options)
+      return tide.nn.Attention.attend(self, q, k, v, merged(options, {alibi = self.slopes}))
+    end
+    layer.slopes = tide.tensor {0.5, 0.1}
+    for _, paged in ipairs {false, true} do
+      model.paged = paged or nil
+      local rows, details = tide.generate(model, prompts, merged(GREEDY, {details = true}))
+      check_greedy(model, prompts, rows, details, 2e-3)
+      assert.equal(paged, engine.runner_of(model) ~= nil)
+    end
+  end)
+end)
+
+describe("generate's options", function()
+  on_both("draw the same for a request whatever else is in the batch", function()
+    math.randomseed(2)
+    local model, prompts, wanted = new_model(LLAMA), random_load(6, 20)
+    local options = {seed = 3, samples = 2, max_tokens = 9, top_p = 0.95}
+    local rows = tide.generate(model, prompts, options)
+    assert.equal(12, #rows)
+    assert.are_not.same(rows[1], rows[2])
+    for row, ids in ipairs(tide.generate(model, prompts, merged(options, {batch = 3, max_tokens = wanted}))) do
+      assert.same({unpack(rows[row], 1, wanted[math.ceil(row / 2)])}, ids)
+    end
+    rows = tide.generate(model, prompts, merged(options, {seed = {1, 2, 3, 4, 5, 6}}))
+    assert.same({rows[9], rows[10]}, tide.generate(model, {prompts[5]}, merged(options, {seed = {5}})))
+  end)
+
+  on_both("penalise repeats, and let a hook change the logits", function()
+    local model, prompts = new_model(LLAMA), {random_ids(2), random_ids(6), random_ids(4)}
+    local options = {temperature = 0, max_tokens = 9, batch = 2, details = true}
+    local rows, details = tide.generate(model, prompts, merged(options, {repetition_penalty = 3}))
+    assert.are_not.same(rows, (tide.generate(model, prompts, options)))
+    local hooked, same = tide.generate(model, prompts, merged(options, {on_logits = function(row, logits, ids)
+      local values, changed = logits:totable(), logits:totable()
+      for _, list in ipairs {prompts[row], ids} do
+        for _, id in ipairs(list) do
+          changed[id + 1] = values[id + 1] > 0 and values[id + 1] / 3 or values[id + 1] * 3
+        end
+      end
+      return row > 1 and tide.tensor(changed) or logits:copy_(tide.tensor(changed)) and nil
+    end}))
+    assert.same(rows, hooked)
+    for row, ids in ipairs(rows) do -- the model's own, in spite of either
+      local expected = logits_of(model, prompts[row], ids):log_softmax(-1):pick(tide.tensor(ids, {dtype = "i64"}))
+      support.near(tide.tensor {details[row].log_probs, same[row].log_probs}, expected:expand(2, 9), 2e-3)
+    end
+    assert.same(tide.generate(model, prompts, GREEDY), tide.generate(model, prompts, {max_tokens = 6, min_p = 1}))
+  end)
+
+  on_both("say why each row ended", function()
+    local model, prompts = new_model {"GPT", context = 8}, {{1}, {2}, {3}, {4, 4, 4, 4, 4, 4}, {5}}
+    local rows, details = tide.generate(model, prompts, {
+      max_tokens = {9, 9, 3, 9, 0}, end_tokens = {7}, details = true, stop = function(row, ids) return row == #ids end,
+      on_logits = function(row, logits) logits[8]:fill_(row == 1 and 1e9 or -1e9) end,
+    })
+    for row, expected in ipairs {{0, "end_token", 7}, {2, "stop"}, {3, "stop"}, {2, "context"}, {0, "max_tokens"}} do
+      assert.same(expected, {#rows[row], details[row].reason, details[row].end_token})
+      assert.equal(#rows[row], #details[row].log_probs)
+    end
+    assert.near(logits_of(model:eval(), {1}, {7}):log_softmax(-1)[1][8]:item(), details[1].end_log_prob, 2e-3)
+    assert.equal(1, select("#", tide.generate(model, prompts, {max_tokens = 1})))
+  end)
+
+  on_cpu("stop at a text that spans tokens, with the tokenizer of the model's folder", function()
+    local folder, texts = support.temporary_folder(), {"a é.b", "xy\n\nz", "abcdef"}
+    tide.models.save(tide.models.Llama {vocab = tokenizer_fixture.SIZE, layers = 1, heads = 1, width = 8}, folder)
+    tokenizer_fixture.write(folder)
+    local rows, details = tide.generate(tide.models.load(folder), {{1}, {1}, {1}}, {
+      stop = {".", "é.", "\n\n"}, max_tokens = 6, details = true,
+      on_logits = function(row, logits, ids) logits[texts[row]:byte(#ids + 1) + 1]:fill_(1e9) end,
+    })
+    for row, expected in ipairs {{5, "a ", "stop", "é."}, {4, "xy", "stop", "\n\n"}, {6, "abcdef", "max_tokens"}} do
+      assert.same(expected, {#rows[row], details[row].text, details[row].reason, details[row].stop})
+    end
+  end)
+
+  on_cpu("are checked", function()
+    local model = new_model(LLAMA)
+    for message, options in pairs {
+      ["max_tokens must be a number, or a list of 2"] = {max_tokens = {1}}, ["seed[2] must be"] = {seed = {1, -1}},
+      ["samples must be"] = {samples = 0}, ["batch must be"] = {batch = 1.5}, ["min_p must be"] = {min_p = 2},
+      ["repetition_penalty must be"] = {repetition_penalty = 0}, ["stop[1] must be some text"] = {stop = ""},
+      ["tokenizer must be given"] = {stop = {"."}}, ["stop must be"] = {stop = 5},
+      ["what on_logits returns must be"] = {on_logits = function() return 1 end}, ["chunk must be"] = {chunk = 0},
+    } do
+      fails(function() tide.generate(model, {{1}, {2}}, options) end, "generate: ", message)
+    end
+  end)
+end)
