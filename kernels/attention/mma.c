@@ -2,7 +2,8 @@
 #include "kernels/attention/launch.h"
 #include "kernels/elementwise/elementwise.h"
 
-enum { COLUMN_UNIT = 32, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128, MAX_SHARERS = 4 };
+enum { COLUMN_UNIT = 32, STATIC_SHARED_BYTES = 128, MAX_SPLITS = 128, MAX_SHARERS = 4, BLOCK_WARPS = 4 };
+enum { LINE_BYTES = 128, STEP_BYTES = 32 << 10 }; // of memory; of the keys and values in a step of decoding
 
 static bool fits(int64_t shared_bytes) { return shared_bytes + STATIC_SHARED_BYTES <= tide_gpu()->shared_bytes; }
 
@@ -18,52 +19,83 @@ static tide_kernel mma_kernel(const attention_job *job, const char *source, cons
   return kernel;
 }
 
-// Splits the keys when the queries alone would leave much of the GPU idle.
-static int64_t choose_splits(const attention_job *job, int64_t blocks, int64_t resident, int64_t least_keys) {
+// A block of the forward kernel, as its header describes.
+typedef struct {
+  int64_t size, value_size, strips, row_warps, key_warps, keys, bytes;
+} forward_tile;
+
+static forward_tile choose_tile(const attention_job *job, int64_t rows, bool tuned) {
   const attention_params *p = &job->params;
-  int64_t keys = tide_min(p->keys.rows, (int64_t)p->left + p->right + p->queries.rows),
-          slots = resident * tide_gpu()->multiprocessors;
-  if (job->splits) return job->splits;
-  int64_t most = tide_min(tide_min(slots / blocks, keys / least_keys), MAX_SPLITS);
-  return tide_power_of_two_above(most + 1) / 2 + (most == 0); // a power of two, which leaves room to spare
+  int64_t element = tide_dtype_size(job->q.dtype);
+  int64_t row_warps = tide_min(BLOCK_WARPS, tide_power_of_two_above(tide_ceil_div(rows, STRIP)));
+  int64_t unit = row_warps < BLOCK_WARPS ? LINE_BYTES / element : COLUMN_UNIT; // swizzled rows are whole lines
+  forward_tile t = {round_up(p->head_size, unit), round_up(p->value_size, unit), 1, row_warps,
+                    BLOCK_WARPS / row_warps,      element == 2 ? 64 : 32};
+  // Two strips to a warp halve the reads of shared memory. One leaves room for more blocks, which hides the arithmetic
+  // of dropout, and the starts and ends of short causal tiles.
+  bool short_causal = t.size == 64 && p->right == 0 && p->queries.rows <= 2048;
+  if (tuned && rows > 4L * STRIP && !p->dropout.key && !short_causal) t.strips = 2;
+  if (t.strips == 2 && t.size > 64 && tide_gpu()->architecture != 90) t.keys = 32; // their compilers lack registers
+  if (t.key_warps > 1) { // small steps start sooner, and large ones keep more in flight
+    bool streams = tide_count(&job->k) * element > 4L * STEP_BYTES * tide_gpu()->multiprocessors;
+    int64_t fitting = (streams ? 2 : 1) * (int64_t)STEP_BYTES / ((t.size + t.value_size) * element);
+    t.keys = tide_max(tide_min(tide_power_of_two_above(fitting + 1) / 2, 128), STRIP * t.key_warps);
+  }
+  for (;; t.key_warps = tide_min(t.key_warps, t.keys / STRIP)) {
+    t.bytes = tide_tile_bytes(t.row_warps * t.strips * STRIP, t.size, element) +
+              pair_bytes(t.keys, t.size, t.value_size, element);
+    if (fits(t.bytes) || t.keys == STRIP) break;
+    *(t.keys > 32 || t.row_warps == 1 ? &t.keys : &t.row_warps) /= 2;
+  }
+  int64_t merged_rows = (t.key_warps - 1) * t.row_warps * STRIP;
+  t.bytes = tide_max(t.bytes, merged_rows * (t.value_size + 8) * (int64_t)sizeof(float));
+  return t;
+}
+
+// The count of parts that takes least time, by an estimate in one block's steps. The busiest multiprocessor counts
+// most, though it gets some of the bandwidth that the others leave.
+static int64_t choose_splits(const attention_job *job, const forward_tile *t, int64_t blocks, int64_t rows) {
+  const double START = 0.3, BUSIEST = 0.35, LATE_BLOCKS = 0.4, FILLING_BYTES = 64 << 10, MERGE_BYTES = 128 << 10;
+  const attention_params *p = &job->params;
+  int64_t steps = tide_ceil_div(tide_min(p->keys.rows, (int64_t)p->left + p->right + p->queries.rows), t->keys);
+  int64_t by_registers = t->key_warps == 1 || t->value_size * t->keys > 128L * 64 ? 2 : t->size > 64 ? 3 : 4;
+  double resident = (double)tide_max(tide_min(tide_gpu()->shared_bytes / (t->bytes + 1024), by_registers), 1);
+  double bytes = (double)t->bytes, filling = fmin(resident, fmax(1.2, FILLING_BYTES / bytes)), least = INFINITY;
+  double results = (double)(2 * rows * t->value_size) * sizeof(float) / bytes; // written, and read again
+  int64_t best = 1;
+  for (int64_t parts = 1; parts <= tide_min(steps, MAX_SPLITS); parts++) {
+    double mean = (double)(blocks * parts) / tide_gpu()->multiprocessors, own = (double)tide_ceil_div(steps, parts);
+    double load = fmax(mean + BUSIEST * (ceil(mean) - mean), fmax(filling, mean < 2 ? ceil(mean) : 0));
+    double time = parts == 1
+                      ? load * (own + START)
+                      : (load + (mean > resident ? LATE_BLOCKS : 0)) * (own + START + results) + MERGE_BYTES / bytes;
+    if (time < least) least = time, best = parts;
+    if (mean > 2 * resident) break;
+  }
+  return best;
 }
 
 void attention_mma_forward(const attention_job *job) {
   attention_params p = job->params;
-  int64_t size = round_up(p.head_size, COLUMN_UNIT), value_size = round_up(p.value_size, COLUMN_UNIT);
-  bool half = tide_is_half(job->q.dtype), dropout = p.dropout.key;
   tide_kernel kernel = mma_kernel(job, "kernels/attention/mma_forward.cu", "attention_forward");
-
   // When decoding, the heads that share keys become rows of one tile, so that the keys are read once.
-  int64_t group = p.heads / p.kv_heads;
-  if (p.queries.offsets || dropout || p.queries.rows > 4L * STRIP) group = 1;
-  // Two strips to a warp halve the reads of shared memory. One leaves room for more blocks, which hides the arithmetic
-  // of dropout, and the starts and ends of short causal tiles.
-  bool short_causal = size == 64 && p.right == 0 && p.queries.rows <= 2048;
-  int64_t rows = p.queries.rows * group,
-          strips = kernel.tuned && rows > 4L * STRIP && !dropout && !short_causal ? 2 : 1;
-  int64_t warps = tide_min(4, tide_power_of_two_above(tide_ceil_div(rows, STRIP))), keys = half ? 64 : 32;
-  if (strips == 2 && size > 64 && tide_gpu()->architecture != 90) keys = 32; // their compilers run out of registers
-
-  int64_t bytes = 0, element = tide_dtype_size(job->q.dtype);
-  for (;; *(keys > 32 || warps == 1 ? &keys : &warps) /= 2) {
-    bytes = tide_tile_bytes(warps * strips * STRIP, size, element) + pair_bytes(keys, size, value_size, element);
-    if (fits(bytes) || keys == STRIP) break;
-  }
-  int64_t tile_rows = warps * strips * STRIP;
+  int64_t group = p.queries.offsets || p.dropout.key || p.queries.rows > 4L * STRIP ? 1 : p.heads / p.kv_heads;
+  int64_t rows = p.queries.rows * group;
+  forward_tile t = choose_tile(job, rows, kernel.tuned);
+  int64_t tile_rows = t.row_warps * t.strips * STRIP, warps = t.row_warps * t.key_warps;
   int64_t tiles = group > 1 ? p.queries.count * tide_ceil_div(rows, tile_rows) : attention_tiles(&p, false, tile_rows);
-  int64_t blocks = tiles * p.heads / group, resident = tide_min(tide_gpu()->shared_bytes / (bytes + 1024), 8 / warps);
-  // A part must read well more than it writes.
-  p.splits = (int)choose_splits(job, blocks, tide_max(resident, 1), keys * warps);
-  attention_list_steps(job, &p, tiles, (attention_tiling){false, (int)tile_rows, (int)keys, (int)group, (int)group, 0});
+  int64_t blocks = tiles * p.heads / group;
+  p.splits = (int)(job->splits ? job->splits : choose_splits(job, &t, blocks, tide_min(rows, tile_rows)));
+  attention_list_steps(job, &p, tiles,
+                       (attention_tiling){false, (int)tile_rows, (int)t.keys, (int)group, (int)group, 0});
 
   attention_split_keys(job, &p, p.splits);
-  TIDE_DEFINE(
-      &kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps), TIDE_INT("STRIPS", strips),
-      TIDE_INT("KEYS", keys), TIDE_INT("GROUP", group), TIDE_INT("SPLIT", p.splits > 1),
-      TIDE_INT("RESIDENT", kernel.tuned && size == 64 && strips == 1 && tide_gpu()->architecture <= 90 ? 4 : 1));
+  bool is_small = kernel.tuned && t.size == 64 && t.strips == 1 && tide_gpu()->architecture <= 90;
+  TIDE_DEFINE(&kernel, TIDE_INT("D", t.size), TIDE_INT("DV", t.value_size), TIDE_INT("WARPS", warps),
+              TIDE_INT("KEY_WARPS", t.key_warps), TIDE_INT("STRIPS", t.strips), TIDE_INT("KEYS", t.keys),
+              TIDE_INT("GROUP", group), TIDE_INT("SPLIT", p.splits > 1), TIDE_INT("RESIDENT", is_small ? 4 : 1));
   kernel.blocks = blocks * p.splits, kernel.threads = (int)warps * TIDE_WARP;
-  tide_give_shared(&kernel, bytes);
+  tide_give_shared(&kernel, t.bytes);
   tide_launch(&kernel, &p);
   attention_merge_parts(job, &p);
 }

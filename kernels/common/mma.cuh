@@ -11,9 +11,15 @@ TIDE_INLINE void await_copies() {
   __syncthreads();
 }
 
-// Rows are padded by one vector, which spreads a column over all banks.
-template <int ROWS, int COLUMNS> struct alignas(16) SharedTile {
-  T at[ROWS][COLUMNS + VECTOR];
+// Rows are padded by one vector, which spreads a column over all banks. SWIZZLED does that by shuffling the vectors of
+// each 128 bytes instead, so that a line of memory arrives in one line of the tile; it is read only through `place`.
+template <int ROWS, int COLUMNS, bool SWIZZLED = false> struct alignas(SWIZZLED ? 128 : 16) SharedTile {
+  T at[ROWS][COLUMNS + (SWIZZLED ? 0 : VECTOR)];
+  static_assert(!SWIZZLED || COLUMNS * sizeof(T) % 128 == 0);
+
+  TIDE_INLINE T *place(int row, int column) const {
+    return const_cast<T *>(&at[row][SWIZZLED ? column ^ row % 8 * VECTOR : column]);
+  }
 
   // Starts to copy `rows` rows of `columns`, and zeros beyond. source(r) points at row r.
   template <class Source> TIDE_INLINE void fetch_from(int rows, int columns, Source source) {
@@ -25,7 +31,7 @@ template <int ROWS, int COLUMNS> struct alignas(16) SharedTile {
       const T *from = source(row);
       UNROLL for (int left = 0; left < VECTORS; left += ACROSS) {
         int column = (left + threadIdx.x % ACROSS) * VECTOR;
-        copy_async(&at[row][column], from + column, row < rows && column < columns);
+        copy_async<SWIZZLED ? 128 : 256>(place(row, column), from + column, row < rows && column < columns);
       }
     }
   }
@@ -53,7 +59,7 @@ template <bool TRANSPOSE, bool DOWN_FIRST, class Shared>
 TIDE_INLINE void load_square(uint32_t (&to)[4], const Shared &tile, int row, int column) {
   int lane = threadIdx.x % WARP, down = DOWN_FIRST ? lane / 8 % 2 : lane / 16,
       across = DOWN_FIRST ? lane / 16 : lane / 8 % 2;
-  load_matrices<TRANSPOSE>(to, &tile.at[row + 8 * down + lane % 8][column + across * VECTOR]);
+  load_matrices<TRANSPOSE>(to, tile.place(row + 8 * down + lane % 8, column + across * VECTOR));
 }
 
 #define MMA(shape_and_types, sums, a, b0, b1)                                                                          \
@@ -105,9 +111,9 @@ TIDE_INLINE void multiply_add(float (*sums)[4], const uint32_t (&a)[4], const ui
 }
 
 // sums += a[a_row..] b[b_row..]^T
-template <int M, int BLOCKS, int A_ROWS, int B_ROWS, int INNER>
+template <int M, int BLOCKS, int A_ROWS, int B_ROWS, int INNER, bool SWIZZLED>
 TIDE_INLINE void multiply_rows(float (&sums)[M][BLOCKS][4], const SharedTile<A_ROWS, INNER> &a, int a_row,
-                               const SharedTile<B_ROWS, INNER> &b, int b_row) {
+                               const SharedTile<B_ROWS, INNER, SWIZZLED> &b, int b_row) {
   UNROLL for (int depth = 0; depth < INNER; depth += DEPTH) {
     uint32_t x[M][4], y[4];
     UNROLL for (int m = 0; m < M; m++) load_square<false, true>(x[m], a, a_row + 16 * m, depth);
@@ -126,7 +132,8 @@ TIDE_INLINE void load_columns(uint32_t (&to)[4], const Shared &tile, int row, in
   } else {
     UNROLL for (int i = 0; i < 4; i++) {
       int down = AS_LEFT ? i / 2 : i % 2, across = AS_LEFT ? i % 2 : i / 2;
-      to[i] = __float_as_uint(convert<float>(tile.at[row + lane_column() + down][column + lane_row() + 8 * across]));
+      to[i] =
+          __float_as_uint(convert<float>(*tile.place(row + lane_column() + down, column + lane_row() + 8 * across)));
     }
   }
 }

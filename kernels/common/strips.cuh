@@ -7,11 +7,14 @@ TIDE_INLINE uint32_t shared_address(const void *pointer) { return __cvta_generic
 TIDE_INLINE int lane_row() { return threadIdx.x % WARP / 4; }
 TIDE_INLINE int lane_column() { return threadIdx.x % 4 * 2; }
 
-// Copies 16 bytes, or zeros without reading.
-TIDE_INLINE void copy_async(void *to, const void *from, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
+// Copies 16 bytes, or zeros without reading. The cache fetches the AHEAD bytes around them.
+template <int AHEAD = 256> TIDE_INLINE void copy_async(void *to, const void *from, bool real) {
+#define COPY_ASYNC(ahead)                                                                                              \
+  asm volatile("cp.async.cg.shared.global.L2::" ahead " [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),     \
+               "r"(real ? 16 : 0)                                                                                      \
+               : "memory")
+  if constexpr (AHEAD == 128) COPY_ASYNC("128B");
+  if constexpr (AHEAD == 256) COPY_ASYNC("256B");
 }
 
 // Tells the compiler that a value is the same for the whole warp, so that what follows from it stays out of the lanes'

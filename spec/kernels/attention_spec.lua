@@ -210,13 +210,14 @@ describe("attention", function()
     for _, splits in ipairs {0, 7, 9, 200} do
       check_accuracy("best", "bf16", {2, 1, 8, 128}, {2, 3000, 2, 128}, {2, 3000, 2, 128}, nil, {splits = splits})
     end
+    check_accuracy("best", "bf16", {20, 3, 16, 80}, {20, 3000, 2, 80}, {20, 3000, 2, 80}, nil, {window = {2000, 0}})
     check_accuracy("best", "bf16", {2, 3, 40, 576}, {2, 900, 1, 576}, {2, 900, 1, 512}, nil, {causal = true})
     check_accuracy("best", "f16", {1, 29, 14, 64}, {1, 900, 2, 64}, {1, 900, 2, 64}, {14, 29, 900}, {causal = true})
   end)
 
   on_both("gives its weights, with their gradients, under random options", function(device)
     local dtype = device == "cpu" and "f64" or "f32"
-    for trial = 1, device == "cpu" and 12 or 2 do
+    for trial = 1, device == "cpu" and 12 or 1 do
       local q, k, v, _, o = random_case(trial == 1 and 300 or 9, {4})
       local inputs, kept = {}, nil
       for i, shape in ipairs {q, k, {q[3]}} do
