@@ -51,7 +51,7 @@ end
 for epoch = 1, args.epochs do
   for step, numbers in ipairs((tide.randperm(#chosen) + 1):split(args.batch)) do
     local batch = batch_of(numbers:totable())
-    local margin = args.beta * (preference(policy, batch) - tide.no_grad(preference, reference, batch))
+    local margin = preference(policy, batch):sub(tide.no_grad(preference, reference, batch)):mul(args.beta)
     local loss = tide.softplus(-margin):mean()
     optimizer:zero_grad()
     loss:backward()

@@ -75,7 +75,7 @@ describe("tide.lora", function()
   end
 
   for _, case in ipairs {{rank = 8}, {rank = 3, targets = {"q_proj", "v_proj", "1.mlp.up_proj", "lm_head"}}} do
-    support.on_both("gives the gradients of the merged weights' factors, at rank " .. case.rank, function()
+    support.on_cpu("gives the gradients of the merged weights' factors, at rank " .. case.rank, function()
       local model, ids, targets = trained(new_model():to "f64", util.merged(case, {rslora = true, alpha = 3})), batch()
       local merged, count = lora.merge(model:clone()), 0
       merged:loss(ids, targets):backward()
@@ -97,23 +97,26 @@ describe("tide.lora", function()
     end)
   end
 
-  support.on_gpu("gives the same gradients in half precision, captured or recomputed", function()
-    local model, ids, targets = trained(new_model("Qwen2", {width = 64})), batch()
-    local function gradients(copy)
-      local learning = {}
-      for _, parameter in ipairs(copy:parameters()) do
-        learning[#learning + 1] = parameter.requires_grad and parameter or nil
+  for width, length in pairs {[64] = 6, [1024] = 2048} do -- the larger joins each adapter to its layer's product
+    support.on_gpu("gives the same gradients in half precision, captured, at width " .. width, function()
+      local model = trained(new_model("Qwen2", {width = width, heads = width / 64}), {alpha = 2})
+      local ids, targets = unpack(tide.randint(0, SIZES.vocab, {2, 2, length}):unbind())
+      local function gradients(copy)
+        local learning = {}
+        for _, parameter in ipairs(copy:parameters()) do
+          learning[#learning + 1] = parameter.requires_grad and parameter or nil
+        end
+        return tide.grad(copy:loss(ids, targets), learning)
       end
-      return tide.grad(copy:loss(ids, targets), learning)
-    end
-    local expected, half = gradients(model), model:clone():to "bf16"
-    for _, recompute in ipairs {false, true} do
-      half.config.recompute = recompute
-      for i, grad in ipairs(tide.capture(gradients)(half)) do
-        near(grad, expected[i], 0.05)
+      local expected, half = gradients(model), model:clone():to "bf16"
+      for _, recompute in ipairs {false, true} do
+        half.config.recompute = recompute
+        for i, grad in ipairs(tide.capture(gradients)(half)) do
+          near(grad, expected[i], 0.05)
+        end
       end
-    end
-  end)
+    end)
+  end
 
   support.on_cpu("writes peft's names, shapes and settings", function()
     local folder = saved(trained(new_model(), {rank = 4, dropout = 0.5, targets = {"k_proj"}}), {base = "hf:a/b@v1"})

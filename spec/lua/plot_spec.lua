@@ -116,6 +116,7 @@ describe("plots of tokens", function()
     local options = {x_ticks = {"a\n", " 女"}, y_ticks = {"<b>", 7}, diverging = true, color = false}
     assert.equal("│==  │<b>\n│++!!│7\n │ └ 女\n └a\\n\n-4 │==--  ++##│ 4   ! not finite\n2 rows by 2 columns",
       tide.plot.heatmap({{-4, 0}, {2, 0 / 0}}, options):text())
+    assert.matches("\n-2 │==", tide.plot.heatmap({{1, 2}}, {diverging = true, color = false}):text(), 1, true)
     options.texts = {{"女王", "\27[2J"}, {"x", "&"}}
     local figure = tide.plot.heatmap({{-4, 0}, {2, 1}}, options)
     assert.matches("│=女王   [2J │<b>\n│+x    +&    │7\n", figure:text(), 1, true)

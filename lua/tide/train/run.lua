@@ -51,7 +51,7 @@ local function with_defaults(options)
   return run
 end
 
----@param loader tide.Loader|tide.Packer
+---@param loader tide.Loader|table
 ---@param count integer
 ---@return table[] batches the next ones, without moving it
 ---@return integer targets
