@@ -52,7 +52,7 @@ for epoch = 1, args.epochs do
   for step, numbers in ipairs((tide.randperm(#chosen) + 1):split(args.batch)) do
     local batch = batch_of(numbers:totable())
     local margin = preference(policy, batch):sub(tide.no_grad(preference, reference, batch)):mul(args.beta)
-    local loss = tide.softplus(-margin):mean()
+    local loss = margin:neg():softplus():mean()
     optimizer:zero_grad()
     loss:backward()
     optimizer:step()
