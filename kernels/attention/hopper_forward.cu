@@ -1,7 +1,8 @@
 // Attention forward for sm_90a: out = softmax(scores) v, and each row's statistics.
 //
-// Tile    A block stays resident, takes GROUPS * 64 queries of one head at a time, and walks their keys KEYS at a time.
-//         It starts from the last, so that the step that must find the rows' maxima is also the one on the diagonal.
+// Tile    A block stays resident, and takes GROUPS * 64 queries at a time: of one head, or the same 64 of as many HEADS
+//         that share keys. It walks the keys KEYS at a time from the last, so that the step that must find the rows'
+//         maxima is also the one on the diagonal.
 // Warps   Each of GROUPS warpgroups computes 64 queries. One more gives up its registers, and its warps find the tiles,
 //         load the queries, load the keys and values, and store the results.
 // Steps   In its turn, a warpgroup multiplies for this step's scores and for the last step's output. It does its

@@ -3,8 +3,8 @@
 #include "kernels/common/divisor.h"
 #include "kernels/common/tile_map.h"
 
-// A unit is one head of one batch entry, or of all packed sequences. The list of tiles has a unit at a time, so that
-// its keys stay in cache. But the last units are taken together, their longest tiles first, so that the blocks end
+// A unit is a tile's heads of one batch entry, or of all packed sequences. The list of tiles has a unit at a time, so
+// that its keys stay in cache. But the last units are taken together, their longest tiles first, so that the blocks end
 // together.
 typedef struct {
   unsigned tiles, units;

@@ -61,7 +61,9 @@ template <class Visit> TIDE_INLINE void each_tile(Shared &shared, Visit visit) {
 TIDE_INLINE void load_queries(const forward_params &h, Shared &shared) {
   prefetch_map(h.q);
   each_tile(shared, [&](const QueryTile &tile, unsigned count) {
-    auto source = [&](int group) { return source_of(h.attention, tile.s, false, tile.first_of(group), tile.head); };
+    auto source = [&](int group) {
+      return source_of(h.attention, tile.s, false, tile.first_of(group), tile.head_of(group));
+    };
     // One buffer that the products read is free only at the last moment, so the queries wait in the cache.
 #pragma unroll 1
     for (int group = 0; group < GROUPS && Q_STAGES == 1 && !Q_REGISTERS && count > 0; group++) {
@@ -109,9 +111,10 @@ TIDE_INLINE void store_results(const forward_params &h, Shared &shared) {
       int first = tile.first_of(group);
       shared.out_ring[group].await_loaded(parities >> group & 1), parities ^= 1 << group;
 #if STAGED
-      if (lane == 0) publish_shared(), shared.out[group].send(h.out, target_of(p, tile.s, false, first, tile.head));
+      if (lane == 0)
+        publish_shared(), shared.out[group].send(h.out, target_of(p, tile.s, false, first, tile.head_of(group)));
 #endif
-      i64 origin = attention_statistic_offset(&p, &tile.s, tile.head, first);
+      i64 origin = attention_statistic_offset(&p, &tile.s, tile.head_of(group), first);
 #pragma unroll 1
       for (int row = lane; row < min(GROUP_ROWS, tile.s.q.owned - first); row += WARP) {
         auto [row_max, sum] = shared.statistics[group][row];

@@ -3,10 +3,10 @@
 #include "kernels/attention/hopper.cuh"
 #include "kernels/attention/hopper_forward.h"
 
-constexpr int TILE_ROWS = GROUPS * GROUP_ROWS;
+constexpr int TILE_ROWS = GROUPS / HEADS * GROUP_ROWS;
 
-// Queries of one head, and the keys that they reach or, with SPLIT, one part of those. No steps means that the work has
-// run out.
+// Queries of HEADS heads, and the keys that they reach or, with SPLIT, one part of those. No steps means that the work
+// has run out.
 struct alignas(16) QueryTile {
   attention_sequence s;
   int first, head, kv_head, part;
@@ -18,7 +18,8 @@ struct alignas(16) QueryTile {
     if (!VISIBLE) return start + step * KEYS;
     return SPLIT && list < 0 ? s.k.used / 16 * 16 + 17 : step_list_entry(p, list, start + step, KEYS);
   }
-  TIDE_INLINE int first_of(int group) const { return first + group * GROUP_ROWS; }
+  TIDE_INLINE int first_of(int group) const { return first + group / HEADS * GROUP_ROWS; }
+  TIDE_INLINE int head_of(int group) const { return head + group % HEADS; }
   TIDE_INLINE bool has_rows_for(int group) const {
     return steps > 0 && unsigned(first_of(group)) < unsigned(s.q.owned);
   }
@@ -39,16 +40,16 @@ TIDE_INLINE bool find_query_tile(const attention_params &p, const forward_list &
   unsigned per_unit = list.tiles_per_unit.size, early_units = list.units - unsigned(list.last_units.size);
   unsigned rank = divide(unit, list.tiles_per_unit);
   if (unit >= early_units) rank += (unit - early_units) * per_unit, unit = early_units + divide(rank, list.last_units);
-  unsigned near = divide(unit, list.neighbours), head = BIAS_WIDTH > 0 ? unit : near, kv_head = head;
+  unsigned near = divide(unit, list.neighbours), heads = BIAS_WIDTH > 0 ? unit : near, kv_head = heads * HEADS;
   unsigned number = (BIAS_WIDTH > 0 ? near : unit) * per_unit + rank;
   divide(kv_head, list.group);
   auto [s, first] = find_tile(p, false, number, TILE_ROWS, true);
   if (first >= s.q.owned) return false;
 
-  tile = {s, first -= list.overhang, int(head), int(kv_head), int(part)};
+  tile = {s, first -= list.overhang, int(heads * HEADS), int(kv_head), int(part)};
   int start = 0, steps;
   if (VISIBLE) {
-    steps = p.step_lists.data[tile.list = step_list_of(p, number, head)];
+    steps = p.step_lists.data[tile.list = step_list_of(p, number, heads)];
   } else {
     attention_range reach = reach_of_rows(p, s, false, max(first, 0), first + TILE_ROWS - 1);
     start = reach.first < reach.end ? reach.first / 16 * 16 : 0; // dropout draws for blocks of 16
@@ -78,5 +79,5 @@ TIDE_INLINE void make_plan(const attention_params &p, const QueryTile &tile, int
   int end = reach_of_rows(p, tile.s, false, first, last).end;
   plan.own = VISIBLE ? tile.steps : min(max((end - tile.start + KEYS - 1) / KEYS, 1), tile.steps);
   plan.entry = tile.entry(p, plan.own - 1), plan.narrow = end - plan.entry <= FRONT;
-  plan.inner = common_reach(p, tile.s, false, first, last), plan.first = first, plan.head = tile.head;
+  plan.inner = common_reach(p, tile.s, false, first, last), plan.first = first, plan.head = tile.head_of(group);
 }
