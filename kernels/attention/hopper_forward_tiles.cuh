@@ -43,19 +43,22 @@ TIDE_INLINE bool find_query_tile(const attention_params &p, const forward_list &
   unsigned near = divide(unit, list.neighbours), heads = BIAS_WIDTH > 0 ? unit : near, kv_head = heads * HEADS;
   unsigned number = (BIAS_WIDTH > 0 ? near : unit) * per_unit + rank;
   divide(kv_head, list.group);
+  tile.head = heads * HEADS, tile.kv_head = kv_head, tile.part = part;
+  if (VISIBLE) tile.list = step_list_of(p, number, heads);
+  asm volatile("" ::: "memory"); // this thread has few registers, so it reads those back from shared memory
   auto [s, first] = find_tile(p, false, number, TILE_ROWS, true);
   if (first >= s.q.owned) return false;
 
-  tile = {s, first -= list.overhang, int(heads * HEADS), int(kv_head), int(part)};
+  tile.s = s, tile.first = first -= list.overhang;
   int start = 0, steps;
   if (VISIBLE) {
-    steps = p.step_lists.data[tile.list = step_list_of(p, number, heads)];
+    steps = p.step_lists.data[tile.list];
   } else {
     attention_range reach = reach_of_rows(p, s, false, max(first, 0), first + TILE_ROWS - 1);
     start = reach.first < reach.end ? reach.first / 16 * 16 : 0; // dropout draws for blocks of 16
     steps = reach.first < reach.end ? (reach.end - start + KEYS - 1) / KEYS : 0;
   }
-  int share = (steps + splits - 1) / splits, before = min(int(part) * share, steps);
+  int share = (steps + splits - 1) / splits, before = min((SPLIT ? tile.part : 0) * share, steps);
   if (SPLIT && before == steps) tile.list = -1;
   tile.start = start + before * (VISIBLE ? 1 : KEYS), tile.steps = max(min(steps - before, share), 1);
   return true;
