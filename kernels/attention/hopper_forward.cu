@@ -277,14 +277,17 @@ struct Warpgroup {
 KERNEL(attention_forward, forward_params, (GROUPS + 1) * WARPGROUP, 1) {
   extern __shared__ Shared shared[];
   unsigned warp = uniform(threadIdx.x / WARP), lane = threadIdx.x % WARP;
-  if (warp == 0) shared->start_barriers(lane);
+  unsigned round = 0;
+  if (warp < 4 && lane == 0) shared->start_barriers(warp);
+  if (warp == 4 * GROUPS && lane == 0) find_next_tile(p, round, shared->tiles[0]);
+  if (warp == 4 * GROUPS + 1 && lane == 0) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
   __syncthreads();
   if (warp < 4 * GROUPS) {
     if (GROUPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : 160));
     Warpgroup(p.attention, *shared, warp).run();
   } else {
     if (GROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 40 : 32));
-    if (warp % 4 == 0 && lane == 0) find_tiles(p, *shared);
+    if (warp % 4 == 0 && lane == 0) find_tiles(p, *shared, round);
     if (warp % 4 == 1 && lane == 0) load_queries(p, *shared);
     if (warp % 4 == 2 && lane == 0) load_keys_and_values(p, *shared);
     if (warp % 4 == 3) store_results(p, *shared);

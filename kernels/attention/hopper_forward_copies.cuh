@@ -23,35 +23,39 @@ struct Shared {
   Ring<STAGES> k_ring, v_ring;
   Ring<1> out_ring[GROUPS];
 
-  // Each thread of a warp starts a few.
-  TIDE_INLINE void start_barriers(int lane) {
-    if (lane < TILE_SLOTS) found[lane].start(1);
-    if (lane < GROUPS) q_ring[lane].start(4), out_ring[lane].start(1, 4);
-    if (lane < 2) (lane ? k_ring : v_ring).start(4 * GROUPS);
-    if (lane == 0) wanted.start(1);
-    publish_shared();
+  // One thread of each of four warps starts some.
+  TIDE_INLINE void start_barriers(int warp) {
+    UNROLL for (int slot = 0; slot < TILE_SLOTS / 4; slot++) found[4 * slot + warp].start(1);
+    if (warp < GROUPS) q_ring[warp].start(4), out_ring[warp].start(1, 4);
+    if (warp == 1) k_ring.start(4 * GROUPS);
+    if (warp == 2) v_ring.start(4 * GROUPS);
+    if (warp == 3) wanted.start(1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// A tile is drawn only shortly before it is needed, as the later the draw, the more evenly the blocks end.
-TIDE_INLINE void find_tiles(const forward_params &h, Shared &shared) {
-  for (unsigned count = 0, round = 0;; count++) {
-    QueryTile &tile = shared.tiles[count % TILE_SLOTS];
-    unsigned place;
-    do place = next_place(h.list, round++);
-    while (place < h.list.tiles && !find_query_tile(h.attention, h.list, place, tile));
-    if (place >= h.list.tiles) tile.steps = 0;
+TIDE_INLINE void find_next_tile(const forward_params &h, unsigned &round, QueryTile &tile) {
+  for (unsigned place; (place = next_place(h.list, round++)) < h.list.tiles;)
+    if (find_query_tile(h.attention, h.list, place, tile)) return;
+  tile.steps = 0;
+}
+
+// The first was found while the barriers were started. Each other is drawn only shortly before it is needed, as the
+// later the draw, the more evenly the blocks end.
+TIDE_INLINE void find_tiles(const forward_params &h, Shared &shared, unsigned round) {
+  for (unsigned count = 0;; count++) {
     shared.found[count % TILE_SLOTS].arrive();
-    if (place >= h.list.tiles) return;
+    if (shared.tiles[count % TILE_SLOTS].steps == 0) return;
     shared.wanted.await(count % 2);
+    find_next_tile(h, round, shared.tiles[(count + 1) % TILE_SLOTS]);
   }
 }
 
 // The last that it visits has no steps.
 template <class Visit> TIDE_INLINE void each_tile(Shared &shared, Visit visit) {
   for (unsigned count = 0;; count++) {
-    shared.found[count % TILE_SLOTS].await(count / TILE_SLOTS % 2);
+    if (count > 0) shared.found[count % TILE_SLOTS].await(count / TILE_SLOTS % 2);
     const QueryTile &tile = shared.tiles[count % TILE_SLOTS];
     visit(tile, count);
     if (tile.steps == 0) return;
@@ -59,7 +63,6 @@ template <class Visit> TIDE_INLINE void each_tile(Shared &shared, Visit visit) {
 }
 
 TIDE_INLINE void load_queries(const forward_params &h, Shared &shared) {
-  prefetch_map(h.q);
   each_tile(shared, [&](const QueryTile &tile, unsigned count) {
     auto source = [&](int group) {
       return source_of(h.attention, tile.s, false, tile.first_of(group), tile.head_of(group));
@@ -81,7 +84,6 @@ TIDE_INLINE void load_queries(const forward_params &h, Shared &shared) {
 }
 
 TIDE_INLINE void load_keys_and_values(const forward_params &h, Shared &shared) {
-  prefetch_map(h.k), prefetch_map(h.v);
   unsigned step = 0;
   each_tile(shared, [&](const QueryTile &tile, unsigned) {
 #pragma unroll 1
@@ -103,7 +105,6 @@ TIDE_INLINE void load_keys_and_values(const forward_params &h, Shared &shared) {
 TIDE_INLINE void store_results(const forward_params &h, Shared &shared) {
   const attention_params &p = h.attention;
   unsigned parities = 0, lane = threadIdx.x % WARP;
-  if (STAGED) prefetch_map(h.out);
   each_tile(shared, [&](const QueryTile &tile, unsigned) {
 #pragma unroll 1
     for (int group = 0; group < GROUPS; group++) {
@@ -124,5 +125,4 @@ TIDE_INLINE void store_results(const forward_params &h, Shared &shared) {
       shared.out_ring[group].release(0);
     }
   });
-  await_stores<true>();
 }

@@ -196,11 +196,11 @@ TIDE_INLINE void hide_unreached(float (&scores)[BLOCKS][4], const attention_para
   static_assert(BLOCKS <= 16);
   uint32_t visible[2] = {~0U, ~0U};
 #pragma unroll AT_ONCE
-  for (int column = first_column + 8 * BLOCKS - 16; VISIBLE && column >= first_column; column -= 16) {
+  for (int block = BLOCKS - 2; VISIBLE && block >= 0; block -= 2) {
     UNROLL for (int r = 0; r < 2; r++) {
       visible[r] <<= 4;
       UNROLL for (int i = 0; i < 4; i++) visible[r] |=
-          is_visible(p.functions, place_of<KEY_ROWS>(s, rows, column, r, i)) << i;
+          is_visible(p.functions, place_of<KEY_ROWS>(s, rows, first_column + 8 * block, r, i)) << i;
     }
   }
   auto before = [&](int column) { // a bit for each of this lane's columns that come before it

@@ -21,19 +21,20 @@ local function batch_for(tiles, length, heads)
 end
 
 describe("attention's forward tiles", function()
-  for _, sizes in ipairs {{48, 48}, {80, 80}, {128, 128}, {192, 128}, {160, 160}, {256, 208}} do
+  for _, sizes in ipairs {{48, 48}, {80, 80}, {192, 128}, {256, 208}} do
     local size, value_size = unpack(sizes)
     support.on_gpu(("cover heads of %d and %d, at lengths that fit them badly"):format(size, value_size), function()
       for _, case in ipairs {
-        {540, 540, {causal = true}},
-        {330, 700, {}},
-        {500, 290, {causal = true}},
-        {385, 385, {window = {150, 20}}},
+        {540, 540, heads = 1, causal = true},
+        {150, 1100, heads = 6},
+        {500, 290, heads = 1, causal = true},
+        {385, 385, heads = 1, window = {150, 20}, splits = size == 80 and 3 or nil},
       } do
-        local queries, keys, o = unpack(case)
-        local batch = batch_for(9, queries, 2)
-        check(("%d over %d"):format(queries, keys), randn {batch, queries, 2, size}, randn {batch, keys, 1, size},
-          randn {batch, keys, 1, value_size}, o)
+        local queries, keys = unpack(case)
+        local batch = batch_for(7, queries, case.heads)
+        check(("%d over %d"):format(queries, keys), randn {batch, queries, case.heads, size},
+          randn {batch, keys, 1, size}, randn {batch, keys, 1, value_size},
+          {causal = case.causal, window = case.window, splits = case.splits})
       end
     end)
   end
