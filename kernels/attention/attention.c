@@ -100,6 +100,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
     tide_fail("softcap must be finite and at least 0, got %g", a->softcap);
   p->softcap = a->softcap;
   p->scale_f32 = (float)p->scale, p->scale_log2 = (float)(p->scale * M_LOG2E);
+  p->over_scale_log2 = 1 / p->scale_log2;
   p->dropout = tide_dropout_of(a->dropout, a->key);
 
   tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;

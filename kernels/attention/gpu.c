@@ -1,6 +1,5 @@
 // Chooses the kernels for a checked job.
-#include "kernels/attention/hopper_params.h"
-#include "kernels/attention/launch.h"
+#include "kernels/attention/hopper_launch.h"
 #include "kernels/elementwise/elementwise.h"
 
 typedef void attention_launcher(const attention_job *job);
@@ -25,13 +24,9 @@ static attention_launcher *choose_forward(const attention_job *job) {
   return suits_hopper(job) ? attention_hopper_forward : attention_mma_forward;
 }
 
-// One pass by key is quickest, but adds up dq in any order, and on Hopper has no registers for wide heads or a softcap.
-// With more passes no sum depends on timing; Hopper's make no gradient for a bias.
+// One pass by key is quickest, but adds up dq in any order. With a second pass for dq, no sum depends on timing.
 static attention_launcher *choose_backward(const attention_job *job) {
-  const attention_params *p = &job->params;
-  bool hopper = suits_hopper(job), narrow = tide_max(p->head_size, p->value_size) <= 128;
-  if (hopper && !job->deterministic && narrow && p->softcap == 0) return attention_hopper_one_pass;
-  if (hopper && !job->bias.storage) return attention_hopper_three_passes;
+  if (suits_hopper(job)) return attention_hopper_backward;
   return job->deterministic ? attention_mma_two_passes : attention_mma_one_pass;
 }
 

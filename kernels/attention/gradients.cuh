@@ -3,13 +3,14 @@
 #include "kernels/attention/row_terms.cuh"
 #include "kernels/attention/scores.cuh"
 
+TIDE_INLINE tide_key dropout_key(const attention_params &p) { return DROPOUT ? *p.dropout.key : tide_key{}; }
+
 // A bit for each of this lane's scores that dropout kept. Backward is short of registers, so the draws take turns.
-template <bool KEY_ROWS, int BLOCKS>
-TIDE_INLINE uint64_t kept_bits(const attention_params &p, const attention_sequence &s, const Rows &rows,
+template <bool KEY_ROWS, int BLOCKS, class Key>
+TIDE_INLINE uint64_t kept_bits(const attention_params &p, const Key &key, const attention_sequence &s, const Rows &rows,
                                int first_column) {
   if (!DROPOUT) return ~0ULL;
   constexpr int PAIRS = BLOCKS < 4 ? 1 : 2;
-  tide_key key = *p.dropout.key;
   uint64_t bits = 0;
 #pragma unroll 1
   for (int block = BLOCKS - 2 * PAIRS; block >= 0; block -= 2 * PAIRS) {

@@ -1,163 +1,142 @@
-// Attention backward for sm_90a, for heads of up to 128.
+// Attention backward for sm_90a, for heads whose dk and dv fit one warpgroup's registers together.
 //
-// Tile    A block takes 128 keys at a time, and walks the queries of every head that shares them, QUERIES at a time.
-// Warps   The last warpgroup draws tiles and issues the copies. Each of the other two owns 64 keys, and sums their dk
-//         and dv in registers.
-// Turns   The two take turns to leave their scores' gradients in shared memory. That keeps them apart, so that the
-//         tensor cores have one's products while the other does its arithmetic.
-// dq      Needs the gradients of all 128 keys. Warpgroup 1, whose turn comes second, multiplies its square of this
-//         step's; warpgroup 0 that of the previous step's. Atomics add the squares to the f32 sums.
-// Invariants
-//   - A buffer of gradients is rewritten two steps later, in a turn that follows both of its readers'.
-//   - Rows that are not used arrive as zeros, and their weights are 0.
-#include "kernels/attention/gradients.cuh"
-#include "kernels/attention/hopper.cuh"
-#include "kernels/attention/hopper_terms.cuh"
+// Tile    A block takes 128 keys at a time, and walks the queries of the heads that share them: see hopper_by_key.cuh.
+// Warps   The last warpgroup loads. Each of the other two owns 64 keys, and sums their dk and dv in registers.
+// Turns   The two take turns at their arithmetic, so that the tensor cores have one's products meanwhile.
+// dq      Needs the scores' gradients of all 128 keys, which meet in shared memory, so it is made a step late. If
+//         STAGED, each warpgroup makes one square ahead of its dv and dk, and the copy engine adds that to the f32
+//         sums. Otherwise the squares follow the step, and a tile ends with those of its last.
+// Invariant
+//   A warpgroup tells the other of a step's gradients only when it has read the last step's. So that one barrier also
+//   frees their buffer.
+#include "kernels/attention/hopper_by_key.cuh"
 
-constexpr int KEYS = HOPPER_BACKWARD_KEYS, WARPS = 8, STAGES = 2;
-constexpr int PART = DROPOUT || PRESCALED ? 64 : QUERIES; // those need registers of their own
+constexpr int WARPS = 8;
+constexpr bool TURNS = !PRESCALED; // changing the scores is so much arithmetic that the two gain from doing it at once
+constexpr bool EARLY = !PRESCALED && !DROPOUT && PART <= 64; // a part's terms are read while the last one's dk is made
 
 struct Shared {
-  Panels<KEYS, D> k[2], v[2]; // dk and dv leave through these, while the next tile uses the others
-  Panels<QUERIES, D> q[STAGES], grad[STAGES];
-  Panels<KEYS, QUERIES> score_grads[2];
-  TileTerms terms[STAGES];
-  Ring<2> key_ring;
-  Ring<STAGES> query_ring;
-  Work drawn, work[2];
+  Tiles tiles;
+  float4 staging[STAGED ? WARPS * sizeof(StripSums<PANEL>) / sizeof(float4) : 1];
+  Books books;
 };
-static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-TIDE_INLINE void load(const hopper_params &h, Shared &shared) {
-  const attention_params &p = h.attention;
-  unsigned tile = 0, step = 0;
-  each_work<true, KEYS, QUERIES>(h, shared.drawn, [&](const Work &work) {
-    Barrier &keys_loaded = shared.key_ring.await_free(tile);
-    shared.work[tile % 2] = work;
-    keys_loaded.arrive_expecting(2 * sizeof shared.k[0]);
-    shared.k[tile % 2].fetch(h.k, source_of(p, work.s, true, work.first, work.head), keys_loaded);
-    shared.v[tile++ % 2].fetch(h.v, source_of(p, work.s, true, work.first, work.head), keys_loaded);
-    each_step<true, QUERIES>(p, work, [&](int head, Step columns) {
-      Source queries = source_of(p, work.s, false, columns.first, head);
-      Barrier &loaded = shared.query_ring.await_free(step);
-      loaded.arrive_expecting(2 * sizeof shared.q[0] + sizeof(TileTerms));
-      shared.q[step % STAGES].fetch(h.q, queries, loaded);
-      shared.grad[step % STAGES].fetch(h.grad, queries, loaded);
-      TileTerms *terms = static_cast<TileTerms *>(h.terms) + query_tile_index(h, work.s, head, columns.first);
-      fetch_bytes(&shared.terms[step++ % STAGES], terms, sizeof *terms, loaded);
-    });
-  });
-  Barrier &told = shared.key_ring.await_free(tile);
-  shared.work[tile % 2].steps = 0;
-  told.arrive();
+// These are named barriers, which unlike the rings' do not wait for shared memory.
+TIDE_INLINE void tell_of_score_grads(unsigned step, int group) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(3 + step % 2 * 2 + 1 - group) : "memory");
+}
+TIDE_INLINE void await_score_grads(unsigned step, int group) {
+  asm volatile("bar.sync %0, 256;" ::"r"(3 + step % 2 * 2 + group) : "memory");
 }
 
-TIDE_INLINE void add_dq(const hopper_params &h, int tile, const float (&sums)[PANEL / 8][4]) {
-  UNROLL for (int block = 0; block < PANEL / 8; block++)
-      atomic_add(&sums_of_warp(h, tile)->at[block][threadIdx.x % WARP].x, sums[block]);
+TIDE_INLINE void add_staged(float4 *to, const void *from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Makes the weights and the scores' gradients for PART of a step's queries, from `at` on.
-TIDE_INLINE void score_part(const attention_params &p, Shared &shared, unsigned tile, unsigned step, int group,
-                            int head, Step columns, int at, Fragments<QUERIES> &weights,
-                            Fragments<QUERIES> &score_grads) {
-  const Work &work = shared.work[tile % 2];
-  const TileTerms &terms = shared.terms[step % STAGES];
-  Rows rows = strip_rows(work.first + group * GROUP_ROWS + strip_in_group(), head);
-  int first = columns.first;
-  float scores[PART / 8][4], grads[PART / 8][4];
-  if (at == 0) shared.query_ring.await_loaded(step);
-  begin_products();
-  multiply_rows(scores, shared.k[tile % 2], group * GROUP_ROWS, shared.q[step % STAGES], at);
-  multiply_rows(grads, shared.v[tile % 2], group * GROUP_ROWS, shared.grad[step % STAGES], at);
-  // Asked for now, as shared memory is slow to answer while products run.
-  bool huge = uniform(terms.huge),
-       at_edge = VISIBLE ? columns.hides : uniform(first + at < work.inner.first || first + at + PART > work.inner.end);
-  uint64_t kept = kept_bits<true, PART / 8>(p, work.s, rows, first + at);
-  await_products<1>(); // the exponentials need only the scores, and run while `grads` is still being made
-  pin(scores);
+TIDE_INLINE void compute(const backward_params &h, Shared &shared, int group) {
+  Tiles &tiles = shared.tiles;
+  Books &books = shared.books;
+  unsigned warp = uniform(threadIdx.x / WARP), step = 0;
+  int strip = 16 * warp;
+  StripSums<PANEL> *staging = reinterpret_cast<StripSums<PANEL> *>(shared.staging);
+  if (TURNS && group == 1) pass_turn_to(0);
+  if (STAGED) tell_of_score_grads(step - 1, group); // the first step waits as the others do
+  unsigned drawn = each_tile(books, [&](unsigned tile, int steps) {
+    float dk[D / 8][4] = {}, dv[DV / 8][4] = {};
+    int done = 0;
+    books.v_ring.await_loaded(tile);
+#pragma unroll 1
+    do {
+      books.query_ring.await_loaded(step);
+      UNROLL for (int at = 0; at < QUERIES; at += PART) {
+        bool ends = at + PART == QUERIES;
+        Part part(h.attention, books, tile, step, strip, at);
+        int dq_tile = uniform(books.note(step - 1).tile);
+        part.seed_scores();
+        if (EARLY) await_products<0>();
+        if (EARLY && at == 0 && done > 0) books.query_ring.release(step - 1);
+        part.seed_grads();
+        begin_products();
+        multiply_across<D>(part.scores, tiles.k[tile % K_STAGES], group * GROUP_ROWS, tiles.q[step % 2], at,
+                           SEEDS_SCORES);
+        multiply_across<DV>(part.grads, tiles.v[tile % V_STAGES], group * GROUP_ROWS, tiles.grad[step % 2], at,
+                            SEEDS_GRADS);
+        Fragments<PART> weights, score_grads;
+        part.weigh(
+            dropout_key(h.attention), weights, score_grads,
+            [&] {
+              await_products<1>();
+              if (TURNS) await_turn(group);
+            },
+            await_products<0>);
+        if (TURNS) pass_turn_to(1 - group);
+        if (ends && done == steps - 1) books.v_ring.release(tile);
+        if (SQUARES > 0 && at == 0 && (STAGED || done > 0)) await_score_grads(step - 1, group);
 
-  auto term = [&](const float *of_queries, int block, int i) {
-    float four[4];
-    load<f32>(four, of_queries, at + block / 2 * 16 + 2 * lane_column());
-    return four[block % 2 * 2 + i % 2];
-  };
-  auto terms_of = [&](int block, int i) {
-    return RowTerms{0, {term(terms.log2_sum, block, i)}, term(terms.mean, block, i), term(terms.lse_grad, block, i)};
-  };
-  auto subtract_huge = [&] {
-    if (!huge) return;
-    UNROLL for (int i = 0; i < PART / 2; i++) scores[i / 4][i % 4] -= term(terms.row_max, i / 4, i % 4);
-  };
-  auto await_grads = [&] { pin(scores), await_products<0>(), pin(grads); };
-  differentiate<true>(scores, grads, p, kept, work.s, rows, first + at, at_edge, BIAS_WIDTH > 0 && p.bias_grad.data,
-                      terms_of, subtract_huge, await_grads);
-  weights.take(scores, at), score_grads.take(grads, at);
-}
-
-TIDE_INLINE void compute(const hopper_params &h, Shared &shared, int group) {
-  const attention_params &p = h.attention;
-  int strip = group * GROUP_ROWS + strip_in_group();
-  unsigned step = 0;
-  for (unsigned tile = 0;; tile++) {
-    shared.key_ring.await_loaded(tile);
-    const Work &work = shared.work[tile % 2];
-    const attention_sequence &s = work.s;
-    if (uniform(work.steps) == 0) break;
-    float dk[D / 8][4] = {}, dv[D / 8][4] = {}, dq[PANEL / 8][4];
-    auto start_dq = [&](unsigned of_step) {
-      multiply_columns(dq, shared.score_grads[of_step % 2], square_row(group), shared.k[tile % 2],
-                       square_column(group));
-    };
-    int previous = -1; // the last step's tile of dq
-    each_step<true, QUERIES, true>(p, work, [&](int head, Step columns) {
-      Fragments<QUERIES> weights, score_grads;
-      UNROLL for (int at = 0; at < QUERIES; at += PART)
-          score_part(p, shared, tile, step, group, head, columns, at, weights, score_grads);
-      int current = uniform(query_tile_index(h, s, head, columns.first));
-      begin_products();
-      multiply_scores(dv, weights, shared.grad[step % STAGES], true);
-      if (group == 1 || previous >= 0) await_turn(group);
-      shared.score_grads[step % 2].put_strip<QUERIES>(strip, [&](int i, int j) { return score_grads.at[i][j]; });
-      pass_turn_to(1 - group);
-
-      if (group == 1) asm volatile("bar.sync 3, 128;" ::: "memory"); // its dq reads what all its warps have just put
-
-      begin_products();
-      start_dq(step - 1 + group); // in a tile's first step, warpgroup 0 has none yet and drops the result
-      multiply_scores(dk, score_grads, shared.q[step % STAGES], true);
-      if (previous < 0 && tile > 0) await_stores(), shared.key_ring.release(tile - 1);
-      await_products<1>(); // dq was started first, so that its atomics run beside the product for dk
-      pin(dq);
-      if (group == 1 || previous >= 0) add_dq(h, group == 1 ? current : previous, dq);
-      await_products<0>();
-      pin(dk), pin(dv);
-      shared.query_ring.release(step++);
-      previous = current;
-    });
-    if (group == 0) {
-      await_turn(0);
-      begin_products();
-      start_dq(step - 1);
-      await_products<0>();
-      pin(dq);
-      add_dq(h, previous, dq);
+        // The very first step has no dq to make, and drops the result.
+        unsigned last_tile = tile - (done == 0 && step > 0);
+        float dq[PANEL / 8][4];
+        bool stages = STAGED && ends;
+        begin_products();
+        if (stages) start_dq(dq, tiles, last_tile, step - 1, group);
+        if (SQUARES > 0) put_score_grads(tiles, step, strip, at, score_grads);
+        add_weighted(dv, weights, tiles.grad[step % 2], at, [](int) {});
+        if (stages) await_stores(), __syncwarp(), await_products<1>(), pin(dq);
+        // The stores go between the products, as a warp can start only a few of those ahead.
+        add_weighted(dk, score_grads, tiles.q[step % 2], at, [&](int i) {
+          UNROLL for (int block = 2 * i; stages && block < min(2 * i + 2, PANEL / 8); block++) staging[warp].put(
+              block, dq[block]);
+        });
+        if (stages) {
+          publish_shared(), tell_of_score_grads(step, group), __syncwarp();
+          if (step > 0 && threadIdx.x % WARP == 0)
+            add_staged(dq_sums_of(h, dq_tile, square_row(group) + strip % GROUP_ROWS).at[square_column(group) / 8],
+                       &staging[warp], square_width(group) * 16 * sizeof(float));
+          if (last_tile != tile) books.k_ring.release(last_tile);
+        }
+        await_products<EARLY>();
+        if (!EARLY) pin(dk), pin(dv);
+      }
+      if (!EARLY) books.query_ring.release(step);
+      if (!STAGED && SQUARES > 0) {
+        publish_shared();
+        if (done > 0) make_dq<2>(h, tiles, books, tile, step - 1, (group + step) % 2, SQUARES);
+        tell_of_score_grads(step, group);
+      }
+      step++;
+    } while (++done < steps);
+    if (EARLY) await_products<0>(), pin(dk), pin(dv), books.query_ring.release(step - 1);
+    if (SQUARES == 0) books.k_ring.release(tile);
+    store_sums<false>(h, books, tile, strip, dv);
+    if (!STAGED && SQUARES > 0) {
+      await_score_grads(step - 1, group);
+      make_dq<2>(h, tiles, books, tile, step - 1, group, SQUARES);
+      books.k_ring.release(tile);
     }
-
-    Source target = target_of(p, s, true, work.first + strip, work.head);
-    int rows_used = s.k.used - work.first - strip - lane_row();
-    auto send = [&](Panels<KEYS, D> &through, const float(&sums)[D / 8][4], float factor, const tile_map &map) {
-      through.send_strip(strip, sums, {rows_used > 0 ? factor : 0, rows_used > 8 ? factor : 0}, map, target);
-    };
-    send(shared.v[tile % 2], dv, p.dropout.scale, h.dv);
-    asm volatile("bar.sync 4, 256;" ::: "memory"); // both have made their last dq, so the keys are free
-    send(shared.k[tile % 2], dk, p.scale, h.dk);
+    store_sums<true>(h, books, tile, strip, dk);
+  });
+  if (STAGED) {
+    await_score_grads(step - 1, group);
+    if (step > 0) make_dq<2>(h, tiles, books, drawn - 1, step - 1, group, SQUARES);
+    await_stores<true>();
   }
-  await_stores<true>();
+  if (TURNS && group == 0) await_turn(0);
 }
 
-KERNEL(attention_backward, hopper_params, 3 * WARPGROUP, 1) {
+KERNEL(attention_backward, backward_params, 3 * WARPGROUP, 1) {
   extern __shared__ Shared shared[];
-  divide_roles<2>([&] { shared->key_ring.start(WARPS), shared->query_ring.start(WARPS); }, [&] { load(p, *shared); },
-                  [&](int group) { compute(p, *shared, group); });
+  if (threadIdx.x == 0) shared->books.start(WARPS, WARPS), publish_shared();
+  __syncthreads();
+  int group = uniform(threadIdx.x / WARPGROUP);
+  if (group == 2) {
+    keep_registers<40, 3>();
+    if (threadIdx.x % WARPGROUP == 0) load_all(p, shared->tiles, shared->books);
+  } else {
+    keep_registers<232, 3>();
+    compute(p, *shared, group);
+  }
 }

@@ -11,8 +11,7 @@ void attention_mma_one_pass(const attention_job *job);
 void attention_mma_two_passes(const attention_job *job);
 int64_t attention_mma_value_columns(const attention_job *job); // the most that one launch takes
 void attention_hopper_forward(const attention_job *job);
-void attention_hopper_one_pass(const attention_job *job);
-void attention_hopper_three_passes(const attention_job *job);
+void attention_hopper_backward(const attention_job *job);
 
 // A kernel with the constants of scores.cuh defined, to which a family adds its own.
 tide_kernel attention_kernel(const attention_job *job, const char *source, const char *entry);

@@ -113,8 +113,8 @@ KERNEL(attention_backward, attention_params, WARPS *WARP, 1) {
         };
         Rows rows = strip_rows(first + warp_row + 16 * m, head);
         differentiate<BY_KEY>(
-            scores[m], grads[m], p, kept_bits<BY_KEY, STEP / 8>(p, s, rows, step.first + at), s, rows, step.first + at,
-            at_edge, BIAS_GRAD && share == 0, terms, [] {}, [] {});
+            scores[m], grads[m], p, kept_bits<BY_KEY, STEP / 8>(p, dropout_key(p), s, rows, step.first + at), s, rows,
+            step.first + at, at_edge, BIAS_GRAD && share == 0, terms, [] {}, [] {});
         UNROLL for (int i = 0; i < STEP / 4 && ADDS_DQ; i++) {
           float pair[] = {grads[m][i / 2][i % 2 * 2], grads[m][i / 2][i % 2 * 2 + 1]};
           T *row = shared->score_grads.at[warp_row + 16 * m + i % 2 * 8 + lane_row()];

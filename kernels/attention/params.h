@@ -70,7 +70,7 @@ typedef struct {
   int splits, heads, kv_heads, head_size, value_size;
   int left, right, top_left; // causal is right = 0
   double scale, softcap;
-  float scale_f32, scale_log2; // scale, and scale * log2(e), ready for the hot loops
+  float scale_f32, scale_log2, over_scale_log2; // scale, scale * log2(e) and its inverse, ready for the hot loops
   tide_dropout dropout;
   attention_step_lists step_lists;
   attention_functions functions;

@@ -21,6 +21,7 @@ attention("f32", 512, {}, 1)
 attention("bf16", 256, {offsets = tide.zeros({3}, {dtype = "i32"}), deterministic = true})
 attention("f32", 32, {softcap = 30, alibi = tide.ones {8}, bias = randn({4096, 4096}), mask = tide.full({4096}, true)})
 attention("bf16", 256, {causal = true})
+attention("bf16", 160, {causal = true})
 attention("bf16", 64, {bias = randn({4096, 4096}, "bf16")})
 attention("bf16", 128, {mask = tide.full({4096, 4096}, true)})
 
