@@ -142,7 +142,8 @@ void attention_hopper_backward(const attention_job *job) {
   tide_launch(&rows, &h);
   launch_by_key(job, &t, &h);
   rows.entry = "attention_finish";
-  rows.blocks = summed_tiles + pieces / s->splits * piece_sums / STRIP / BACKWARD_SLICE / BACKWARD_ROW_WARPS;
+  rows.blocks =
+      summed_tiles + tide_ceil_div(pieces / s->splits * piece_sums / STRIP / BACKWARD_SLICE, BACKWARD_ROW_WARPS);
   if (rows.blocks > 0) tide_launch(&rows, &h);
   if (t.dq == DQ_LEFT) launch_dq_pass(job, &t, &h);
 }

@@ -97,6 +97,7 @@ TIDE_INLINE void join_pieces(const backward_params &h, unsigned job) {
   const attention_params &p = h.attention;
   int column = job % SLICES * SLICE, strip = job / SLICES % STRIPS * 16;
   unsigned entry = h.schedule.whole + job / SLICES / STRIPS * h.schedule.splits;
+  if (entry >= h.schedule.entries) return;
   const backward_work work = h.work[entry];
   if (work.pieces < 2) return;
   float sums[SLICE / 8][4] = {};

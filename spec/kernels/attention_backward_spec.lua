@@ -32,7 +32,7 @@ local function random_inputs(batch, queries, keys, heads, kv_heads, size, value_
 end
 
 describe("attention's backward tiles", function()
-  for _, sizes in ipairs {{32, 32}, {80, 80}, {128, 128}, {192, 128}, {256, 208}} do
+  for _, sizes in ipairs {{32, 32}, {80, 80}, {128, 128}, {192, 128}, {256, 88}} do
     local size, value_size = unpack(sizes)
     support.on_gpu(("cover heads of %d and %d, whole and in pieces"):format(size, value_size), function()
       local blocks = tide.gpu().multiprocessors
