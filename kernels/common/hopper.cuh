@@ -144,13 +144,13 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
     write_strip<WIDTH>(strip, piece), publish_shared();
   }
 
-  // One thread sends the map's box of rows from `row` on.
-  template <int WIDTH = COLUMNS> TIDE_INLINE void send(const tile_map &map, Source to, int row = 0) {
+  // One thread sends the map's box of rows from `row` on, to its columns from `left` on.
+  template <int WIDTH = COLUMNS> TIDE_INLINE void send(const tile_map &map, Source to, int row = 0, int left = 0) {
     UNROLL for (int panel = 0; panel * PANEL < WIDTH; panel++) asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
             shared_address(bytes[panel][row])),
-        "l"(map_for(map, to.row, panel * PANEL)), "r"(panel * PANEL), "r"(to.row), "r"(to.head), "r"(to.end),
-        "r"(to.batch) : "memory");
+        "l"(map_for(map, to.row, left + panel * PANEL)), "r"(left + panel * PANEL), "r"(to.row), "r"(to.head),
+        "r"(to.end), "r"(to.batch) : "memory");
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 

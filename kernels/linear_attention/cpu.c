@@ -28,7 +28,8 @@ static void store_state(const tide_tensor *to, int64_t index, int head, const do
 static void scan_head(const linear_scan *scan, int64_t sequence, int head, double *buffer) {
   const tide_tensor *initial = &scan->initial;
   int64_t size = scan->q.shape[3], width = scan->v.shape[3];
-  double *q = buffer, *k = q + size, *v = k + size, *out = v + width, *state = out + width;
+  double *q = buffer, *k = q + size, *v = k + size, *out = v + width, *partner = out + width, *state = partner + width;
+  double grad = 0; // the decay's
   place at = {linear_sequence_at(&scan->sequences, sequence), scan->out.shape[2], head};
   memset(state, 0, (size_t)(size * width) * sizeof *state);
   for (int64_t i = 0; initial->storage && i < size; i++)
@@ -40,7 +41,9 @@ static void scan_head(const linear_scan *scan, int64_t sequence, int head, doubl
     double factor = scan->decay.storage ? exp(tide_read(&scan->decay, offset_of(&scan->decay, &at, row))) : 1;
     double before = scan->reverse ? 1 : factor, after = scan->reverse ? factor : 1;
     load_token(q, &scan->q, &at, row), load_token(k, &scan->k, &at, row), load_token(v, &scan->v, &at, row);
-    if (!scan->reverse && row % LINEAR_PIECE == 0) store_state(&scan->checkpoints, piece, head, state);
+    bool ends_piece = scan->partner.storage && ((row + 1) % LINEAR_PIECE == 0 || row + 1 == at.s.length);
+    if (ends_piece && scan->reverse)
+      grad = tide_dot((const double *)state_row(&scan->checkpoints, piece, head, 0), state, size * width);
     memset(out, 0, (size_t)width * sizeof *out);
     for (int64_t i = 0; i < size; i++) {
       double query = scan->read_scale * q[i], key = scan->write_scale * k[i];
@@ -50,41 +53,32 @@ static void scan_head(const linear_scan *scan, int64_t sequence, int head, doubl
         state[i * width + j] = after * value;
       }
     }
-    if (scan->reverse && row % LINEAR_PIECE == 0) store_state(&scan->checkpoints, piece, head, state);
+    if (ends_piece && !scan->reverse) store_state(&scan->checkpoints, piece, head, state);
     tide_store(tide_element(&scan->out, offset_of(&scan->out, &at, row)), scan->out.dtype, 1, out, width);
+    if (!scan->partner.storage) continue;
+    load_token(partner, &scan->partner, &at, row);
+    double *term = (double *)scan->terms.data + offset_of(&scan->terms, &at, row), own = tide_dot(partner, out, width);
+    if (scan->reverse) {
+      grad += *term - own;
+      tide_write(&scan->decay_grad, offset_of(&scan->decay_grad, &at, row), grad);
+    } else {
+      *term = own;
+    }
   }
   store_state(&scan->final, sequence, head, state);
 }
 
-void linear_scan_cpu(const linear_scan *scan) {
+void linear_scan_cpu(linear_scan *scan) {
   bool idle = tide_count(&scan->out) == 0 && (!scan->final.storage || tide_count(&scan->final) == 0);
   if (idle && !scan->sequences.offsets && !scan->sequences.lengths)
     return; // a batch with no elements may have any number of sequences
   int64_t heads = scan->out.shape[2], size = scan->q.shape[3], width = scan->v.shape[3];
-  int64_t count = 2 * (size + width) + size * width;
+  if (scan->partner.storage && !scan->reverse)
+    scan->checkpoints =
+        tide_empty(TIDE_CPU, TIDE_F64, TIDE_SHAPE(tide_tile_count(&scan->sequences, LINEAR_PIECE), heads, size, width));
+  int64_t count = 2 * size + 3 * width + size * width;
   double *buffers = tide_thread_buffers(count);
 #pragma omp parallel for schedule(dynamic) if (tide_count(&scan->out) * size >= TIDE_PARALLEL_WORK)
   for (int64_t task = 0; task < scan->sequences.count * heads; task++)
     scan_head(scan, task / heads, (int)(task % heads), tide_my_buffer(buffers, count));
-}
-
-void linear_decay_grad_cpu(const linear_scan *forward, const linear_scan *dq, const linear_scan *dk,
-                           const tide_tensor *out) {
-  int64_t heads = out->shape[2], size = forward->q.shape[3], state_size = dq->checkpoints.shape[2] * size;
-  const double *q_grads = (const double *)dq->out.data, *k_grads = (const double *)dk->out.data;
-  double *buffers = tide_thread_buffers(2 * size);
-#pragma omp parallel for if (tide_count(&dq->out) >= TIDE_PARALLEL_WORK)
-  for (int64_t task = 0; task < forward->sequences.count * heads; task++) {
-    place at = {linear_sequence_at(&forward->sequences, task / heads), heads, (int)(task % heads)};
-    double *q = tide_my_buffer(buffers, 2 * size), *k = q + size, grad = 0;
-    for (int row = 0; row < at.s.length; row++) {
-      int64_t piece = at.s.first_piece + row / LINEAR_PIECE, offset = offset_of(&dq->out, &at, row);
-      if (row % LINEAR_PIECE == 0)
-        grad = tide_dot((const double *)state_row(&dq->checkpoints, piece, at.head, 0),
-                        (const double *)state_row(&dk->checkpoints, piece, at.head, 0), state_size);
-      tide_write(out, offset_of(out, &at, row), grad);
-      load_token(q, &forward->q, &at, row), load_token(k, &forward->k, &at, row);
-      grad += tide_dot(k, k_grads + offset, size) - tide_dot(q, q_grads + offset, size);
-    }
-  }
 }

@@ -15,10 +15,6 @@ static linear_scan scan_of(const recurrence *in) {
       .read_scale = in->scale, .write_scale = 1};
 }
 
-static tide_tensor new_states(const linear_scan *scan, int64_t count, int64_t heads, tide_dtype dtype) {
-  return tide_empty(scan->q.device, dtype, TIDE_SHAPE(count, heads, scan->q.shape[3], scan->v.shape[3]));
-}
-
 static tide_tensor run_scan(linear_scan *scan, int64_t heads, tide_dtype dtype) {
   const tide_tensor *q = &scan->q;
   scan->out = tide_empty(q->device, dtype, TIDE_SHAPE(q->shape[0], q->shape[1], heads, scan->v.shape[3]));
@@ -57,7 +53,6 @@ static void linear_attention_backward(const recurrence_args *a, tide_tensor *res
   }
   const recurrence in = recurrence_of(a);
   const linear_scan forward = scan_of(&in);
-  const tide_sequences *all = &forward.sequences;
   tide_tensor grad = recurrence_out_grad(a, &in);
   int64_t heads = forward.v.shape[2], groups = forward.q.shape[2];
   tide_dtype dtype = a->q->dtype, real = grad.device == TIDE_CPU ? TIDE_F64 : TIDE_F32;
@@ -70,26 +65,23 @@ static void linear_attention_backward(const recurrence_args *a, tide_tensor *res
   for_v.reverse = true, for_v.read_scale = 1, for_v.write_scale = a->scale;
   linear_scan for_k = for_v;
   for_k.q = forward.v, for_k.k = grad, for_k.v = forward.q, for_k.initial = tide_transpose(&for_v.initial, 2, 3);
-  if (a->state) results[4] = for_v.final = new_states(&forward, all->count, heads, a->state->dtype);
+  if (a->state) results[4] = for_v.final = tide_empty(grad.device, a->state->dtype, 4, a->state->shape);
   if (for_decay) {
-    int64_t pieces = tide_tile_count(all, LINEAR_PIECE);
-    for_q.checkpoints = new_states(&for_q, pieces, heads, real);
-    for_k.checkpoints = new_states(&for_k, pieces, heads, real);
+    const int64_t *shape = forward.decay.shape;
+    tide_tensor by_head = tide_empty(grad.device, real, TIDE_SHAPE(shape[0], heads, shape[1]));
+    for_q.partner = forward.q, for_k.partner = forward.k, for_q.terms = for_k.terms = tide_transpose(&by_head, 1, 2);
+    for_k.decay_grad = tide_zeros(grad.device, real, 3, shape);
   }
 
-  linear_scan *for_shared[] = {&for_q, &for_k};
-  for (int i = 0; i < 2; i++) {
-    tide_tensor by_head = run_scan(for_shared[i], heads, for_decay || groups != heads ? real : grad.dtype);
-    results[i] = recurrence_key_result(a, &by_head);
-  }
+  tide_dtype key_dtype = groups != heads && grad.device == TIDE_CPU ? real : grad.dtype;
+  tide_tensor dq = run_scan(&for_q, heads, key_dtype);
+  results[0] = recurrence_key_result(a, &dq), for_k.checkpoints = for_q.checkpoints;
+  tide_tensor dk = run_scan(&for_k, heads, key_dtype);
+  results[1] = recurrence_key_result(a, &dk);
   tide_tensor dv = run_scan(&for_v, heads, grad.dtype);
   dv = tide_narrow(&dv, 3, 0, dv.shape[3] - a->normalize);
   results[2] = recurrence_result(a, &dv, dtype);
-  if (!for_decay) return;
-  tide_tensor by_token = tide_zeros(grad.device, real, 3, forward.decay.shape);
-  if (tide_count(&for_q.checkpoints) > 0 && tide_count(&by_token) > 0 && all->count > 0)
-    (grad.device == TIDE_CUDA ? linear_decay_grad_gpu : linear_decay_grad_cpu)(&forward, &for_q, &for_k, &by_token);
-  results[3] = recurrence_result(a, &by_token, a->decay->dtype);
+  if (for_decay) results[3] = recurrence_result(a, &for_k.decay_grad, a->decay->dtype);
 }
 
 #define INPUTS TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v)

@@ -14,8 +14,7 @@
 //   - No exponent is above 0, so no decay can overflow.
 //   - Rows past the sequence are zeros with no decay, and are never stored.
 //   - Dispatch guarantees that rows of q, k and v are aligned, and padded with zeros to whole vectors.
-#include "kernels/linear_attention/params.h"
-#include "kernels/sequences/chunk.cuh"
+#include "kernels/linear_attention/decay_grad.cuh"
 
 struct Stage {
   SharedTile<STATES_ONLY ? 1 : CHUNK, D> q;
@@ -27,12 +26,25 @@ struct Stage {
 struct Shared {
   Stage stages[2];
   Scores scores;
+  Shares shares;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// Only the same thread of another block reads these, so they are kept in the order of its registers.
-TIDE_INLINE i64 part_offset(i64 thread_block, int block) {
-  return ((thread_block * (D / 8) + block) * (WARPS * WARP) + threadIdx.x) * 4;
+// Starts to load a warp's columns of a chunk, of which `rows` and `columns` exist. Halves still need transposing.
+TIDE_INLINE void fetch_partner(Operand &to, const T *first, i64 stride, int rows, int columns) {
+  UNROLL for (int i = 0; i < 2 * CHUNK / DEPTH; i++) {
+    int token = is_half<T> ? 8 * i + lane_row() : i / 2 * 8 + lane_column() + i % 2;
+    UNROLL for (int lower = 0; lower < 2; lower++) {
+      int column = is_half<T> ? 8 * lower + lane_column() : own_column(lower);
+      to[i / 2][i % 2 * 2 + lower] =
+          token < rows && column < columns ? *reinterpret_cast<const uint32_t *>(first + token * stride + column) : 0;
+    }
+  }
+}
+
+TIDE_INLINE void transpose_halves(Operand &x) {
+  UNROLL for (int i = 0; i < CHUNK / 4 && is_half<T>;
+              i++) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x[i / 4][i % 4]));
 }
 
 TIDE_INLINE void fold_earlier_parts(State &state, const linear_scan_params &p, int part) {
@@ -40,7 +52,7 @@ TIDE_INLINE void fold_earlier_parts(State &state, const linear_scan_params &p, i
     float kept = p.part_decays[earlier];
     UNROLL for (int block = 0; block < D / 8; block++) {
       float added[4];
-      load<f32>(added, p.part_states, part_offset(earlier, block));
+      load<f32>(added, p.part_states, register_offset<4>(earlier, 4 * block));
       UNROLL for (int i = 0; i < 4; i++) state[block][i] = state[block][i] * kept + added[i];
     }
   }
@@ -66,34 +78,32 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
   // Starts to copy a chunk, and gives this lane's decays.
   auto fetch_chunk = [&](int step) {
     Stage &stage = shared->stages[step % 2];
-    int row = row_of(step), rows = s.length - row, token = threadIdx.x % WARP * 2;
+    int row = row_of(step), rows = s.length - row;
     if (!STATES_ONLY) stage.q.fetch(q + row * p.q.row, p.q.row, rows, p.size);
     stage.k.fetch(k + row * p.k.row, p.k.row, rows, p.size);
     stage.v.fetch(v + row * p.v.row, p.v.row, rows, p.value_size - left);
-    float2 decays = {};
-    if (sums_decays && p.decay.data && token < CHUNK) {
-      i64 offset = linear_row_offset(&p.decay, &s, row + token, head);
-      if (token < rows) decays.x = load_one<f32, float>(p.decay.data, offset);
-      if (token + 1 < rows) decays.y = load_one<f32, float>(p.decay.data, offset + p.decay.row);
-    }
-    return decays;
+    return sums_decays && p.decay.data ? load_tokens(p.decay, s, head, row) : float2{};
   };
 
   float2 decays = chunks > 0 ? fetch_chunk(0) : float2{};
   State state = {};
   if (!STATES_ONLY) move_state<false>(state, p, p.initial, sequence, head, column), fold_earlier_parts(state, p, part);
-  float kept = 1;
+  float kept = 1, later = 0;
+  float2 terms = {};
+  bool joins_terms = FOR_DECAY && warp == WARPS - 2;
   for (int step = 0; step < chunks; step++) {
     Stage &stage = shared->stages[step % 2];
     if (sums_decays) sum_decays<REVERSE>(stage.decays, decays, p.read_scale, p.write_scale);
     await_copies(); // past this barrier, no warp still uses the other stage or the scores
     if (step + 1 < chunks) decays = fetch_chunk(step + 1);
     int row = row_of(step);
-    auto checkpoint = [&] {
-      if (WEIGHTED && !STATES_ONLY && row % LINEAR_PIECE == 0)
-        move_state<true>(state, p, p.checkpoints, s.first_piece + row / LINEAR_PIECE, head, column);
-    };
-    if (!REVERSE) checkpoint();
+    Operand partner;
+    if (FOR_DECAY)
+      fetch_partner(partner, head_of(p.partner) + row * p.partner.row + column, p.partner.row, s.length - row,
+                    p.value_size - column);
+    if (joins_terms && step > 0) join_terms(shared->shares, terms, later, p, s, head, row_of(step - 1));
+    if (joins_terms) terms = earlier_terms(p, s, head, row);
+    float edge = FOR_DECAY && REVERSE ? meet_checkpoint(state, p, s, head, row) : 0;
 #if !STATES_ONLY
     make_scores<REVERSE, WEIGHTED>(shared->scores, stage.q, stage.k, stage.decays, warp, p.read_scale * p.write_scale);
     Output out = {};
@@ -102,15 +112,18 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
     __syncthreads();
     add_own_chunk<REVERSE>(out, shared->scores, stage.v, warp);
     store_output(p, out, linear_row_offset(&p.out, &s, row, head) + column, s.length - row, p.value_size - column);
+    if (FOR_DECAY) transpose_halves(partner), share_terms(shared->shares[warp], out, partner, edge);
 #endif
     advance_state<WEIGHTED>(state, stage.k, stage.v, stage.decays, warp);
     if (WEIGHTED) kept *= stage.decays.kept;
-    if (REVERSE) checkpoint();
+    if (FOR_DECAY && !REVERSE) meet_checkpoint(state, p, s, head, row);
   }
+  if (FOR_DECAY) __syncthreads();
+  if (joins_terms && chunks > 0) join_terms(shared->shares, terms, later, p, s, head, row_of(chunks - 1));
 
   if (STATES_ONLY) {
     UNROLL for (int block = 0; block < D / 8; block++)
-        store<f32>(p.part_states, part_offset(blockIdx.x, block), state[block]);
+        store<f32>(p.part_states, register_offset<4>(blockIdx.x, 4 * block), state[block]);
     if (threadIdx.x == 0) p.part_decays[blockIdx.x] = kept;
   } else if (part == p.splits - 1) {
     move_state<true>(state, p, p.final, sequence, head, column);

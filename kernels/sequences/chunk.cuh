@@ -189,7 +189,7 @@ TIDE_INLINE void store_output(const Params &p, const Output &out, i64 offset, in
     return;
   }
   float *first = static_cast<float *>(p.out.data) + offset + lane_column() * p.out.row;
-  if (!is_half<T> && p.value_size % 2 == 0 && !p.adds_to_out) {
+  if (!is_half<T> && (p.value_size | p.out.head) % 2 == 0 && !p.adds_to_out) {
     UNROLL for (int i = 0; i < CHUNK / 4; i++) {
       int token = i / 2 * 8 + i % 2;
       if (token + lane_column() < rows && own_column(0) < columns)
@@ -225,4 +225,17 @@ TIDE_INLINE void move_state(State &state, const Params &p, const tide_heads &sta
       if (!STORE) state[block][i] = *at;
     }
   }
+}
+
+// Where element `first` of a thread's state goes, among states that only the same thread of another block reads.
+template <int WIDTH> TIDE_INLINE i64 register_offset(i64 state, int first) {
+  return (state * (D / 2) + first) * (WARPS * WARP) + threadIdx.x * WIDTH;
+}
+
+// A lane's two neighbouring tokens of the chunk at `row` of f32 [B,L,H], or zeros past the sequence.
+TIDE_INLINE float2 load_tokens(const linear_rows &x, const linear_sequence &s, int head, int row) {
+  int token = threadIdx.x % WARP * 2, rows = token < CHUNK ? s.length - row : 0;
+  i64 offset = linear_row_offset(&x, &s, row + token, head);
+  return {token < rows ? load_one<f32, float>(x.data, offset) : 0,
+          token + 1 < rows ? load_one<f32, float>(x.data, offset + x.row) : 0};
 }

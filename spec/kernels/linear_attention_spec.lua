@@ -89,6 +89,34 @@ describe("linear_attention", function()
     large_case("f32", {1, 70}, 1, 1, 200, 200)
   end)
 
+  support.on_gpu("matches the CPU where parts of a sequence look back past one another", function()
+    large_case("bf16", {1, 2900}, 2, 30, 8, 8)
+    large_case("bf16", {2700}, 1, 4, 72, 72, {0, 0, 2430, 2690})
+  end)
+
+  support.on_gpu("matches the CPU over many short sequences, and in slices of columns", function()
+    large_case("bf16", {50, 70}, 3, 6, 8, 16)
+    large_case("bf16", {3, 300}, 1, 8, 24, 136)
+    large_case("f32", {1, 300}, 1, 1, 5, 131)
+  end)
+
+  support.on_gpu("repeats its bits over a long sequence, and keeps a NaN in its own", function()
+    local x, offsets = tide.randn({20000, 2, 64}, {dtype = "bf16"}), i32 {0, 9001, 9100, 20000}
+    local function op(q, k, v, decay)
+      return tide.linear_attention(q, k, v, {decay = decay, offsets = offsets})
+    end
+    local inputs = {x, x, x, tide.rand {20000, 2} * -0.01}
+    local clean = support.results(op, inputs, tide.contiguous)
+    x:narrow(1, 9002, 99):fill_(0 / 0)
+    for i, result in ipairs(support.results(op, inputs, tide.contiguous)) do
+      support.near(result:narrow(1, 1, 9001), clean[i]:narrow(1, 1, 9001), 0, "before, result " .. i)
+      support.near(result:narrow(1, 9101, 10900), clean[i]:narrow(1, 9101, 10900), 0, "after, result " .. i)
+    end
+    support.fails(function()
+      tide.linear_attention(x, x, x, {offsets = i32 {0, 15000, 100, 20000}})
+    end, "offsets holds 100,")
+  end)
+
   support.on_both("gives the same whole, in uneven chunks and token by token", function()
     for _, normalize in ipairs {false, true} do
       local q, k, v = tide.rand {2, 75, 2, 8}, tide.rand {2, 75, 2, 8}, tide.randn {2, 75, 4, 5}
