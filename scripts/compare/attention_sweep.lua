@@ -47,7 +47,7 @@ local function report(c, pass, run)
 end
 
 local cases = {}
-math.randomseed(tonumber(arg[2] or 1))
+math.randomseed(math.floor(assert(tonumber(arg[2] or 1), "SEED must be a number")))
 for i = 1, tonumber(arg[1] or 300) do
   cases[i] = random_case()
 end
