@@ -232,7 +232,8 @@ static void paged_attention(const attention_args *a, tide_tensor *results) {
 }
 TIDE_OP(paged_attention, attention_args, TIDE_ARG(q), TIDE_PARAMETER("cache.k", k), TIDE_PARAMETER("cache.v", v),
         TIDE_ARG(pages), TIDE_ARG(k_lengths), TIDE_OPTION(scale, .fallback = -INFINITY), TIDE_OPTION(causal),
-        TIDE_OPTION(window), TIDE_OPTION(softcap), TIDE_OPTION(sinks), TIDE_OPTION(offsets), TIDE_OPTION(q_lengths))
+        TIDE_OPTION(window), TIDE_OPTION(softcap), TIDE_OPTION(sinks), TIDE_OPTION(offsets), TIDE_OPTION(q_lengths),
+        TIDE_OPTION(splits))
 
 #define SHARED_PARAMETERS                                                                                              \
   TIDE_OPTION(scale, .fallback = -INFINITY), TIDE_OPTION(causal), TIDE_OPTION(align, .choices = alignments),           \

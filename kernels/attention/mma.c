@@ -37,7 +37,9 @@ static forward_tile choose_tile(const attention_job *job, int64_t rows, bool tun
   if (tuned && rows > 4L * STRIP && !p->dropout.key && !short_causal) t.strips = 2;
   if (t.strips == 2 && t.size > 64 && tide_gpu()->architecture != 90) t.keys = 32; // their compilers lack registers
   if (t.key_warps > 1) { // small steps start sooner, and large ones keep more in flight
-    bool streams = tide_count(&job->k) * element > 4L * STEP_BYTES * tide_gpu()->multiprocessors;
+    int64_t in_pages = p->keys.count * p->keys.rows * p->kv_heads * p->head_size; // a pool may hold far more
+    bool streams =
+        (p->pages.table ? in_pages : tide_count(&job->k)) * element > 4L * STEP_BYTES * tide_gpu()->multiprocessors;
     int64_t fitting = (streams ? 2 : 1) * (int64_t)STEP_BYTES / ((t.size + t.value_size) * element);
     t.keys = tide_max(tide_min(tide_power_of_two_above(fitting + 1) / 2, 128), STRIP * t.key_warps);
   }

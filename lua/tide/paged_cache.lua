@@ -9,7 +9,7 @@ local kernels = native.kernels
 local LONG_CHUNK = 1024 -- tokens of one prompt that are worth a copy of its keys, for the fastest kernel
 
 -- The options with which attention can read the pages where they lie.
-local IN_PLACE = {causal = 1, window = 1, scale = 1, softcap = 1, sinks = 1, offsets = 1, q_lengths = 1}
+local IN_PLACE = {causal = 1, window = 1, scale = 1, softcap = 1, sinks = 1, offsets = 1, q_lengths = 1, splits = 1}
 
 ---@class tide.PagedCache
 ---@field k tide.Tensor [pages,size,Hkv,D], in which a head's rows lie together

@@ -80,6 +80,7 @@ describe("the engine", function()
       math.randomseed(number)
       local model = new_model(case):to(device == "cpu" and "f64" or "f32"):eval()
       local prompts, wanted = random_load(9, 60)
+      prompts[4], prompts[7] = prompts[3], prompts[6] -- as with `samples`
       local options = {temperature = 0, max_tokens = wanted, batch = 4, cache_tokens = 128, chunk = 24, details = true}
       local rows, details = tide.generate(model, prompts, options)
       assert_no_leak(model)
@@ -96,8 +97,9 @@ describe("the engine", function()
   on_both("keeps a window in a ring that it goes round, and moves it with its request", function()
     local model = new_model {"Gemma3", window = 5, layer_types = {"sliding_attention", "full_attention"}}:eval()
     local prompts = {random_ids(3), random_ids(150), random_ids(90)}
+    prompts[4] = prompts[3]
     local rows, details = tide.generate(model, prompts,
-      {temperature = 0, max_tokens = {2, 4, 12}, chunk = 16, details = true})
+      {temperature = 0, max_tokens = {2, 4, 3, 12}, chunk = 16, details = true})
     check_greedy(model, prompts, rows, details, 2e-3)
     local blocks = engine.runner_of(model).blocks
     assert.equal(2 * 5, #blocks[1].k) -- for four slots and the spare one
@@ -127,6 +129,13 @@ describe("the engine", function()
     assert.same({103 - 96, tide.generate(new_model(LLAMA), {turn}, options)}, {tokens_fed(model, {turn}, options)})
     model.blocks[1].down.weight:detach():mul_(-1)
     assert.equal(103, (tokens_fed(model, {turn}, options)))
+    assert_no_leak(model)
+  end)
+
+  on_cpu("feeds a prompt once for all its samples, with recurrent layers too", function()
+    local model, prompt, options = new_model(CASES[3]), random_ids(70), merged(GREEDY, {samples = 3})
+    local alone = tide.generate(model, {prompt}, options)[1]
+    assert.same({69, {alone, alone, alone}}, {tokens_fed(model, {prompt}, options)})
     assert_no_leak(model)
   end)
 

@@ -136,6 +136,7 @@ function engine.run(model, device, requests, options, take)
   local kept = prepare(shelf, model, requests, options, found)
   serve(kept.runner, requests, options, take, function(ok)
     kept.pages, kept.writes = ok and options.reuse and kept.runner.pages or nil, found.writes
+    kept.runner.options, kept.runner.sampler.options = nil, nil -- their callbacks may hold much
     shelf.kept, native.spare[shelf] = kept, true
   end)
 end

@@ -5,6 +5,9 @@
 --
 -- A prompt goes in packed chunks, all but its last token, which a step then takes like any other. A step runs on the
 -- first slots, in place, so when many of those are empty the requests are moved down.
+--
+-- Where pages are all that a sequence leaves, requests share any that start alike. Otherwise only those with one prompt
+-- that join together do: the first is fed, and its states are copied to its twins.
 local new_paged_cache = require "tide.paged_cache"
 local new_pages = require "tide.engine.pages"
 local new_sampler = require "tide.engine.sampler"
@@ -28,6 +31,7 @@ local FEW_ROWS = 16 -- a step of fewer is hardly faster, and so not worth anothe
 ---@field rings table<integer, tide.Tensor> by window, tables likewise
 ---@field shares boolean whether its pages are all that it holds of a sequence
 ---@field pages tide.Pages
+---@field latest? tide.Request the last of those that are about to join
 ---@field width integer the pages of the call's longest sequence
 ---@field rows integer the slots in the last step
 ---@field options tide.GenerateOptions
@@ -88,7 +92,8 @@ end
 ---@param width integer
 local function prefill(self, model, ids, offsets, rows, width)
   local cache = cache_of(self, width, function(x) return x:index_select(1, rows) end)
-  model(ids, {cache = cache, offsets = offsets, last_only = true})
+  -- Nothing reads the logits. The planner drops them, and with them the rest of the last block.
+  model(ids, {cache = cache, offsets = offsets, last_only = self.device == "cpu"})
   kernels.index_put(self.lengths, 1, rows, cache.lengths)
   for i, block in pairs(self.blocks) do
     for j, state in ipairs(block) do
@@ -105,19 +110,60 @@ end
 function Paged:start(count, width, options, pages)
   self.slots, self.width = math.min(count, self.sizes.slots), math.min(width, self.sizes.width)
   self.options, self.rows, self.pages = options, 0, pages or new_pages(self.sizes.pages, PAGE)
+  self.latest = nil
   self.lengths:zero_()
 end
 
 ---@param request tide.Request
 ---@return boolean
 function Paged:reserve(request)
-  local prompt, count = request.prompt, self.sizes.pages > 0 and sizes.pages_of(request) or 0
+  local prompt, latest, pooled = request.prompt, self.latest, self.sizes.pages > 0
   local sharable = self.shares and #prompt - 1 or 0
-  request.pages, request.cached = self.pages:take(count, prompt, sharable)
+  local twin = not self.shares and latest and latest.prompt == prompt and (latest.twin or latest) or nil
+  local shared = twin and pooled and table.move(twin.pages, 1, math.floor((#prompt - 1) / PAGE), 1, {})
+    or self.pages:find(prompt, sharable)
+  request.pages = self.pages:take(shared, pooled and sizes.pages_of(request) or 0)
   if request.pages then -- prompts are fed in order, and each layer writes a whole chunk before it attends
     self.pages:publish(request.pages, prompt, sharable)
+    self.latest, request.twin, request.cached = request, twin, twin and #prompt - 1 or #shared * PAGE
   end
   return request.pages ~= nil
+end
+
+---@param x tide.Tensor
+---@param from tide.Tensor
+---@param to tide.Tensor
+local function copy_rows(x, from, to)
+  kernels.index_put(x, 1, to, x:index_select(1, from))
+end
+
+---Gives each request that has a twin what its twin's prompt has left, apart from the full pages, which they share.
+---@param self tide.PagedRunner
+---@param requests tide.Request[]
+local function copy_twins(self, requests)
+  local rows, pages, like = {{}, {}}, {{}, {}}, {dtype = "i64", device = self.device}
+  for _, request in ipairs(requests) do
+    for side, own in ipairs(request.twin and {request.twin, request} or {}) do
+      local last = own.pages[math.floor(request.cached / PAGE) + 1]
+      rows[side][#rows[side] + 1], pages[side][#pages[side] + 1] = own.slot - 1, last and last.number
+    end
+  end
+  if not rows[1][1] then
+    return
+  end
+  local both = tide.tensor(rows, like)
+  local moves = {[self.table] = tide.tensor(pages, like)}
+  for window, ring in pairs(self.rings) do
+    moves[ring] = ring:narrow(2, 1, self.sizes.rings[window]):index_select(1, both:flatten()):reshape(2, -1)
+  end
+  for _, block in pairs(self.blocks) do
+    for _, pool in ipairs {block.k, block.v} do
+      copy_rows(pool:transpose(2, 3), unpack(moves[block.table]:unbind()))
+    end
+  end
+  for _, state in ipairs(self.states) do
+    copy_rows(state, unpack(both:unbind()))
+  end
 end
 
 ---Feeds as much of the prompts as one chunk holds.
@@ -171,6 +217,8 @@ function Paged:join(requests)
   end
   repeat
   until not feed(self, requests)
+  copy_twins(self, requests)
+  self.latest = nil
 end
 
 ---@param requests tide.Request[]
@@ -210,7 +258,7 @@ local function move_down(self, running, rows)
   local sources, targets = tide.tensor(from, like), tide.tensor(to, like)
   for _, list in ipairs {{self.lengths, self.table}, self.states, self.rings, self.sampler:by_slot()} do
     for _, x in pairs(list) do
-      kernels.index_put(x, 1, targets, x:index_select(1, sources))
+      copy_rows(x, sources, targets)
     end
   end
 end

@@ -56,29 +56,36 @@ local function use_free(self)
   return use(self, page)
 end
 
----Takes pages, if enough are free.
----@param count integer
----@param ids integer[] what they will start with
----@param sharable integer how many of those may be in pages that are known
----@return tide.Page[]?
----@return integer? # how many of the ids are in them already
-function Pages:take(count, ids, sharable)
-  local list, needed = {}, count
-  for place = 1, sharable / self.size do
+---@param ids integer[]
+---@param count integer how many of them to look for
+---@return tide.Page[] # the known pages that they start with
+function Pages:find(ids, count)
+  local list = {}
+  for place = 1, count / self.size do
     list[place] = self.known[key_of(self, list[place - 1], ids, place)]
     if not list[place] then
       break
     end
-    needed = needed - math.min(list[place].users, 1)
+  end
+  return list
+end
+
+---Takes some pages to share, and then free ones, if there are enough.
+---@param shared tide.Page[]
+---@param count integer in all
+---@return tide.Page[]?
+function Pages:take(shared, count)
+  local list, needed = {}, count
+  for _, page in ipairs(shared) do
+    needed = needed - math.min(page.users, 1)
   end
   if needed > self.free then
     return nil
   end
-  local shared = #list
   for place = 1, count do
-    list[place] = place <= shared and use(self, list[place]) or use_free(self)
+    list[place] = shared[place] and use(self, shared[place]) or use_free(self)
   end
-  return list, shared * self.size
+  return list
 end
 
 ---Makes the full pages of a list known.

@@ -17,6 +17,7 @@ local native = require "tide.native"
 ---@field details tide.GenerateDetails
 ---@field slot? integer from 1
 ---@field pages? tide.Page[]
+---@field twin? tide.Request one with the same prompt, which is fed in its place
 ---@field cached? integer how many tokens of its prompt are in the cache
 ---@field text? fun(id: integer?): string decodes its ids
 
