@@ -25,10 +25,10 @@ static void load_head(const task *t, double *to, const tide_tensor *x, int row, 
 }
 
 static void load_key(const task *t, double *to, const tide_tensor *x, int key) {
-  attention_rows rows = attention_rows_of(x);
-  int64_t offset = t->p->pages.table
-                       ? attention_paged_offset(t->p, &rows, t->s.index, key, t->kv_head, t->p->pages.size)
-                       : attention_row_offset(&rows, t->s.batch, t->s.k.start + key, t->kv_head);
+  const tide_pages *pages = &t->p->pages;
+  int64_t entry = pages->table ? (int)tide_page_of(pages, t->s.index, key, pages->size) : t->s.batch;
+  int64_t row = pages->table ? key % pages->size : t->s.k.start + key;
+  int64_t offset = entry * x->stride[0] + row * x->stride[1] + t->kv_head * x->stride[2];
   tide_load(to, tide_element(x, offset), x->dtype, 1, x->shape[3]);
 }
 

@@ -88,9 +88,12 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
     if constexpr (PAGE == 0)
       tile.fetch(row_at<T>(x, s, s.k.start + key, kv_head), x.row, s.k.used - key, size);
     else
-      tile.fetch_from(s.k.used - key, size, [&, index = s.index, last = s.k.used - 1](int row) {
-        return static_cast<const T *>(x.data) +
-               attention_paged_offset(&p, &x, index, min(key + row, last), kv_head, PAGE);
+      tile.fetch_from(s.k.used - key, size, [&, index = s.index, last = s.k.used - 1](unsigned row) {
+        // Steps and pages are powers of two, so the compiler can tell which of a thread's rows share a page.
+        __builtin_assume(threadIdx.x < WARPS * WARP);
+        unsigned page = tide_page_of(&p.pages, index, min(key + int(row / PAGE * PAGE), last), PAGE);
+        unsigned in_page = (PAGE > KEYS ? key % PAGE : 0) + row % PAGE;
+        return static_cast<const T *>(x.data) + kv_head * x.head + in_page * x.row + page * x.batch;
       });
   };
   if (start < end) {

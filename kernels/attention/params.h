@@ -128,11 +128,6 @@ TIDE_INLINE int64_t attention_row_offset(const attention_rows *x, int batch, int
   return batch * x->batch + row * x->row + head * x->head;
 }
 
-TIDE_INLINE int64_t attention_paged_offset(const attention_params *p, const attention_rows *x, int sequence,
-                                           unsigned key, int head, unsigned page_size) {
-  return attention_row_offset(x, (int)tide_page_of(&p->pages, sequence, key, page_size), (int)(key % page_size), head);
-}
-
 TIDE_INLINE int64_t attention_grid_offset(const attention_grid *x, const attention_sequence *s, int head, int query,
                                           int key) {
   return s->batch * x->batch + head * x->head + (s->q.start + query) * x->query + (s->k.start + key) * x->key;

@@ -7,6 +7,7 @@ enum { MAX_TOKENS = 1 << 29 };
 tide_pages tide_pages_of(const tide_tensor *table, const tide_tensor *k, const tide_tensor *v) {
   if (k->rank != 4 || tide_count(k) == 0 || tide_max(k->shape[0], k->shape[1]) > MAX_TOKENS)
     tide_fail("cache.k must be [pages,size,Hkv,D] and not empty, got %s", TIDE_SHAPE_TEXT(k));
+  if (k->shape[1] & (k->shape[1] - 1)) tide_fail("a page's size must be a power of two, got %s", TIDE_SHAPE_TEXT(k));
   tide_check_floating(k, "cache.k");
   tide_check_same_dtype(k, "cache.k", v, "cache.v");
   tide_check_sizes(v, "cache.v", 4, k->shape);

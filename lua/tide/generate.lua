@@ -29,7 +29,7 @@ local util = require "tide.util"
 ---@field reuse? boolean start from the pages that the last calls with `reuse` left, unless a weight has changed
 
 ---@class tide.GenerateDetails
----@field reason "end_token"|"stop"|"max_tokens"|"context" why the row ended
+---@field reason? "end_token"|"stop"|"max_tokens"|"context" why the row ended
 ---@field log_probs number[] of each id, as the model gives them: before the temperature and all else
 ---@field end_token? integer the one that it drew
 ---@field end_log_prob? number its log-probability
@@ -129,7 +129,7 @@ local function stop_texts(model, options)
   local kind = type(stop)
   check.that(stop == nil or kind == "string" or kind == "table" or kind == "function", "generate", "stop",
     "a text, a list of texts or a function", stop)
-  local texts = kind == "table" and stop or {kind == "string" and stop or nil}
+  local texts = kind == "table" and stop or {kind == "string" and stop or nil} ---@type any
   check.list("generate", "stop", texts)
   for i, text in ipairs(texts) do
     check.that(type(text) == "string" and text ~= "", "generate", ("stop[%d]"):format(i), "some text", text)

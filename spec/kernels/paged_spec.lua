@@ -14,8 +14,8 @@ end
 describe("a paged cache's kernels", function()
   for _, case in ipairs {
     {page = 32, width = 9, size = 64, half = true, lengths = {257, 0, 31}, pairs = 32, options = {splits = 2}},
-    {page = 16, width = 5, size = 128, half = true, lengths = {64, 70, 1}, pairs = 16, options = {window = {20, 0}}},
-    {page = 3, width = 4, size = 6, lengths = {4, 10, 9}, pairs = 3, options = {softcap = 2, scale = 0.7}},
+    {page = 128, width = 2, size = 128, half = true, lengths = {128, 200, 1}, pairs = 16, options = {window = {20, 0}}},
+    {page = 4, width = 3, size = 6, lengths = {4, 10, 9}, pairs = 3, options = {softcap = 2, scale = 0.7}},
   } do
     support.on_both("write, turn and attend as on whole sequences, with heads of " .. case.size, function(device)
       local dtype = device == "cpu" and "f64" or case.half and "bf16" or "f32"

@@ -152,10 +152,14 @@ describe("the engine", function()
     assert.equal(runner, check())
     model.blocks[2].attention.scale = 3
     assert.are_not.equal(runner, check())
+    runner = engine.runner_of(model)
+    local clone = model:clone()
+    tide.generate(clone, prompts, options)
+    assert.is_true(engine.runner_of(clone).model == clone and engine.runner_of(model) == runner)
     tide.trim_memory()
     assert.is_nil(engine.runner_of(model))
     local weak = setmetatable({check()}, {__mode = "v"})
-    model, runner = nil, nil -- luacheck: ignore 311
+    model, runner, clone = nil, nil, nil -- luacheck: ignore 311
     jit.flush()
     collectgarbage()
     collectgarbage()

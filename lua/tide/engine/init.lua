@@ -13,7 +13,7 @@ local watch = require "tide.watch"
 
 local engine = {}
 
--- A model's key for a table whose field `kept` is its runner. The runner refers to the model, so a weak table would
+-- A model's key for a table whose field `kept` has its runner. The runner refers to the model, so a weak table would
 -- never let either go. Having a metatable, and one of the library's, keeps it out of walks through the model.
 local SHELF, Shelf = {}, {__tostring = function() return "what generate keeps" end}
 
@@ -60,47 +60,42 @@ local function same(a, b)
   return true
 end
 
----Takes the model's runner off its shelf, or makes a larger one.
----@param shelf table
+---What a model keeps from one call to the next.
+---@class tide.Kept
+---@field made_for any[] the options that shaped it
+---@field parts any[] the model's
+---@field wanted table<string, integer> the sizes that calls have asked for
+---@field sizes tide.RunnerSizes those that it has
+---@field runner? tide.PagedRunner
+---@field pages? tide.Pages after a call with `reuse`
+---@field writes? integer to the model's tensors, at that call
+
+---Leaves on the shelf what serves a call: that of earlier calls, or the sizes of something that serves those too.
+---@param shelf {kept: tide.Kept?}
 ---@param model tide.Module
----@param requests tide.Request[]
+---@param wanted table<string, integer>
 ---@param options tide.GenerateOptions
----@param found tide.Survey
----@return table kept the runner, what it was made for, and after a call with `reuse` its pages
-local function prepare(shelf, model, requests, options, found)
-  local slots = math.min(options.batch, #requests)
-  local width, pages = sizes.demand(requests, slots)
+---@param parts any[]
+local function make_room(shelf, model, wanted, options, parts)
   local fixed = options.cache_tokens and math.ceil(options.cache_tokens / sizes.PAGE)
-  local wanted = {slots = sizes.rounded(slots), width = width, pages = fixed or pages}
-  local kept, made_for = shelf.kept, {options.chunk, fixed or false, options.reuse or false}
-  shelf.kept = nil -- so a call from a callback makes its own
-  kept = kept and same(kept.made_for, made_for) and same(kept.parts, found.parts) and kept or nil
-  local old = kept and kept.wanted
-  if not (old and old.slots >= wanted.slots and old.width >= width and old.pages >= wanted.pages) then
-    local step = sizes.rounded(pages) / 8 -- room to spare, as the next call will differ a little
-    wanted.pages = fixed or math.max(math.ceil((math.floor(pages / step) + 1) * step), width)
-    for key, size in pairs(old or {}) do
-      wanted[key] = math.max(wanted[key], size)
-    end
-    kept = nil -- luacheck: ignore 311 (its memory must count as free)
-    local made = sizes.choose(model, wanted, options)
-    if made.full then
-      collectgarbage()
-      collectgarbage()
-      made = sizes.choose(model, wanted, options)
-    end
-    kept = {sizes = made, wanted = wanted, made_for = made_for, parts = found.parts}
+  local made_for = {options.chunk, fixed or false, options.reuse or false}
+  local old = shelf.kept and same(shelf.kept.made_for, made_for) and same(shelf.kept.parts, parts) and shelf.kept.wanted
+  if old and old.slots >= wanted.slots and old.width >= wanted.width and old.pages >= (fixed or wanted.pages) then
+    return
   end
-  local refused, most = sizes.too_long(requests, kept.sizes)
-  if refused then
-    check.fail("generate: prompt %d can never fit: it has %d tokens and may draw %d more, but the cache has room for "
-      .. "%d; lower max_tokens%s", refused.number, #refused.prompt, refused.limit, most,
-      fixed and ", or raise cache_tokens" or "")
+  local step = sizes.rounded(wanted.pages) / 8 -- room to spare, as the next call will differ a little
+  wanted.pages = fixed or math.max(math.ceil((math.floor(wanted.pages / step) + 1) * step), wanted.width)
+  for key, size in pairs(old or {}) do
+    wanted[key] = math.max(wanted[key], size)
   end
-  kept.runner = kept.runner or new_paged(model, kept.sizes)
-  kept.runner:start(slots, width, options, kept.writes == found.writes and kept.pages or nil)
-  kept.pages = nil
-  return kept
+  shelf.kept = nil
+  local made = sizes.choose(model, wanted, options)
+  if made.full then -- garbage, such as the old cache, must count as free
+    collectgarbage()
+    collectgarbage()
+    made = sizes.choose(model, wanted, options)
+  end
+  shelf.kept = {made_for = made_for, parts = parts, wanted = wanted, sizes = made}
 end
 
 ---@param runner tide.Runner
@@ -117,26 +112,28 @@ local function serve(runner, requests, options, take, finish)
   end, pcall(schedule, runner, requests, runner.sampler:start(options), take))
 end
 
----Runs requests to their ends. The model must be in eval mode.
 ---@param model tide.Module
----@param device tide.Device
----@param requests tide.Request[] at least one
----@param options tide.GenerateOptions checked, and with its defaults
----@param take fun(request: tide.Request, id: integer, log_prob: number?) sets `details.reason` to end the request
-function engine.run(model, device, requests, options, take)
-  model[SHELF] = model[SHELF] or setmetatable({}, Shelf)
-  local shelf, found, hooked = model[SHELF], survey(model), module.has_hooks(model)
-  if hooked or not (model.paged == true or model.paged == nil and found.own) then
-    local runner = new_padded(model, math.min(options.batch, #requests), device, not hooked)
-    return serve(runner, requests, options, take, function() end)
-  elseif shelf.kept and shelf.kept.runner.model ~= model then -- a clone starts with its original's shelf
-    model[SHELF] = nil
-    return engine.run(model, device, requests, options, take)
+---@param requests tide.Request[]
+---@param slots integer
+---@param options tide.GenerateOptions
+---@param take function
+---@param found tide.Survey
+local function serve_paged(model, requests, slots, options, take, found)
+  local shelf, width, pages = model[SHELF], sizes.demand(requests, slots)
+  make_room(shelf, model, {slots = sizes.rounded(slots), width = width, pages = pages}, options, found.parts)
+  local kept = shelf.kept ---@type tide.Kept
+  shelf.kept = nil -- so a call from a callback makes its own
+  local refused, most = sizes.too_long(requests, kept.sizes)
+  if refused then
+    check.fail("generate: prompt %d can never fit: it has %d tokens and may draw %d more, but the cache has room for "
+      .. "%d; lower max_tokens%s", refused.number, #refused.prompt, refused.limit, most,
+      options.cache_tokens and ", or raise cache_tokens" or "")
   end
-  local kept = prepare(shelf, model, requests, options, found)
-  serve(kept.runner, requests, options, take, function(ok)
-    kept.pages, kept.writes = ok and options.reuse and kept.runner.pages or nil, found.writes
-    kept.runner.options, kept.runner.sampler.options = nil, nil -- their callbacks may hold much
+  local runner = kept.runner or new_paged(model, kept.sizes)
+  runner:start(slots, width, options, kept.writes == found.writes and kept.pages or nil)
+  serve(runner, requests, options, take, function(ok)
+    kept.runner, kept.pages, kept.writes = runner, ok and options.reuse and runner.pages or nil, found.writes
+    runner.options, runner.sampler.options = nil, nil -- their callbacks may hold much
     shelf.kept, native.spare[shelf] = kept, true
   end)
 end
@@ -145,6 +142,26 @@ end
 ---@return tide.PagedRunner? # the one that it keeps
 function engine.runner_of(model)
   return model[SHELF] and model[SHELF].kept and model[SHELF].kept.runner
+end
+
+---Runs requests to their ends. The model must be in eval mode.
+---@param model tide.Module
+---@param device tide.Device
+---@param requests tide.Request[] at least one
+---@param options tide.GenerateOptions checked, and with its defaults
+---@param take fun(request: tide.Request, id: integer, log_prob: number?) sets `details.reason` to end the request
+function engine.run(model, device, requests, options, take)
+  local address = ("%p"):format(model) -- a clone starts with its original's shelf
+  if not (model[SHELF] and model[SHELF].address == address) then
+    model[SHELF] = setmetatable({address = address}, Shelf)
+  end
+  local found, hooked = survey(model), module.has_hooks(model)
+  local slots = math.min(#requests, options.batch --[[@as integer]])
+  if not hooked and (model.paged == true or model.paged == nil and found.own) then
+    serve_paged(model, requests, slots, options, take, found)
+  else
+    serve(new_padded(model, slots, device, not hooked), requests, options, take, function() end)
+  end
 end
 
 return engine

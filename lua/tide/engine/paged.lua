@@ -313,6 +313,7 @@ end
 return function(model, made)
   local device = model.tokens.weight:device()
   local i32 = {dtype = "i32", device = device}
+  ---@type table
   local self = setmetatable({
     model = model, device = device, sizes = made, blocks = {}, states = {}, rings = {},
     lengths = tide.zeros({made.slots + 1}, i32), table = tide.zeros({made.slots + 1, made.width}, i32),

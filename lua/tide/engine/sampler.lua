@@ -26,7 +26,9 @@ function Sampler:start(options)
   local greedy, penalty = options.temperature == 0, options.repetition_penalty ~= 1 and options.repetition_penalty
   self.options = options
   self.wanted:zero_()
-  self.seen = self.seen or penalty and tide.zeros({#self.wanted, self.vocab}, {dtype = "bool", device = self.device})
+  if penalty and not self.seen then
+    self.seen = tide.zeros({#self.wanted, self.vocab}, {dtype = "bool", device = self.device})
+  end
   if options.banned[1] then
     slots.put(self.banned:zero_(), tide.tensor(options.banned, {dtype = "i64", device = self.device}), 1)
   end
@@ -40,7 +42,7 @@ end
 
 ---@return tide.Tensor[] # those with a row for each slot
 function Sampler:by_slot()
-  return {self.newest, self.wanted, self.streams, self.seen or nil}
+  return {self.newest, self.wanted, self.streams, self.seen}
 end
 
 ---@param requests tide.Request[]

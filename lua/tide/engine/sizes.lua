@@ -70,7 +70,7 @@ end
 local function lay_out(made, options, element)
   local page_bytes, slot_bytes = 0, 0
   for _, block in pairs(made.blocks) do
-    local bytes, piece = block.heads and 2 * PAGE * block.heads * block.size * element or 0, options.chunk
+    local bytes, piece = block.heads and 2 * PAGE * block.heads * block.size * element or 0, assert(options.chunk)
     if block.window and not options.reuse then -- a ring's pages cannot be shared
       piece = math.min(piece, math.max(LEAST_PIECE, math.floor(block.window / 2)))
       local ring = math.ceil((block.window + piece) / PAGE) + 1

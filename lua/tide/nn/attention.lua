@@ -164,7 +164,7 @@ end
 ---@param options tide.AttentionLayerOptions
 ---@return boolean # whether the cache can turn q and k as it takes them, and no code of the user's would miss them
 local function cache_turns(self, options)
-  local cache, rotary = options.cache, self.rotary
+  local cache, rotary = options.cache --[[@as any]], self.rotary
   return type(cache) == "table" and cache.append_turned and not (options.positions or options.offsets) and rotary
     and module.may_bypass(rotary, Rotary.forward) and not rotary.gain and self.project == Attention.project
     and self.attend == Attention.attend
