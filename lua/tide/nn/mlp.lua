@@ -38,11 +38,7 @@ end
 ---@param x tide.Tensor [...,width]
 ---@return tide.Tensor # of x's shape
 function MLP:forward(x)
-  local up, down, plain = self.up, self.down, nn.Linear.forward
-  if self.activation == activations.gelu_tanh and module.may_bypass(up, plain) and module.may_bypass(down, plain) then
-    return self.dropout(tide.gelu_mlp(x, up.weight, up.bias, down.weight, down.bias))
-  end
-  return self.dropout(down(self.activation(up(x))))
+  return self.dropout(self.down(self.activation(self.up(x))))
 end
 
 return MLP
