@@ -8,6 +8,7 @@ local native = require "tide.native"
 local rows = require "tide.trace.rows"
 local source = require "tide.fuse.source"
 local trace = require "tide.trace"
+local util = require "tide.util"
 
 local kernels = native.kernels
 
@@ -152,12 +153,12 @@ end
 function Program:inlined(leaves, kinds, numbers)
   local ordinary, outputs = source.are_ordinary(self, numbers), {}
   local key = ("inlined %s %d %s"):format(ordinary, #leaves, table.concat(kinds))
-  for k, dtype in ipairs(not self.sources[key] and kinds or {}) do
-    outputs[k] = {dtype = dtype, single = false}
+  if not self.sources[key] then
+    for k, dtype in ipairs(kinds) do
+      outputs[k] = {dtype = dtype, single = false}
+    end
+    self.sources[key] = source.write(util.merged(self, {tensors = leaves, is_inlined = true}), outputs, {}, ordinary)
   end
-  self.sources[key] = self.sources[key]
-    or source.write({roots = self.roots, tensors = leaves, numbers = self.numbers, is_inlined = true}, outputs, {},
-      ordinary)
   return self.sources[key].body, self:numbers_text(numbers)
 end
 
@@ -217,6 +218,25 @@ function Program.multiply(op, factors, count, outputs, options)
   op(factors[1], factors[2], outputs, options)
 end
 
+---@param root tide.TraceNode
+---@param columns integer
+---@return tide.TraceNode? operand if it is a reduction of each row that the matrix kernel has
+---@return string? option of `kernels.product` that asks for it, unless it is a sum
+local function reduced_by(root, columns)
+  local node = root
+  while node.op == "detach" or node.op == "cast" and node.dtype == root.dtype do
+    node = node[1]
+  end
+  local largest = node.op == "where" and node[2].op == "detach" and node[2][1]
+  if largest and largest.op == "row_max" and node == rows.logsumexp(largest[1]) then
+    return largest[1], "row_logsumexp"
+  elseif node.op == "row_max" then
+    return node[1], "row_max"
+  end
+  return node.op == "row_sum" and node[1] or node.op == "row_mean" and node.graph:apply("mul", node[1], 1 / columns)
+    or nil
+end
+
 ---A program as the matrix kernel runs it, which does the reductions itself.
 ---@class tide.Epilogue
 ---@field program tide.FusedProgram
@@ -232,17 +252,11 @@ function Program:as_epilogue(columns)
   end
   local epilogue, roots = {row_max = 0, row_logsumexp = 0}, {}
   for k, root in ipairs(self.roots) do
-    local node, graph = root, root.graph
-    while node.op == "detach" or node.op == "cast" and node.dtype == root.dtype do
-      node = node[1]
+    local operand, option = reduced_by(root, columns)
+    roots[k] = operand and root.graph:reduce("sum_rows", operand) or root -- which leaves the reduction to the kernel
+    if option then
+      epilogue[option] = epilogue[option] + 2 ^ (k - 1)
     end
-    local largest = node.op == "where" and node[2].op == "detach" and node[2][1]
-    local is_logsumexp = largest and largest.op == "row_max" and node == rows.logsumexp(largest[1])
-    local kind = is_logsumexp and "row_logsumexp" or node.op
-    local operand = is_logsumexp and largest[1] or kind == "row_mean" and graph:apply("mul", node[1], 1 / columns)
-      or (kind == "row_sum" or kind == "row_max") and node[1]
-    roots[k], epilogue[kind] = operand and graph:reduce("sum_rows", operand) or root, epilogue[kind]
-      and epilogue[kind] + 2 ^ (k - 1)
   end
   epilogue.program = Program.new(roots)
   for _, node in ipairs(epilogue.program.nodes) do
@@ -291,7 +305,11 @@ end
 ---@param numbers number[]
 ---@param wants boolean[] the gradient of x, and of the weight
 ---@param options table as for `kernels.linear_cross_entropy_forward`
----@return tide.Tensor ... as `kernels.linear_cross_entropy_fused` gives
+---@return tide.Tensor loss
+---@return tide.Tensor factor
+---@return tide.Tensor x_sums
+---@return tide.Tensor weight_sums
+---@return tide.Tensor row_factors all as `kernels.linear_cross_entropy_fused` gives them
 function Program:run_as_curve(x, weight, targets, numbers, wants, options)
   local dtype = self.roots[1].dtype
   if native.device(x) == "cuda" then

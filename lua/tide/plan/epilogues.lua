@@ -59,7 +59,7 @@ end
 ---@param step tide.Step an epilogue
 ---@return string? # why the GPU's kernel cannot take it
 local function kernel_obstacle(program, step)
-  local product, operands = step.product, {}
+  local product, operands = assert(step.product), {}
   for i, list in ipairs {step.loads, step.stores} do
     operands[i] = {}
     for k, access in ipairs(list) do

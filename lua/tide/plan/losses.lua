@@ -6,17 +6,23 @@ local formulas = require "tide.plan.formulas"
 local generate = require "tide.plan.generate"
 local products = require "tide.plan.products"
 local trace = require "tide.trace"
+local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local PRODUCT, SEED = 1, 2 -- the tensors of the graph; the second is the logits' gradient
 local MAX_MEMBERS = 48
 
----@class tide.Loss
+---@class tide.PlannedLoss
 ---@field forward tide.Step the ops as they were called, before any expansion
 ---@field backward tide.Step
 ---@field steps tide.Step[] all that use the logits, what they are made from, or the gradient of either, in order
 ---@field maker? tide.Step the product
----@field readers table<tide.Step, tide.Matrices> the products of the gradient
+---@field readers table<tide.Step, tide.LossReader> the products of the gradient
+
+---@class tide.LossReader: tide.Matrices
+---@field of_x? boolean it makes x's gradient, and else the weight's
+---@field is_transposed? boolean the weight's, as [width,classes]
+---@field gradient? tide.View its factor that is the gradient of the logits' product
 
 ---@param step tide.Step
 ---@param count integer
@@ -33,7 +39,7 @@ end
 ---Spreads from the logits through elementwise ops, and must end at products.
 ---@param users table<tide.Storage, tide.Step[]>
 ---@param backward tide.Step
----@return tide.Loss?
+---@return tide.PlannedLoss?
 local function find(users, backward)
   local _, logits, _, statistics = unpack(backward.arguments, 1, 4)
   local writer, count = users[statistics.storage][1], views.count(logits.shape)
@@ -46,7 +52,7 @@ local function find(users, backward)
     for _, step in ipairs(not seen[storage] and users[storage] or {}) do
       local call, matrices = step.within or step, products.read(step)
       if matrices and matrices.result.storage ~= storage then
-        loss.readers[step] = matrices
+        loss.readers[step] = matrices --[[@as tide.LossReader]]
       elseif matrices and not (loss.maker or matrices.bias or matrices.next_a or matrices.is_added) then
         loss.maker = step
       elseif call ~= loss.forward and call ~= backward then
@@ -96,7 +102,7 @@ local function slope_of(root)
 end
 
 ---@param program tide.Program
----@param loss tide.Loss
+---@param loss tide.PlannedLoss
 ---@param product tide.View
 ---@return tide.FusedProgram? # a logit and its slope, from the product
 ---@return number[]? numbers
@@ -140,64 +146,95 @@ local function curve_of(program, loss, product)
   return fits and Program.new {roots[1], slope_of(roots[2])} or nil, numbers
 end
 
----Tells which gradient a product makes, and notes on it how.
----@param reader tide.Matrices
+---Notes which gradient a product makes.
+---@param reader tide.LossReader
 ---@param made tide.Matrices
----@return "x"|"weight"|nil
+---@return boolean # whether it is that of one of the logits' factors
 local function classify(reader, made)
   local a, b, transposed = reader.a, reader.b, views.transposed
   reader.is_transposed = views.are_same(a, transposed(made.a))
   if reader.is_transposed then
     a, b = transposed(b), made.a
   end
-  local of_x = views.are_same(b, transposed(made.b)) and not (reader.is_added or reader.is_transposed)
-  local gradient = of_x and a or views.are_same(b, made.a) and transposed(a)
-  local like = views.new(a.storage, a.dtype, 0, made.result.shape, made.result.strides)
-  reader.gradient = gradient
-  return gradient and not (reader.bias or reader.next_a) and views.are_same(gradient, like)
-    and (of_x and "x" or "weight") or nil
+  reader.of_x = views.are_same(b, transposed(made.b)) and not (reader.is_added or reader.is_transposed)
+  reader.gradient = reader.of_x and a or transposed(a)
+  return (reader.of_x or views.are_same(b, made.a)) and not (reader.bias or reader.next_a)
+    and views.are_same(reader.gradient, views.new(a.storage, a.dtype, 0, made.result.shape, made.result.strides))
 end
 
----@param program tide.Program
 ---@param users table<tide.Storage, tide.Step[]>
----@param loss tide.Loss
----@param changes table<tide.Step, tide.Step[]> gets those that it takes
-local function rewrite(program, users, loss, changes)
-  local made, k, wants, last_of = assert(products.read(loss.maker)), program.kernels, {}, {}
-  local logits, targets, options = unpack(loss.forward.arguments, 1, 3)
-  for _, reader in pairs(loss.readers) do
-    reader.kind = classify(reader, made) or "other"
-    wants[reader.kind] = true
-  end
-  options = options or {}
-  local fits = not wants.other and formulas.has_only(options, "ignore", "reduction", "softcap", "overwrite")
-    and options.reduction ~= "none" and logits.shape[#logits.shape] == made.result.shape[2]
+---@param loss tide.PlannedLoss
+---@param made tide.Matrices
+---@return boolean # whether `linear_cross_entropy` has its options and its gradients
+local function suits(users, loss, made)
+  local logits, _, options = unpack(loss.forward.arguments, 1, 3)
+  local fits = formulas.has_only(options, "ignore", "reduction", "softcap", "overwrite")
+    and not (options and options.reduction == "none") and logits.shape[#logits.shape] == made.result.shape[2]
     and dtypes.accumulator[logits.dtype] == dtypes.accumulator[made.a.dtype]
+  for _, reader in pairs(loss.readers) do
+    fits = fits and classify(reader, made)
+  end
   for _, factor in ipairs {made.a, made.b} do
     fits = fits and not products.is_written(users[factor.storage], factor.storage, loss.maker, loss.steps[#loss.steps])
   end
-  local curve, numbers
-  if fits then
-    curve, numbers = curve_of(program, loss, made.result)
+  return fits
+end
+
+---@param program tide.Program
+---@param loss tide.PlannedLoss
+---@param made tide.Matrices
+---@return tide.Step[]? # nil if the curve or the kernel does not allow it
+---@return tide.View ... the results of `run_as_curve` after the loss
+local function trace_forward(program, loss, made)
+  local curve, numbers = curve_of(program, loss, made.result)
+  local _, targets, given = unpack(loss.forward.arguments, 1, 3)
+  local options, wants, k = util.merged(given), {}, program.kernels
+  for _, reader in pairs(loss.readers) do
+    wants[reader.of_x and 1 or 2] = true
   end
-  if not curve then
-    return
+  if not (curve and numbers) then
+    return nil
   end
-  options = {ignore = options.ignore, reduction = options.reduction, softcap = options.softcap}
-  local forward, factor, x_sums, weight_sums, row_factors = program:trace_more(loss.forward,
-    function(x, weight, ids, result)
-      local results = {program:call("linear_cross_entropy", function(own_x, own_weight, own_ids)
-        return curve:run_as_curve(own_x, own_weight, own_ids, numbers, {wants.x, wants.weight}, options)
-      end, x, weight, k.reshape(ids, {-1}))}
-      k.copy(results[1], result)
-      return unpack(results, 2, 5)
-    end, made.a, views.transposed(made.b), targets, loss.forward.results[1])
+  options.overwrite = nil
+  ---@param x tide.Tensor
+  ---@param weight tide.Tensor
+  ---@param ids tide.Tensor
+  ---@return tide.Tensor ...
+  local function op(x, weight, ids) return curve:run_as_curve(x, weight, ids, numbers, wants, options) end
+  return program:trace_more(loss.forward, function(x, weight, ids, result)
+    local results = {program:call("linear_cross_entropy", op, x, weight, k.reshape(ids, {-1}))}
+    k.copy(results[1], result)
+    return unpack(results, 2, 5)
+  end, made.a, views.transposed(made.b), targets, loss.forward.results[1])
+end
+
+---@param k tide.Kernels
+---@param reader tide.LossReader
+---@return function # which takes the place of its product
+local function scaling(k, reader)
+  return function(sums, scale, row_factors, result)
+    local grad = k.mul_backward(reader.is_transposed and k.transpose(sums) or sums,
+      reader.of_x and k.mul(row_factors, scale) or scale)
+    if reader.is_added then
+      k.add(result, grad, result)
+    else
+      k.copy(grad, result)
+    end
+  end
+end
+
+---@param program tide.Program
+---@param loss tide.PlannedLoss
+---@param made tide.Matrices
+local function rewrite(program, loss, made)
+  local forward, factor, x_sums, weight_sums, row_factors = trace_forward(program, loss, made)
   if not forward then
     return
   end
+  local k, changes, last_of = program.kernels, {}, {}
   for _, step in ipairs(program.steps) do
     local call = step.within or step
-    if call == loss.forward or call == loss.backward then
+    if call == loss.forward or call == loss.backward then -- another loss may share the check of the targets
       changes[step], last_of[call] = step.has_effects and step.within and {step} or {}, step
     end
   end
@@ -205,12 +242,10 @@ local function rewrite(program, users, loss, changes)
   changes[last_of[loss.forward]], changes[last_of[loss.backward]] = forward, backward
   for _, step in ipairs(loss.steps) do
     local reader = loss.readers[step]
-    changes[step] = changes[step] or reader and assert(program:trace_more(step, function(sums, times, of_rows, result)
-      local grad = k.mul_backward(reader.is_transposed and k.transpose(sums) or sums,
-        of_rows and k.mul(of_rows, times) or times)
-      local _ = reader.is_added and k.add(result, grad, result) or reader.is_added or k.copy(grad, result)
-    end, reader.kind == "x" and x_sums or weight_sums, scale, reader.kind == "x" and row_factors, reader.result)) or {}
+    changes[step] = changes[step] or reader and assert(program:trace_more(step, scaling(k, reader),
+      reader.of_x and x_sums or weight_sums, scale, row_factors, reader.result)) or {}
   end
+  program:replace(changes)
 end
 
 ---@param program tide.Program
@@ -221,11 +256,11 @@ return function(program)
     calls[#calls + 1], seen[call] = call.name == "cross_entropy_backward" and not seen[call] and call or nil, true
   end
   for _, call in ipairs(calls) do
-    local users, changes = program:users(), {}
+    local users = program:users()
     local loss = find(users, call)
-    if loss then
-      rewrite(program, users, loss, changes)
-      program:replace(changes)
+    local made = loss and products.read(loss.maker)
+    if loss and made and suits(users, loss, made) then
+      rewrite(program, loss, made)
     end
   end
 end
