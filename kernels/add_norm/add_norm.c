@@ -11,7 +11,7 @@ static const char *const kinds[] = {"layer", "rms", NULL};
 typedef struct {
   const tide_tensor *x, *weight, *bias, *residual, *key, *grad, *sum, *statistics, *grad_sum;
   const tide_tensor *x2, *weight2, *bias2, *grad2, *column_scale, *input_rows, *output_rows;
-  tide_tensor *weight_grad, *bias_grad, *weight2_grad, *bias2_grad, *column_scale_grad;
+  tide_tensor *weight_grad, *bias_grad, *weight2_grad, *bias2_grad, *column_scale_grad, *x_grad_sums;
   tide_operand row_scale;
   tide_integers output_count, x_shape;
   int kind, residual_dtype;
@@ -151,6 +151,7 @@ static void check_column_gradients(const add_norm_args *a, int64_t columns) {
   tide_check_gradient_sums(a->weight2_grad, "weight2_grad", 1, &columns);
   tide_check_gradient_sums(a->bias2_grad, "bias2_grad", 1, &columns);
   tide_check_gradient_sums(a->column_scale_grad, "column_scale_grad", 1, &columns);
+  tide_check_gradient_sums(a->x_grad_sums, "x_grad_sums", 1, &columns);
   if (a->column_scale_grad && !a->column_scale) tide_fail("column_scale_grad needs column_scale");
   if ((a->weight2_grad || a->bias2_grad) && !a->weight2) tide_fail("weight2_grad and bias2_grad need weight2");
 }
@@ -181,7 +182,8 @@ static add_norm_job start_backward(const add_norm_args *a, add_norm_form form) {
   return job;
 }
 
-// Gives the gradients of x, of the residual if its dtype is given, and of x2. Adds to those that are [columns].
+// Gives the gradients of x, of the residual if its dtype is given, and of x2. Adds to those that are [columns],
+// and to `x_grad_sums` the rows of x's, which make the gradient of a bias in x.
 static void backward(const add_norm_args *a, add_norm_form form, tide_tensor *results) {
   const tide_tensor *sum = a->sum, *x_grad = &results[0];
   add_norm_job job = start_backward(a, form);
@@ -206,6 +208,7 @@ static void backward(const add_norm_args *a, add_norm_form form, tide_tensor *re
     if (job.dropout.key) job.x2 = tide_rows(&results[2]);
   }
   if (tide_count(sum) == 0) return;
+  job.sums_x = a->x_grad_sums && sum->device == TIDE_CUDA && !a->column_scale;
   if (sum->device == TIDE_CUDA)
     tide_add_norm_gpu(&job, true);
   else
@@ -215,6 +218,12 @@ static void backward(const add_norm_args *a, add_norm_form form, tide_tensor *re
   add_partials(a->weight2_grad, &job, WEIGHT2_GRAD);
   add_partials(a->bias2_grad, &job, BIAS2_GRAD);
   add_partials(a->column_scale_grad, &job, COLUMN_SCALE_GRAD);
+  if (job.sums_x) {
+    add_partials(a->x_grad_sums, &job, X_GRAD_SUMS);
+  } else if (a->x_grad_sums) {
+    tide_tensor rows = tide_around(&job.x, 0);
+    tide_sum_into(a->x_grad_sums, &rows, true);
+  }
 }
 
 #define COMMON_OPTIONS                                                                                                 \
@@ -233,7 +242,7 @@ TIDE_OP(add_norm_forward, add_norm_args, TIDE_ARG(x), TIDE_OPTIONAL(weight), TID
 static void add_norm_backward(const add_norm_args *a, tide_tensor *results) { backward(a, SINGLE, results); }
 TIDE_OP(add_norm_backward, add_norm_args, TIDE_ARG(grad), TIDE_ARG(sum), TIDE_ARG(statistics), TIDE_OPTIONAL(weight),
         TIDE_OPTIONAL(key), BACKWARD_OPTIONS, SCALES_AND_MAPS, TIDE_OPTION(x), TIDE_OPTION(x_shape),
-        TIDE_OPTION(column_scale_grad))
+        TIDE_OPTION(column_scale_grad), TIDE_OPTION(x_grad_sums))
 
 static void parallel_add_norm_forward(const add_norm_args *a, tide_tensor *results) { forward(a, PARALLEL, results); }
 TIDE_OP(parallel_add_norm_forward, add_norm_args, TIDE_PARAMETER("x1", x, .optional = false), TIDE_OPTIONAL(x2),

@@ -8,6 +8,7 @@ typedef struct {
   tide_tensor saved_x, column_scale, row_scales, input_rows, output_rows;
   int64_t rows, columns;
   bool centred; // LayerNorm subtracts the mean, and RMSNorm does not
+  bool sums_x;  // the GPU's backward also sums the rows of x's gradient
   tide_dtype sum_dtype;
   double eps, row_scale;
   tide_dropout dropout;
@@ -19,7 +20,7 @@ static inline bool add_norm_scales_rows(const add_norm_job *job) {
 
 // How many gradients are summed down the columns.
 static inline int64_t add_norm_column_grads(const add_norm_job *job) {
-  return job->weight2.storage ? 4 : job->column_scale.storage ? 3 : 2;
+  return job->weight2.storage ? 4 : job->column_scale.storage || job->sums_x ? 3 : 2;
 }
 
 // Gives `map` as dense i64, in which every entry is -1 or a row of `target` that no other names. Other entries are

@@ -3,7 +3,7 @@
 // atomics would have no fixed order. A row with no place in y counts as zeros, so what it holds cannot reach them.
 #include "kernels/add_norm/rows.cuh"
 
-constexpr int OUTPUTS = given<WEIGHT2> ? 2 : 1, NORM_GRADS = 2 * OUTPUTS, GRADS = NORM_GRADS + given<COLUMN_SCALE>;
+constexpr int OUTPUTS = given<WEIGHT2> ? 2 : 1, NORM_GRADS = 2 * OUTPUTS, GRADS = NORM_GRADS + (given<COLUMN_SCALE> || SUMS_X);
 using ColumnSums = Values[SLOTS][GRADS];
 
 static_assert(CACHED || BLOCK_ROWS == 1, "an uncached row sums straight into its block's partials");
@@ -107,9 +107,9 @@ KERNEL(add_norm_backward, add_norm_params, THREADS, RESIDENT) {
       }
       if (!at.has_x) return;
       scale_and_drop_row(total[slot], p, at, column);
-      if constexpr (given<COLUMN_SCALE>) {
+      if constexpr (GRADS > NORM_GRADS) {
         Values x;
-        load<X>(x, p.saved_x.data, at.x_row * p.saved_x.stride[0] + column);
+        load_or<Choose<SUMS_X, None, X>>(x, p.saved_x.data, at.x_row * p.saved_x.stride[0] + column, 1);
         if (!CACHED) load_sums(slot, column, NORM_GRADS, GRADS);
         UNROLL for (int i = 0; i < WIDTH; i++) column_sums[slot][GRADS - 1][i] += total[slot][i] * x[i];
         if (!CACHED) store_sums(slot, column, NORM_GRADS, GRADS);

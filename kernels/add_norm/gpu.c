@@ -44,8 +44,9 @@ static row_plan plan_rows(const add_norm_job *job, bool backward) {
 
 // Blocks of the backward kernel on each multiprocessor. Two fit only where a thread holds little.
 static int64_t resident_blocks(const add_norm_job *job, row_plan plan) {
-  bool plain = add_norm_column_grads(job) == 2 && !job->x2.storage && !add_norm_scales_rows(job) &&
+  bool plain = !job->weight2.storage && !job->column_scale.storage && !job->x2.storage && !add_norm_scales_rows(job) &&
                !job->input_rows.storage && !job->output_rows.storage;
+  plain = plain && (!job->sums_x || plan.threads <= BACKWARD_BLOCK);
   return plain && plan.vectors * plan.width <= WIDTH && job->statistics.dtype == TIDE_F32 ? 2 : 1;
 }
 
@@ -103,7 +104,8 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
   TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),
-              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL), TIDE_INT("EXACTLY", exactly));
+              TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL), TIDE_INT("EXACTLY", exactly),
+              TIDE_INT("SUMS_X", job->sums_x));
   add_norm_params params = params_of(job);
   tide_launch(&kernel, &params);
 }

@@ -2,7 +2,8 @@
 #include "kernels/common/philox.h"
 
 // The gradients that are summed down the columns. The parallel form has no column scale, so the two use one place.
-enum { WEIGHT_GRAD, BIAS_GRAD, WEIGHT2_GRAD, BIAS2_GRAD, COLUMN_SCALE_GRAD = WEIGHT2_GRAD };
+// With neither, the sums of x's gradient may have it.
+enum { WEIGHT_GRAD, BIAS_GRAD, WEIGHT2_GRAD, BIAS2_GRAD, COLUMN_SCALE_GRAD = WEIGHT2_GRAD, X_GRAD_SUMS = WEIGHT2_GRAD };
 
 // Tensors are [rows,columns] with dense rows, and NULL where absent. With a map, x or y has its own number of rows.
 typedef struct {

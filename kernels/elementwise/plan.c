@@ -65,6 +65,13 @@ static void choose_staged(const map_plan *plan, map_access *access) {
   }
 }
 
+// Such an input, as a table of angles is, comes from the cache.
+static bool repeats(const map_plan *plan, int k) {
+  for (int axis = 1; axis < plan->axes && k < plan->inputs; axis++)
+    if (plan->operand[k].stride[axis] == 0) return true;
+  return false;
+}
+
 // Takes the widest vectors that suit every operand. Strided inputs get pairs, so that a warp's accesses stay close.
 static map_access access_of(const map_plan *plan) {
   map_access access = {.width = 8, .cross_width = 8};
@@ -78,6 +85,7 @@ static map_access access_of(const map_plan *plan) {
       access.constant |= 1 << k;
     } else if (!(access.staged >> k & 1)) {
       int64_t least = k < plan->inputs ? 2 : 1, most = TIDE_VECTOR_BYTES / tide_dtype_size(x->dtype);
+      if (repeats(plan, k)) most *= 2;
       while (access.width > least && (access.width > most || !in_vectors(plan, x, 0, access.width))) access.width /= 2;
       if (!in_vectors(plan, x, 0, access.width))
         access.strided |= 1 << k;
@@ -90,13 +98,14 @@ static map_access access_of(const map_plan *plan) {
 
 // About 32 bytes in flight for each thread saturate the memory.
 static int64_t unrolling(const map_plan *plan, const map_access *access, const char *body) {
-  int64_t loaded_bytes = 0, widest = 0;
+  int64_t loaded_bytes = 0, cached_bytes = 0, widest = 0;
   for (int k = 0; k < plan->inputs + plan->outputs; k++) {
     if ((access->absent | access->constant) >> k & 1) continue;
     int64_t bytes = access->width * tide_dtype_size(plan->operand[k].dtype);
     widest = tide_max(widest, bytes), loaded_bytes += k < plan->inputs ? bytes : 0;
+    if (repeats(plan, k)) cached_bytes += bytes;
   }
-  if (loaded_bytes > 32 || strnlen(body, LONG_BODY) == LONG_BODY) return 1;
+  if (loaded_bytes - tide_min(cached_bytes, 64) > 32 || strnlen(body, LONG_BODY) == LONG_BODY) return 1;
   return access->width == 8 || widest == TIDE_VECTOR_BYTES ? 2 : loaded_bytes > 4 || access->staged ? 4 : 8;
 }
 

@@ -127,6 +127,19 @@ describe("the ops after a product", function()
   end)
 end)
 
+describe("the gradient of a bias", function()
+  planned("is summed by the norm that follows its layer", function()
+    for _, width in ipairs {24, 37, 4104} do
+      local text = check(function(x, weight, bias, residual, scale)
+        local y, sum = tide.add_norm(x:linear(weight, bias), scale, {residual = residual, return_sum = true})
+        return y + sum
+      end, randn({3, 50, 8}, "f32"), randn({width, 8}, "f32"), randn({width}, "f32"), randn({3, 50, width}, "f32"),
+        randn({width}, "f32"))
+      assert.is_nil(text:find "sum_into", text)
+    end
+  end)
+end)
+
 describe("a sum of two products", function()
   planned("is one product, with its epilogue, and so is the gradient of their input", function(fuses)
     local text = check(function(x, weight, bias, down, up)

@@ -7,6 +7,7 @@ local group = require "tide.plan.group"
 local keep_slopes = require "tide.plan.keep_slopes"
 local losses = require "tide.plan.losses"
 local native = require "tide.native"
+local norm_biases = require "tide.plan.norm_biases"
 local observe = require "tide.observe"
 local pair_products = require "tide.plan.pairs"
 local place_memory = require "tide.plan.memory"
@@ -84,6 +85,7 @@ function plan.make(program)
     if are_separate then
       losses(program)
       pair_products(program)
+      norm_biases(program)
     end
     prepare.keep_timed_work(program)
     if are_separate then
