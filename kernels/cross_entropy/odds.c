@@ -11,10 +11,12 @@ static_assert(SOFTCAP == 28 && NUMBERS <= (int)PRODUCT_MAX_NUMBERS, "the texts b
 
 static const char CAP[] = "const f32 ratio = (Math<f32, true>().tanh(logit * NUMBER(29, f32))); "
                           "logit = NUMBER(28, f32) * ratio; slope *= 1 - ratio * ratio;";
-static const char PADDING[] = "| (column >= NUMBER(30, i32))";
-static const char ODDS[] = "%s const bool left_out = (column == INPUT(2, i32)) | (INPUT(2, i32) < 0) %s; "
-                           "const f32 odds = left_out ? 0 : fast_exp2((logit - INPUT(1, f32)) * LOG2E); "
-                           "OUTPUT(0, (Math<f32, true>().map_mul_backward(slope, odds))) OUTPUT(1, odds)";
+// The epilogue's instructions delay the products, so it has no guards. A slope that needs one makes the sum NaN.
+#define ODDS(left_out)                                                                                                 \
+  "%s const f32 odds = " left_out " ? 0 : fast_exp2(fma(logit, LOG2E, INPUT(1, f32))); "                               \
+  "OUTPUT(0, odds * slope) OUTPUT(1, %s)"
+static const char *const BODIES[] = {ODDS("column == INPUT(2, i32)"),
+                                     ODDS("column == INPUT(2, i32) || column >= NUMBER(30, i32)")};
 
 static bool has_dense_rows(const tide_tensor *x) {
   return tide_is_contiguous(x) && tide_moves_in_vectors(x, WIDTH) && x->shape[1] <= MOST_SIZE;
@@ -32,7 +34,7 @@ tide_odds tide_start_odds(const tide_tensor *x, const tide_tensor *weight, int64
   odds.scaled_x = tide_empty(TIDE_CUDA, TIDE_BF16, TIDE_SHAPE(1, chunk, width));
   odds.sums = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(chunk, 1));
   odds.redone = tide_empty_like(&odds.sums, TIDE_BOOL), odds.ids = tide_empty_like(&odds.sums, TIDE_I32);
-  odds.target_logits = tide_empty_like(&odds.sums, TIDE_F32),
+  odds.shifts = tide_empty_like(&odds.sums, TIDE_F32),
   odds.target_slopes = tide_empty_like(&odds.sums, TIDE_F32);
   odds.offsets = tide_empty(TIDE_CUDA, TIDE_I32, TIDE_SHAPE(2));
   return odds;
@@ -59,7 +61,7 @@ void tide_find_odds(const tide_odds *odds, int64_t first, const tide_tensor *x, 
                         x->data,
                         weight->data,
                         odds->scaled_x.data,
-                        (float *)odds->target_logits.data,
+                        (float *)odds->shifts.data,
                         (float *)odds->target_slopes.data,
                         (float *)odds->sums.data,
                         (float *)odds->scales.data + first,
@@ -76,12 +78,13 @@ void tide_find_odds(const tide_odds *odds, int64_t first, const tide_tensor *x, 
   const char *curve =
       formatted("f32 logit = INPUT(0, f32); f32 slope = 1; %s %s", odds->curve, loss->softcap > 0 ? CAP : "");
 
+  const char *summed = *odds->curve ? "fma(slope, 0.F, odds)" : "odds";
   tide_tensor a = tide_select(x, 0, 0), grouped_b = tide_transpose(weight, 1, 2), out = tide_select(logits, 0, 0);
   launch("start_odds", curve, target_dtype, &params);
-  tide_tensor operands[] = {tide_narrow(&odds->target_logits, 0, 0, loss->rows),
+  tide_tensor operands[] = {tide_narrow(&odds->shifts, 0, 0, loss->rows),
                             tide_narrow(&odds->ids, 0, 0, loss->rows), out, tide_narrow(&odds->sums, 0, 0, loss->rows)};
   tide_run_product(&(tide_product){a, tide_select(&grouped_b, 0, 0), .entry = "odds",
-                                   .body = formatted(ODDS, curve, out.shape[1] > loss->classes ? PADDING : ""),
+                                   .body = formatted(BODIES[out.shape[1] > loss->classes], curve, summed),
                                    .inputs = 2, .outputs = 2, .numbers = NUMBERS, .operands = operands,
                                    .number = number});
   launch("finish_odds", curve, target_dtype, &params);

@@ -6,7 +6,7 @@
 // A logit may be any curve of its product, such as a softcap. BODY has the product as INPUT(0), and sets `logit` and
 // its `slope`, by which all that is stored is multiplied.
 //
-// A row whose s is too large for bf16's range, or NaN, is marked. A second product, whose group of rows is empty unless
+// A row whose s is too large for bf16's range, or NaN, or whose target's logit is huge, is marked. A second product, whose group of rows is empty unless
 // one is, puts the marked rows' products back, and they get an ordinary softmax.
 //
 // These are the kernels around the two products, with a warp for each row.
@@ -14,7 +14,7 @@
 #include "kernels/elementwise/math.cuh"
 
 constexpr int WIDTH = 8;
-constexpr float MOST_ODDS = 0x1p80F;
+constexpr float MOST_ODDS = 0x1p80F, MOST_SHIFT = 1024; // beyond which its rounding would show
 
 struct Point {
   float logit, slope;
@@ -44,7 +44,7 @@ KERNEL(start_odds, odds_params, ODDS_THREADS) {
   }
   Point own = curve(p, convert<float>(convert<bf16>(team_sum<WARP>(product)))); // rounded, as the others are
   if (threadIdx.x % WARP > 0) return;
-  p.ids[row] = int(target), p.target_logits[row] = own.logit, p.target_slopes[row] = own.slope;
+  p.ids[row] = int(target), p.shifts[row] = target < 0 ? -INFINITY : -own.logit * LOG2E, p.target_slopes[row] = own.slope;
 }
 
 KERNEL(finish_odds, odds_params, ODDS_THREADS) {
@@ -52,7 +52,7 @@ KERNEL(finish_odds, odds_params, ODDS_THREADS) {
   if (row >= p.loss.rows) return;
   int target = p.ids[row];
   float sum = p.sums[row];
-  bool redone = target >= 0 && !(sum <= MOST_ODDS && fabs(p.target_logits[row]) < INFINITY);
+  bool redone = !(sum <= MOST_ODDS) || (target >= 0 && !(fabs(p.shifts[row]) <= MOST_SHIFT));
   float scale = redone ? 1 : 1 / (1 + sum);
   for (i64 at = threadIdx.x % WARP * WIDTH; at < p.width; at += WARP * WIDTH) {
     float x[WIDTH];
@@ -65,7 +65,7 @@ KERNEL(finish_odds, odds_params, ODDS_THREADS) {
   if (redone) atomicMax(&p.offsets[1], int(row + 1));
   float gradient = Math<f32, true>().map_mul_backward(p.target_slopes[row], -sum);
   if (target >= 0) store_one<bf16>(p.loss.logits.data, row * p.padded_classes + target, gradient);
-  statistic(p, ROW_LOSS, row) = log1p(sum), statistic(p, ROW_COUNTED, row) = target >= 0;
+  statistic(p, ROW_LOSS, row) = target < 0 ? 0 : log1p(sum), statistic(p, ROW_COUNTED, row) = target >= 0;
 }
 
 KERNEL(redo_rows, odds_params, ODDS_THREADS) {
@@ -77,6 +77,10 @@ KERNEL(redo_rows, odds_params, ODDS_THREADS) {
       visit(at, curve(p, convert<float>(products[at])));
   };
   int target = p.ids[row];
+  if (target < 0) {
+    each_class([&](i64 at, Point) { products[at] = convert<bf16>(0.F); });
+    return;
+  }
   float largest = -0x1.fffffep127F, sum = 0, chosen = curve(p, convert<float>(products[target])).logit;
   each_class([&](i64, Point own) { largest = fmax(largest, own.logit); });
   largest = team_max<WARP>(largest);

@@ -6,7 +6,7 @@
 typedef struct {
   tide_tensor scales;   // f32 [all rows,1]: the gradient of a row of logits is its odds times this
   tide_tensor scaled_x; // [1,chunk,width]
-  tide_tensor redone, ids, target_logits, target_slopes, sums, offsets;
+  tide_tensor redone, ids, shifts, target_slopes, sums, offsets;
   const char *curve, *numbers;
 } tide_odds;
 

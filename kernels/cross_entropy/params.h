@@ -33,7 +33,8 @@ typedef struct {
   cross_entropy_params loss;
   const void *x, *weight; // dense rows
   void *scaled_x;
-  float *target_logits, *target_slopes, *sums, *scales;
+  float *shifts; // what the epilogue adds to each logit of a row, in base 2
+  float *target_slopes, *sums, *scales;
   int32_t *ids, *offsets; // the second of two offsets ends the rows that are redone
   bool *redone;
   int64_t width, padded_classes;

@@ -1,4 +1,4 @@
-// Helpers for the expressions of functions.h. The includer defines `real`, and `sigmoid` and `quotient` for it.
+// Helpers for the expressions of functions.h. The includer defines `real`, and `sigmoid`, `quotient` and `bounded` for it.
 #pragma once
 TIDE_INLINE real sigmoid_slope(real x) {
   real small = sigmoid(-fabs(x)); // 1 - sigmoid(|x|) would cancel
@@ -37,15 +37,22 @@ TIDE_INLINE real pow_gradient(real x, real y, real g) {
 // x times a gate that may have closed completely, where an infinite x must give 0 and not NaN.
 TIDE_INLINE real gated(real x, real gate) { return unless_zero(gate, x * gate); }
 
-// The derivative of x sigmoid(u), given u and du/dx.
-TIDE_INLINE real gated_slope(real x, real logit, real logit_slope) {
-  real gate = sigmoid(logit);
-  return gate + gated(x * logit_slope, gate * (1 - gate));
+TIDE_INLINE real silu_slope(real x) {
+  real gate = sigmoid(x);
+  return gate + gated(x, gate - gate * gate);
 }
 
-// GELU's (1 + tanh(sqrt(2/pi) (x + 0.044715 x^3))) / 2 is the sigmoid of this.
-TIDE_INLINE real gelu_logit(real x) { return x * ((real)1.5957691216057308 + (real)0.07135481627260025 * x * x); }
-TIDE_INLINE real gelu_logit_slope(real x) { return (real)1.5957691216057308 + (real)0.21406444881780076 * x * x; }
+// GELU's (1 + tanh(sqrt(2/pi) (x + 0.044715 x^3))) / 2 is a sigmoid, which from 30 either way is exactly 0 or 1.
+// Bounding x there is cheaper than guarding each product, and the value and the slope share most of their work.
+TIDE_INLINE real gelu_input(real x) { return bounded(bounded(x, -30, true), 30, false); }
+TIDE_INLINE real gelu_gate(real x) {
+  return sigmoid(x * ((real)1.5957691216057308 + (real)0.07135481627260025 * (x * x)));
+}
+TIDE_INLINE real gelu_tanh_value(real x) { return bounded(x, -30, true) * gelu_gate(gelu_input(x)); }
+TIDE_INLINE real gelu_tanh_slope(real x) {
+  real near = gelu_input(x), gate = gelu_gate(near);
+  return gate + near * ((real)1.5957691216057308 + (real)0.21406444881780076 * (near * near)) * (gate - gate * gate);
+}
 
 TIDE_INLINE real normal_cdf(real x) { return erfc(x * (real)-0.7071067811865476) / 2; }
 TIDE_INLINE real normal_pdf(real x) { return exp(-x * x / 2) * (real)0.3989422804014327; }

@@ -4,6 +4,7 @@
 typedef double real;
 static inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 static inline double quotient(double x, double y) { return x / y; }
+static inline double bounded(double x, double bound, bool below) { return (below ? x < bound : x > bound) ? bound : x; }
 #include "kernels/elementwise/formulas.h"
 
 typedef struct {

@@ -48,6 +48,16 @@ template <class Number, bool FAST> struct Math {
     return sum;
   }
 
+  // It keeps NaN.
+  TIDE_INLINE real bounded(real x, real bound, bool below) {
+    if constexpr (!is_same<real, f32>) return (below ? x < bound : x > bound) ? bound : x;
+    if constexpr (is_same<real, f32>) {
+      if (below) asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+      if (!below) asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+    }
+    return x;
+  }
+
 #include "kernels/elementwise/formulas.h"
 
 #define FUNCTION(name, inputs, rule, real_expression, integer_expression, ...)                                         \

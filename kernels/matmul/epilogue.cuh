@@ -108,7 +108,7 @@ template <int K, class Item, int KIND> struct Operand {
   }
   TIDE_INLINE void write(const product_params &p, int row, bool inside) {
     if constexpr (KIND == COLUMN_SUMS) {
-      UNROLL for (int i = 0; i < WIDTH; i++) totals[i] += inside ? at[i] : 0;
+      UNROLL for (int i = 0; i < WIDTH; i++) totals[i] = inside ? totals[i] + at[i] : totals[i];
     } else if constexpr (KIND >= ROW_SUMS) {
       store_if(inside && threadIdx.x % 8 == 0, first + row, row_statistic<KIND>(at, inside));
     } else if constexpr (!IS_INPUT) {

@@ -202,9 +202,9 @@ end
 ---@param f tide.Builder
 ---@param sum tide.TraceNode
 ---@param bias? tide.TraceNode
----@return tide.TraceNode # as the product alone would store it
+---@return tide.TraceNode
 local function with_bias(f, sum, bias)
-  return bias and f.graph:cast(f.graph:apply("add", f.widen(sum), bias), sum.dtype) or sum
+  return bias and f.graph:apply("add", f.widen(sum), bias) or sum
 end
 
 ---The kernel has a row's reductions only when it ends, so the ops on those come after it.

@@ -25,6 +25,15 @@ local function still_uses(step, storage, spared)
   return wanted[storage] == true
 end
 
+---@param f tide.Builder
+---@param slope tide.TraceNode
+---@param grad tide.TraceNode
+---@return tide.TraceNode # 0 where the gradient is, as for the activation's own backward
+local function times_slope(f, slope, grad)
+  local g = f.graph:functions()
+  return g.where(g.eq(grad, 0), 0, g.mul(slope, grad))
+end
+
 ---@param program tide.Program
 ---@param forward tide.Step
 ---@param backward tide.Step
@@ -47,7 +56,7 @@ local function keep_slope(program, forward, backward, kept)
         operands = {inputs[1]}, output = slope, build = function(f, x) return f.graph:apply(name, x, 1) end,
       }))
       backward.members[at] = formulas.changed(util.merged(gradient, {name = "mul_backward"}), {
-        operands = {slope, inputs[2]}, build = function(f, x, g) return f.graph:apply("mul_backward", x, g) end,
+        operands = {slope, inputs[2]}, build = times_slope,
       })
       return
     end
