@@ -3,7 +3,8 @@
 // atomics would have no fixed order. A row with no place in y counts as zeros, so what it holds cannot reach them.
 #include "kernels/add_norm/rows.cuh"
 
-constexpr int OUTPUTS = given<WEIGHT2> ? 2 : 1, NORM_GRADS = 2 * OUTPUTS, GRADS = NORM_GRADS + (given<COLUMN_SCALE> || SUMS_X);
+constexpr int OUTPUTS = given<WEIGHT2> ? 2 : 1, NORM_GRADS = 2 * OUTPUTS,
+              GRADS = NORM_GRADS + (given<COLUMN_SCALE> || SUMS_X);
 using ColumnSums = Values[SLOTS][GRADS];
 
 static_assert(CACHED || BLOCK_ROWS == 1, "an uncached row sums straight into its block's partials");

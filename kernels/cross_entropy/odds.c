@@ -34,8 +34,7 @@ tide_odds tide_start_odds(const tide_tensor *x, const tide_tensor *weight, int64
   odds.scaled_x = tide_empty(TIDE_CUDA, TIDE_BF16, TIDE_SHAPE(1, chunk, width));
   odds.sums = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(chunk, 1));
   odds.redone = tide_empty_like(&odds.sums, TIDE_BOOL), odds.ids = tide_empty_like(&odds.sums, TIDE_I32);
-  odds.shifts = tide_empty_like(&odds.sums, TIDE_F32),
-  odds.target_slopes = tide_empty_like(&odds.sums, TIDE_F32);
+  odds.shifts = tide_empty_like(&odds.sums, TIDE_F32), odds.target_slopes = tide_empty_like(&odds.sums, TIDE_F32);
   odds.offsets = tide_empty(TIDE_CUDA, TIDE_I32, TIDE_SHAPE(2));
   return odds;
 }
@@ -81,12 +80,12 @@ void tide_find_odds(const tide_odds *odds, int64_t first, const tide_tensor *x, 
   const char *summed = *odds->curve ? "fma(slope, 0.F, odds)" : "odds";
   tide_tensor a = tide_select(x, 0, 0), grouped_b = tide_transpose(weight, 1, 2), out = tide_select(logits, 0, 0);
   launch("start_odds", curve, target_dtype, &params);
-  tide_tensor operands[] = {tide_narrow(&odds->shifts, 0, 0, loss->rows),
-                            tide_narrow(&odds->ids, 0, 0, loss->rows), out, tide_narrow(&odds->sums, 0, 0, loss->rows)};
+  tide_tensor operands[] = {tide_narrow(&odds->shifts, 0, 0, loss->rows), tide_narrow(&odds->ids, 0, 0, loss->rows),
+                            out, tide_narrow(&odds->sums, 0, 0, loss->rows)};
   tide_run_product(&(tide_product){a, tide_select(&grouped_b, 0, 0), .entry = "odds",
-                                   .body = formatted(BODIES[out.shape[1] > loss->classes], curve, summed),
-                                   .inputs = 2, .outputs = 2, .numbers = NUMBERS, .operands = operands,
-                                   .number = number});
+                                   .body = formatted(BODIES[out.shape[1] > loss->classes], curve, summed), .inputs = 2,
+                                   .outputs = 2, .numbers = NUMBERS, .operands = operands, .number = number,
+                                   .costly = true});
   launch("finish_odds", curve, target_dtype, &params);
   tide_run_product(&(tide_product){
       a, grouped_b, .entry = "redo_products", .body = "OUTPUT(0, INPUT(1, bool) ? INPUT(0, f32) : INPUT(2, f32))",

@@ -6,8 +6,8 @@
 // A logit may be any curve of its product, such as a softcap. BODY has the product as INPUT(0), and sets `logit` and
 // its `slope`, by which all that is stored is multiplied.
 //
-// A row whose s is too large for bf16's range, or NaN, or whose target's logit is huge, is marked. A second product, whose group of rows is empty unless
-// one is, puts the marked rows' products back, and they get an ordinary softmax.
+// A row whose s is too large for bf16's range, or NaN, or whose target's logit is huge, is marked. A second product,
+// whose group of rows is empty unless one is, puts the marked rows' products back, and they get an ordinary softmax.
 //
 // These are the kernels around the two products, with a warp for each row.
 #include "kernels/cross_entropy/params.h"
@@ -44,7 +44,8 @@ KERNEL(start_odds, odds_params, ODDS_THREADS) {
   }
   Point own = curve(p, convert<float>(convert<bf16>(team_sum<WARP>(product)))); // rounded, as the others are
   if (threadIdx.x % WARP > 0) return;
-  p.ids[row] = int(target), p.shifts[row] = target < 0 ? -INFINITY : -own.logit * LOG2E, p.target_slopes[row] = own.slope;
+  p.ids[row] = int(target), p.shifts[row] = target < 0 ? -INFINITY : -own.logit * LOG2E,
+  p.target_slopes[row] = own.slope;
 }
 
 KERNEL(finish_odds, odds_params, ODDS_THREADS) {

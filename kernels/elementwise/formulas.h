@@ -1,4 +1,5 @@
-// Helpers for the expressions of functions.h. The includer defines `real`, and `sigmoid`, `quotient` and `bounded` for it.
+// Helpers for the expressions of functions.h. The includer defines `real`, and `sigmoid`, `quotient` and `bounded` for
+// it.
 #pragma once
 TIDE_INLINE real sigmoid_slope(real x) {
   real small = sigmoid(-fabs(x)); // 1 - sigmoid(|x|) would cancel

@@ -65,7 +65,7 @@ static void gelu_mlp_forward(const mlp_args *a, tide_tensor *results) {
   }
   tide_run_product(&(tide_product){as_matrix(a->x), tide_transpose(&up, 0, 1), .entry = "gelu_product",
                                    .body = FORWARD[inputs][a->wants_slope], .inputs = inputs, .outputs = outputs,
-                                   .operands = operands});
+                                   .operands = operands, .costly = true});
 }
 TIDE_OP(gelu_mlp_forward, mlp_args, TIDE_ARG(x), TIDE_ARG(up), TIDE_OPTIONAL(up_bias), TIDE_ARG(down),
         TIDE_OPTIONAL(down_bias), TIDE_OPTIONAL(wants_slope))

@@ -149,8 +149,9 @@ struct Multiplier {
     }
   }
 
-  // Multiplies DEPTH of the current stage, from `first`.
+  // Starts to multiply DEPTH of the current stage, from `first`.
   template <int DEPTH> TIDE_INLINE void step(Sums &sums, int first, bool adds) const {
+    constexpr int PART = TILE_COLUMNS / PARTS;
     constexpr Operands FORM = FP8 ? Operands::BYTES
                               : A_DENSE_IN_DEPTH
                                   ? (B_DENSE_IN_DEPTH ? Operands::ROWS_BY_ROWS : Operands::ROWS_BY_COLUMNS)
@@ -160,29 +161,38 @@ struct Multiplier {
     a = slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, half * GROUP_ROWS, first);
     b = slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, 0, first);
     begin_products();
-    UNROLL for (int k = 0; k < DEPTH; k += 16)
-        wgmma<TILE_COLUMNS, FORM>(sums, slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, 0, k), k > 0 || adds,
-                                  slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, 0, k));
+    UNROLL for (int k = 0; k < DEPTH; k += 16) {
+      UNROLL for (int column = 0; column < TILE_COLUMNS; column += PART) {
+        wgmma<PART, FORM>(reinterpret_cast<float(&)[PART / 8][4]>(sums[column / 8]),
+                          slice<B_DENSE_IN_DEPTH, TILE_COLUMNS>(b, column, k), k > 0 || adds,
+                          slice<A_DENSE_IN_DEPTH, PRODUCT_ROWS>(a, 0, k));
+      }
+    }
     commit_products();
-    await_products<0>(); // the other half keeps the tensor cores busy, and the stage is free sooner
   }
 
   // The tile must have some depth. The second term is often thin, so it stops where its depth does.
   TIDE_INLINE void multiply(const Tile &tile, int second_depth, Sums &sums) {
+    // The other half keeps the tensor cores busy while this one waits, which frees a stage sooner. With stages to
+    // spare, it is better to have a step queued, for when the finishers hold up this warp.
+    constexpr int QUEUED = FINISHERS > 0 && STAGES > 3 && !GATHER;
     int depth = tile.near;
 #pragma unroll 1
     do {
       ring.await_loaded(use);
       if (GATHER) publish_shared(); // what the loading threads copied
       step<PRODUCT_DEPTH>(sums, 0, depth > tile.near);
-      release(use++);
+      await_products<QUEUED>();
+      if (!QUEUED || depth > tile.near) release(use - QUEUED);
+      use++;
     } while ((depth += PRODUCT_DEPTH) < tile.far);
+    if (QUEUED) await_products<0>(), release(use - 1);
 #pragma unroll 1
     for (int rest = second_depth; rest > 0; rest -= PRODUCT_DEPTH) {
       ring.await_loaded(use);
-      if (rest >= PRODUCT_DEPTH) step<PRODUCT_DEPTH>(sums, 0, true);
+      if (rest >= PRODUCT_DEPTH) step<PRODUCT_DEPTH>(sums, 0, true), await_products<0>();
 #pragma unroll 1
-      for (int k = 0; k < rest && rest < PRODUCT_DEPTH; k += 16) step<16>(sums, k, true);
+      for (int k = 0; k < rest && rest < PRODUCT_DEPTH; k += 16) step<16>(sums, k, true), await_products<0>();
       release(use++);
     }
     pin(sums);

@@ -8,13 +8,14 @@
 enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 28, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
 enum { BAND_ROWS = 2048, CACHED_BYTES = 8 << 20, LEAST_GROUP_TO_PAIR = 4096, MOST_SPLITS = 16, LEAST_SPLIT_STEPS = 16 };
 
-// The widest tile's sums leave registers for only three finishing warps. `step` is the time of one step of depth, in
-// cycles: narrower tiles load more for each sum.
+// `step` is the time of one step of depth, in cycles: narrower tiles load more for each sum. The widest product leaves
+// registers for only three finishing warps. But a warp's arithmetic delays the tensor core beside it, and so all four;
+// a costly epilogue gains more from a warp beside each than it loses by products in two `parts`.
 typedef struct {
-  int columns, finishers;
+  int columns, parts, finishers;
   double step;
 } tile_shape;
-static const tile_shape TILES[] = {{256, 3, 1024}, {192, 6, 810}, {128, 4, 600}};
+static const tile_shape TILES[] = {{256, 1, 3, 1024}, {256, 2, 4, 1050}, {192, 1, 6, 810}, {128, 1, 4, 600}};
 
 typedef struct {
   int64_t rows, columns, depth, groups;
@@ -177,6 +178,13 @@ static double cost_of(const product_plan *plan, const tide_product *p) {
          (plan->direct ? 0 : epilogue) + (plan->splits > 1 ? launch_cycles + partial_bytes / bytes_a_cycle : 0);
 }
 
+// With inputs to wait for, more stages or more warps were faster.
+static bool is_bound_by_arithmetic(const product_plan *plan, const tide_product *p) {
+  bool bound = p->costly && p->body && p->operands && plan->gather == GATHER_NONE;
+  for (int k = 0; k < p->inputs && bound; k++) bound = plan->kinds[k] != PER_ELEMENT;
+  return bound;
+}
+
 static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   bool may_pair = plan->gather != GATHER_B;
   bool may_split = plan->direct && plan->schedule == SCHEDULE_PLAIN && !p->next_a && tide_is_contiguous(p->operands);
@@ -189,6 +197,7 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   double least = INFINITY;
   for (trial.tile = TILES; trial.tile < TILES + sizeof TILES / sizeof *TILES; trial.tile++) {
     if ((p->columns && trial.tile->columns != p->columns) || tile_width(p, trial.tile) % PATCH != 0) continue;
+    if (trial.tile->parts > 1 && !is_bound_by_arithmetic(plan, p)) continue;
     for (trial.splits = 1; trial.splits <= (may_split ? MOST_SPLITS : 1); trial.splits++) {
       if (p->splits ? trial.splits != p->splits : trial.splits > 1 && steps_of(plan) < trial.splits * LEAST_SPLIT_STEPS)
         continue;
@@ -261,6 +270,7 @@ static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const
 static void launch(const product_params *params, const product_plan *plan, const tide_product *p) {
   int columns = plan->tile->columns, finishers = plan->direct ? 0 : plan->tile->finishers;
   int loaders = plan->gather && plan->direct ? 4 : 1;
+  int warps = MULTIPLIERS + finishers + (plan->tile->parts > 1 ? 4 : loaders); // whole warpgroups trade registers
   int stage_bytes = (PRODUCT_ROWS + columns) * PRODUCT_DEPTH * UNIT_BYTES;
   int other_bytes = BARRIER_BYTES + (plan->direct ? 0 : PRODUCT_ROWS * (columns + WIDTH) * UNIT_BYTES);
   int stages = (int)tide_min((tide_gpu()->shared_bytes - other_bytes) / stage_bytes, MOST_STAGES);
@@ -273,9 +283,10 @@ static void launch(const product_params *params, const product_plan *plan, const
        TIDE_INT("SCHEDULE", plan->splits > 1 ? SCHEDULE_SPLIT : plan->schedule), TIDE_INT("GATHER", plan->gather),
        TIDE_INT("GATED", p->b2 != NULL), TIDE_INT("TILE_COLUMNS", columns), TIDE_INT("CLUSTER", plan->cluster),
        TIDE_INT("STAGES", stages), TIDE_INT("FINISHERS", finishers), TIDE_INT("LOADERS", loaders),
+       TIDE_INT("WARPS", warps), TIDE_INT("PARTS", plan->tile->parts),
        TIDE_INT("SHARED_BYTES", stages * stage_bytes + other_bytes), TIDE_INT("TERMS", p->next_a ? 2 : 1)},
       .blocks = plan->cluster * tide_min(tiles_of(plan, p), tide_gpu()->multiprocessors / plan->cluster),
-      .threads = (MULTIPLIERS + finishers + loaders) * TIDE_WARP,
+      .threads = warps * TIDE_WARP,
       .shared_bytes = stages * stage_bytes + other_bytes,
       .tuned = true};
   if (plan->fp8) // PTX names the formats as the dtypes are named, without "f8"

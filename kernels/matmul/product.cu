@@ -7,6 +7,8 @@
 //         FINISHERS run the epilogue on them meanwhile (epilogue.cuh), so the tensor cores do not wait for it. With
 //         no finishers, the sums go from the registers to a RESULT, or with ADDS are added to it.
 //         LOADERS come last. One of their threads drives the copy engine, and all of them gather rows.
+//         With 16 WARPS, the last four give up registers, and a product is made in PARTS, as the compiler allows no
+//         instruction more registers than a thread starts with.
 // Invariants
 //   - A stage is refilled only after the multiplying warps of the whole cluster have released it.
 //   - What lies outside a and b, or past a group's depth, arrives as zeros. What lies outside a result is never stored.
@@ -91,7 +93,7 @@ TIDE_INLINE void meet_cluster() {
 #else
 #define IN_CLUSTERS
 #endif
-extern "C" __global__ void IN_CLUSTERS __launch_bounds__((MULTIPLIERS + FINISHERS + LOADERS) * WARP, 1)
+extern "C" __global__ void IN_CLUSTERS __launch_bounds__(WARPS *WARP, 1)
     ENTRY(const __grid_constant__ product_params p) {
   extern __shared__ Shared shared[];
   if (threadIdx.x == 0) {
@@ -105,13 +107,17 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__((MULTIPLIERS + FINISHER
   meet_cluster();
   await_earlier_kernels();
   int warp = uniform(threadIdx.x / WARP);
-  if (warp < MULTIPLIERS) multiply_tiles(p, *shared, warp / 4);
+  if (warp < MULTIPLIERS) {
+    if (PARTS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
+    multiply_tiles(p, *shared, warp / 4);
 #if FINISHERS
-  else if (warp < MULTIPLIERS + FINISHERS)
+  } else if (warp < MULTIPLIERS + FINISHERS) {
     finish_tiles(p, shared->handover, warp - MULTIPLIERS);
 #endif
-  else
-    load_tiles(p, shared->stages, shared->ring);
+  } else {
+    if (PARTS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+    if (warp < MULTIPLIERS + FINISHERS + LOADERS) load_tiles(p, shared->stages, shared->ring);
+  }
   __syncwarp();
   meet_cluster();
 }

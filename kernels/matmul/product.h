@@ -24,6 +24,7 @@ typedef struct {
   // i32: the rows, as they lie in memory, that stand for a or for b. One that does not exist is zeros.
   const tide_tensor *a_rows, *b_rows;
   const tide_tensor *a_scale, *b_scale; // f32 scalars that multiply a product of FP8
+  bool costly;                          // the body has a special function, or as much arithmetic
   int columns, cluster, splits;         // of a tile, its blocks and the depth, in place of the usual choice
 } tide_product;
 

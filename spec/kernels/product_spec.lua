@@ -103,6 +103,18 @@ describe("product", function()
     end
   end)
 
+  on_hopper("a costly epilogue has a warp more, and products in two parts", function()
+    for _, turned in ipairs {true, false} do
+      local a, b, out = random {700, 200}, random({200, 776}, "bf16", turned), framed({700, 776}, "bf16")
+      local sums = tide.empty {700, 1}
+      product(a, b, {out, sums}, {costly = true, columns = 256,
+        body = "float y = tanh(INPUT(0, f32) / 16); OUTPUT(0, y) OUTPUT(1, y)"})
+      local expected = (exact(a):matmul(exact(b)) / 16):tanh()
+      support.near(out, expected, HALF)
+      support.near(sums, expected:sum(2, {keepdim = true}), HALF)
+    end
+  end)
+
   on_hopper("an epilogue sees a gated pair", function()
     for _, tile in ipairs {{256, true}, {256, false}, {128, true}} do
       local a, weights, out = random {300, 136}, random({136, 400}, "bf16", tile[2]), framed({300, 200}, "bf16")

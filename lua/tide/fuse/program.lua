@@ -274,7 +274,8 @@ end
 ---@param tensors tide.Tensor[] [M,N], for the positions after those
 ---@param numbers number[]
 ---@param outputs tide.Tensor[] [M,N]; or [1,N] for a "sum_rows", and [M,1] for a reduction of each row
-function Program:run_as_epilogue(factors, count, tensors, numbers, outputs)
+---@param costly boolean as for `kernels.product`
+function Program:run_as_epilogue(factors, count, tensors, numbers, outputs, costly)
   local a, next_a, all, leaves, inputs, kinds = factors[1], factors[count + 2], {}, {}, {}, {}
   for k = 1, count do
     leaves[k] = {dtype = native.dtype(a)}
@@ -293,7 +294,7 @@ function Program:run_as_epilogue(factors, count, tensors, numbers, outputs)
     kinds[k] = native.dtype(output)
   end
   local epilogue = assert(self:as_epilogue(native.size(factors[2], 2)))
-  local options = {inputs = inputs, row_max = epilogue.row_max, row_logsumexp = epilogue.row_logsumexp}
+  local options = {inputs = inputs, row_max = epilogue.row_max, row_logsumexp = epilogue.row_logsumexp, costly = costly}
   options.body, options.numbers = epilogue.program:inlined(leaves, kinds, numbers)
   Program.multiply(kernels.product, factors, count, outputs, options)
 end

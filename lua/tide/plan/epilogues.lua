@@ -20,11 +20,11 @@ local EXPOSED = 0.35 -- the share of an epilogue's traffic that the main loop do
 local SLOWNESS = 1.5 -- of an epilogue's few warps at moving memory
 local HIDDEN = 3 -- times its traffic, a main loop hides all of it
 local OPERATION, OPERATION_IN_EPILOGUE, FRAME = 0.25, 0.4, 4 -- an addition in either kernel; an element besides those
-local REDUCTION = 4 -- additions, for each element of a row that is reduced
+local REDUCTION, SPECIAL = 4, 6 -- additions: for each element of a row that is reduced; for a special function
 
 local WORK = {} -- of a function in additions, if it is more than one: with the hardware's approximation, and without
 for work, names in pairs {
-  [6] = "div exp gelu_tanh log reciprocal rsqrt sigmoid silu sqrt tanh",
+  [SPECIAL] = "div exp gelu_tanh log reciprocal rsqrt sigmoid silu sqrt tanh",
   [36] = "acos asin atan atan2 cos cosh elu erf expm1 floor_divide gelu log10 log1p log2 logsigmoid mod pow sin sinh "
     .. "softplus tan",
 } do
@@ -41,6 +41,7 @@ local epilogues = {WORK = WORK}
 ---@field rows integer
 ---@field columns integer of each result
 ---@field depth integer of all the terms
+---@field is_costly? boolean its epilogue has a special function, or as much work
 
 ---@param step tide.Step a group
 ---@return number # for each element, where an addition is 1
@@ -262,7 +263,7 @@ local function joined(program, maker, step)
     })
   end
   table.move(step.members, 1, #step.members, #parts + 1, both.members)
-  both.row = shape[2]
+  both.row, product.is_costly = shape[2], work_of(both) >= SPECIAL
   local reason = obstacle(maker, both, product) or program.device == "cuda"
     and (kernel_obstacle(program, both) or not epilogues.pays(both) and "two kernels are faster")
   return not reason and both or nil, reason or nil

@@ -158,7 +158,7 @@ local function make_kernel(step, f)
     ---@param targets tide.Tensor[]
     ---@param factors tide.Tensor[]
     function step.op(given, targets, factors)
-      program:run_as_epilogue(factors, #step.product.sums, given, numbers, targets)
+      program:run_as_epilogue(factors, #step.product.sums, given, numbers, targets, step.product.is_costly == true)
     end
     step.arguments = {n = 3, inputs, outputs, step.product.factors}
   end
