@@ -67,6 +67,23 @@ describe("train.stepper", function()
     assert.equal(device == "cuda" and 2 or 15, calls)
   end)
 
+  support.on_both("adds the routers' loss of a mixture to the mean, but not to a validation", function()
+    local model = tide.models.Qwen3Moe {vocab = 16, layers = 2, heads = 2, width = 16, experts = 4, balance = 0.5}
+    local batch, router = {ids = tide.randint(0, 16, {2, 6}), targets = tide.randint(0, 16, {2, 6})},
+      model.blocks[1].feed_forward.router.weight
+    batch.targets:narrow(2, 1, 2):fill_(-100)
+    local step = train.stepper(tide.optim.SGD(model:parameters(), {lr = 0.5}), train.language_loss(model))
+    for _ = 1, 3 do
+      local extra, mean = tide.nn.router_loss(model.loss, model, batch.ids, batch.targets)
+      local expected = router:detach() - 0.5 * tide.grad(mean + extra, {router})[1]
+      assert.near(mean:item(), train.evaluate(model, train.language_loss(model), {batch}, 8), 1e-3)
+      local loss, figures = step({batch}, 8)
+      support.near(loss, mean + extra, 1e-3)
+      support.near(figures.router_loss, extra, 1e-3)
+      support.near(router, expected, 1e-3)
+    end
+  end)
+
   support.on_cpu("gives 0 with no targets, and refuses bad arguments", function()
     local layer = tide.nn.Linear(2, 2)
     local optimizer = tide.optim.SGD(layer:parameters())

@@ -11,6 +11,7 @@ local train = {}
 ---Gives the sum of the losses of a batch's counted targets, not their mean; and perhaps other figures to log.
 ---@alias tide.Loss fun(batch: table): tide.Tensor, ...: any
 
+local IGNORED = -100
 local MOST_LOGGED = 1024 -- elements of a tensor; a larger one, such as the logits, is no figure
 local stepper_options = check.options "train.stepper"
 
@@ -52,18 +53,30 @@ local function check_batches(name, batches, targets, may_be_none)
   check.integer(name, "targets", targets, 0)
 end
 
----The summed next-token loss of a model, on the batches of a `tide.data.loader`.
+---@param model tide.Module
+---@param batch tide.Batch
+---@return tide.Tensor
+local function summed_cross_entropy(model, batch)
+  if type(model) == "table" and model.loss == tide.models.Decoder.loss then
+    return model:loss(batch.ids, batch.targets, {offsets = batch.offsets, reduction = "sum"})
+  end
+  local logits = model(batch.ids, batch.offsets and {offsets = batch.offsets})
+  return (tide.cross_entropy(logits, batch.targets, {reduction = "sum", overwrite = true}))
+end
+
+---The summed next-token loss of a model, on the batches of a `tide.data.loader`. In training mode it adds the
+---`nn.router_loss` of any experts once for each counted target, and also gives that as the figure `router_loss`.
 ---@param model tide.Module
 ---@return tide.Loss
 function train.language_loss(model)
   check.callable("language_loss", "model", model)
   return function(batch)
     check.that(type(batch) == "table", "language_loss", "a batch", "a table of ids and targets", batch)
-    if type(model) == "table" and model.loss == tide.models.Decoder.loss then
-      return model:loss(batch.ids, batch.targets, {offsets = batch.offsets, reduction = "sum"})
+    local routers, sum = tide.nn.router_loss(summed_cross_entropy, model, batch)
+    if not tide.is_tensor(routers) then
+      return sum
     end
-    local logits = model(batch.ids, batch.offsets and {offsets = batch.offsets})
-    return (tide.cross_entropy(logits, batch.targets, {reduction = "sum", overwrite = true}))
+    return sum + routers * batch.targets:ne(IGNORED):sum(), {router_loss = routers}
   end
 end
 
