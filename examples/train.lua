@@ -4,14 +4,21 @@ local setup = dofile((arg[0]:match("^.*/") or "") .. "training_setup.lua")
 local tide = require "tide"
 local flags = require "tide.flags"
 
-local CLASSES = {gpt = "GPT", llama = "Llama", hybrid = "Hybrid"}
 local SIZES = tide.default_device() == "cuda" and {layers = 12, heads = 12, width = 768}
   or {layers = 2, heads = 2, width = 64}
 local VOCAB_MULTIPLE = 64 -- for the tensor cores
 
+local classes, names = {}, {}
+for name, class in pairs(tide.models) do
+  if type(class) == "table" and rawget(class, "class_name") and class.family then
+    classes[name:lower()], names[#names + 1] = class, name:lower()
+  end
+end
+table.sort(names)
+
 local parser = setup.parser("Trains a language model on token files.")
 parser:option("--from", "A Hugging Face folder or hf:owner/name to start from, in place of the flags below.")
-parser:option("--model", "By default, gpt."):choices {"gpt", "llama", "hybrid"}
+parser:option("--model", "The family of a new model. By default, gpt."):choices(names)
 for _, name in ipairs {"layers", "heads", "width"} do
   flags.number(parser, name, "count", nil, ("By default, %d."):format(SIZES[name]))
 end
@@ -35,7 +42,7 @@ local function new_model()
   elseif args.dropout and (args.model or "gpt") ~= "gpt" then
     parser:error("--dropout is only for --model gpt")
   end
-  return tide.models[CLASSES[args.model or "gpt"]] {
+  return classes[args.model or "gpt"] {
     vocab = VOCAB_MULTIPLE * math.ceil(vocab / VOCAB_MULTIPLE), context = args.context, dropout = args.dropout,
     layers = args.layers or SIZES.layers, heads = args.heads or SIZES.heads, width = args.width or SIZES.width,
     end_tokens = tokenizer and tokenizer.end_tokens,

@@ -27,6 +27,17 @@ function files.refuser(name, path)
   end
 end
 
+---Checks the path of something that the hub may have, whose name is often typed without its prefix.
+---@param name string the function
+---@param path any
+function files.check_hub_path(name, path)
+  files.check_path(name, path)
+  local owner = path:match("^(%w[%w._-]*)/%w[%w._-]*$")
+  if owner and not files.exists(owner) then
+    files.refuser(name, path)("No such file or directory; if it is on Hugging Face's hub, write hf:%s", path)
+  end
+end
+
 ---Opens a file for `use`, and closes it whatever happens.
 ---@param name string the function
 ---@param path string

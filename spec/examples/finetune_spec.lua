@@ -49,7 +49,14 @@ describe("tide finetune", function()
     assert.matches("Resuming after step 3 of 6", run("rm -r run/adapter && cp run/checkpoint-3.safetensors "
       .. "run/checkpoint.safetensors && " .. flags))
     assert.equal(expected, support.read_file(folder .. "/run/adapter/adapter_model.safetensors"))
-    assert.matches("its lora is", run(flags .. " --alpha 3", 1))
+    assert.matches("its lora is.*another out folder", run(flags .. " --alpha 3", 1))
+  end)
+
+  support.on_cpu("warns of a template that teaches no end token", function()
+    local run = prepare()
+    assert.is_nil(run(FINETUNE .. "--steps 1"):find("Warning"))
+    assert.matches("replies will not stop", run("rm -r run && sed -i 's/eos_token/1/' plain.jinja && " .. FINETUNE
+      .. "--steps 1"))
   end)
 
   support.on_cpu("trains the whole model, and names flags that do not go with that", function()

@@ -30,7 +30,9 @@ local function final_loss(folder, separator)
 end
 
 describe("examples/train.lua", function()
-  for name, flags in pairs {gpt = "--dropout 0.1", llama = "--optimizer muon", hybrid = "--recompute"} do
+  for name, flags in pairs {
+    gpt = "--dropout 0.1", llama = "--optimizer muon", hybrid = "--recompute", qwen3moe = "--optimizer muon",
+  } do
     support.on_both("trains, resumes and saves " .. name, in_folder(function(folder, device)
       tokenizer_fixture.write(folder .. "/words")
       local all = ("--tokenizer @/words --separator 0 --accumulate 2 --model %s %s %s"):format(name, SIZES, flags)

@@ -33,6 +33,7 @@ describe("tide.data.conversations", function()
       TALK, '{"prompt": "q", "completion": "\\u00e9", "messages": null, "id": 4}',
       ('{"prompt": [%s], "completion": [%s]}'):format(USER, ANSWER),
       '{"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "é"}]}',
+      '{"messages": [{"role": " user ", "content": "q"}, {"role": "model", "content": "é"}]}',
       '{"messages": [{"role": "User", "content": [{"type": "text", "text": "q"}], "tool_calls": null}, '
         .. ANSWER .. "]}",
       ('{"messages": %q}'):format(("[%s, %s]"):format(USER, ANSWER)),
@@ -56,7 +57,9 @@ describe("tide.data.conversations", function()
   end)
 
   support.on_cpu("reads files as they are saved", function()
-    for _, layout in ipairs {"%s\n%s", "\239\187\191%s\r\n\r\n  %s \r\n\r\n", "\n[\n  %s,\n  %s\n]\n", "[%s,%s]"} do
+    for _, layout in ipairs {
+      "%s\n%s", "\239\187\191%s\r\n\r\n  %s \r\n\r\n", "%s\n\239\187\191%s", "\n[\n  %s,\n  %s\n]\n", "[%s,%s]",
+    } do
       assert.equal("u:q$a:[é$] u:q$a:[é$]", read(layout:format(TALK, TALK)))
     end
   end)
@@ -126,7 +129,9 @@ describe("tide.data.packer", function()
     fails(function() tide.data.packer({examples()[23]}, OPTIONS) end, "none of the 1 examples has a target")
   end)
 
-  for family, config in pairs {GPT = {context = 18}, Qwen3_5Moe = {layers = 4}, Mamba2 = {}, Gemma4 = {}} do
+  for family, config in pairs {
+    GPT = {context = 18}, Qwen3_5Moe = {layers = 4, balanced = false}, Mamba2 = {}, Gemma4 = {},
+  } do
     support.on_both("gives a " .. family .. " the loss and gradients of its examples alone", function()
       local model = tide.models[family](util.merged({vocab = 24, layers = 2, heads = 2, width = 16}, config))
       local list, loss = {examples()[5], examples()[9]}, 0

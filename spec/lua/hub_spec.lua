@@ -207,6 +207,9 @@ describe("the hub", function()
     for _, name in ipairs {"example", "../example", "an/..", "a/b/c", "a--b/c", "an/example?x"} do
       support.fails(function() tide.hub.resolve("hf:" .. name) end, 'name must be "owner/name"')
     end
+    for _, load in ipairs {tide.models.load, tide.tokenizer.load} do
+      support.fails(function() load "an/example" end, "No such file", "write hf:an/example")
+    end
     for _, revision in ipairs {"", "../x", "a/../../x", "/x"} do
       support.fails(function() download {revision = revision} end, "revision must be")
     end

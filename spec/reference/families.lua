@@ -148,7 +148,11 @@ return function(c, w, ids)
       local y = recur(past, head, q, k, times(v, step), -step * math.exp(w[name .. "A_log"][head]))
       extend(joined, add(y, times(v, w[name .. "D"][head])))
     end
-    return linear(name .. "out_proj", norm(name .. "norm", times(joined, map(part(all, 0, inner), silu))))
+    local gated, groups, units = times(joined, map(part(all, 0, inner), silu)), c.grouped_norm and c.n_groups or 1, {}
+    for group = 0, groups - 1 do
+      extend(units, unit(part(gated, group, inner / groups)))
+    end
+    return linear(name .. "out_proj", times(units, w[name .. "norm.weight"]))
   end
 
   local function short_conv(name, x, past)

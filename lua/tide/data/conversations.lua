@@ -7,7 +7,7 @@ local native = require "tide.native"
 local util = require "tide.util"
 
 local IGNORED = -100
-local ROLES = {human = "user", gpt = "assistant"} -- ShareGPT's
+local ROLES = {human = "user", gpt = "assistant", model = "assistant", ai = "assistant", bot = "assistant"}
 
 ---@class tide.Example
 ---@field ids tide.Tensor i32 [length], on the CPU
@@ -65,7 +65,8 @@ local function append(messages, key, value, role, weight)
     local speaker, content = message.role or message.from, message.content or message.value
     check.that(type(speaker) == "string", "conversations", "a message's role", "a string", speaker)
     check.that(content or message.tool_calls, "conversations", "a message's content", "text", content)
-    message.role, message.content = ROLES[speaker:lower()] or speaker:lower(), text_of(content or "")
+    speaker = speaker:lower():match("^%s*(.*%S)") or ""
+    message.role, message.content = ROLES[speaker] or speaker, text_of(content or "")
     message.weight = weight or message.weight or 1
     check.that(message.weight == 0 or message.weight == 1, "conversations", "a weight", "0 or 1", message.weight)
     for _, call in ipairs(json.is_array(message.tool_calls) and message.tool_calls or {}) do

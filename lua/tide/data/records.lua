@@ -11,6 +11,7 @@ return function(name, path, use)
   local refuse, list = files.refuser(name, path), nil
   local is_first = true
   text_file.each_line(name, path, function(line, number)
+    line = line:gsub("^\239\187\191", "") -- each file that was joined brings its own
     list = list or is_first and line:find("^%s*%[") and {("\n"):rep(number - 1)}
     if list then
       list[#list + 1] = line .. "\n"

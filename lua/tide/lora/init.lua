@@ -193,7 +193,7 @@ end
 ---@return tide.Module model
 function lora.load(model, folder)
   local layers, projections = candidates("lora.load", model), {}
-  files.check_path("lora.load", folder)
+  files.check_hub_path("lora.load", folder)
   for _, entry in ipairs(layers) do
     for _, projection in ipairs(entry.projections) do
       projections[projection] = entry.layer.weight:size(2)

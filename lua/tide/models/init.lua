@@ -77,7 +77,7 @@ end
 ---@param options? tide.LoadOptions
 ---@return tide.Module # in eval mode
 function models.load(folder, options)
-  files.check_path("models.load", folder)
+  files.check_hub_path("models.load", folder)
   options = load_options("models.load", options)
   return (folders.load(families.by_name, require("tide.hub").resolve(folder), options))
 end

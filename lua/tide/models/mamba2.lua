@@ -25,6 +25,7 @@ return families.define("mamba2", {
     state_size = {"size", "state_size"}, conv_width = {"size", "conv_kernel"}, eps = {"number", "layer_norm_epsilon"},
     tied = {"flag", "tie_word_embeddings"}, mixer_bias = {"flag", "use_bias"}, conv_bias = {"flag", "use_conv_bias"},
     min_step = {"number"}, max_step = {"number"}, layer_types = {"layers", "layer_types", of = {"linear_attention"}},
+    grouped_norm = {"flag", "grouped_norm"}, -- tide's own key
   },
   defaults = {groups = 1, state_size = 64, conv_width = 4, conv_bias = true},
   assumed = {vocab_size = 32768, num_heads = 128, head_dim = 64, n_groups = 8, state_size = 128, use_conv_bias = true},
@@ -50,7 +51,7 @@ return families.define("mamba2", {
       mixer = tide.nn.Mamba2(parts.options(config, {
         heads = config.heads, head_size = config.head_size, groups = config.groups, state_size = config.state_size,
         conv_width = config.conv_width, eps = config.eps, bias = config.mixer_bias, conv_bias = config.conv_bias,
-        min_step = config.min_step, max_step = config.max_step,
+        min_step = config.min_step, max_step = config.max_step, grouped_norm = config.grouped_norm,
       })),
     })
   end,
@@ -63,6 +64,7 @@ return families.define("mamba2", {
     stored.expand = config.heads * config.head_size / config.width
     check.that(stored.expand % 1 == 0, "models.save", "heads * head_size", "a multiple of the width for transformers",
       config.heads * config.head_size)
+    stored.grouped_norm = config.grouped_norm or nil
     local most = config.max_step and json.float(config.max_step) or {__float__ = "Infinity"}
     stored.time_step_limit = (config.min_step or config.max_step) and {json.float(config.min_step or 0), most}
   end,

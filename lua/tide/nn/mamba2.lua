@@ -21,6 +21,7 @@ local forward_options = check.options "tide.MixerOptions"
 ---@field min_step? number by default 0
 ---@field max_step? number by default no limit
 ---@field eps? number of the norm; by default 1e-5
+---@field grouped_norm? boolean whether the norm takes each group's heads apart; by default it takes all at once
 ---@field bias? boolean whether the projections have one; by default not
 ---@field conv_bias? boolean whether the filters have one; by default they do
 ---@field std? number as for nn.Linear
@@ -39,6 +40,20 @@ end)
 local gated = tide.fuse(function(y, v, skip, gate)
   return ((y + v * skip) * gate:silu()):to(y:dtype())
 end)
+
+local normalized = tide.fuse(function(x, weight, eps)
+  local wide = x:to(weight:dtype())
+  return (wide * (wide:square():mean(-1, {keepdim = true}) + eps):rsqrt() * weight):to(x:dtype())
+end)
+
+local GroupedNorm = module.new_class("GroupedNorm", nn.RMSNorm)
+
+---@param x tide.Tensor [...,size]
+---@return tide.Tensor
+function GroupedNorm:forward(x)
+  local size = x:size(-1) / self.groups
+  return (normalized(by_head(x, size), by_head(self.weight, size), self.eps):flatten(-2))
+end
 
 ---A mixer in which each token chooses a step for each head: how much the head's state decays, and how much of the token
 ---enters it.
@@ -63,7 +78,8 @@ function Mamba2:init(options)
   self.step_bias = module.new_parameter({heads}, recurrence.initial_step_bias, F32)
   self.log_rate = module.new_parameter({heads}, recurrence.initial_log_rate, F32)
   self.skip = module.new_parameter({heads, 1}, tide.ones, F32)
-  self.gated_norm = nn.RMSNorm(self.inner, {eps = options.eps})
+  self.gated_norm = (options.grouped_norm and GroupedNorm or nn.RMSNorm)(self.inner, {eps = options.eps})
+  self.gated_norm.groups = options.grouped_norm and groups or nil
   self.out = nn.Linear(self.inner, width, {bias = bias, std = options.out_std or options.std})
 end
 

@@ -40,7 +40,7 @@ Tokenizer.__index = Tokenizer
 ---@param path string a tokenizer.json, the folder that holds one, or "hf:owner/name"; the configs beside it count too
 ---@return tide.Tokenizer
 function tokenizer.load(path)
-  files.check_path(LOAD, path)
+  files.check_hub_path(LOAD, path)
   path = hub.resolve(path, {weights = false})
   path = native.list_folder(path) and path:gsub("/*$", "/tokenizer.json", 1) or path
   local folder, refuse = Folder.read(path:match("^.*/") or ""), files.refuser(LOAD, path)

@@ -43,7 +43,10 @@ function Folder:resume()
   -- The best may be of a later step than the latest, so only its own file knows its loss.
   local has_best = self.run.keep_best and tide.dist.rank() == 0 and files.exists(self.best)
   self.best_loss = tide.dist.broadcast(has_best and validation_loss_in(self.best) or math.huge)
-  local done, notes = tide.train.load(self.latest, self.parts)
+  local ok, done, notes = pcall(tide.train.load, self.latest, self.parts)
+  if not ok then
+    error(tostring(done):find("load: cannot read") and done .. "; to start anew, give another out folder" or done, 0)
+  end
   notes.tokens, notes.seconds = tonumber(notes.tokens) or 0, tonumber(notes.seconds) or 0
   self.notes, notes.validation_loss = notes, nil -- which a copy of the best has
   return done
