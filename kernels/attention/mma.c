@@ -35,7 +35,8 @@ static forward_tile choose_tile(const attention_job *job, int64_t rows, bool tun
   // of dropout, and the starts and ends of short causal tiles.
   bool short_causal = t.size == 64 && p->right == 0 && p->queries.rows <= 2048;
   if (tuned && rows > 4L * STRIP && !p->dropout.key && !short_causal) t.strips = 2;
-  if (t.strips == 2 && t.size > 64 && tide_gpu()->architecture != 90) t.keys = 32; // their compilers lack registers
+  // Other cards' compilers lack the registers, as does the code for pages.
+  if (t.strips == 2 && t.size > 64 && (tide_gpu()->architecture != 90 || p->pages.table)) t.keys = 32;
   if (t.key_warps > 1) { // small steps start sooner, and large ones keep more in flight
     int64_t in_pages = p->keys.count * p->keys.rows * p->kv_heads * p->head_size; // a pool may hold far more
     bool streams =
