@@ -38,7 +38,7 @@ describe("attention's backward tiles", function()
       local blocks = tide.gpu().multiprocessors
       for _, case in ipairs {
         {1, 700, 700, 6, 1, {causal = true}}, -- pieces of all lengths
-        {1, 450, 150, 7, 1, {}}, -- pieces that begin and end within a head
+        {1, 450, 192, 7, 1, {}}, -- pieces that begin and end within a head
         {math.floor(blocks / 2) + 1, 400, 250, 2, 1, {}}, -- whole tiles, then a last wave in pieces
         {blocks + 3, 300, 260, 1, 1, {causal = true}}, -- many sections, and queries that see nothing
         {3, 200, 500, 4, 2, {window = {60, 10}}}, -- keys that nothing sees
