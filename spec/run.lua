@@ -11,7 +11,7 @@ package.cpath = bundled .. "?.so;" .. package.cpath
 -- busted forgets the modules that a spec file loads, and tide must be loaded only once.
 local tide = require "tide"
 assert(tide.nn and tide.optim and tide.data and tide.models and tide.Progress and require "tide.format")
-assert(require "tide.plan" and require "tide.plan.tracer")
+assert(require "tide.plan" and require "tide.plan.tracer" and require "tide.generate")
 
 -- When specs fail, busted reports them and then raises nil.
 local passed, problem = pcall(function()
