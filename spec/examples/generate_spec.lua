@@ -66,6 +66,18 @@ describe("examples/generate.lua", function()
   end)
 end)
 
+describe("examples/bench/decode.lua", function()
+  support.on_cpu("times both kinds of decoding, and the first tokens", function()
+    local command = "$TIDE --device cpu examples/bench/decode.lua --layers 1 --width 16 --heads 2 --kv-heads 1 "
+      .. "--hidden 16 --vocab 64 --prompt 3 --tokens 2 --copy-mib 1"
+    local output, status = support.shell(command)
+    assert.equal(0, status, output)
+    assert.matches("GB/s.*\ngreedy .* ms a token.*\ntop%-k .* of the bound\n$", output)
+    assert.matches("^token  1: median %d.*\ntoken 16: .* a prompt of [123]\n$",
+      (support.shell(command .. " --latency 3")))
+  end)
+end)
+
 describe("examples/evaluate.lua", function()
   support.on_cpu("gives all three measures, and names a bad line", function()
     with_folder({[a] = {b}, [b] = {10}, [x] = {y, b}, [y] = {x}}, function(_, folder)
