@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "lua/binding/binding.h"
+#include "lua/binding/preload.h"
 #include "runtime/tensor.h"
 
 enum { MAX_NAME = 48, MAX_LISTED = 24, MAX_LEVELS = 100 };
@@ -22,7 +23,7 @@ static const char *push_place(lua_State *lua) {
     lua_rawget(lua, -2);
     if (lua_isstring(lua, -1)) called = lua_tostring(lua, -1);
     lua_pop(lua, 2);
-    if (frame.currentline <= 0 || strstr(frame.source, "lua/tide/")) continue;
+    if (frame.currentline <= 0 || tide_is_library(frame.source)) continue;
     lua_pushfstring(lua, "%s:%d: ", frame.short_src, frame.currentline);
     return called;
   }

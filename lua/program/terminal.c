@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lua/binding/preload.h"
 #include "lua/binding/signals.h"
 
 static lua_State *interruptible;
@@ -29,7 +30,7 @@ void tide_forget_interrupt(void) {
 }
 
 static bool is_users(lua_State *lua, lua_Debug *frame) {
-  return lua_getinfo(lua, "Sl", frame) && frame->currentline > 0 && !strstr(frame->source, "lua/tide/");
+  return lua_getinfo(lua, "Sl", frame) && frame->currentline > 0 && !tide_is_library(frame->source);
 }
 
 // A script gets one error, which it may catch to clean up, and is ended by the next. At the prompt the error repeats,

@@ -75,6 +75,13 @@ describe("capture and Lua variables", function()
     end)
   end
 
+  support.on_cpu("does not take a script for tide's own, whatever its folders are called", function()
+    local source = "local n = 1; return function(x) return x * n end, function(k) n = k end, function() tide.exp() end"
+    local fn, set, mistake = assert(loadstring("local tide = ...; " .. source, "@/home/lua/tide/mine.lua"))(tide)
+    assert.is_string(changed_by(fn, set))
+    support.fails(mistake, "/home/lua/tide/mine.lua:1: ")
+  end)
+
   support.on_cpu("passes over what cannot change a result", function()
     for _, source in ipairs {
       "local n = 0; return function() n = n + 1 end",

@@ -32,7 +32,7 @@ local variables = {}
 ---@type table<any, boolean> whether a value is one of tide's own Lua functions
 local of_library = setmetatable({}, {__mode = "k", __index = function(known, value)
   if type(value) == "function" then
-    known[value] = debug.getinfo(value, "S").source:find("lua/tide/", 1, true) ~= nil
+    known[value] = debug.getinfo(value, "S").source:find("^@lua/tide/") ~= nil
   end
   return rawget(known, value)
 end})

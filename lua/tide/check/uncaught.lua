@@ -22,7 +22,7 @@ function check.with_callers(problem)
   local lines, seen = {text}, {}
   for level = 2, 100 do
     local frame = debug.getinfo(level, "Sl")
-    if frame and frame.currentline > 0 and not frame.source:find("lua/tide/") then
+    if frame and frame.currentline > 0 and not frame.source:find("^@lua/tide/") then
       local place = frame.short_src .. ":" .. frame.currentline
       local named = text:find(place .. ":", 1, true) or text == "interrupted" and not next(seen)
       lines[#lines + 1] = not (named or seen[place]) and place or nil

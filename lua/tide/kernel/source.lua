@@ -13,7 +13,7 @@ local source = {}
 local function users_frame()
   for level = 3, 100 do
     local frame = debug.getinfo(level, "Sl")
-    if not frame or frame.currentline > 0 and not frame.source:find("lua/tide/", 1, true) then
+    if not frame or frame.currentline > 0 and not frame.source:find("^@lua/tide/") then
       return frame
     end
   end
