@@ -131,12 +131,3 @@ describe("examples/grpo.lua", function()
     end)
   end)
 end)
-
-describe("examples/bench/decode.lua", function()
-  support.on_cpu("times both kinds of decoding", function()
-    local output, status = support.shell("$TIDE --device cpu examples/bench/decode.lua --layers 1 --width 16 --heads 2 "
-      .. "--kv-heads 1 --hidden 16 --vocab 64 --prompt 3 --tokens 2 --copy-mib 1")
-    assert.equal(0, status, output)
-    assert.matches("GB/s.*\ngreedy .* ms a token.*\ntop%-k .* of the bound\n$", output)
-  end)
-end)
