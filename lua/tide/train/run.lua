@@ -99,7 +99,9 @@ local function loop(run, folder, done, signalled)
     losses[#losses + 1], totals.tokens = loss, totals.tokens + all_targets
     if progress and progress:due(step) then
       progress:show(step, function(rate)
-        return ("loss %.3f  %.1fk tokens/s"):format(loss:item(), rate * all_targets / 1e3)
+        local tokens = rate * all_targets
+        local speed = tokens < 1e3 and ("%.0f"):format(tokens) or ("%.1fk"):format(tokens / 1e3)
+        return ("loss %.3f  %s tokens/s"):format(loss:item(), speed)
       end)
     end
 
