@@ -28,6 +28,15 @@ static const range NEW_MARKS[] = {{0x897, 0x897},     {0xCF3, 0xCF3},     {0xECE
                                   {0x113E1, 0x113E2}, {0x11F00, 0x11F01}, {0x11F03, 0x11F03}, {0x11F34, 0x11F3A},
                                   {0x11F3E, 0x11F42}, {0x11F5A, 0x11F5A}, {0x13440, 0x13440}, {0x13447, 0x13455},
                                   {0x1611E, 0x1612F}, {0x1E08F, 0x1E08F}, {0x1E4EC, 0x1E4EF}, {0x1E5EE, 0x1E5EF}};
+static const range NEW_PUNCTUATION[] = {{0x1B4E, 0x1B4F},   {0x1B7F, 0x1B7F},   {0x10D6E, 0x10D6E}, {0x113D4, 0x113D5},
+                                        {0x113D7, 0x113D8}, {0x11B00, 0x11B09}, {0x11BE1, 0x11BE1}, {0x11F43, 0x11F4F},
+                                        {0x16D6D, 0x16D6F}, {0x1E5FF, 0x1E5FF}};
+static const range NEW_SYMBOLS[] = {
+    {0x2427, 0x2429},   {0x2FFC, 0x2FFF},   {0x31E4, 0x31E5},   {0x31EF, 0x31EF},   {0x10D8E, 0x10D8F},
+    {0x1CC00, 0x1CCEF}, {0x1CD00, 0x1CEB3}, {0x1F6DC, 0x1F6DC}, {0x1F774, 0x1F776}, {0x1F77B, 0x1F77F},
+    {0x1F7D9, 0x1F7D9}, {0x1F8B2, 0x1F8BB}, {0x1F8C0, 0x1F8C1}, {0x1FA75, 0x1FA77}, {0x1FA87, 0x1FA89},
+    {0x1FA8F, 0x1FA8F}, {0x1FAAD, 0x1FAAF}, {0x1FABB, 0x1FABF}, {0x1FAC6, 0x1FAC6}, {0x1FACE, 0x1FACF},
+    {0x1FADA, 0x1FADC}, {0x1FADF, 0x1FADF}, {0x1FAE8, 0x1FAE9}, {0x1FAF7, 0x1FAF8}, {0x1FBCB, 0x1FBEF}};
 // Those of Unicode 10 to 15 that decompose or have a combining class; and U+11A7, which utf8proc 2.8 wrongly composes.
 static const range NOT_NORMALIZED[] = {
     {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},     {0xC3C, 0xC3C},
@@ -97,6 +106,8 @@ void tide_reconcile_classes(char *text, size_t length) {
     if (AMONG(NEW_SMALL_LETTERS, c.point)) memcpy(text + at, c.bytes == 3 ? "\u1E01" : "\U00010428", c.bytes);
     if (AMONG(NEW_MARKS, c.point)) memcpy(text + at, c.bytes == 3 ? "\u20D0" : "\U000101FD", c.bytes);
     if (AMONG(NEW_NUMBERS, c.point)) memcpy(text + at, "\U0001D7CE", c.bytes);
+    if (AMONG(NEW_PUNCTUATION, c.point)) memcpy(text + at, c.bytes == 3 ? "\u1B5A" : "\U00010100", c.bytes);
+    if (AMONG(NEW_SYMBOLS, c.point)) memcpy(text + at, c.bytes == 3 ? "\u2426" : "\U0001FA70", c.bytes);
     at += c.bytes;
   }
 }

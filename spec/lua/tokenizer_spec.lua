@@ -109,6 +109,9 @@ describe("tokenizer", function()
     end)
     splits({"I", "'LL", "(go", " ", "123", "4", ".\n\n", " \r\n", " ", " x"}, as_llama3)
     splits({"a", "b", ",,", "é"}, function(file) file.pre_tokenizer = split_by ",*" end)
+    splits({"a", "+\u{1FAE8}\u{31EF}", "!\u{11F43}\u{1B7F}", "b"}, function(file) -- new in Unicode 15 and 16
+      file.pre_tokenizer = split_by [[\p{S}+|\p{P}+]]
+    end)
   end)
 
   support.on_cpu("adds the start token and a prefix space where the file asks", function()

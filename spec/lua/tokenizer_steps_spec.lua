@@ -127,6 +127,8 @@ describe("a tokenizer's steps", function()
     local file = of_characters()
     file.decoder = {type = "Metaspace", replacement = "▁"}
     assert.equal(" ab<0x41>", load(file):decode {262, 264, 65})
+    file.decoder = {type = "Sequence", decoders = {{type = "ByteFallback"}, file.decoder}}
+    assert.same({"A ab ", "abA"}, {load(file):decode {65, 264, 0xE2, 0x96, 0x81}, load(file):decode {264, 65}})
   end)
 
   support.on_cpu("give the ids of the whole, at whichever byte a text is cut", function()

@@ -7,6 +7,7 @@ local native = require "tide.native"
 ---@field to? string
 ---@field first_to? string replaces it in the first token instead
 ---@field byte_fallback? boolean a token such as <0x0A> is that byte
+---@field bytes_first? boolean a run of those is a token in which `from` is replaced
 ---@field strip? string is taken off the start of the text
 ---@field strip_count? number so many times at most
 ---@field last? string the type of its last step
@@ -29,24 +30,30 @@ end
 local function of_characters(settings)
   local from, run, begun, stripped = settings.from and settings.from:gsub("%p", "%%%0"), {}, false, 0
   from = from and from:gsub("%z", "%%z")
+  ---@param token string
+  ---@return string
+  local function replaced(token)
+    local to = not begun and settings.first_to or settings.to
+    begun = true
+    return from and token:gsub(from, {[settings.from] = to}) or token
+  end
   ---@return string
   local function end_run()
     local bytes = table.concat(run)
-    run = {}
-    return native.valid_utf8(bytes) == #bytes and bytes or ("\u{FFFD}"):rep(#bytes)
+    run, bytes = {}, native.valid_utf8(bytes) == #bytes and bytes or ("\u{FFFD}"):rep(#bytes)
+    return settings.bytes_first and bytes ~= "" and replaced(bytes) or bytes
   end
   return function(tokens, more)
     local parts = {}
     for _, token in ipairs(tokens) do
-      local to = not begun and settings.first_to or settings.to
-      local piece = from and token:gsub(from, {[settings.from] = to}) or token
+      local piece = settings.bytes_first and token or replaced(token)
       local byte = settings.byte_fallback and piece:match("^<0x(%x%x)>$")
       if byte then
         run[#run + 1] = string.char(tonumber(byte, 16))
       else
-        parts[#parts + 1] = run[1] and end_run() .. piece or piece
+        parts[#parts + 1] = run[1] and end_run() or nil
+        parts[#parts + 1] = settings.bytes_first and replaced(piece) or piece
       end
-      begun = true
     end
     local text = table.concat(parts) .. (more and "" or end_run())
     while text ~= "" and stripped < (settings.strip_count or 0) do

@@ -39,7 +39,7 @@ local DECODERS = {
   Sequence = {decoders = "list"}, ByteLevel = BYTE_LEVEL, Metaspace = METASPACE, Replace = REPLACE, ByteFallback = {},
   Fuse = {}, Strip = {content = "string", start = "number", stop = {0}},
 }
--- The steps of a decoder may be left out, but come in this order.
+-- The steps of a decoder may be left out, but come in this order. ByteFallback may also come first.
 local DECODER_PLACES = {ByteLevel = 1, Metaspace = 1, Replace = 1, ByteFallback = 2, Fuse = 3, Strip = 4}
 local POST_PROCESSORS = {
   Sequence = {processors = "list"}, ByteLevel = BYTE_LEVEL,
@@ -257,9 +257,12 @@ function Settings:read_decoder(step)
       self:read_decoder(inner)
     end
     return
+  elseif decoder.last == "ByteFallback" and not decoder.from and (kind == "Replace" or kind == "Metaspace") then
+    decoder.bytes_first = true
   elseif self.byte_level or DECODER_PLACES[kind] <= (DECODER_PLACES[decoder.last] or 0) then
     self.refuse("decoder has %s after %s, which is not supported", kind, decoder.last)
-  elseif kind == "Replace" then
+  end
+  if kind == "Replace" then
     decoder.from, decoder.to = self:read_replacement("decoder", step)
   elseif kind == "Metaspace" then
     decoder.first_to = self:read_metaspace("decoder", step) ~= "never" and "" or nil
