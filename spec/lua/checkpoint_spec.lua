@@ -28,6 +28,19 @@ describe("checkpoints", function()
     assert.same({1, 6, 5, 1}, {optimizer:skipped_steps(), loader:state().position, random.seed, random.draws.cpu})
   end))
 
+  support.on_cpu("that name no padding token load into a model with one", function()
+    local function parts(pad_token)
+      local model = tide.models.Llama {vocab = 4, layers = 1, heads = 1, width = 2, pad_token = pad_token}
+      return {model = model, optimizer = tide.optim.SGD(model:parameters())}
+    end
+    local path, before, after = support.temporary_file(), parts(nil), parts(1)
+    train.save(path, before)
+    train.load(path, after)
+    support.near(after.model.tokens.weight, before.model.tokens.weight, 0)
+    train.save(path, after)
+    support.fails(function() train.load(path, parts(2)) end, "its pad_token is 1")
+  end)
+
   support.on_both("are refused by name, and then change nothing", in_folder(function(folder)
     local options = training.options(folder, "out")
     train.run(options)

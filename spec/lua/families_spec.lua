@@ -255,10 +255,12 @@ describe("looking inside a model", function()
   end)
 
   on_cpu("gives the padding token's embedding no gradient from its lookup", function()
-    local model = new_model({"Qwen3", pad_token = 2, tied = false})
-    local ids = tide.arange(4):unsqueeze(1)
-    model:loss(ids, ids):backward()
-    assert.same({true, true, false, true}, model.tokens.weight.grad:slice(1, 1, 4):norm(2):gt(0):totable())
+    for _, name in ipairs {"Qwen3", "Llama"} do
+      local model = models.load((saved(new_model {name, pad_token = 2, tied = false})))
+      local ids = tide.arange(4):unsqueeze(1)
+      model:loss(ids, ids):backward()
+      assert.same({true, true, false, true}, model.tokens.weight.grad:slice(1, 1, 4):norm(2):gt(0):totable())
+    end
   end)
 end)
 
@@ -317,6 +319,46 @@ describe("a family's folder", function()
     loads_as(saved(model, {changed = true}), model, {change = change})
     model.blocks[2], model.config.layers = nil, 1
     loads_as(saved(model), model)
+  end)
+
+  on_cpu("is not written in silence if a layer's settings would be lost", function()
+    for message, case in pairs {
+      ["window of blocks.1.mixer"] = {"GptOss", function(own) own.blocks = {own.blocks[2], own.blocks[1]} end},
+      ["rotary of blocks.1.mixer"] = {"SmolLM3", function(own) own.blocks[1].mixer.rotary = nil end},
+      ["base of blocks.2.mixer.rotary"] = {"Qwen3", function(own) own.blocks[2].mixer.rotary = nn.Rotary(8) end},
+      ["top of blocks.2.feed_forward"] = {"Qwen3Moe", function(own) own.blocks[2].feed_forward.top = 1 end},
+      ["activation of blocks.1.feed"] = {"Qwen3", function(own) own.blocks[1].feed_forward.activation = tide.mul end},
+      ["logit_cap of the model"] = {"Gemma3", function(own) own.logit_cap = 2 end},
+    } do
+      local model = new_model(case_of(case[1]))
+      case[2](model)
+      fails(function() saved(model) end, message, "the option changed")
+      saved(model, {changed = true})
+    end
+    local model = new_model(case_of "Qwen3Moe")
+    model.blocks[2].feed_forward.top, model.config.top = 1, 1
+    loads_as(saved(model), model)
+    model.config.rope_base = 7 -- which its layers do not have
+    assert.equal(7, read_config(saved(model)).rope_theta)
+  end)
+
+  on_cpu("may have Mamba-2's embedding under its authors' name", function()
+    local model = new_model(case_of "Mamba2")
+    local folder, path = saved(model)
+    local tensors, name = tide.load(path), "backbone.embeddings.weight"
+    tensors["backbone.embedding.weight"], tensors[name] = tensors[name], nil
+    tide.save(path, tensors)
+    loads_as(folder, model)
+  end)
+
+  on_cpu("may leave out the sizes that are transformers' defaults", function()
+    for name, layers in pairs {Qwen3 = 32, Qwen3Moe = 24, Qwen3_5 = 32, Qwen3_5Moe = 40, GptOss = 36, Mamba2 = 64} do
+      local folder = support.temporary_folder()
+      files.make_folder("spec", folder)
+      write_config(folder, {model_type = models[name].family.model_type})
+      tide.save(folder .. "/model.safetensors", {x = tide.ones {1}})
+      fails(function() models.load(folder) end, ("asks for %d layers"):format(layers))
+    end
   end)
 
   on_cpu("gives the text model, if there are other towers", function()
@@ -383,6 +425,7 @@ describe("a family's folder", function()
     for _, case in ipairs {
       {"Qwen2", {layer_types = gone, max_window_layers = 1, rope_scaling = {type = "yarn", factor = 4},
         max_position_embeddings = 64}},
+      {"Mistral", {model_type = "ministral"}},
       {"Qwen3Moe", {num_experts = gone, num_local_experts = 3, mlp_only_layers = gone, decoder_sparse_step = 2}},
       {"Qwen3_5Moe", {layer_types = gone, full_attention_interval = 2}},
       {"SmolLM3", {layer_types = gone, no_rope_layers = gone, no_rope_layer_interval = 2}},
@@ -403,6 +446,9 @@ describe("a family's folder", function()
       {"Qwen2", {layer_types = {FULL, "chunked_attention"}}, "layer_types"},
       {"Qwen2", {layer_types = {FULL}}, "for each of the 2 layers"},
       {"Qwen2", {use_sliding_window = false}, "window must be given"},
+      {"Qwen3", {rope_scaling = {type = "yarn", factor = 4}}, "original_max_position_embeddings is missing"},
+      {"Gemma3", {rope_scaling = {rope_type = "yarn", factor = 4, truncate = false}, max_position_embeddings = 64},
+        "truncate is false"},
       {"Qwen3", {partial_rotary_factor = 0.5}, "partial_rotary_factor is 0.5"},
       {"Qwen3", {quantization_config = {quant_method = "mxfp4"}}, "quantization_config"},
       {"Qwen3Moe", {num_experts = 2 ^ 30}, "experts.1073741823.down_proj.weight is missing"},

@@ -4,6 +4,7 @@ local check = require "tide.check"
 local configs = require "tide.formats.config"
 local dtypes = require "tide.dtypes"
 local files = require "tide.files"
+local json = require "tide.json"
 local module = require "tide.nn.module"
 local mxfp4 = require "tide.formats.mxfp4"
 local names = require "tide.formats.names"
@@ -14,6 +15,11 @@ local util = require "tide.util"
 local folders = {}
 
 local OUTPUT = "lm_head.weight"
+-- The fields of layers that change their results, but no tensor's shape.
+local SETTINGS = {
+  "activation", "base", "causal", "eps", "gain", "heads", "limits", "logit_cap", "normalize", "rotary", "scale", "size",
+  "scaling", "softcap", "top", "window", "zero_centered",
+}
 
 ---@param folder string
 ---@param found tide.FolderConfig
@@ -181,6 +187,40 @@ local function complete(model, plain, state, changed)
   end
 end
 
+---@param layer any
+---@param key string
+---@return any # its setting, in a form that == compares
+local function setting_of(layer, key)
+  local value = type(layer) == "table" and layer[key] or nil
+  if module.is_module(value) or tide.is_tensor(value) then
+    return true
+  end
+  return type(value) == "table" and not getmetatable(value) and select(2, pcall(json.encode, "save", value)) or value
+end
+
+---Checks that no layer has been given settings that config.json would lose, as by swapping two kinds of block. Those
+---that it was made with pass, so a config may be edited in order to be saved.
+---@param model tide.Module
+---@param plain tide.Module of its family and config
+local function check_settings(model, plain)
+  local made, first = pcall(module.without_values, getmetatable(model), model.first_config)
+  first = made and first or plain
+  local paths = {""}
+  for path in model:named_modules() do
+    paths[#paths + 1] = names.member(plain, path) and path or nil
+  end
+  for _, path in ipairs(paths) do
+    for _, key in ipairs(SETTINGS) do
+      local own, saved = setting_of(names.member(model, path), key), setting_of(names.member(plain, path), key)
+      local was = setting_of(names.member(first, path), key)
+      if own ~= saved and own ~= was and (saved == was or key ~= "activation") then -- a closure is new in each model
+        check.fail("models.save: the %s of %s is not what the model's config gives, and would be lost; change "
+          .. "model.config to match, or give the option changed", key, path == "" and "the model" or path)
+      end
+    end
+  end
+end
+
 ---@param model tide.Module one with a family
 ---@param folder string
 ---@param changed? boolean
@@ -194,6 +234,9 @@ function folders.save(model, folder, changed)
   local plain, state, tensors, shapes = module.without_values(family.class, config), model:state(), {}, {}
   local texts = configs.texts(model, plain.config, folder)
   complete(model, plain, state, changed)
+  if not changed and getmetatable(model) == getmetatable(plain) then
+    check_settings(model, plain)
+  end
   for name, tensor in pairs(state) do
     local from = not changed and names.member(plain, name) and plain or model -- its layers may have lost their `sizes`
     for _, part in ipairs(names.parts(family, from, name, tensor)) do

@@ -22,9 +22,9 @@ local NUMBERS = {
 
 ---@param own tide.Settings
 ---@param scaling tide.RopeScaling
----@param context integer
+---@param context? integer
 local function complete_yarn(own, scaling, context)
-  scaling.factor = scaling.factor or context / scaling.original_context
+  scaling.factor = scaling.factor or context and context / scaling.original_context or own.refuse("factor is missing")
   scaling.rounded = own:flag("truncate", true) and nil
   local above, below, log = own:number("mscale", 0), own:number("mscale_all_dim", 0), math.log(scaling.factor)
   if not scaling.gain and above > 0 and below > 0 then
@@ -47,12 +47,12 @@ function rope.read(settings, own, base)
     own.refuse("factor is not supported without a rope_type")
   end
   fraction = own:number("partial_rotary_factor", fraction, 1)
-  local context = settings:size("max_position_embeddings", 2048)
+  local context = settings:size("max_position_embeddings", settings:get("model_type") == "llama" and 2048 or nil)
   local scaling = kind == "proportional" and {kind = kind, factor = 1, fraction = fraction} or {kind = kind}
   for _, key in ipairs(check.sorted_keys(numbers)) do
     local value = own:number(key, scaling[numbers[key]])
     value = key == ORIGINAL and settings:size(key, value or context) or value
-    scaling[numbers[key]] = value or kind ~= "yarn" and own.refuse("%s is missing", key) or nil
+    scaling[numbers[key]] = value or (kind ~= "yarn" or key == ORIGINAL) and own.refuse("%s is missing", key) or nil
   end
   if kind == "yarn" then
     complete_yarn(own, scaling, context)

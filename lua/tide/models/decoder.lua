@@ -82,7 +82,7 @@ function Decoder:configure(config, types, defaults)
   for _, id in ipairs(copy.end_tokens or {}) do
     check.integer(name, "each of end_tokens", id, 0)
   end
-  self.config = copy
+  self.config, self.first_config = copy, util.merged(copy) -- `models.save` tells changed layers by the second
   return copy
 end
 

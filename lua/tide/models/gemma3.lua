@@ -1,5 +1,6 @@
 -- Gemma 3: five layers over a sliding window to one over all, each kind with its own rotary. Each branch has a norm on
 -- both sides.
+local check = require "tide.check"
 local families = require "tide.models.family"
 local json = require "tide.json"
 local parts = require "tide.models.parts"
@@ -21,6 +22,8 @@ local function read_rope(settings, config)
   local near = rope.read(settings, both and both:inside(SLIDING), settings:number("rope_local_base_freq", 10000))
   if full.fraction ~= 1 or near.fraction ~= 1 then
     settings.refuse("partial_rotary_factor is supported only with the rope_type proportional")
+  elseif (full.scaling or {}).rounded == false or (near.scaling or {}).rounded == false then
+    settings.refuse("truncate is false, which transformers passes over for this model_type")
   end
   config.rope_base, config.rope_scaling = full.base, full.scaling
   config.window_rope_base, config.window_rope_scaling = near.base, near.scaling
@@ -29,6 +32,9 @@ end
 ---@param config table
 ---@param stored table
 local function write_rope(config, stored)
+  for _, key in ipairs {"rope_scaling", "window_rope_scaling"} do
+    check.that((config[key] or {}).rounded ~= false, "models.save", key .. ".rounded", "on for transformers", false)
+  end
   stored.rope_theta, stored.rope_local_base_freq = json.float(config.rope_base), json.float(config.window_rope_base)
   stored.rope_scaling = config.rope_scaling and rope.write(config.rope_scaling) -- these three for transformers 4
   stored.rope_parameters = {

@@ -40,7 +40,8 @@ return families.define("gpt_oss", {
     window = 128, rope_base = 150000, attention_bias = true, experts = 8, top = 2, balanced = true, balance = 0.001,
   },
   assumed = {
-    vocab_size = 201088, head_dim = 64, num_key_value_heads = 8, sliding_window = 128, rms_norm_eps = 1e-5,
+    vocab_size = 201088, hidden_size = 2880, intermediate_size = 2880, num_hidden_layers = 36, num_attention_heads = 64,
+    head_dim = 64, num_key_value_heads = 8, sliding_window = 128, rms_norm_eps = 1e-5,
     num_experts_per_tok = 4, router_aux_loss_coef = 0.001, attention_bias = true, rope_theta = 150000,
   },
   fixed = {swiglu_limit = "7"},

@@ -29,8 +29,8 @@ return families.define("lfm2", {
   always = {qk_norm = true},
   defaults = {rope_base = 1000000, conv_width = 3},
   assumed = {
-    vocab_size = 65536, num_key_value_heads = 8, rope_theta = 1000000, tie_word_embeddings = true, pad_token_id = 0,
-    block_ffn_dim_multiplier = 1,
+    vocab_size = 65536, hidden_size = 2560, num_hidden_layers = 32, num_attention_heads = 32, num_key_value_heads = 8,
+    rope_theta = 1000000, tie_word_embeddings = true, pad_token_id = 0, block_ffn_dim_multiplier = 1,
   },
   names = {
     norm = "model.embedding_norm",

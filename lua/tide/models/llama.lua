@@ -19,6 +19,7 @@ local nn = tide.nn
 ---@field attention_dropout? number on the attention weights
 ---@field attention_bias? boolean whether attention's projections have a bias; by default they do not
 ---@field mlp_bias? boolean likewise for the MLP
+---@field pad_token? integer an id whose lookup gives its embedding no gradient
 
 local Block = nn.Module("Block", nn.Block)
 
@@ -59,7 +60,7 @@ end
 ---    local logits = model(tide.randint(0, 100, {4, 16}))
 local Llama = families.define("llama", {
   class = "Llama",
-  keys = {mlp_bias = {"flag", "mlp_bias"}, qk_norm = {"flag"}, pad_token = false},
+  keys = {mlp_bias = {"flag", "mlp_bias"}, qk_norm = {"flag"}},
   assumed = {
     vocab_size = 32000, num_hidden_layers = 32, num_attention_heads = 32, hidden_size = 4096, intermediate_size = 11008,
   },

@@ -28,11 +28,18 @@ return families.define("mamba2", {
     grouped_norm = {"flag", "grouped_norm"}, -- tide's own key
   },
   defaults = {groups = 1, state_size = 64, conv_width = 4, conv_bias = true},
-  assumed = {vocab_size = 32768, num_heads = 128, head_dim = 64, n_groups = 8, state_size = 128, use_conv_bias = true},
+  assumed = {
+    vocab_size = 32768, hidden_size = 4096, num_hidden_layers = 64, num_heads = 128, head_dim = 64, n_groups = 8,
+    state_size = 128, use_conv_bias = true,
+  },
   fixed = {hidden_act = '"silu"'},
   prefix = "backbone.",
   names = {
-    tokens = "backbone.embeddings", norm = "backbone.norm_f", output = "lm_head",
+    ["tokens.weight"] = function(weight, has) -- the authors' own code has no s
+      local name = "backbone.embedding.weight"
+      return {{name = has and has(name) and name or "backbone.embeddings.weight", view = weight}}
+    end,
+    norm = "backbone.norm_f", output = "lm_head",
     ["blocks.*.mixer_norm"] = "backbone.layers.*.norm",
     ["blocks.*.mixer.input"] = MIXER .. "in_proj",
     ["blocks.*.mixer.conv.weight"] = names.filters(MIXER .. "conv1d.weight"),

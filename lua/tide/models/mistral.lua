@@ -1,7 +1,7 @@
 -- Mistral: Llama's block, attending over a sliding window if it has one.
 local families = require "tide.models.family"
 
-return families.define("mistral", {
+local Mistral = families.define("mistral", {
   class = "Mistral",
   keys = {
     window = {"size", "sliding_window"}, attention_bias = false,
@@ -12,3 +12,6 @@ return families.define("mistral", {
     num_key_value_heads = 8, sliding_window = 4096,
   },
 })
+families.by_name.ministral = Mistral.family -- what transformers saves one with `layer_types` as
+
+return Mistral

@@ -9,7 +9,10 @@ return families.define("qwen2", {
     layer_types = {"layers", "layer_types", of = {"full_attention", "sliding_attention"}},
   },
   defaults = {rope_base = 1000000, eps = 1e-6},
-  assumed = {vocab_size = 151936, num_key_value_heads = 32, sliding_window = 4096},
+  assumed = {
+    vocab_size = 151936, hidden_size = 4096, intermediate_size = 22016, num_hidden_layers = 32,
+    num_attention_heads = 32, num_key_value_heads = 32, sliding_window = 4096,
+  },
   block = function(config, layer)
     local attention = parts.attention(config, layer, {bias = true, out_bias = false})
     return parts.block(config, {mixer = attention, feed_forward = parts.mlp(config)})

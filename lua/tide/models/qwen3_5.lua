@@ -35,8 +35,8 @@ local Qwen3_5 = families.define("qwen3_5", {
   always = {qk_norm = true, zero_centered = true},
   defaults = {rope_base = 10000000, rope_fraction = 0.25, eps = 1e-6, conv_width = 4},
   assumed = {
-    vocab_size = 248320, num_attention_heads = 16, num_key_value_heads = 4, head_dim = 256,
-    partial_rotary_factor = 0.25,
+    vocab_size = 248320, hidden_size = 4096, intermediate_size = 12288, num_hidden_layers = 32,
+    num_attention_heads = 16, num_key_value_heads = 4, head_dim = 256, partial_rotary_factor = 0.25,
     linear_num_value_heads = 32, linear_num_key_heads = 16, linear_value_head_dim = 128, linear_key_head_dim = 128,
   },
   fixed = {hidden_act = '"silu"', attn_output_gate = "true"},

@@ -25,7 +25,10 @@ return families.define("qwen3_5_moe", {
     balanced = {"flag", "output_router_logits"}, balance = {"number", "router_aux_loss_coef"},
   },
   defaults = {experts = 8, top = 2, balanced = true, balance = 0.001},
-  assumed = {num_key_value_heads = 2, num_experts = 256, num_experts_per_tok = 8, router_aux_loss_coef = 0.001},
+  assumed = {
+    hidden_size = 2048, num_hidden_layers = 40, num_key_value_heads = 2, num_experts = 256, num_experts_per_tok = 8,
+    moe_intermediate_size = 512, shared_expert_intermediate_size = 512, router_aux_loss_coef = 0.001,
+  },
   names = {
     ["blocks.*.Experts.router"] = MLP .. "gate",
     ["blocks.*.Experts.gate_up"] = names.experts(MLP .. "experts.gate_up_proj",

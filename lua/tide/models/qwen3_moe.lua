@@ -19,7 +19,8 @@ return families.define("qwen3_moe", {
     rope_base = 1000000, eps = 1e-6, experts = 8, top = 2, normalize = true, balanced = true, balance = 0.001,
   },
   assumed = {
-    vocab_size = 151936, num_key_value_heads = 4, sliding_window = 4096, num_experts_per_tok = 8,
+    vocab_size = 151936, hidden_size = 2048, intermediate_size = 6144, num_hidden_layers = 24, num_attention_heads = 32,
+    num_key_value_heads = 4, sliding_window = 4096, num_experts_per_tok = 8, moe_intermediate_size = 768,
     router_aux_loss_coef = 0.001,
   },
   names = {

@@ -11,7 +11,8 @@ return families.define("smollm3", {
   },
   defaults = {rope_base = 2000000, eps = 1e-6},
   assumed = {
-    vocab_size = 128256, num_key_value_heads = 4, rope_theta = 2000000, tie_word_embeddings = true,
+    vocab_size = 128256, hidden_size = 2048, intermediate_size = 11008, num_hidden_layers = 36,
+    num_attention_heads = 16, num_key_value_heads = 4, rope_theta = 2000000, tie_word_embeddings = true,
     pad_token_id = 128004,
   },
   configure = function(config)

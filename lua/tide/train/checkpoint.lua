@@ -133,6 +133,7 @@ local function check_identity(metadata, model, refuse)
     refuse("it is for a %s, and this model is a %s", tostring(metadata.model), model.class_name)
   end
   local saved, own = decoded(metadata, "config", refuse), config_of(model)
+  saved.pad_token = saved.pad_token or own.pad_token -- older files of a Llama do not have it
   for _, config in ipairs {saved, own} do
     for _, key in ipairs(check.sorted_keys(config)) do
       local was, is = json.encode("load", {saved[key]}), json.encode("load", {own[key]})
