@@ -16,6 +16,9 @@ observe.step = nil
 ---@type fun(plan: tide.Plan)? is given each plan that is made
 observe.on_plan = nil
 
+---@type tide.Program? the trace that is being made
+observe.trace = nil
+
 local ENGINE = debug.getinfo(engine.run, "S").source
 
 local places = setmetatable({}, {__mode = "k"}) -- of the nodes that were recorded under observation
@@ -59,6 +62,19 @@ local function noting_place(record)
     places[node] = observe.origin()
     return record(output, node, ...)
   end
+end
+
+---For a table of values that is made on first use, and then kept. It gets its memory at once, even inside a captured
+---function, whose plan may never run: Ctrl-C is likeliest while its kernels compile.
+---@param values number[]
+---@param dtype tide.Dtype
+---@param device tide.Device
+---@return tide.Tensor
+function observe.constant(values, dtype, device)
+  if observe.trace then
+    return observe.trace:untraced(native.from_table, values, dtype, device)
+  end
+  return native.from_table(values, dtype, device)
 end
 
 ---@return boolean

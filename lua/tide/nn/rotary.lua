@@ -1,6 +1,7 @@
 -- The layer of tide.rotary, with the scalings that stretch a model's context.
 local check = require "tide.check"
 local module = require "tide.nn.module"
+local observe = require "tide.observe"
 local tide = require "tide"
 local util = require "tide.util"
 
@@ -96,7 +97,7 @@ function Rotary:init(size, options)
       for pair = 1, size / 2 do
         list[pair] = frequency_of(pair - 1, size, base, scaling)
       end
-      made[device] = tide.tensor(list, {dtype = "f64", device = device})
+      made[device] = observe.constant(list, "f64", device)
       return made[device]
     end,
   })

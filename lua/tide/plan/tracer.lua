@@ -313,9 +313,10 @@ function Program:trace(fn)
   local collects, compiles = collectgarbage("isrunning"), jit.status()
   collectgarbage("stop")
   jit.off()
-  self.outer = native.observe(function(...) return self:call(...) end)
+  self.outer, observe.trace = native.observe(function(...) return self:call(...) end), self
   native.tracing(self.device, self.gpu_only)
   return util.finally(function()
+    observe.trace = nil
     native.tracing()
     native.observe(self.outer)
     native.settle_kernels(false)
