@@ -26,9 +26,10 @@ end
 
 ---As in Hugging Face, one bad byte spoils a whole run of byte tokens. So a run is held back until it ends.
 ---@param settings tide.DecoderSettings
+---@param continues? boolean
 ---@return tide.Decoding
-local function of_characters(settings)
-  local from, run, begun, stripped = settings.from and settings.from:gsub("%p", "%%%0"), {}, false, 0
+local function of_characters(settings, continues)
+  local from, run, begun, stripped = settings.from and settings.from:gsub("%p", "%%%0"), {}, continues, 0
   from = from and from:gsub("%z", "%%z")
   ---@param token string
   ---@return string
@@ -56,19 +57,20 @@ local function of_characters(settings)
       end
     end
     local text = table.concat(parts) .. (more and "" or end_run())
-    while text ~= "" and stripped < (settings.strip_count or 0) do
+    while text ~= "" and not continues and stripped < (settings.strip_count or 0) do
       local matches = text:sub(1, #settings.strip) == settings.strip
       text, stripped = matches and text:sub(#settings.strip + 1) or text, matches and stripped + 1 or math.huge
     end
     if not more then
-      begun, stripped = false, 0
+      begun, stripped = continues, 0
     end
     return text
   end
 end
 
 ---@param settings? tide.DecoderSettings none for a byte-level tokenizer
+---@param continues? boolean whether other text comes first, so that the start is like any other place
 ---@return tide.Decoding
-return function(settings)
-  return settings and of_characters(settings) or of_bytes()
+return function(settings, continues)
+  return settings and of_characters(settings, continues) or of_bytes()
 end

@@ -196,7 +196,8 @@ end
 
 ---Turns ids into text. Bytes that are not UTF-8 become U+FFFD, and an id with no token gives no text.
 ---@param ids integer[]|tide.Tensor
----@param options? {special: boolean?} `special` (true) keeps special tokens, and false leaves them out
+---@param options? {special: boolean?, continues: boolean?} `special` (true) keeps special tokens, and false leaves them
+---out. `continues` says that the ids follow others, so that a space at their start is kept
 ---@return string
 function Tokenizer:decode(ids, options)
   check.that(type(ids) == "table" or native.is_tensor(ids), "decode", "ids", "a tensor or a list", ids)
@@ -206,15 +207,15 @@ function Tokenizer:decode(ids, options)
   for _, id in ipairs(list) do
     parts[#parts + 1] = bytes_of("decode", self, id, options)
   end
-  return decoding(self.decoder)(parts, false)
+  return decoding(self.decoder, options.continues)(parts, false)
 end
 
 ---Decodes one id at a time, holding back bytes until their text is certain. The pieces join to what `decode` gives.
----@param options? {special: boolean?} as for `decode`
+---@param options? {special: boolean?, continues: boolean?} as for `decode`
 ---@return fun(id: integer?): string # gives the text that is now complete; with nil, whatever is left
 function Tokenizer:stream(options)
   options = decode_options("stream", options)
-  local decode = decoding(self.decoder)
+  local decode = decoding(self.decoder, options.continues)
   return function(id)
     return decode({id ~= nil and bytes_of("stream", self, id, options) or nil}, id ~= nil)
   end
