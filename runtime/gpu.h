@@ -18,6 +18,7 @@ bool tide_gpu_started(void);
 // Stands in for a card such as "sm_90a": kernels are compiled into the cache, nothing runs, and values read as 0.
 void tide_gpu_compile_only(const char *target);
 
+size_t tide_gpu_free_bytes(void);     // those that no process has reserved
 void *tide_gpu_reserve(size_t bytes); // NULL when full
 void tide_gpu_unreserve(void *data);
 void tide_reclaim_gpu_memory(void); // the pool gives back all that it can, for the driver or a library to use

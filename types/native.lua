@@ -64,6 +64,7 @@
 ---@field from_table fun(values: number|boolean|table, dtype?: tide.Dtype, device?: tide.Device): tide.Tensor
 ---@field item fun(x: tide.Tensor): any
 ---@field totable fun(x: tide.Tensor): any
+---@field free_gpu_memory fun(): integer the bytes that no process has reserved
 ---@field milestone fun(): integer names the GPU's work so far
 ---@field totable_at fun(x: tide.Tensor, milestone: integer): any waits for no later work, which must not write x
 ---@field spare table<{kept: any}, true> weak keys, whose `kept` is dropped when memory is short, and by trim_memory

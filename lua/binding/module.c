@@ -111,6 +111,14 @@ TIDE_NATIVE(gpu) {
   return 1;
 }
 
+static void ask_free_bytes(void *bytes) { *(size_t *)bytes = tide_gpu_free_bytes(); }
+
+TIDE_NATIVE(free_gpu_memory) {
+  size_t bytes = 0;
+  tide_run(lua, "memory", ask_free_bytes, &bytes);
+  return lua_pushnumber(lua, (double)bytes), 1;
+}
+
 static void stand_in_for(void *target) { tide_gpu_compile_only(target); }
 
 TIDE_NATIVE(compile_only) { return tide_run(lua, "--compile-for", stand_in_for, (void *)luaL_checkstring(lua, 1)), 0; }

@@ -61,14 +61,14 @@ end
 
 ---@param prompts any
 ---@param config {vocab: integer, context: integer?}
----@return integer[][]
+---@return integer[][] # copies, as a callback may append to its prompt. One that is given twice is copied once
 local function as_lists(prompts, config)
   if tide.is_tensor(prompts) then
     prompts = prompts:rank() == 2 and prompts:unbind() or {prompts}
   end
   check.that(type(prompts) == "table", "generate", "prompts", "a list of lists of ids", prompts)
   check.list("generate", "prompts", prompts)
-  local lists = {}
+  local lists, copies = {}, {}
   for row, given in ipairs(prompts) do
     local prompt = tide.is_tensor(given) and given:rank() == 1 and given:totable() or given
     check_ids(("prompts[%d]"):format(row), prompt, config.vocab)
@@ -78,7 +78,8 @@ local function as_lists(prompts, config)
       check.fail("generate: prompt %d has %d tokens, which leaves no room in the model's context of %d", row, #prompt,
         config.context)
     end
-    lists[row] = prompt
+    copies[given] = copies[given] or table.move(prompt, 1, #prompt, 1, {})
+    lists[row] = copies[given]
   end
   return lists
 end
@@ -144,6 +145,13 @@ local function stop_texts(model, options)
   return texts
 end
 
+---@param model tide.Module
+---@return tide.Device
+local function device_of(model)
+  local weight = module.is_module(model.tokens) and model.tokens.weight or select(2, model:named_parameters()())
+  return tide.is_tensor(weight) and weight:device() or tide.default_device()
+end
+
 ---Takes the keys of a call's draws from its generator.
 ---@param options tide.GenerateOptions
 ---@param device tide.Device
@@ -179,7 +187,7 @@ local function requests_of(prompts, options, context, device)
         stream = {seeds[number], 0, (by_prompt and sample or row) - 1},
         details = {log_probs = {}, text = options.tokenizer and ""},
         at_limit = limit < most[number] and "context" or "max_tokens",
-        text = options.tokenizer and options.tokenizer:stream(),
+        text = options.tokenizer and options.tokenizer:stream {continues = true},
       }
     end
     longest = math.max(longest, limit)
@@ -254,11 +262,11 @@ end
 local function generate(model, prompts, options)
   local decodes = type(model) == "table" and model.new_cache and type(model.config) == "table" and model.config.vocab
   check.that(decodes and module.is_module(model), "generate", "model", "a model with new_cache and config.vocab", model)
-  local config, _, weight = model.config, model:named_parameters()()
+  local config = model.config
   options = util.merged(DEFAULTS, {end_tokens = config.end_tokens or {}}, check_options("generate", options))
   prompts = as_lists(prompts, config)
   check_values(options, config.vocab)
-  local texts, device = stop_texts(model, options), weight:device()
+  local texts, device = stop_texts(model, options), device_of(model)
   local rows, details, unfinished = {}, {}, {}
   for row, request in ipairs(requests_of(prompts, options, config.context or math.huge, device)) do
     rows[row], details[row] = request.ids, request.details

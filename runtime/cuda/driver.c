@@ -131,6 +131,12 @@ void tide_gpu_unreserve(void *data) {
   TIDE_DRIVER(cuMemFree, (CUdeviceptr)data);
 }
 
+size_t tide_gpu_free_bytes(void) {
+  size_t total = tide_gpu()->memory_bytes, unreserved = total;
+  TIDE_DRIVER(cuMemGetInfo, &unreserved, &total);
+  return unreserved;
+}
+
 void tide_gpu_upload(void *to, const void *from, size_t bytes) {
   if (bytes && !tide_dry_run) TIDE_DRIVER(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, tide_stream);
 }

@@ -22,6 +22,7 @@ const tide_gpu_info *tide_gpu(void) { refuse(); }
 void tide_gpu_compile_only(const char *target) { refuse(); }
 void *tide_gpu_reserve(size_t bytes) { refuse(); }
 void tide_gpu_unreserve(void *data) { refuse(); }
+size_t tide_gpu_free_bytes(void) { refuse(); }
 void tide_gpu_upload(void *to, const void *from, size_t bytes) { refuse(); }
 void tide_gpu_download(void *to, const void *from, size_t bytes) { refuse(); }
 void tide_gpu_wait(void) { refuse(); }

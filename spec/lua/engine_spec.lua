@@ -1,5 +1,7 @@
 local engine = require "tide.engine"
 local fixture = require "spec.fixtures.families"
+local plan = require "tide.plan"
+local sizes = require "tide.engine.sizes"
 local support = require "spec.support"
 local tide = require "tide"
 local tokenizer_fixture = require "spec.fixtures.tokenizer"
@@ -74,7 +76,36 @@ local function tokens_fed(model, ...)
   return count, rows
 end
 
+local function with_field(holder, key, value, body, ...)
+  local before = holder[key]
+  holder[key] = value
+  return util.finally(function() holder[key] = before end, pcall(body, ...))
+end
+
+-- With the rounded batches, padded chunks and late reads of a GPU, on a copy of the model.
+local function generate_as_on_gpu(model, ...)
+  return with_field(sizes, "replays", function() return true end, with_field, tide, "capture",
+    function(fn) return fn end, function(...)
+      local copy = model:clone()
+      local rows, details = tide.generate(copy, ...)
+      assert_no_leak(copy)
+      return rows, details
+    end, ...)
+end
+
 describe("the engine", function()
+  it("is tried on every family", function()
+    local untried = {}
+    for name, class in pairs(tide.models) do
+      untried[name] = type(class) == "table" and rawget(class, "family") and true or nil
+    end
+    assert.is_true(untried.Qwen3)
+    for _, case in ipairs(CASES) do
+      untried[case[1]] = nil
+    end
+    assert.same({}, untried)
+  end)
+
   for number, case in ipairs(CASES) do
     on_both("gives each request its own ids when memory is short, in " .. case[1] .. " " .. number, function(device)
       math.randomseed(number)
@@ -91,6 +122,15 @@ describe("the engine", function()
           assert.same(rows[row], tide.generate(model, {prompt}, {temperature = 0, max_tokens = wanted[row]})[1])
         end
       end
+      if device == "cpu" then
+        local late_rows, late = generate_as_on_gpu(model, prompts, options)
+        assert.same(rows, late_rows)
+        for row, own in ipairs(details) do
+          for i, log_prob in ipairs(own.log_probs) do
+            assert.near(log_prob, late[row].log_probs[i], 1e-12)
+          end
+        end
+      end
     end)
   end
 
@@ -104,6 +144,16 @@ describe("the engine", function()
     local blocks = engine.runner_of(model).blocks
     assert.equal(2 * 5, #blocks[1].k) -- for four slots and the spare one
     assert.are_not.equal(blocks[1].table, blocks[2].table)
+  end)
+
+  on_cpu("ends rows a step late and moves the others down, as on a GPU", function()
+    math.randomseed(4)
+    local model, prompts = new_model(CASES[3]):to "f64", random_load(12, 9)
+    local options = {seed = 1, samples = 3, max_tokens = 9, end_tokens = {1, 2, 3}, repetition_penalty = 2, batch = 33}
+    local rows, copy = tide.generate(model, prompts, options), model:clone()
+    assert.same(rows, (generate_as_on_gpu(model, prompts, options)))
+    copy.paged = false
+    assert.same(rows, tide.generate(copy, prompts, options))
   end)
 
   on_gpu("serves a batch that shrinks, and a long prompt, in half precision", function()
@@ -159,11 +209,11 @@ describe("the engine", function()
     tide.trim_memory()
     assert.is_nil(engine.runner_of(model))
     local weak = setmetatable({check()}, {__mode = "v"})
-    model, runner, clone = nil, nil, nil -- luacheck: ignore 311
+    clone, model, runner = model:clone(), nil, nil -- luacheck: ignore 311
     jit.flush()
     collectgarbage()
     collectgarbage()
-    assert.is_nil(weak[1])
+    assert.is_true(weak[1] == nil and engine.runner_of(clone) == nil)
   end)
 
   on_both("is usable after an error in a callback, and from inside one", function()
@@ -177,6 +227,51 @@ describe("the engine", function()
     end})))
     assert.same(expected[3], inner)
     assert_no_leak(model)
+  end)
+
+  on_both("is usable after Ctrl-C while its first graph is planned", function()
+    local model, prompts = new_model(LLAMA), {random_ids(5)}
+    with_field(plan, "on_cpu", true, function()
+      fails(function()
+        with_field(plan, "make", function() error "interrupted" end, tide.generate, model, prompts, {chunk = 4})
+      end, "interrupted")
+    end)
+    assert.same(tide.generate(new_model(LLAMA), prompts, GREEDY), tide.generate(model:clone(), prompts, GREEDY))
+  end)
+
+  on_both("lets a callback append to the prompts", function()
+    local model, prompt, options = new_model(LLAMA), random_ids(5), {seed = 1, max_tokens = 6, samples = 3, batch = 1}
+    local expected = tide.generate(model, {prompt}, options)
+    function options.on_token(_, id) table.insert(prompt, id) end
+    assert.same(expected, tide.generate(model, {prompt}, options))
+  end)
+
+  on_cpu("fits its cache to the memory that is free", function()
+    local model, other, prompts = new_model(LLAMA), new_model(LLAMA), {random_ids(600)}
+    for i = 2, 200 do
+      prompts[i] = {i % VOCAB}
+    end
+    local options, memory = {temperature = 0, max_tokens = 2}, sizes.memory
+    local expected = tide.generate(model, prompts, options)
+    local free, most = memory "cpu"
+    assert.is_true(0 < free and free <= most and most < 2 ^ 50)
+    local page, total = 2 * 2 * 32 * 8 * 4, nil
+    with_field(sizes, "memory", function()
+      local left = total - (engine.runner_of(other) and 25 * page or 0)
+      return left, left
+    end, function()
+      tide.trim_memory()
+      total = 30 * page -- the long prompt needs 19, and so leaves room for few slots
+      tide.generate(other, {{1}}, options)
+      assert.same(expected, tide.generate(model, prompts, options))
+      local made = engine.runner_of(model).sizes
+      assert.is_true(made.pages >= 19 and made.pages <= 24 and made.slots < 100)
+      total = 1000 * page
+      assert.same(expected, tide.generate(model, prompts, options))
+      assert.equal(256, engine.runner_of(model).sizes.slots)
+      total = 20 * page
+      fails(function() tide.generate(other, prompts, options) end, "prompt 1 can never fit")
+    end)
   end)
 
   on_both("refuses a request that can never fit", function()
@@ -199,6 +294,39 @@ describe("the engine", function()
     local options = {max_tokens = {3, 7, 4}, seed = 5, batch = 2, repetition_penalty = 1.5}
     assert.same(tide.generate(inner, prompts, options), tide.generate(own, prompts, options))
     assert.is_nil(engine.runner_of(own))
+  end)
+
+  on_both("lets a model of the user's own, with no weights, set things up in its first step", function()
+    local Counter = tide.nn.Module "Counter"
+    function Counter:init() self.config = {vocab = VOCAB} end
+    function Counter.new_cache() return {} end
+    function Counter.forward(_, ids, options)
+      if ids:size(2) > 1 then
+        return tide.arange(VOCAB):eq(0):to "f32":reshape(1, 1, VOCAB)
+      end
+      options.cache.steps = (options.cache.steps or tide.zeros {}):add_(1)
+      return tide.arange(VOCAB):to "f32":eq(options.cache.steps):to "f32":reshape(1, 1, VOCAB)
+    end
+    assert.same({{0, 1, 2, 3, 4, 5}}, with_field(plan, "on_cpu", true, tide.generate, Counter(), {{7, 7}}, GREEDY))
+  end)
+
+  on_cpu("gives batches to the user's code wherever it stands for a layer, but for an activation", function()
+    local Linear, prompts = tide.nn.Module("Own", tide.nn.Linear), {random_ids(5), random_ids(3)}
+    local function batched(x) return x:rank() == 3 and x or error "not a batch" end
+    function Linear:forward(x) return tide.nn.Linear.forward(self, batched(x)) end
+    for _, replace in ipairs {
+      function(block) block.down = batched end,
+      function(block) block.down = setmetatable({}, {__call = function(_, x) return batched(x) end}) end,
+      function(block) block.down = tide.lora.add(tide.nn.Sequential {Linear(16, 16)}) end,
+    } do
+      local model = new_model(LLAMA)
+      replace(model.blocks[1])
+      assert.equal(6, #tide.generate(model, prompts, GREEDY)[2])
+    end
+    local model = new_model {"GPT", context = 16}
+    model.blocks[1].mlp = tide.nn.MLP {width = 16, activation = function(x) return x * x end}
+    tide.generate(tide.lora.add(model), prompts, GREEDY)
+    assert.is_table(engine.runner_of(model))
   end)
 
   on_both("runs a module's hook at every token", function()
@@ -250,7 +378,7 @@ describe("generate's options", function()
           changed[id + 1] = values[id + 1] > 0 and values[id + 1] / 3 or values[id + 1] * 3
         end
       end
-      return row > 1 and tide.tensor(changed) or logits:copy_(tide.tensor(changed)) and nil
+      return row > 1 and tide.tensor(changed) or not logits:copy_(tide.tensor(changed))
     end}))
     assert.same(rows, hooked)
     for row, ids in ipairs(rows) do -- the model's own, in spite of either

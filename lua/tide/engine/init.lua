@@ -15,7 +15,7 @@ local engine = {}
 
 -- A model's key for a table whose field `kept` has its runner. The runner refers to the model, so a weak table would
 -- never let either go. Having a metatable, and one of the library's, keeps it out of walks through the model.
-local SHELF, Shelf = {}, {__tostring = function() return "what generate keeps" end}
+local SHELF, Shelf = module.KEPT, {__tostring = function() return "what generate keeps" end}
 
 local SEE_LAYOUT = {"forward", "new_cache", "embed", "layout", "attend", "project"}
 
@@ -24,23 +24,34 @@ local SEE_LAYOUT = {"forward", "new_cache", "embed", "layout", "attend", "projec
 ---@field writes integer to its tensors, so far
 ---@field own boolean whether all the code that sees its tokens' layout is tide's
 
+---@param value any
+---@return boolean # whether calling it runs Lua of the user's
+local function is_users(value)
+  if type(value) == "table" then
+    value = rawget(debug.getmetatable(value) or {}, "__call")
+  end
+  return type(value) == "function" and not variables.of_library[value] and debug.getinfo(value, "S").what ~= "C"
+end
+
 ---@param model tide.Module
 ---@return tide.Survey
 local function survey(model)
   local parts, seen, writes, own = {watch.world.changes}, {}, 0, true
   ---@param holder table
   local function walk(holder)
-    local is_module = module.is_module(holder)
-    seen[holder] = true
-    for _, name in ipairs(is_module and SEE_LAYOUT or {}) do
-      own = own and (type(holder[name]) ~= "function" or variables.of_library[holder[name]])
+    local class = module.is_module(holder) and getmetatable(holder)
+    for _, name in ipairs(class and not seen[class] and SEE_LAYOUT or {}) do
+      own = own and not is_users(class[name])
     end
+    seen[holder], seen[class] = true, true
     for key, value in pairs(holder) do
       parts[#parts + 1], parts[#parts + 2] = key, value
       if native.is_tensor(value) then
         writes = writes + native.write_count(value)
       elseif type(value) == "table" and not seen[value] and (module.is_module(value) or not getmetatable(value)) then
         walk(value)
+      elseif key ~= "activation" then -- a function may stand for a layer, or for a method
+        own = own and not is_users(value)
       end
     end
   end
@@ -64,7 +75,7 @@ end
 ---@class tide.Kept
 ---@field made_for any[] the options that shaped it
 ---@field parts any[] the model's
----@field wanted table<string, integer> the sizes that calls have asked for
+---@field wanted tide.Demand the sizes that calls have asked for
 ---@field sizes tide.RunnerSizes those that it has
 ---@field runner? tide.PagedRunner
 ---@field pages? tide.Pages after a call with `reuse`
@@ -73,24 +84,27 @@ end
 ---Leaves on the shelf what serves a call: that of earlier calls, or the sizes of something that serves those too.
 ---@param shelf {kept: tide.Kept?}
 ---@param model tide.Module
----@param wanted table<string, integer>
+---@param demand tide.Demand
 ---@param options tide.GenerateOptions
 ---@param parts any[]
-local function make_room(shelf, model, wanted, options, parts)
+local function make_room(shelf, model, demand, options, parts)
   local fixed = options.cache_tokens and math.ceil(options.cache_tokens / sizes.PAGE)
   local made_for = {options.chunk, fixed or false, options.reuse or false}
   local old = shelf.kept and same(shelf.kept.made_for, made_for) and same(shelf.kept.parts, parts) and shelf.kept.wanted
-  if old and old.slots >= wanted.slots and old.width >= wanted.width and old.pages >= (fixed or wanted.pages) then
+  if old and old.slots >= demand.slots and old.width >= demand.width and old.pages >= (fixed or demand.pages)
+    and not sizes.is_outgrown(shelf.kept.sizes, model) then
     return
   end
-  local step = sizes.rounded(wanted.pages) / 8 -- room to spare, as the next call will differ a little
-  wanted.pages = fixed or math.max(math.ceil((math.floor(wanted.pages / step) + 1) * step), wanted.width)
-  for key, size in pairs(old or {}) do
-    wanted[key] = math.max(wanted[key], size)
+  local step = sizes.rounded(demand.pages) / 8 -- room to spare, as the next call will differ a little
+  local wanted = util.merged(demand,
+    {pages = fixed or math.max(math.ceil((math.floor(demand.pages / step) + 1) * step), demand.width)})
+  for _, key in ipairs(old and {"slots", "width", "pages"} or {}) do
+    wanted[key] = math.max(wanted[key], old[key])
   end
   shelf.kept = nil
   local made = sizes.choose(model, wanted, options)
   if made.full then -- garbage, such as the old cache, must count as free
+    jit.flush()
     collectgarbage()
     collectgarbage()
     made = sizes.choose(model, wanted, options)
@@ -119,8 +133,14 @@ end
 ---@param take function
 ---@param found tide.Survey
 local function serve_paged(model, requests, slots, options, take, found)
-  local shelf, width, pages = model[SHELF], sizes.demand(requests, slots)
-  make_room(shelf, model, {slots = sizes.rounded(slots), width = width, pages = pages}, options, found.parts)
+  local shelf, demand = model[SHELF], sizes.demand(requests, slots)
+  make_room(shelf, model, demand, options, found.parts)
+  if shelf.kept.sizes.full and sizes.too_long(requests, shelf.kept.sizes) then -- it may fit once no model keeps a cache
+    for other in pairs(native.spare) do
+      other.kept = nil
+    end
+    make_room(shelf, model, demand, options, found.parts)
+  end
   local kept = shelf.kept ---@type tide.Kept
   shelf.kept = nil -- so a call from a callback makes its own
   local refused, most = sizes.too_long(requests, kept.sizes)
@@ -130,11 +150,11 @@ local function serve_paged(model, requests, slots, options, take, found)
       options.cache_tokens and ", or raise cache_tokens" or "")
   end
   local runner = kept.runner or new_paged(model, kept.sizes)
-  runner:start(slots, width, options, kept.writes == found.writes and kept.pages or nil)
+  runner:start(slots, demand.width, options, kept.writes == found.writes and kept.pages or nil)
   serve(runner, requests, options, take, function(ok)
     kept.runner, kept.pages, kept.writes = runner, ok and options.reuse and runner.pages or nil, found.writes
     runner.options, runner.sampler.options = nil, nil -- their callbacks may hold much
-    shelf.kept, native.spare[shelf] = kept, true
+    shelf.kept = kept
   end)
 end
 
@@ -151,9 +171,9 @@ end
 ---@param options tide.GenerateOptions checked, and with its defaults
 ---@param take fun(request: tide.Request, id: integer, log_prob: number?) sets `details.reason` to end the request
 function engine.run(model, device, requests, options, take)
-  local address = ("%p"):format(model) -- a clone starts with its original's shelf
-  if not (model[SHELF] and model[SHELF].address == address) then
-    model[SHELF] = setmetatable({address = address}, Shelf)
+  if not model[SHELF] then
+    model[SHELF] = setmetatable({}, Shelf)
+    native.spare[model[SHELF]] = true
   end
   local found, hooked = survey(model), module.has_hooks(model)
   local slots = math.min(#requests, options.batch --[[@as integer]])

@@ -2,6 +2,7 @@
 -- started again, so requests go in waves: a new cache, one padded batch of prompts, and steps until all have ended.
 -- That also shows a hook the plain batches that it expects.
 local new_sampler = require "tide.engine.sampler"
+local sizes = require "tide.engine.sizes"
 local tide = require "tide"
 
 ---@class tide.PaddedRunner: tide.Runner
@@ -45,7 +46,7 @@ function Padded:join(requests)
     local function step()
       return feed(settings, sampler.newest:narrow(1, 1, batch), sampler.wanted:narrow(1, 1, batch))
     end
-    local run = self.captures and tide.capture(step, {warm = true}) or step
+    local run = self.captures and tide.capture(step) or step
     function self.next_step() return run() end
     return feed(settings, tide.tensor(rows, {dtype = "i64", device = sampler.device}),
       tide.tensor(lengths, {dtype = "i32", device = sampler.device}))
@@ -72,6 +73,8 @@ end
 ---@param captures boolean
 ---@return tide.PaddedRunner
 return function(model, slots, device, captures)
-  local sampler = new_sampler(slots, model.config.vocab, device)
-  return setmetatable({model = model, slots = slots, captures = captures, left = 0, sampler = sampler}, Padded)
+  return setmetatable({
+    model = model, slots = slots, captures = captures, replays = sizes.replays(device), left = 0,
+    sampler = new_sampler(slots, model.config.vocab, device),
+  }, Padded)
 end

@@ -93,7 +93,7 @@ end
 local function prefill(self, model, ids, offsets, rows, width)
   local cache = cache_of(self, width, function(x) return x:index_select(1, rows) end)
   -- Nothing reads the logits. The planner drops them, and with them the rest of the last block.
-  model(ids, {cache = cache, offsets = offsets, last_only = self.device == "cpu"})
+  model(ids, {cache = cache, offsets = offsets, last_only = not self.replays})
   kernels.index_put(self.lengths, 1, rows, cache.lengths)
   for i, block in pairs(self.blocks) do
     for j, state in ipairs(block) do
@@ -184,7 +184,7 @@ local function feed(self, requests)
     return false
   end
   local width = self.width
-  if self.device == "cuda" then
+  if self.replays then
     local most = math.min(#rows > 8 and MOST_PROMPTS or #rows > 1 and 8 or 1, self.sizes.slots)
     for i = #rows + 1, most do
       rows[i], offsets[i + 1] = self.sizes.slots, #ids
@@ -269,7 +269,7 @@ end
 ---@return tide.Tensor?
 function Paged:step(running, settings)
   local rows, highest = #running, 0
-  if self.device == "cuda" then -- powers of two, and past 64 also halfway between them
+  if self.replays then -- powers of two, and past 64 also halfway between them
     local whole = rounded(rows, math.min(self.rows, FEW_ROWS))
     rows = math.min(whole > 64 and rows <= whole * 0.75 and whole * 0.75 or whole, self.sizes.slots)
   end
@@ -317,7 +317,7 @@ return function(model, made)
   local self = setmetatable({
     model = model, device = device, sizes = made, blocks = {}, states = {}, rings = {},
     lengths = tide.zeros({made.slots + 1}, i32), table = tide.zeros({made.slots + 1, made.width}, i32),
-    sampler = new_sampler(made.slots, model.config.vocab, device),
+    sampler = new_sampler(made.slots, model.config.vocab, device), replays = sizes.replays(device),
   }, Paged)
   for i, needs in pairs(made.blocks) do
     self.blocks[i] = new_block(self, needs, model.tokens.weight:dtype())
@@ -327,7 +327,7 @@ return function(model, made)
     ---@param ... any
     ---@return any ...
     local function bound(...) return run(self, ...) end
-    self[name] = device == "cuda" and tide.capture(bound, {warm = true}) or bound
+    self[name] = self.replays and tide.capture(bound, {warm = true}) or bound
   end
   return self
 end

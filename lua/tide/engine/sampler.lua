@@ -77,7 +77,7 @@ local function hooked(logits, requests, hook)
   for _, request in ipairs(requests) do
     local own = logits[request.slot]
     local given = hook(request.row, own, request.ids)
-    if given ~= nil then
+    if given then
       local fits = tide.is_tensor(given) and given:rank() == 1 and #given == #own
       check.that(fits, "generate", "what on_logits returns", ("nil, or a tensor of [%d]"):format(#own), given)
       own:copy_(given)

@@ -25,6 +25,7 @@ local native = require "tide.native"
 ---@class tide.Runner
 ---@field sampler tide.Sampler
 ---@field slots integer how many the call may use
+---@field replays boolean whether it runs as on a GPU
 ---@field reserve fun(self: any, request: tide.Request): boolean sets room aside, if there is enough
 ---@field join fun(self: any, requests: tide.Request[])
 ---@field leave fun(self: any, requests: tide.Request[])
@@ -109,7 +110,7 @@ return function(runner, requests, settings, take)
   for i, request in ipairs(requests) do
     waiting[#requests + 1 - i] = request
   end
-  local runs_ahead = runner.sampler.device == "cuda" and not settings.hooked -- a hook is shown the ids so far
+  local runs_ahead = runner.replays and not settings.hooked -- a hook is shown the ids so far
   repeat
     running = dismiss(runner, running)
     admit(runner, running, waiting)

@@ -1,11 +1,13 @@
 -- How large a paged runner is. A graph serves one set of shapes, so on a GPU each size is rounded up to one of a few.
 local check = require "tide.check"
 local dtypes = require "tide.dtypes"
+local native = require "tide.native"
+local plan = require "tide.plan"
 local tide = require "tide"
 
 local PAGE, LEAST_WIDTH, MOST_TOKENS = 32, 16, 2 ^ 29 -- a page's tokens; a table's pages; a sequence's tokens
 local LEAST_PIECE = 512 -- tokens of a prompt that a ring has room for beside its window
-local MEMORY_SHARE = 0.8 -- of what is free on the GPU
+local MEMORY_SHARE = 0.8 -- of what is free
 
 ---@class tide.RunnerSizes
 ---@field slots integer
@@ -15,9 +17,45 @@ local MEMORY_SHARE = 0.8 -- of what is free on the GPU
 ---@field rings table<integer, integer> by window, for those with a ring: the pages that each slot has of its own
 ---@field attends? boolean whether any block has keys
 ---@field full? boolean whether memory allowed no more
+---@field budget number the bytes that it was allowed
 ---@field blocks table[] for each block that has one, its cache for one slot, or what `nn.Attention` needs of pages
 
 local sizes = {PAGE = PAGE}
+
+---@param device tide.Device
+---@return boolean # whether steps are planned, and have rounded shapes. The CPU does that only to test it
+function sizes.replays(device)
+  return device == "cuda" or plan.on_cpu
+end
+
+---@param path string
+---@param pattern string
+---@return number # infinite if the system does not say
+local function system_number(path, pattern)
+  local file = io.open(path)
+  local text = file and file:read "*a"
+  if file then
+    file:close()
+  end
+  return tonumber(text and text:match(pattern) or "") or math.huge
+end
+
+---@param device tide.Device
+---@return number free the bytes that new tensors can have
+---@return number most those that they could if no other process had any
+function sizes.memory(device)
+  local use = tide.memory(device)
+  if device == "cuda" then
+    local card = assert(tide.gpu()).memory
+    if card == 0 then -- the stand-in of --compile-for
+      return math.huge, math.huge
+    end
+    return math.min(native.free_gpu_memory() + use.cached, card - use.live), card - use.live
+  end
+  local total = 1024 * system_number("/proc/meminfo", "MemTotal:%s*(%d+)")
+  local most = math.min(total, system_number("/sys/fs/cgroup/memory.max", "^%d+")) - use.live
+  return math.min(1024 * system_number("/proc/meminfo", "MemAvailable:%s*(%d+)") + use.cached, most), most
+end
 
 ---@param count number
 ---@param least? integer
@@ -32,10 +70,15 @@ function sizes.pages_of(request)
   return math.ceil((#request.prompt + request.limit - 1) / PAGE)
 end
 
+---@class tide.Demand
+---@field slots integer
+---@field width integer
+---@field pages integer with which no request would wait for any
+---@field longest integer the pages of one request
+
 ---@param requests tide.Request[]
 ---@param slots integer
----@return integer width
----@return integer pages with which no request would wait for any
+---@return tide.Demand
 function sizes.demand(requests, slots)
   local needs, pages = {}, 0
   for i, request in ipairs(requests) do
@@ -45,7 +88,8 @@ function sizes.demand(requests, slots)
   for i = math.max(#needs - slots, 0) + 1, #needs do
     pages = pages + needs[i]
   end
-  return sizes.rounded(needs[#needs], LEAST_WIDTH), pages
+  local longest = needs[#needs]
+  return {slots = sizes.rounded(slots), width = sizes.rounded(longest, LEAST_WIDTH), pages = pages, longest = longest}
 end
 
 ---@param requests tide.Request[]
@@ -88,7 +132,7 @@ local function lay_out(made, options, element)
 end
 
 ---@param model tide.Module
----@param wanted {slots: integer, width: integer, pages: integer}
+---@param wanted tide.Demand
 ---@param options tide.GenerateOptions
 ---@return tide.RunnerSizes
 function sizes.choose(model, wanted, options)
@@ -103,13 +147,22 @@ function sizes.choose(model, wanted, options)
   local page_bytes, slot_bytes = lay_out(made, options, dtypes.bytes[weight:dtype()])
   made.width = made.attends and made.width or 1
   slot_bytes = slot_bytes + 4 * made.width + 8 * model.config.vocab -- its table and its logits
-  local card = weight:device() == "cuda" and assert(tide.gpu()).memory or 0
-  local free = card > 0 and MEMORY_SHARE * (card - tide.memory "cuda".live) or math.huge
-  made.slots = math.max(math.min(wanted.slots, math.floor(free / (page_bytes > 0 and 2 or 1) / slot_bytes)), 1)
-  local affordable = page_bytes > 0 and math.max(math.floor((free - made.slots * slot_bytes) / page_bytes), 1) or 0
-  made.pages = math.min(wanted.pages, affordable)
+  local longest, free, most = wanted.longest * page_bytes, sizes.memory(weight:device())
+  -- What the system calls taken may be its file cache, so a request is not refused for that.
+  local budget = math.floor(math.max(MEMORY_SHARE * free, math.min(longest + slot_bytes, MEMORY_SHARE * most)))
+  local for_slots = math.min(page_bytes > 0 and budget / 2 or budget, budget - longest)
+  made.slots = math.max(math.min(wanted.slots, math.floor(for_slots / slot_bytes)), 1)
+  local affordable = page_bytes > 0 and math.max(math.floor((budget - made.slots * slot_bytes) / page_bytes), 1) or 0
+  made.pages, made.budget = math.min(wanted.pages, affordable), budget
   made.full = made.slots < wanted.slots or page_bytes > 0 and made.pages < wanted.pages
   return made
+end
+
+---@param made tide.RunnerSizes
+---@param model tide.Module
+---@return boolean # whether memory was short when they were chosen, and far more has been freed since
+function sizes.is_outgrown(made, model)
+  return made.full and sizes.memory(model.tokens.weight:device()) > 2 * made.budget or false
 end
 
 return sizes

@@ -21,6 +21,7 @@ local Module = {}
 
 local classes = setmetatable({}, {__mode = "k"})
 local HOOKS = {} -- the key of a module's list of them, which no name can clash with
+local KEPT = {} -- likewise, that of what `generate` keeps from one call to the next
 local hook_options = check.options "Module:hook"
 local load_options = check.options "Module:load_state"
 
@@ -86,6 +87,22 @@ local function members(root)
   table.sort(found, function(a, b)
     return a.name < b.name
   end)
+  return found
+end
+
+---Far quicker than `members`, as it makes no names.
+---@param root tide.Module
+---@return tide.Module[] # it and every module below it, once each and in no fixed order
+local function all_modules(root)
+  local found, holders, seen = {root}, {root}, {[root] = true}
+  for _, holder in ipairs(holders) do
+    for key, value in pairs(holder) do
+      if type(value) == "table" and not seen[value] and (type(key) == "string" or type(key) == "number") then
+        seen[value], found[#found + 1] = true, is_module(value) and value or nil
+        holders[#holders + 1] = (is_module(value) or not getmetatable(value)) and value or nil
+      end
+    end
+  end
   return found
 end
 
@@ -185,8 +202,7 @@ end
 ---@return tide.Module self
 function Module:train(training)
   check.that(training == nil or type(training) == "boolean", "train", "training", "true or false", training)
-  watch.write(self, "training", training ~= false)
-  for _, module in self:named_modules() do
+  for _, module in ipairs(all_modules(self)) do
     watch.write(module, "training", training ~= false)
   end
   return self
@@ -220,7 +236,7 @@ function Module:clone()
       local fresh = setmetatable({}, getmetatable(value))
       copies[value] = fresh
       for key, field in pairs(value) do
-        if key ~= HOOKS then
+        if key ~= HOOKS and key ~= KEPT then
           fresh[is_module(key) and copy(key) or key] = copy(field)
         end
       end
@@ -391,13 +407,12 @@ end
 ---@param model tide.Module
 ---@return boolean # whether it or a module below it has a hook
 local function has_hooks(model)
-  local found = not may_bypass(model)
-  if next(watch.hooks) then
-    for _, module in model:named_modules() do
-      found = found or not may_bypass(module)
+  for _, module in ipairs(next(watch.hooks) and all_modules(model) or {model}) do
+    if not may_bypass(module) then
+      return true
     end
   end
-  return found
+  return false
 end
 
 ---Calls a function in eval mode and with no gradients. Each module then gets its own mode back, even after an error.
@@ -406,20 +421,22 @@ end
 ---@param ... any its arguments
 ---@return any ...
 local function evaluating(model, fn, ...)
-  local modes = {[model] = model.training}
-  for _, module in model:named_modules() do
+  local modes = {}
+  for _, module in ipairs(all_modules(model)) do
     modes[module] = module.training
   end
-  model:eval()
   return util.finally(function()
     for module, training in pairs(modes) do
       module.training = training
     end
-  end, pcall(autograd.with_mode, false, fn, ...))
+  end, pcall(autograd.with_mode, false, function(...)
+    model:eval()
+    return fn(...)
+  end, ...))
 end
 
 return {
   new_class = new_class, parameter = parameter, new_parameter = new_parameter, without_values = without_values,
   set_values = autograd.move_leaf, dtype_in = dtype_in, evaluating = evaluating, guard_methods = guard_methods,
-  is_module = is_module, is_a = is_a, may_bypass = may_bypass, has_hooks = has_hooks,
+  is_module = is_module, is_a = is_a, may_bypass = may_bypass, has_hooks = has_hooks, KEPT = KEPT,
 }
