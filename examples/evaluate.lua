@@ -13,7 +13,7 @@ parser:argument("folder", "The model's Hugging Face folder, or hf:owner/name.")
 parser:argument("data", 'JSON lines, each with "text", or "prompt" and "answer", and perhaps "choices".'):args "+"
 parser:option("--stop", "A text that ends a generated answer; by default a new line."):count "*"
 flags.number(parser, "tokens", "count", 64, "The most in a generated answer.")
-flags.number(parser, "length", "count", 2048, "The most tokens that are scored together; a longer text is split.")
+flags.number(parser, "length", "count", 2048, "The most tokens that the model sees at once.")
 flags.number(parser, "batch", "count", 16384, "About how many tokens are scored in one call.")
 parser:option("--dtype", nil, tide.default_device() == "cuda" and "bf16" or "f32"):choices {"bf16", "f16", "f32"}
 local args = parser:parse()
@@ -21,8 +21,13 @@ local args = parser:parse()
 local tokenizer = tide.tokenizer.load(args.folder)
 
 local function encode(text)
-  local ids = tokenizer:encode(text, {finish = false})
-  return ids[1] and ids or {tokenizer.start_token or tokenizer.end_tokens[1]}
+  return tokenizer:encode(text, {finish = false})
+end
+
+-- What comes before a text whose first token is to be predicted.
+local function opening()
+  return tokenizer.start_token or tokenizer.end_tokens[1]
+    or error("evaluate: a prompt has no token of its own, and the tokenizer has none to start a text with", 0)
 end
 
 local function are_texts(value)
@@ -38,15 +43,17 @@ local function read(path)
   local texts, choices, questions, refuse = {}, {}, {}, files.refuser("evaluate", path)
   each_record("evaluate", path, function(record, place)
     record = json.is_object(record) and record or refuse("%s is not an object", place)
-    local answer, asks = record.answer, type(record.prompt) == "string"
+    local answer, asks, right = record.answer, type(record.prompt) == "string", nil
+    local written = answer ~= nil and json.encode("evaluate", answer)
+    local number = tonumber(written or "")
     if asks and are_texts(record.choices) then
       for i, choice in ipairs(record.choices) do
-        record.right = record.right or (answer == choice or answer == i - 1) and i or nil
+        right = right or (answer == choice or number == i - 1) and i
       end
-      choices[#choices + 1] = record.right and record
+      choices[#choices + 1] = right and {prompt = record.prompt, choices = record.choices, right = right}
         or refuse('%s: "answer" must be one of the choices, or its place from 0', place)
-    elseif asks and not record.choices and (type(answer) == "string" or type(answer) == "number") then
-      questions[#questions + 1] = record
+    elseif asks and (record.choices or json.null) == json.null and (type(answer) == "string" or number) then
+      questions[#questions + 1] = {prompt = record.prompt, answer = number and written or answer}
     else
       texts[#texts + 1] = not asks and type(record.text) == "string" and record.text
         or refuse('%s needs "text"; or "prompt" and "answer", with any "choices" as a list of texts', place)
@@ -63,23 +70,28 @@ end
 local model = tide.models.load(args.folder, {dtype = args.dtype})
 local length = math.min(args.length, model.config.context or math.huge)
 
--- Gives each span the `log_prob` of its ids from `first` to `last`, after as many of those before as fit.
+-- Gives each span the `log_prob` of its ids from `first` on. A long one goes in parts, each after what fits before it.
 local function score(spans)
-  local done, i32 = 0, {dtype = "i32"}
-  while done < #spans do
+  local parts, done, i32 = {}, 0, {dtype = "i32"}
+  for _, span in ipairs(spans) do
+    span.log_prob = 0
+    for first = span.first, #span.ids, length do
+      parts[#parts + 1] = {span = span, first = first, last = math.min(first + length - 1, #span.ids)}
+    end
+  end
+  while done < #parts do
     local ids, targets, offsets = {}, {}, {0}
     repeat
-      local span = spans[done + #offsets]
-      for i = math.max(span.last - length, 1), span.last - 1 do
-        ids[#ids + 1], targets[#ids + 1] = span.ids[i], i + 1 >= span.first and span.ids[i + 1] or -100
+      local part = parts[done + #offsets]
+      for i = math.max(part.last - length, 1), part.last - 1 do
+        ids[#ids + 1], targets[#ids + 1] = part.span.ids[i], i + 1 >= part.first and part.span.ids[i + 1] or -100
       end
       offsets[#offsets + 1] = #ids
-    until #ids >= args.batch or not spans[done + #offsets]
+    until #ids >= args.batch or not parts[done + #offsets]
     local scores = tide.no_grad(model.log_probs, model, tide.tensor(ids, i32), tide.tensor(targets, i32),
       {offsets = tide.tensor(offsets, i32)}):totable()
     for number = 1, #offsets - 1 do
-      local span = spans[done + number]
-      span.log_prob = 0
+      local span = parts[done + number].span
       for i = offsets[number] + 1, offsets[number + 1] do
         span.log_prob = span.log_prob + scores[i]
       end
@@ -90,34 +102,41 @@ end
 
 local function perplexity(texts)
   local spans, total, count = {}, 0, 0
-  for _, text in ipairs(texts) do
-    local ids = encode(text)
-    for first = 2, #ids, length do
-      spans[#spans + 1] = {ids = ids, first = first, last = math.min(first + length - 1, #ids)}
-    end
+  for i, text in ipairs(texts) do
+    spans[i] = {ids = encode(text), first = 2}
   end
   score(spans)
   for _, span in ipairs(spans) do
-    total, count = total + span.log_prob, count + span.last - span.first + 1
+    total, count = total + span.log_prob, count + math.max(#span.ids - 1, 0)
   end
   return count > 0 and ("perplexity %.4f over %d tokens"):format(math.exp(-total / count), count)
     or "no text has a second token to predict"
 end
 
+-- A token may span the join of a prompt and a choice. So they are encoded together, and every choice is scored from the
+-- first token at which any of them parts from the prompt.
+local function add_choices(spans, record)
+  local prompt, start = encode(record.prompt), #spans
+  local shared = #prompt
+  for i, choice in ipairs(record.choices) do
+    local ids, same = encode(record.prompt .. choice), 0
+    while same < shared and ids[same + 1] == prompt[same + 1] do
+      same = same + 1
+    end
+    spans[start + i], shared = {ids = ids, bytes = #choice}, same
+  end
+  for i = start + 1, #spans do
+    if shared == 0 then
+      table.insert(spans[i].ids, 1, opening())
+    end
+    spans[i].first = math.max(shared, 1) + 1
+  end
+end
+
 local function accuracy(records)
   local spans, right, right_by_byte, at = {}, 0, 0, 0
   for _, record in ipairs(records) do
-    local prompt = encode(record.prompt)
-    for _, choice in ipairs(record.choices) do
-      local ids, first = encode(record.prompt .. choice), 2 -- together, as a token may span the join
-      if record.prompt == "" and ids[1] ~= prompt[1] then
-        table.insert(ids, 1, prompt[1])
-      end
-      while prompt[first] and ids[first] == prompt[first] do
-        first = first + 1
-      end
-      spans[#spans + 1] = {ids = ids, first = first, last = #ids, bytes = #choice}
-    end
+    add_choices(spans, record)
   end
   score(spans)
   for _, record in ipairs(records) do
@@ -135,16 +154,18 @@ local function accuracy(records)
 end
 
 local function exact_match(records)
-  local prompts, right = {}, 0
+  local prompts, right, context = {}, 0, model.config.context or math.huge
+  local room = math.max(context - args.tokens, math.ceil(context / 2)) -- a longer prompt loses its start
   for i, record in ipairs(records) do
-    prompts[i] = encode(record.prompt)
+    local ids = encode(record.prompt)
+    prompts[i] = ids[1] and table.move(ids, math.max(#ids - room + 1, 1), #ids, 1, {}) or {opening()}
   end
   local _, details = tide.generate(model, prompts, {
     temperature = 0, max_tokens = args.tokens, stop = args.stop[1] and args.stop or "\n", tokenizer = tokenizer,
     end_tokens = tokenizer.end_tokens[1] and tokenizer.end_tokens, details = true,
   })
   for i, record in ipairs(records) do
-    local given, expected = details[i].text:match "^%s*(.-)%s*$", tostring(record.answer):match "^%s*(.-)%s*$"
+    local given, expected = details[i].text:match "^%s*(.-)%s*$", record.answer:match "^%s*(.-)%s*$"
     right = right + (given == expected and 1 or 0)
   end
   return ("exact match %.4f over %d questions"):format(right / #records, #records)

@@ -7,14 +7,14 @@ parser:argument("prompt", "Several run as one batch. The first is shown as it gr
 local args = parser:parse()
 
 local tokenizer, show = tide.tokenizer.load(args.folder), setup.show
-local prompts = {}
+local prompts, decoding = {}, {}
 for row, text in ipairs(args.prompt) do
   local ids = tokenizer:encode(text)
-  prompts[row] = ids[1] and ids or {tokenizer.start_token}
+  prompts[row], decoding[row] = ids[1] and ids or {tokenizer.start_token}, {continues = text ~= ""}
 end
 local model, options = setup.load(args, tokenizer)
 
-local live, count, start, first = tokenizer:stream(), 0, tide.clock(), nil
+local live, count, start, first = tokenizer:stream(decoding[1]), 0, tide.clock(), nil
 function options.on_token(row, id)
   count, first = count + 1, first or tide.clock()
   if row == 1 then
@@ -27,7 +27,7 @@ local seconds = tide.clock() - start
 
 show(args.prompt[1] .. live() .. "\n")
 for row = 2, #rows do
-  show("---\n" .. args.prompt[row] .. tokenizer:decode(rows[row]) .. "\n")
+  show("---\n" .. args.prompt[row] .. tokenizer:decode(rows[row], decoding[row]) .. "\n")
 end
 io.stderr:write(("%d tokens in %.2f s, the first after %.2f s: %.1f tokens/s\n"):format(count, seconds,
   (first or start + seconds) - start, count / seconds))

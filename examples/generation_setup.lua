@@ -6,6 +6,7 @@ local util = require "tide.util"
 local setup = {}
 
 local SAMPLING = {temperature = 0.8, top_p = 0.95} -- for a folder that has no settings of its own
+local AFTER_TEXT = {continues = true} -- or a lone space might give no text
 
 function setup.parser(description, max_tokens)
   local parser = require("argparse")("tide " .. arg[0], description)
@@ -31,7 +32,7 @@ function setup.load(args, tokenizer)
   end
   local unknown = {} -- a model's vocabulary is often padded beyond its tokenizer's
   for id = 0, model.config.vocab - 1 do
-    unknown[#unknown + 1] = tokenizer:decode {id} == "" and id or nil
+    unknown[#unknown + 1] = tokenizer:decode({id}, AFTER_TEXT) == "" and id or nil
   end
   local own = tide.models.sampling(model)
   return model, util.merged(next(own) and own or SAMPLING, {

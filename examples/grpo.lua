@@ -3,12 +3,13 @@
 --   tide examples/grpo.lua                        a small new model learns to sort digits, from its rewards alone
 --   tide examples/grpo.lua FOLDER --task sums.lua
 local tide = require "tide"
+local files = require "tide.files"
 local flags = require "tide.flags"
 
 local parser = require("argparse")("tide " .. arg[0], "Trains a model by GRPO, on a task that a Lua function scores.")
 parser:argument("folder", "The model's Hugging Face folder, or hf:owner/name. By default a small new one."):args "?"
 parser:option("--task", "A Lua file that returns a table like this script's `task`.")
-parser:option("--out", "A folder to save the model in.")
+parser:option("--out", "A folder to save the model in, at the end or on Ctrl-C.")
 flags.number(parser, "steps", "count", 300)
 flags.number(parser, "problems", "count", 64, "In a step.")
 flags.number(parser, "samples", "count", 8, "Answers to each.")
@@ -25,7 +26,7 @@ if args.samples < 2 or args.updates > args.problems or args.task and not args.fo
 end
 
 -- `problem` gives a random prompt, and anything that `reward` needs to score an answer's text.
-local task = args.task and dofile(args.task) or {
+local task = {
   problem = function()
     local digits = {math.random(0, 9), math.random(0, 9), math.random(0, 9), math.random(0, 9)}
     local prompt = ("Sort these digits, and give only the result: %s\n"):format(table.concat(digits, " "))
@@ -40,8 +41,15 @@ local task = args.task and dofile(args.task) or {
     return right / math.max(#digits, #sorted)
   end,
 }
+if args.task then
+  task = dofile(args.task)
+end
 if not (type(task) == "table" and type(task.problem) == "function" and type(task.reward) == "function") then
   parser:error "--task must return a table with the functions `problem` and `reward`"
+end
+if args.out then -- tried first, so that a bad name does not cost a run
+  files.make_folder("--out", args.out)
+  files.replace("--out", args.out .. "/.trial", "", true)
 end
 
 tide.seed(args.seed)
@@ -75,7 +83,9 @@ local function draw_problems(count, excluded)
   local problems = {prompts = {}, answers = {}, texts = {}}
   for _ = 1, 100 * count do
     local text, answer = task.problem()
-    if not excluded[text] then
+    if type(text) ~= "string" then
+      error(("the task's `problem` must give a prompt as a string, got %s"):format(text), 0)
+    elseif not excluded[text] then
       local at = #problems.prompts + 1
       problems.prompts[at], problems.answers[at], problems.texts[text] = encode(text), answer, true
       if at == count then
@@ -88,12 +98,17 @@ end
 
 -- Gives each answer with its prompt, its reward and its tokens' log-probabilities, and then the mean reward.
 local function attempt(problems, samples, temperature)
-  local rows, details = tide.generate(model, problems.prompts,
-    {max_tokens = max_tokens, samples = samples, temperature = temperature, details = true})
+  local rows, details = tide.generate(model, problems.prompts, {
+    max_tokens = max_tokens, samples = samples, temperature = temperature, details = true,
+    end_tokens = tokenizer and tokenizer.end_tokens[1] and tokenizer.end_tokens,
+  })
   local answers, total = {}, 0
   for row, ids in ipairs(rows) do
     local number, own = math.ceil(row / samples), details[row]
     local reward = task.reward(decode(ids), problems.answers[number])
+    if type(reward) ~= "number" or reward * 0 ~= 0 then
+      error(("the task's `reward` must give a finite number, got %s for the answer %q"):format(reward, decode(ids)), 0)
+    end
     ids[#ids + 1], own.log_probs[#ids + 1] = own.end_token, own.end_log_prob -- when to end is learned too
     answers[row] = {prompt = problems.prompts[number], ids = ids, log_probs = own.log_probs, reward = reward}
     total = total + reward
@@ -137,7 +152,8 @@ end
 
 local held_out, start = draw_problems(args.held_out, {}), tide.clock()
 print(("step 0: held-out reward %.3f"):format(select(2, attempt(held_out, 1, 0))))
-for step = 1, args.steps do
+
+local function train_step(step)
   local answers, reward = attempt(draw_problems(args.problems, held_out.texts), args.samples, 1)
   for part = 1, args.updates do
     local share = args.problems / args.updates
@@ -149,9 +165,21 @@ for step = 1, args.steps do
     io.flush()
   end
 end
-if args.out then
-  tide.models.save(model, args.out)
-  if tokenizer then
-    tokenizer:save(args.out)
+
+tide.train.holding_signals(function(signalled)
+  local step = 0
+  while step < args.steps and not signalled() do
+    step = step + 1
+    train_step(step)
   end
-end
+  if args.out then
+    tide.models.save(model, args.out)
+    if tokenizer then
+      tokenizer:save(args.out)
+    end
+    print(("The model after step %d is in %s"):format(step, args.out))
+  end
+  if step < args.steps then
+    error("interrupted", 0)
+  end
+end)

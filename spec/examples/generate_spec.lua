@@ -52,6 +52,20 @@ describe("examples/generate.lua", function()
     end)
   end)
 
+  support.on_cpu("keeps the spaces that a tokenizer strips from the start of a text", function()
+    with_folder({[2] = {1}, [1] = {2}}, function(generate, folder)
+      fixture.write(folder, {
+        model = {type = "BPE", vocab = {b = 0, ["▁"] = 1, a = 2}, merges = tide.json.array {}},
+        added_tokens = {{id = 3, content = fixture.END, special = true}},
+        decoder = {type = "Sequence", decoders = {
+          {type = "Replace", pattern = {String = "▁"}, content = " "}, {type = "Fuse"},
+          {type = "Strip", content = " ", start = 1, stop = 0},
+        }},
+      })
+      assert.matches("^a a\n%-%-%-\nba a\n", (generate "a ba --tokens 4 --temperature 0 --stop ' a'"))
+    end)
+  end)
+
   support.on_cpu("spells out control characters, and names bad arguments", function()
     with_folder({[a] = {27}, [27] = {0xC2}, [0xC2] = {0x9B}, [0x9B] = {10}, [10] = {0xC3}}, function(generate)
       assert.matches("a\\x1b\\x9b\n\u{FFFD}\n", generate "a --tokens 5 --temperature 0", 1, true)
@@ -79,13 +93,31 @@ describe("examples/bench/decode.lua", function()
 end)
 
 describe("examples/evaluate.lua", function()
+  local function evaluator(folder)
+    return function(lines, flags)
+      local path = support.temporary_file("\239\187\191" .. table.concat(lines, "\r\n"))
+      return support.shell(("$TIDE --device cpu examples/evaluate.lua %s %s %s"):format(folder, path, flags or ""))
+    end
+  end
+
+  support.on_cpu("scores choices alike wherever their tokens start, and takes records as tools export them", function()
+    local i, n, space, IN = 105, 110, 32, 259 -- "in" and " a" are tokens
+    with_folder({[fixture.END_ID] = {i}, [i] = {x}, [x] = {260, space}, [space] = {y}, [y] = {n, b}, [n] = {10}},
+      function(_, folder)
+        assert.same({IN, 260}, tide.tokenizer.load(folder):encode "in a")
+        local output = evaluator(folder)({
+          '{"prompt": "i", "choices": ["n", "x"], "answer": 1.0, "right": 1}',
+          '{"prompt": "x ", "choices": ["y", "a"], "answer": "a", "text": null}',
+          '{"prompt": "y", "choices": ["b' .. ("\\n"):rep(4) .. '", "n' .. ("\\n"):rep(4) .. '"], "answer": 1}',
+          '{"prompt": "' .. ("y"):rep(50) .. '", "answer": "n", "choices": null}', '{"prompt": "", "answer": 2.0}',
+        }, "--length 3 --tokens 4")
+        assert.matches("accuracy 1.0000, .* over 3 questions\n.*exact match 0.5000 over 2 questions", output)
+      end)
+  end)
+
   support.on_cpu("gives all three measures, and names a bad line", function()
     with_folder({[a] = {b}, [b] = {10}, [x] = {y, b}, [y] = {x}}, function(_, folder)
-      local function evaluate(lines, flags)
-        local path = support.temporary_file("\239\187\191" .. table.concat(lines, "\r\n"))
-        return support.shell(("$TIDE --device cpu examples/evaluate.lua %s %s %s"):format(folder, path, flags or ""))
-      end
-      local lines = {
+      local evaluate, lines = evaluator(folder), {
         '{"text": "xyxbqxy"}', '{"prompt": "ax", "choices": ["b", "y"], "answer": 1}',
         '{"prompt": "x", "choices": ["y", "a"], "answer": "a"}', '{"prompt": "xa", "answer": " b"}',
         '{"prompt": "x", "answer": "y"}', '{"prompt": "a", "answer": 7}',
@@ -114,6 +146,29 @@ describe("examples/grpo.lua", function()
   support.on_both("raises a new model's reward on held-out problems", function()
     local before, after = rewards "--steps 20 --problems 16 --updates 1 --lr 0.001 --held-out 128"
     assert.is_true(after > before + 0.08, before .. " to " .. after)
+  end)
+
+  support.on_cpu("names a faulty task or folder, and saves on Ctrl-C", function()
+    with_folder({}, function(_, folder)
+      local function grpo(task, out)
+        local path = support.temporary_file("\239\187\191local count = 0\r\n" .. task)
+        return support.shell(("$TIDE --device cpu examples/grpo.lua %s --task %s --out %s --problems 2 --held-out 1 "
+          .. "--tokens 1"):format(folder, path, out))
+      end
+      local task = "return {problem = function() count = count + 1 return %s end, reward = function() return %s end}"
+      local out, prompt = support.temporary_folder(), "tostring(count)"
+      for message, case in pairs {
+        ["--task must return a table"] = {"", out}, ["`problem` must give a prompt"] = {task:format("{}", 1), out},
+        ["`reward` must give a finite number"] = {task:format(prompt, "0 / 0"), out},
+        ["--out: "] = {task:format(prompt, "error 'too late'"), folder .. "/config.json"},
+      } do
+        assert.matches(message, grpo(unpack(case)), 1, true)
+      end
+      local output, status = grpo("require 'ffi'.cdef 'int raise(int);' "
+        .. task:format("count == 4 and require 'ffi'.C.raise(2) and 'x' or " .. prompt, 1), out)
+      assert.same({130, "2"}, {status, output:match "after step (%d+) is in"}, output)
+      assert.equal(VOCAB, tide.models.load(out).config.vocab)
+    end)
   end)
 
   support.on_cpu("trains a folder's model on a task from a file, and saves it", function()
