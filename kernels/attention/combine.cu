@@ -1,6 +1,6 @@
 // A block merges one query's parts, whose outputs are in `grad` and statistics in `row_terms`. Decoding waits for this,
 // so the warps share out the parts, and each asks for its outputs before it knows their weights.
-#include "kernels/attention/scores.cuh"
+#include "kernels/attention/softmax.cuh"
 
 KERNEL(attention_combine, attention_params, ATTENTION_COMBINE_WARPS *WARP) {
   constexpr int AT_ONCE = ATTENTION_PARTS_AT_ONCE, TURNS = (DV + 4 * WARP - 1) / (4 * WARP);

@@ -1,23 +1,18 @@
 // Chooses the kernels for a checked job.
-#include "kernels/attention/hopper_launch.h"
+#include "kernels/attention/launch.h"
+#include "kernels/common/hopper.h"
 #include "kernels/elementwise/elementwise.h"
 
 typedef void attention_launcher(const attention_job *job);
 
-// What the copy engine can describe.
-static bool has_plain_strides(const tide_tensor *x) {
-  return !x->storage || (!tide_repeats_elements(x) && tide_span(x) < INT64_C(1) << 38);
-}
-
 static bool suits_hopper(const attention_job *job) {
   const attention_params *p = &job->params;
-  bool card_fits = tide_gpu()->architecture == 90 && tide_gpu()->shared_bytes >= HOPPER_SHARED_BYTES;
   int64_t mean_queries = p->queries.rows / (p->queries.offsets ? tide_max(p->queries.count, 1) : 1);
   int64_t tiles = tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS));
-  return card_fits && !job->force_mma && tide_max(p->head_size, p->value_size) <= WIDEST_SUMS &&
+  return tide_on_hopper() && !job->force_mma && tide_max(p->head_size, p->value_size) <= WIDEST_SUMS &&
          tide_is_half(job->q.dtype) && mean_queries > GROUP_ROWS / 2 && // fewer would leave its tiles mostly empty
-         p->keys.rows > 0 && tiles * p->heads < INT32_MAX && has_plain_strides(&job->q) && has_plain_strides(&job->k) &&
-         has_plain_strides(&job->v) && has_plain_strides(&job->grad);
+         p->keys.rows > 0 && tiles * p->heads < INT32_MAX && tide_has_plain_strides(&job->q) &&
+         tide_has_plain_strides(&job->k) && tide_has_plain_strides(&job->v) && tide_has_plain_strides(&job->grad);
 }
 
 static attention_launcher *choose_forward(const attention_job *job) {

@@ -7,14 +7,13 @@
 TIDE_INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 TIDE_INLINE void pass_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
-// A map has its rows twice over: the second dimension ends with the last used row, and the fourth says where that is.
-// So rows past it lie outside the map, and arrive as zeros without being read.
+// Loads stop at the last row that is used, and stores at the last that is owned.
 TIDE_INLINE Source source_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
   const tide_sequence &span = keys ? s.k : s.q;
-  return {(keys ? p.keys.rows : p.queries.rows) - span.used + first, head, span.start + span.used, s.batch};
+  return source_in(keys ? p.keys.rows : p.queries.rows, span.start, span.used, first, head, s.batch);
 }
 
 TIDE_INLINE Source target_of(const attention_params &p, const attention_sequence &s, bool keys, int first, int head) {
   const tide_sequence &span = keys ? s.k : s.q;
-  return {(keys ? p.keys.rows : p.queries.rows) - span.owned + first, head, span.start + span.owned, s.batch};
+  return source_in(keys ? p.keys.rows : p.queries.rows, span.start, span.owned, first, head, s.batch);
 }

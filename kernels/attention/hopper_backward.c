@@ -1,6 +1,7 @@
 // Chooses tiles for the wgmma kernels of backward, and shares out their work.
 #include "kernels/attention/hopper_backward.h"
-#include "kernels/attention/hopper_launch.h"
+#include "kernels/attention/launch.h"
+#include "kernels/common/hopper.h"
 
 enum { CACHED_BYTES = 20 << 20 }; // of the L2 cache, what blocks can share without keeping pace
 
@@ -101,8 +102,8 @@ static void launch_by_key(const attention_job *job, const tiling *t, backward_pa
   kernel.threads = (wide ? 4 : 3) * WARPGROUP;
   tide_give_shared(&kernel, HOPPER_SHARED_BYTES);
   kernel.blocks = tide_min(h->schedule.entries >> h->schedule.paired, tide_gpu()->multiprocessors);
-  describe(&h->q, &job->q, t->queries), describe(&h->grad, &job->grad, t->queries);
-  describe(&h->k, &job->k, t->keys), describe(&h->v, &job->v, t->keys);
+  tide_map_heads(&h->q, &job->q, t->queries), tide_map_heads(&h->grad, &job->grad, t->queries);
+  tide_map_heads(&h->k, &job->k, t->keys), tide_map_heads(&h->v, &job->v, t->keys);
   tide_launch(&kernel, h);
 }
 
@@ -110,8 +111,8 @@ static void launch_dq_pass(const attention_job *job, const tiling *t, backward_p
   attention_params *p = &h->attention;
   int64_t tiles = attention_tiles(p, false, DQ_PASS_QUERIES);
   attention_list_steps(job, p, tiles, (attention_tiling){false, DQ_PASS_QUERIES, DQ_PASS_KEYS, 1, 1});
-  describe(&h->q, &job->q, DQ_PASS_QUERIES), describe(&h->grad, &job->grad, DQ_PASS_QUERIES);
-  describe(&h->k, &job->k, DQ_PASS_KEYS), describe(&h->v, &job->v, DQ_PASS_KEYS);
+  tide_map_heads(&h->q, &job->q, DQ_PASS_QUERIES), tide_map_heads(&h->grad, &job->grad, DQ_PASS_QUERIES);
+  tide_map_heads(&h->k, &job->k, DQ_PASS_KEYS), tide_map_heads(&h->v, &job->v, DQ_PASS_KEYS);
   tide_kernel kernel = tiled_kernel(job, t, "kernels/attention/hopper_dq.cu", "attention_dq");
   kernel.blocks = tiles * p->heads, kernel.threads = 3 * WARPGROUP;
   tide_give_shared(&kernel, HOPPER_SHARED_BYTES);
@@ -144,6 +145,6 @@ void attention_hopper_backward(const attention_job *job) {
   rows.entry = "attention_finish";
   rows.blocks =
       summed_tiles + tide_ceil_div(pieces / s->splits * piece_sums / STRIP / BACKWARD_SLICE, BACKWARD_ROW_WARPS);
-  if (rows.blocks > 0) tide_launch(&rows, &h);
+  tide_launch(&rows, &h);
   if (t.dq == DQ_LEFT) launch_dq_pass(job, &t, &h);
 }

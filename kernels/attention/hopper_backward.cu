@@ -34,7 +34,7 @@ TIDE_INLINE void add_staged(float4 *to, const void *from, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
                "r"(shared_address(from)), "r"(bytes)
                : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  commit_stores();
 }
 
 TIDE_INLINE void compute(const backward_params &h, Shared &shared, int group) {

@@ -21,11 +21,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-TIDE_INLINE void arrive_as_warp(Barrier &barrier) {
-  __syncwarp();
-  if (threadIdx.x % WARP == 0) barrier.arrive();
-}
-
 TIDE_INLINE void sum_dv(const backward_params &h, Shared &shared) {
   Tiles &tiles = shared.tiles;
   Books &books = shared.books;
@@ -48,7 +43,7 @@ TIDE_INLINE void sum_dv(const backward_params &h, Shared &shared) {
       });
       Barrier &put = shared.score_ring.await_free(step);
       put_score_grads(tiles, step, strip, 0, score_grads);
-      publish_shared(), arrive_as_warp(put);
+      publish_shared(), put.arrive_as_warp();
       begin_products();
       add_weighted(dv, weights, tiles.grad[step % 2], 0, [](int) {});
       if (steps == 1) books.k_ring.release(tile);
@@ -84,7 +79,7 @@ TIDE_INLINE void sum_dk(const backward_params &h, Shared &shared) {
       pin(part.grads);
       UNROLL for (int block = 0; block < PART / 8; block++) shared.weight_grads[strip / 16].put(block,
                                                                                                 part.grads[block]);
-      arrive_as_warp(shared.weight_grads_made);
+      shared.weight_grads_made.arrive_as_warp();
       if (done == steps - 1) books.v_ring.release(tile);
       if (done > 0) end_last_step();
 

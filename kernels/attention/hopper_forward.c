@@ -1,10 +1,11 @@
 // Chooses the tiles of Hopper's forward kernel, and their order.
 #include "kernels/attention/hopper_forward.h"
 
-#include "kernels/attention/hopper_launch.h"
+#include "kernels/attention/launch.h"
+#include "kernels/common/hopper.h"
 
 enum { SUM_REGISTERS = 192, CROWDED_SUM_REGISTERS = 160 }; // of a thread's, for sums and fragments, with two warpgroups
-enum { MOST_SPLITS = 64, FEW_KEYS = 1024 };
+enum { MOST_SPLITS = 64, FEW_KEYS = 1024, BOOKKEEPING_BYTES = 3 << 10 };
 
 // A tile has a warpgroup for each 64 of its rows and each of its heads. It takes one of `splits` parts of the keys,
 // `step` at a time.
@@ -133,8 +134,8 @@ void attention_hopper_forward(const attention_job *job) {
               TIDE_INT("INTERLEAVED", groups < 3 && !is_crowded(job)), TIDE_INT("SPLIT", by.splits > 1),
               TIDE_INT("VISIBLE_AT_ONCE", job->code.gathers ? (groups < 3 ? 8 : 3) : 1));
   tide_give_shared(&kernel, bytes);
-  describe(&h.q, &job->q, GROUP_ROWS), describe(&h.k, &job->k, keys), describe(&h.v, &job->v, keys);
-  describe(&h.out, &job->out, GROUP_ROWS);
+  tide_map_heads(&h.q, &job->q, GROUP_ROWS), tide_map_heads(&h.k, &job->k, keys), tide_map_heads(&h.v, &job->v, keys);
+  tide_map_heads(&h.out, &job->out, GROUP_ROWS);
   h.list = list_tiles(job, by);
   attention_list_steps(job, p, attention_tiles(p, false, by.rows),
                        (attention_tiling){false, (int)by.rows, (int)keys, (int)by.heads, 1, h.list.overhang});

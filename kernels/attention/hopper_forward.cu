@@ -6,8 +6,8 @@
 // Warps   Each of GROUPS warpgroups computes 64 queries. One more gives up its registers, and its warps find the tiles,
 //         load the queries, load the keys and values, and store the results.
 // Steps   In its turn, a warpgroup multiplies for this step's scores and for the last step's output. It does its
-// softmax
-//         in the others' turns. Steps run on across tiles: a tile's output leaves while the next one's scores are made.
+//         softmax in the others' turns. Steps run on across tiles: a tile's output leaves while the next one's scores
+//         are made.
 // Edges   A warpgroup sits out the first steps if they show it nothing, and weighs only the front of a step whose back
 //         does not.
 // Splits  With SPLIT, a tile has one part of the keys and writes f32 results, which attention_combine merges.
@@ -227,8 +227,7 @@ struct Warpgroup {
       store_row(rows.position[r] < done.s.q.owned ? row : nullptr, p.value_size, out, r, factor[r]);
     }
 #endif
-    __syncwarp();
-    if (threadIdx.x % WARP == 0) filled.arrive();
+    filled.arrive_as_warp();
   }
 
   // The rest of the turn between two tiles.
@@ -283,10 +282,10 @@ KERNEL(attention_forward, forward_params, (GROUPS + 1) * WARPGROUP, 1) {
   if (warp == 4 * GROUPS + 1 && lane == 0) prefetch_map(p.q), prefetch_map(p.k), prefetch_map(p.v), prefetch_map(p.out);
   __syncthreads();
   if (warp < 4 * GROUPS) {
-    if (GROUPS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 232 : 160));
+    if (GROUPS > 1) keep_registers<GROUPS == 2 ? 232 : 160, GROUPS + 1>();
     Warpgroup(p.attention, *shared, warp).run();
   } else {
-    if (GROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 40 : 32));
+    if (GROUPS > 1) keep_registers<GROUPS == 2 ? 40 : 32, GROUPS + 1>();
     if (warp % 4 == 0 && lane == 0) find_tiles(p, *shared, round);
     if (warp % 4 == 1 && lane == 0) load_queries(p, *shared);
     if (warp % 4 == 2 && lane == 0) load_keys_and_values(p, *shared);

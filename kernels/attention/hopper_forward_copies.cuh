@@ -1,6 +1,7 @@
 // The shared memory of Hopper's forward kernel, and the four warps that fill and empty it.
 #pragma once
 #include "kernels/attention/hopper_forward_tiles.cuh"
+#include "kernels/attention/softmax.cuh"
 
 constexpr int whole_panels(int columns) { return (columns + PANEL - 1) / PANEL * PANEL; }
 

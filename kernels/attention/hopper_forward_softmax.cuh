@@ -1,7 +1,7 @@
 // The softmax of Hopper's forward kernel, which in most steps does not look for the largest score. It makes the weights
 // against the maximum that it has, and only if their sum shows that one was far above it, moves that and tries again.
 #pragma once
-#include "kernels/attention/scores.cuh"
+#include "kernels/attention/softmax.cuh"
 
 struct OptimisticSoftmax : Softmax {
   static constexpr float LARGEST_SUM = 1024; // of a lane's weights in one step

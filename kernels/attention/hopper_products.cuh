@@ -36,12 +36,6 @@ TIDE_INLINE void add_weighted(float (&sums)[BLOCKS][4], const Fragments<COLUMNS>
   commit_products();
 }
 
-// Gives a warpgroup its share of the registers of a block of GROUPS.
-template <int REGISTERS, int GROUPS> TIDE_INLINE void keep_registers() {
-  if constexpr (REGISTERS > 512 / GROUPS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-  if constexpr (REGISTERS < 512 / GROUPS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
 template <int STAGES, class Tile>
 TIDE_INLINE void fetch_when_free(Ring<STAGES> &ring, Tile (&buffers)[STAGES], unsigned use, const tile_map &map,
                                  Source from) {

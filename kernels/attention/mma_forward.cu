@@ -3,14 +3,14 @@
 // Tile    A block owns ROWS rows and walks the keys KEYS at a time. A row is a query of one head or,
 //         with GROUP above 1, of each of the heads that share keys in turn.
 // Warps   Each has STRIPS strips of the rows. If those are few, as in decoding, KEY_WARPS warps take the same rows and
-// a
-//         share of each step's keys, and the first merges their sums at the end.
+//         a share of each step's keys, and the first merges their sums at the end.
 // Copies  The values arrive while the scores are made, and the next keys while the values are summed.
 // Splits  With SPLIT, a block takes one part of the keys and writes f32 results, which attention_combine merges.
 // Invariants
 //   - Rows that are not used are never read: their tiles hold zeros, because 0 * NaN is NaN.
 //   - A query that sees no key yields 0.
 #include "kernels/attention/mma.cuh"
+#include "kernels/attention/softmax.cuh"
 
 constexpr int WARP_ROWS = 16 * STRIPS, ROW_WARPS = WARPS / KEY_WARPS, ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int WARP_KEYS = KEYS / KEY_WARPS;

@@ -2,7 +2,7 @@
 // step by the mask's cells and by interval arithmetic, and the whole block then tries every score of the steps that
 // this leaves undecided.
 #include "kernels/attention/bounds.cuh"
-#include "kernels/attention/scores.cuh"
+#include "kernels/attention/tiles.cuh"
 
 constexpr int THREADS = 256;
 

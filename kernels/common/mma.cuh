@@ -41,25 +41,12 @@ template <int ROWS, int COLUMNS, bool SWIZZLED = false> struct alignas(SWIZZLED 
   }
 };
 
-template <bool TRANSPOSE> TIDE_INLINE void load_matrices(uint32_t (&to)[4], const T *row) {
-  if (TRANSPOSE)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-}
-
 // The two orders in which ldmatrix can take the quarters of a 16-row square: down then across, or across then down.
 template <bool TRANSPOSE, bool DOWN_FIRST, class Shared>
 TIDE_INLINE void load_square(uint32_t (&to)[4], const Shared &tile, int row, int column) {
   int lane = threadIdx.x % WARP, down = DOWN_FIRST ? lane / 8 % 2 : lane / 16,
       across = DOWN_FIRST ? lane / 16 : lane / 8 % 2;
-  load_matrices<TRANSPOSE>(to, tile.place(row + 8 * down + lane % 8, column + across * VECTOR));
+  load_matrices<TRANSPOSE>(to, shared_address(tile.place(row + 8 * down + lane % 8, column + across * VECTOR)));
 }
 
 #define MMA(shape_and_types, sums, a, b0, b1)                                                                          \

@@ -17,6 +17,25 @@ template <int AHEAD = 256> TIDE_INLINE void copy_async(void *to, const void *fro
   if constexpr (AHEAD == 256) COPY_ASYNC("256B");
 }
 
+TIDE_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// A warp loads four quarters of 8 x 8 halves from shared memory. Each lane gives the address of one row.
+template <bool TRANSPOSE> TIDE_INLINE void load_matrices(uint32_t (&to)[4], uint32_t address) {
+#define LOAD_MATRICES(trans)                                                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"                             \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                                    \
+               : "r"(address)                                                                                          \
+               : "memory")
+  if constexpr (TRANSPOSE) LOAD_MATRICES(".trans");
+  if constexpr (!TRANSPOSE) LOAD_MATRICES("");
+}
+
+// Of one such quarter, in a warp's registers.
+TIDE_INLINE uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Tells the compiler that a value is the same for the whole warp, so that what follows from it stays out of the lanes'
 // registers.
 template <class Value> TIDE_INLINE Value uniform(Value value) { return __shfl_sync(ALL_LANES, value, 0); }
@@ -24,6 +43,10 @@ template <class Value> TIDE_INLINE Value uniform(Value value) { return __shfl_sy
 template <class Combine> TIDE_INLINE float across_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
   return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
+}
+
+TIDE_INLINE float row_sum(float value) {
+  return across_row(value, [](float a, float b) { return a + b; });
 }
 
 template <int BLOCKS> TIDE_INLINE void scale_rows(float (&sums)[BLOCKS][4], const float (&factor)[2]) {

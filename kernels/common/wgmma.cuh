@@ -140,9 +140,7 @@ template <int COLUMNS> struct Fragments {
   uint32_t at[COLUMNS / 16][4];
 
   template <class Tile> TIDE_INLINE void load(const Tile &tile, int strip) {
-    UNROLL for (int i = 0; i < COLUMNS / 16; i++) asm volatile(
-        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(at[i][0]), "=r"(at[i][1]),
-        "=r"(at[i][2]), "=r"(at[i][3]) : "r"(tile.square_address(strip, i)) : "memory");
+    UNROLL for (int i = 0; i < COLUMNS / 16; i++) load_matrices<false>(at[i], tile.square_address(strip, i));
   }
 
   template <int BLOCKS> TIDE_INLINE void take(const float (&scores)[BLOCKS][4], int first_column = 0) {

@@ -28,7 +28,6 @@ typedef struct {
 
 void delta_forward_cpu(delta_job *job);
 void delta_forward_gpu(delta_job *job);
-void delta_update_gpu(delta_job *job); // the forward pass of a batch with L = 1
 void delta_backward_cpu(const delta_job *job, delta_grads *grads);
 void delta_backward_gpu(const delta_job *job, delta_grads *grads);
 

@@ -1,6 +1,5 @@
 // Chooses the delta rule's kernels.
-#include "kernels/delta_rule/hopper.h"
-#include "kernels/delta_rule/mma.h"
+#include "kernels/delta_rule/gpu.h"
 
 void delta_forward_gpu(delta_job *job) {
   const tide_sequences *all = &job->in.sequences;

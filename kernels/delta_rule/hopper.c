@@ -1,26 +1,18 @@
 // Launches Hopper's kernels. Forward inverts the chunks' systems and scans. Backward keeps those inverses, scans once
 // for the states and once in reverse for their gradients, and then takes all the chunks at once.
-#include "kernels/delta_rule/hopper.h"
-
-#include "kernels/common/tiles.h"
+#include "kernels/common/hopper.h"
+#include "kernels/delta_rule/gpu.h"
 #include "kernels/delta_rule/hopper_params.h"
 
-enum {
-  WARPGROUP = 128,
-  PANEL = 64,
-  INVERT_WARP_BYTES = 15 << 10,
-  ELEMENT_BYTES = 2,
-  VECTOR = TIDE_VECTOR_BYTES / ELEMENT_BYTES
-};
+enum { INVERT_WARP_BYTES = 15 << 10, VECTOR = TIDE_VECTOR_BYTES / ELEMENT_BYTES };
 
 // Heads and sequences are padded to whole tiles, so those that would fill a quarter or less are left to other kernels.
 bool delta_hopper_takes(const delta_job *job) {
   const recurrence *in = &job->in;
   int64_t size = in->q.shape[3], value_size = in->v.shape[3];
-  bool card_fits = tide_gpu()->architecture == 90 && tide_gpu()->shared_bytes >= HOPPER_MOST_SHARED_BYTES;
   bool heads_fit = size <= 2 * PANEL && size > PANEL / 4 && value_size > HOPPER_SLICE / 4 && size % VECTOR == 0 &&
                    value_size % VECTOR == 0;
-  return card_fits && heads_fit && job->corrects && in->decay.rank != 4 && tide_is_half(in->q.dtype) &&
+  return tide_on_hopper() && heads_fit && job->corrects && in->decay.rank != 4 && tide_is_half(in->q.dtype) &&
          in->q.shape[0] * in->q.shape[1] > in->sequences.count * (HOPPER_CHUNK / 4);
 }
 
@@ -46,15 +38,6 @@ static records records_in(const tide_tensor *bytes, const recurrence *in) {
   records all = {.systems = (hopper_system *)bytes->data};
   all.factors = (hopper_factors *)(all.systems + count), all.chunks = (hopper_chunk *)(all.factors + count);
   return all;
-}
-
-// The dimensions are those of `source_of` in hopper.cuh. The map starts one whole length before x, which is never read.
-static void describe(tile_map *map, const tide_tensor *x) {
-  int64_t rows = x->shape[1], bytes[3];
-  for (int axis = 0; axis < 3; axis++)
-    bytes[axis] = x->shape[axis] > 1 ? x->stride[axis] * ELEMENT_BYTES : TIDE_VECTOR_BYTES;
-  tide_map_tiles(map, x->data, rows * bytes[1], (int64_t[]){x->shape[3], rows, x->shape[2], rows + 1, x->shape[0]},
-                 (int64_t[]){bytes[1], bytes[2], bytes[1], bytes[0]}, HOPPER_CHUNK);
 }
 
 static tide_heads gates_of(const tide_tensor *x) {
@@ -120,11 +103,12 @@ static void scan(const recurrence *in, records all, scan_pass pass) {
                           .value_size = (int)in->v.shape[3],
                           .slices = slice_count(in),
                           .scale = (float)in->scale};
-  describe(&p.q, &in->q), describe(&p.k, &in->k), describe(&p.v, pass.values), describe(&p.out, pass.out);
+  tide_map_heads(&p.q, &in->q, HOPPER_CHUNK), tide_map_heads(&p.k, &in->k, HOPPER_CHUNK);
+  tide_map_heads(&p.v, pass.values, HOPPER_CHUNK), tide_map_heads(&p.out, pass.out, HOPPER_CHUNK);
   // Two slices in a block share the keys and the scores, but each is quicker with a multiprocessor to itself.
   int64_t slices = in->sequences.count * p.heads * p.slices;
   int groups = p.slices % 2 == 0 && slices > tide_gpu()->multiprocessors ? 2 : 1;
-  tide_kernel kernel = kernel_for(in, "kernels/delta_rule/hopper_scan.cu", "delta_carry", HOPPER_MOST_SHARED_BYTES);
+  tide_kernel kernel = kernel_for(in, "kernels/delta_rule/hopper_scan.cu", "delta_carry", HOPPER_SHARED_BYTES);
   TIDE_DEFINE(&kernel, TIDE_INT("PASS", pass.pass), TIDE_INT("GROUPS", groups));
   kernel.blocks = slices / groups, kernel.threads = (groups + 2) * WARPGROUP;
   tide_launch(&kernel, &p);
@@ -183,10 +167,11 @@ void delta_hopper_backward(const delta_job *job, delta_grads *grads) {
                               .size = (int)in.q.shape[3],
                               .slices = slice_count(&in),
                               .scale = (float)in.scale};
-  describe(&p.q, &in.q), describe(&p.k, &in.k), describe(&p.grad, &grad), describe(&p.dv, &grads->v),
-      describe(&p.errors, &errors);
+  tide_map_heads(&p.q, &in.q, HOPPER_CHUNK), tide_map_heads(&p.k, &in.k, HOPPER_CHUNK);
+  tide_map_heads(&p.grad, &grad, HOPPER_CHUNK), tide_map_heads(&p.dv, &grads->v, HOPPER_CHUNK);
+  tide_map_heads(&p.errors, &errors, HOPPER_CHUNK);
   tide_kernel kernel =
-      kernel_for(&in, "kernels/delta_rule/hopper_gradients.cu", "delta_gradients", HOPPER_MOST_SHARED_BYTES);
+      kernel_for(&in, "kernels/delta_rule/hopper_gradients.cu", "delta_gradients", HOPPER_SHARED_BYTES);
   define_gates(&kernel, &in);
   kernel.blocks = tide_min(p.chunk_count * p.key_heads, tide_gpu()->multiprocessors), kernel.threads = 3 * WARPGROUP;
   tide_launch(&kernel, &p);

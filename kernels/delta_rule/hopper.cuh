@@ -14,9 +14,6 @@ using Sums = float[CHUNK / 8][4];
 static_assert(sizeof(Square) == HOPPER_MATRIX_BYTES);
 
 TIDE_INLINE int lane_id() { return threadIdx.x % WARP; }
-TIDE_INLINE float row_sum(float value) {
-  return across_row(value, [](float a, float b) { return a + b; });
-}
 TIDE_INLINE float unit_scale(float squares) { return UNIT ? rsqrtf(squares + float(DELTA_UNIT_EPS)) : 1; }
 
 // A row of zeros has a scale of 1000, which could take what it multiplies out of f16's range to no purpose.
@@ -31,24 +28,12 @@ TIDE_INLINE float2 of_columns(const float (&each)[CHUNK], int block) {
   return *reinterpret_cast<const float2 *>(each + 8 * block + lane_column());
 }
 
-// A map has its rows twice over: the second dimension ends with the last row wanted, and the fourth says where that is.
-// So rows past it arrive as zeros, and are not written.
 TIDE_INLINE Source source_of(hopper_chunk chunk, int all_rows, int head) {
-  return {all_rows - chunk.rows, head, chunk.start + chunk.rows, chunk.batch};
+  return source_in(all_rows, chunk.start, chunk.rows, 0, head, chunk.batch);
 }
 
 TIDE_INLINE i64 offset_of(const tide_heads &x, hopper_chunk chunk, int row, int head) {
   return chunk.batch * x.stride[0] + (chunk.start + row) * x.stride[1] + head * x.stride[2];
-}
-
-template <bool TRANSPOSE> TIDE_INLINE void load_square(uint32_t (&to)[4], uint32_t address) {
-#define LOAD_SQUARE(trans)                                                                                             \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"                             \
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                                    \
-               : "r"(address)                                                                                          \
-               : "memory")
-  if constexpr (TRANSPOSE) LOAD_SQUARE(".trans");
-  if constexpr (!TRANSPOSE) LOAD_SQUARE("");
 }
 
 // Square i of a warp's 16 rows of a tile, in the order of a fragment.
@@ -56,7 +41,7 @@ template <int COLUMNS>
 TIDE_INLINE void load_rows(uint32_t (&to)[4], const Panels<CHUNK, COLUMNS> &tile, int panel, int i) {
   int lane = lane_id();
   uint32_t row = shared_address(tile.bytes[panel][strip_in_group() + lane % 16]) + ((lane / 16 ^ lane % 8) << 4);
-  load_square<false>(to, row ^ i << 5);
+  load_matrices<false>(to, row ^ i << 5);
 }
 
 // Starts sums (+)= a b, or with BY_ROWS a b^T, for 64 columns of sums.
@@ -70,19 +55,4 @@ TIDE_INLINE void multiply_fragments(Sums &sums, const Fragments<INNER> &a, const
         sums, BY_ROWS ? moved_to<CHUNK>(right, 0, depth) : moved_to<CHUNK>(right, depth, 0), adds || depth > 0, x[0],
         x[1], x[2], x[3]);
   }
-}
-
-// Starts to send bytes that this thread knows to be published, as a group of their own.
-TIDE_INLINE void send_bytes(void *to, const void *from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)),
-               "r"(bytes)
-               : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-template <int COUNT> TIDE_INLINE void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-template <int COUNT> TIDE_INLINE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }

@@ -302,10 +302,10 @@ KERNEL(delta_gradients, hopper_gradient_params, (GROUPS + 1) * WARPGROUP, 1) {
   __syncthreads();
   int group = uniform(threadIdx.x / WARPGROUP);
   if (group < GROUPS) {
-    take_registers<232>();
+    keep_registers<232, GROUPS + 1>();
     compute(p, *shared, group);
   } else {
-    give_up_registers<40>();
+    keep_registers<40, GROUPS + 1>();
     if (threadIdx.x % WARPGROUP == 0) copy_slices(p, *shared);
     if (threadIdx.x % WARPGROUP == WARP) copy_keys(p, *shared);
   }

@@ -57,11 +57,8 @@ struct Parts {
   }
 
   TIDE_INLINE Parts upper_transposed() const {
-    auto turn = [](uint32_t x) {
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
-      return x;
-    };
-    return {{turn(high[0]), turn(high[2]), 0, turn(high[3])}, {turn(low[0]), turn(low[2]), 0, turn(low[3])}};
+    return {{transposed(high[0]), transposed(high[2]), 0, transposed(high[3])},
+            {transposed(low[0]), transposed(low[2]), 0, transposed(low[3])}};
   }
 };
 

@@ -13,7 +13,6 @@
 
 enum { HOPPER_CHUNK = 64, HOPPER_SLICE = 64 }; // tokens, and value channels
 enum { HOPPER_INVERT_WARPS = 4, HOPPER_MATRIX_BYTES = HOPPER_CHUNK * HOPPER_CHUNK * 2 };
-enum { HOPPER_MOST_SHARED_BYTES = 227 << 10 };
 enum { SCAN_OUTPUT, SCAN_STATES, SCAN_REVERSE };
 
 // Chunks are numbered as tiles are in sequences.h. A number that is not used has no rows.

@@ -58,7 +58,7 @@ TIDE_INLINE void send_box(const void *from, const tile_map &map, Source to, int 
                    shared_address(from)),
                "l"(map.shifted), "r"(column), "r"(to.row), "r"(to.head), "r"(to.end), "r"(to.batch)
                : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  commit_stores();
 }
 
 TIDE_INLINE void copy_keys(const hopper_scan_params &p, Shared &shared, const Work &work) {
@@ -138,8 +138,7 @@ TIDE_INLINE void make_scores(const hopper_scan_params &p, Shared &shared, const 
       if (!REVERSE && p.factors && lane_column() == 0 && work.slice == 0)
         p.factors[work.record + i64(step) * p.heads].query_norm[row + 8 * r] = norm[r];
     }
-    __syncwarp();
-    if (lane_id() == 0) made.arrive();
+    made.arrive_as_warp();
   }
 }
 
@@ -153,13 +152,13 @@ struct Channels {
               (((strip_in_group() / 8 + lane / 8 % 2) ^ lane % 8) << 4);
   }
   TIDE_INLINE void load(Fragments<CHUNK> &to) const {
-    UNROLL for (int i = 0; i < CHUNK / 16; i++) load_square<true>(to.at[i], address + 16 * i * PANEL_ROW_BYTES);
+    UNROLL for (int i = 0; i < CHUNK / 16; i++) load_matrices<true>(to.at[i], address + 16 * i * PANEL_ROW_BYTES);
   }
   TIDE_INLINE void store(const Fragments<CHUNK> &from) const {
-    UNROLL for (int i = 0; i < CHUNK / 16; i++) asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address +
-                                                                                       16 * i * PANEL_ROW_BYTES),
-        "r"(from.at[i][0]), "r"(from.at[i][1]), "r"(from.at[i][2]), "r"(from.at[i][3]) : "memory");
+    UNROLL for (int i = 0; i < CHUNK / 16; i++) {
+      const uint32_t *x = from.at[i];
+      store_matrices<true>(address + 16 * i * PANEL_ROW_BYTES, x[0], x[1], x[2], x[3]);
+    }
     publish_shared();
   }
 };
@@ -330,13 +329,13 @@ KERNEL(delta_carry, hopper_scan_params, (GROUPS + 2) * WARPGROUP, 1) {
   __syncthreads();
   int group = uniform(threadIdx.x / WARPGROUP);
   if (group < GROUPS) {
-    take_registers<GROUPS == 1 ? 232 : 208>();
+    keep_registers<GROUPS == 1 ? 232 : 208, GROUPS + 2>();
     carry(p, *shared, shared->work, group);
   } else if (group == GROUPS) {
-    give_up_registers<GROUPS == 1 ? 160 : 72>();
+    keep_registers<GROUPS == 1 ? 160 : 72, GROUPS + 2>();
     if (SCORED) make_scores(p, *shared, shared->work);
   } else {
-    give_up_registers<GROUPS == 1 ? 64 : 24>();
+    keep_registers<GROUPS == 1 ? 64 : 24, GROUPS + 2>();
     if (threadIdx.x % WARPGROUP == 0) copy_keys(p, *shared, shared->work);
     if (threadIdx.x % WARPGROUP == WARP) copy_values(p, *shared, shared->work);
   }

@@ -1,20 +1,11 @@
 // Launches the kernels that mma.cuh describes. Forward is a preparation and a scan. Backward prepares again, scans for
 // the states and for their gradients, and then works on all pieces at once.
-#include "kernels/delta_rule/mma.h"
-
 #include "kernels/common/tiles.h"
+#include "kernels/delta_rule/gpu.h"
 #include "kernels/delta_rule/mma_params.h"
 
-enum {
-  CHUNK = DELTA_MMA_CHUNK,
-  PIECE = DELTA_MMA_PIECE,
-  STRIP = 16,
-  LEAST_BAND = 64,
-  BAND = 128,
-  MOST_STAGES = 4,
-  MOST_SCAN_WARPS = 8
-};
-enum { PREPARE_WARPS = 4, FINISH_WARPS = 8 };
+enum { CHUNK = DELTA_MMA_CHUNK, PIECE = DELTA_MMA_PIECE, STRIP = 16, LEAST_BAND = 64, BAND = 128, MOST_STAGES = 4 };
+enum { PREPARE_WARPS = 4, MOST_SCAN_WARPS = 8, FINISH_WARPS = 8 };
 
 typedef struct {
   const delta_job *job;
@@ -77,8 +68,8 @@ static plan prepare(const delta_job *job) {
   tide_kernel kernel = kernel_of(&p, "kernels/delta_rule/mma_prepare.cu", "delta_prepare",
                                  tide_ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS);
   TIDE_DEFINE(&kernel, TIDE_INT("D", state_size), TIDE_INT("CHANNELS", by_channel(&p)),
-              TIDE_TYPE("Decay", p.decay_dtype), TIDE_INT("MIN_BLOCKS", 3));
-  if (tasks > 0) tide_launch(&kernel, &p.chunks);
+              TIDE_TYPE("Decay", p.decay_dtype));
+  tide_launch(&kernel, &p.chunks);
   return p;
 }
 
@@ -161,10 +152,10 @@ static void launch_gradients(const plan *p, const delta_mma_gradient_params *par
   tide_kernel kernel = kernel_of(p, "kernels/delta_rule/mma_gradients.cu", "delta_gradients",
                                  p->pieces * p->chunks.heads * (p->chunks.state_size / span), span / TIDE_WARP);
   TIDE_DEFINE(&kernel, TIDE_INT("CHANNELS", by_channel(p)), TIDE_TYPE("Decay", p->decay_dtype),
-              TIDE_TYPE("KeyGrad", key_grad), TIDE_INT("D", span), TIDE_INT("MIN_BLOCKS", 3));
+              TIDE_TYPE("KeyGrad", key_grad), TIDE_INT("D", span));
   kernel.tuned = false; // room for a third block may cost a few spilled words
   tide_give_shared(&kernel, tide_max(operands, products));
-  if (kernel.blocks > 0) tide_launch(&kernel, params);
+  tide_launch(&kernel, params);
 }
 
 static tide_tensor new_numbers(const plan *p) {
@@ -182,7 +173,7 @@ static void finish(const plan *p, delta_mma_gradient_params *params, delta_grads
   if (in->decay.rank == 3) grads->decay = new_numbers(p), params->decay_grad = linear_rows_of(&grads->decay, heads);
   tide_kernel kernel = kernel_of(p, "kernels/delta_rule/mma_finish.cu", "delta_finish",
                                  p->pieces * (PIECE / CHUNK) * groups, FINISH_WARPS);
-  if (kernel.blocks > 0) tide_launch(&kernel, params);
+  tide_launch(&kernel, params);
 }
 
 void delta_mma_backward(const delta_job *job, delta_grads *grads) {

@@ -264,7 +264,7 @@ struct Walk {
   }
 };
 
-KERNEL(delta_gradients, delta_mma_gradient_params, SPAN, MIN_BLOCKS) {
+KERNEL(delta_gradients, delta_mma_gradient_params, SPAN, 3) {
   extern __shared__ Shared shared[];
   const delta_chunks &in = p.chunks;
   unsigned spans = in.state_size / SPAN, checkpoint = blockIdx.x / spans;

@@ -70,7 +70,7 @@ TIDE_INLINE void add_levels(Sums &sums, Token (&tokens)[2]) {
 TIDE_INLINE void gather_squares(Mix &mix, float (&overlaps)[CHUNK][CHUNK], const Sums &sums) {
   int row = lane_row(), column = lane_column();
   UNROLL for (int half = 0; half < 2; half++) {
-    float own = across_row(sums.own[half], [](float a, float b) { return a + b; }), scores[2], overlap[2];
+    float own = row_sum(sums.own[half]), scores[2], overlap[2];
     UNROLL for (int c = 0; c < 2; c++) {
       int apart = row ^ (column + c);
       const auto &near = sums.near[half];
@@ -118,10 +118,10 @@ TIDE_INLINE float inverse_length(const T *row, int size) {
     load_or_zeros(x, row, column, column < size);
     UNROLL for (int n = 0; n < VECTOR; n++) squares += x[n] * x[n];
   }
-  return rsqrtf(across_row(squares, [](float a, float b) { return a + b; }) + float(DELTA_UNIT_EPS));
+  return rsqrtf(row_sum(squares) + float(DELTA_UNIT_EPS));
 }
 
-KERNEL(delta_prepare, delta_chunks, WARPS *WARP, MIN_BLOCKS) {
+KERNEL(delta_prepare, delta_chunks, WARPS *WARP, 3) {
   __shared__ Mix mixes[WARPS];
   alignas(16) __shared__ float overlaps[WARPS][CHUNK][CHUNK];
   int warp = uniform(threadIdx.x / WARP), lane = threadIdx.x % WARP;

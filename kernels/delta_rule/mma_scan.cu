@@ -7,11 +7,9 @@
 //
 // Tile    A block owns WARPS * 16 columns of v, for one head of one sequence. STAGES chunks are in shared memory.
 // Warps   Each has 16 columns, and needs nothing from the others. It holds the state and the results transposed, so
-// that
-//         each product's sums are the left operand of the next, and never leave the registers.
+//         that each product's sums are the left operand of the next, and never leave the registers.
 // Bands   A state of more than D rows is BANDED: it lies in global memory, and each chunk visits every band twice,
-// first
-//         to read it and then to write it.
+//         first to read it and then to write it.
 #include "kernels/delta_rule/mma.cuh"
 #include "kernels/sequences/chunk.cuh"
 
@@ -34,13 +32,6 @@ struct Results {
   const linear_rows &out;
   int size, value_size;
 };
-
-template <int BLOCKS> TIDE_INLINE void as_operand(uint32_t (&to)[4], const float (&sums)[BLOCKS][4], int depth) {
-  UNROLL for (int i = 0; i < 4; i++) {
-    const float *pair = sums[depth / 8 + (is_half<T> ? i / 2 : 0)] + 2 * (i % 2);
-    to[i] = is_half<T> ? pack<T>(pair[0], pair[1]) : __float_as_uint(pair[i / 2]);
-  }
-}
 
 TIDE_INLINE void as_tokens(Tokens &to, const Output &sums) {
   UNROLL for (int depth = 0; depth < CHUNK; depth += DEPTH) as_operand(to[depth / DEPTH], sums, depth);
@@ -173,7 +164,7 @@ KERNEL(delta_scan, delta_mma_scan_params, WARPS *WARP, MIN_BLOCKS) {
       sources.fetch(stage, first_task + chunk_of(visit) * unsigned(in.heads), visit % bands * D);
       stage.values.fetch(values_from + row * p.values.row, p.values.row, s.length - row, in.value_size - left);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
 
   for (int visit = 0; visit < STAGES - 1; visit++) fetch_visit(visit, stages[visit]);

@@ -1,5 +1,5 @@
 // Launches the kernel for one token. It takes every input as it lies, so a step of decoding is one launch.
-#include "kernels/delta_rule/delta_rule.h"
+#include "kernels/delta_rule/gpu.h"
 
 enum { THREADS = 128, ACROSS = 8, DOWN = THREADS / ACROSS, LEAST_ROWS = 4, MOST_ROWS = 16, VECTOR = 4 };
 

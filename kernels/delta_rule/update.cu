@@ -1,8 +1,7 @@
 // One token of the delta rule or of linear attention. It reads the state once and writes it once, in f32 throughout.
 //
 // Tile    A block has ACROSS vectors of columns of one head's state, and a thread ROWS rows of one vector. A taller
-// state
-//         is taken in bands, and read twice.
+//         state is taken in bands, and read twice.
 // Sums    With S decayed, the output is q S + (q.k) beta (v - k S). So one sum over the rows gives all that it needs,
 //         the lengths of q and k too.
 #include "kernels/common/device.cuh"

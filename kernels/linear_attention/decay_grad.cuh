@@ -1,8 +1,8 @@
 // The decay's gradient as the scans for dq and dk make it, by the rule of linear_attention.h. Each warp sums a chunk's
 // terms over its own columns, and then one warp joins these shares.
 #pragma once
+#include "kernels/linear_attention/decays.cuh"
 #include "kernels/linear_attention/params.h"
-#include "kernels/sequences/chunk.cuh"
 
 using Operand = uint32_t[CHUNK / DEPTH][4]; // a warp's columns of a chunk, as load_values gives them
 using Shares = float[WARPS][CHUNK];

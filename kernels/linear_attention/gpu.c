@@ -1,5 +1,6 @@
 // Chooses tiles and splits for the scan, and brings its operands into the layout that it takes.
 #include "kernels/linear_attention/gpu.h"
+
 #include "kernels/common/tiles.h"
 
 enum { RESERVED_SHARED_BYTES = 1024, MAX_SPLITS = 64 };

@@ -1,34 +1,19 @@
 // Chooses the ring and the parts of the wgmma scan.
 #include "kernels/linear_attention/gpu.h"
 
-#include "kernels/common/tiles.h"
+#include "kernels/common/hopper.h"
 
-enum { CHUNK = 64, ELEMENT_BYTES = 2, WARPGROUP = 128, SHARED_BYTES = 227 << 10 };
-enum { SHORT_QUERY_RING = 3, LONGEST_PART = 2048 };
-
-static bool has_plain_strides(const tide_tensor *x) {
-  return !x->storage || (!tide_repeats_elements(x) && tide_span(x) < INT64_C(1) << 38);
-}
+enum { CHUNK = 64, SHORT_QUERY_RING = 3, LONGEST_PART = 2048 };
 
 bool linear_suits_hopper(const linear_scan *scan) {
   const tide_sequences *all = &scan->sequences;
   int64_t mean_rows = all->rows / (all->offsets ? all->count : 1);
   bool narrow = tide_max(scan->q.shape[3], scan->v.shape[3]) <= CHUNK; // then the other scan runs two blocks at once
-  return tide_gpu()->architecture == 90 && tide_gpu()->shared_bytes >= SHARED_BYTES && tide_is_half(scan->out.dtype) &&
-         scan->q.shape[3] <= 128 && mean_rows >= (narrow ? CHUNK : CHUNK / 4) &&
+  return tide_on_hopper() && tide_is_half(scan->out.dtype) && scan->q.shape[3] <= 128 &&
+         mean_rows >= (narrow ? CHUNK : CHUNK / 4) &&
          all->count * scan->out.shape[2] * tide_ceil_div(scan->v.shape[3], CHUNK) < INT32_MAX &&
-         has_plain_strides(&scan->q) && has_plain_strides(&scan->k) && has_plain_strides(&scan->v) &&
-         has_plain_strides(&scan->partner);
-}
-
-// As `place_of` in hopper_scan.cu reads it. The map starts one whole length before x, which is never touched.
-static void describe(tile_map *map, const tide_tensor *x) {
-  if (!x->storage) return;
-  int64_t rows = x->shape[1], bytes[3];
-  for (int axis = 0; axis < 3; axis++)
-    bytes[axis] = x->shape[axis] > 1 ? x->stride[axis] * ELEMENT_BYTES : TIDE_VECTOR_BYTES;
-  tide_map_tiles(map, x->data, rows * bytes[1], (int64_t[]){x->shape[3], rows, x->shape[2], rows + 1, x->shape[0]},
-                 (int64_t[]){bytes[1], bytes[2], bytes[1], bytes[0]}, CHUNK);
+         tide_has_plain_strides(&scan->q) && tide_has_plain_strides(&scan->k) && tide_has_plain_strides(&scan->v) &&
+         tide_has_plain_strides(&scan->partner);
 }
 
 // The stages of k and v that fit `Shared` in hopper_scan.cu, which asserts it, beside `query_stages` of q and the
@@ -38,7 +23,7 @@ static int64_t count_stages(const linear_scan *scan, int64_t size, int64_t warps
   int64_t keys = CHUNK * size * ELEMENT_BYTES, values = CHUNK * warps * STRIP * ELEMENT_BYTES;
   int64_t floats = (linear_is_weighted(scan) ? 4 * CHUNK + 4 : 0) + for_decay * warps * CHUNK;
   int64_t stage = keys + values + floats * (int64_t)sizeof(float), query_stage = keys + for_decay * values;
-  int64_t room = SHARED_BYTES - 2 * CHUNK * CHUNK * ELEMENT_BYTES - (4 << 10);
+  int64_t room = HOPPER_SHARED_BYTES - 2 * CHUNK * CHUNK * ELEMENT_BYTES - (4 << 10);
   return query_stages ? (room - query_stages * query_stage) / stage : room / (stage + query_stage);
 }
 
@@ -72,8 +57,8 @@ void linear_scan_hopper(const linear_scan *scan, const linear_scan_params *p) {
   int64_t stages = count_stages(scan, size, warps, stays ? SHORT_QUERY_RING : 0);
   linear_hopper_params h = {.scan = *p, .span = p->sequences.rows};
   if (split) tasks = split_sequences(&h, stays ? stages * CHUNK : LONGEST_PART, for_decay ? LINEAR_PIECE : CHUNK);
-  describe(&h.q, &scan->q), describe(&h.k, &scan->k), describe(&h.v, &scan->v);
-  describe(&h.partner, &scan->partner), describe(&h.out, &scan->out);
+  tide_map_heads(&h.q, &scan->q, CHUNK), tide_map_heads(&h.k, &scan->k, CHUNK), tide_map_heads(&h.v, &scan->v, CHUNK);
+  tide_map_heads(&h.partner, &scan->partner, CHUNK), tide_map_heads(&h.out, &scan->out, CHUNK);
   tide_kernel kernel = {"kernels/linear_attention/hopper_scan.cu",
                         "linear_scan",
                         {TIDE_TYPE("T", scan->q.dtype), TIDE_INT("D", size), TIDE_INT("WARPS", warps),
@@ -84,6 +69,6 @@ void linear_scan_hopper(const linear_scan *scan, const linear_scan_params *p) {
                         .blocks = tide_min(tasks, multiprocessors),
                         .threads = (int)warps * TIDE_WARP + 2 * WARPGROUP,
                         .tuned = true};
-  tide_give_shared(&kernel, SHARED_BYTES);
+  tide_give_shared(&kernel, HOPPER_SHARED_BYTES);
   tide_launch(&kernel, &h);
 }

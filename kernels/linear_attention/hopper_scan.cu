@@ -54,20 +54,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-TIDE_INLINE void arrive_as_warp(Barrier &barrier) {
-  __syncwarp();
-  if (threadIdx.x % WARP == 0) barrier.arrive();
-}
-
-// A map has its rows twice over: the second dimension ends with the sequence, and the fourth says where that is.
 TIDE_INLINE Source place_of(const linear_scan_params &p, const Task &task, int row, int head) {
-  return {p.sequences.rows - task.s.length + row, head, task.s.start + task.s.length, int(task.s.batch)};
-}
-
-TIDE_INLINE void store_transposed(const T *row, const uint32_t (&x)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
-               : "memory");
+  return source_in(p.sequences.rows, task.s.start, task.s.length, row, head, task.s.batch);
 }
 
 // Every block's last draw finds nothing, so the count wraps to 0 for the next launch.
@@ -176,7 +164,7 @@ TIDE_INLINE void sum_all_decays(Shared &shared, const linear_scan_params &p) {
         if (first + i >= chunks) break;
         Barrier &loaded = shared.chunk_ring.await_free(use);
         sum_decays<REVERSE>(shared.decays[use++ % STAGES], decays[i], p.read_scale, p.write_scale);
-        arrive_as_warp(loaded);
+        loaded.arrive_as_warp();
       }
     }
   });
@@ -192,8 +180,7 @@ TIDE_INLINE void store_chunks(Shared &shared, const linear_hopper_params &h) {
     for (int step = -rereads; step < chunks; step++, use++) {
       int row = task.row(step);
       shared.computed[use % STAGES].await(use / STAGES % 2);
-      if (leads && step >= 0)
-        shared.stages[use % STAGES].v.send(h.out, place_of(p, task, row, task.head), 0, task.left);
+      if (leads && step >= 0) shared.stages[use % STAGES].v.send(h.out, place_of(p, task, row, task.head), task.left);
       if (FOR_DECAY && step >= 0) {
         join_terms(shared.shares[use % STAGES], terms, later, p, task.s, task.head, row);
         if (step + 1 < chunks) terms = earlier_terms(p, task.s, task.head, task.row(step + 1));
@@ -227,18 +214,17 @@ TIDE_INLINE void make_all_scores(Shared &shared, float scale) {
         scores.take(sums);
         Barrier &scored = shared.score_ring.await_free(made);
         shared.scores[made++ % 2].put_strip<CHUNK>(strip, [&](int i, int j) { return scores.at[i][j]; });
-        arrive_as_warp(scored);
+        scored.arrive_as_warp();
       }
-      arrive_as_warp(shared.computed[use % STAGES]);
+      shared.computed[use % STAGES].arrive_as_warp();
     }
   });
 }
 
 // A lane's row of the square of its warp's columns that starts at `token`.
-TIDE_INLINE const T *square_row(const Panels<CHUNK, SLICE> &tile, int token) {
+TIDE_INLINE uint32_t square_row(const Panels<CHUNK, SLICE> &tile, int token) {
   int lane = threadIdx.x % WARP, piece = (strip_in_group() / 8 + lane / 8 % 2) ^ lane % 8;
-  return reinterpret_cast<const T *>(
-      &tile.bytes[threadIdx.x / WARPGROUP][token + lane / 16 * 8 + lane % 8][16 * piece]);
+  return shared_address(&tile.bytes[threadIdx.x / WARPGROUP][token + lane / 16 * 8 + lane % 8][16 * piece]);
 }
 
 TIDE_INLINE void load_operand(Operand &to, const Panels<CHUNK, SLICE> &tile) {
@@ -323,7 +309,7 @@ TIDE_INLINE float survey_part(State &state, Shared &shared, unsigned first, int 
     load_operand(values.at, stage.v), decay_state(state, decays), start_adding(state, values, stage, decays);
     if (WEIGHTED) kept *= decays.kept;
     await_products<0>(), pin(state);
-    if (releases) arrive_as_warp(shared.computed[use % STAGES]);
+    if (releases) shared.computed[use % STAGES].arrive_as_warp();
   }
   return kept;
 }
@@ -356,10 +342,13 @@ TIDE_INLINE void scan_chunk(State &state, Shared &shared, const linear_scan_para
 #endif
   shared.query_ring.release(made);
   result.take(out);
-  UNROLL for (int i = 0; i < CHUNK / 16; i++) store_transposed(square_row(stage.v, 16 * i), result.at[i]);
+  UNROLL for (int i = 0; i < CHUNK / 16; i++) {
+    const uint32_t *x = result.at[i];
+    store_matrices<true>(square_row(stage.v, 16 * i), x[0], x[1], x[2], x[3]);
+  }
   publish_shared();
   await_products<0>(), pin(state);
-  arrive_as_warp(shared.computed[use % STAGES]);
+  shared.computed[use % STAGES].arrive_as_warp();
   if (FOR_DECAY && !REVERSE) meet_checkpoint(state, p, task.s, task.head, task.row(step));
 }
 
@@ -403,13 +392,13 @@ KERNEL(linear_scan, linear_hopper_params, (GROUPS + 2) * WARPGROUP, 1) {
   __syncthreads();
   int group = uniform(threadIdx.x / WARPGROUP), warp = uniform(threadIdx.x % WARPGROUP / WARP);
   if (group < GROUPS) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 1 ? 256 : 192));
+    keep_registers<GROUPS == 1 ? 256 : 192, GROUPS + 2>();
     scan_tasks(*shared, p);
   } else if (group == GROUPS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 1 ? 128 : 72));
+    keep_registers<GROUPS == 1 ? 128 : 72, GROUPS + 2>();
     make_all_scores(*shared, p.scan.read_scale * p.scan.write_scale);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 1 ? 96 : 56));
+    keep_registers<GROUPS == 1 ? 96 : 56, GROUPS + 2>();
     if (threadIdx.x % WARPGROUP == 0) load_chunks(*shared, p);
     if (warp == 1) store_chunks(*shared, p);
     if (warp == 3) load_queries(*shared, p);

@@ -14,7 +14,7 @@ typedef struct {
   tide_tensor q, k, v;        // [B,L,a divisor of H,size]
   tide_tensor decay;          // [B,L,H], or none
   tide_tensor out;            // [B,L,H,Dv], contiguous; rows outside the sequences must start as 0
-  tide_tensor initial, final; // [sequences,H,D,Dv], or none; they may be the same if L is 1
+  tide_tensor initial, final; // [sequences,H,D,Dv], or none
   double read_scale, write_scale;
   bool reverse;
   tide_tensor partner;           // q in the scan for dq and k in that for dk, if they make the decay's gradient

@@ -15,6 +15,7 @@
 //   - Rows past the sequence are zeros with no decay, and are never stored.
 //   - Dispatch guarantees that rows of q, k and v are aligned, and padded with zeros to whole vectors.
 #include "kernels/linear_attention/decay_grad.cuh"
+#include "kernels/linear_attention/steps.cuh"
 
 struct Stage {
   SharedTile<STATES_ONLY ? 1 : CHUNK, D> q;
@@ -43,8 +44,7 @@ TIDE_INLINE void fetch_partner(Operand &to, const T *first, i64 stride, int rows
 }
 
 TIDE_INLINE void transpose_halves(Operand &x) {
-  UNROLL for (int i = 0; i < CHUNK / 4 && is_half<T>;
-              i++) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x[i / 4][i % 4]));
+  UNROLL for (int i = 0; i < CHUNK / 4 && is_half<T>; i++) x[i / 4][i % 4] = transposed(x[i / 4][i % 4]);
 }
 
 TIDE_INLINE void fold_earlier_parts(State &state, const linear_scan_params &p, int part) {
@@ -103,7 +103,7 @@ KERNEL(linear_scan, linear_scan_params, WARPS *WARP, 1) {
                     p.value_size - column);
     if (joins_terms && step > 0) join_terms(shared->shares, terms, later, p, s, head, row_of(step - 1));
     if (joins_terms) terms = earlier_terms(p, s, head, row);
-    float edge = FOR_DECAY && REVERSE ? meet_checkpoint(state, p, s, head, row) : 0;
+    [[maybe_unused]] float edge = FOR_DECAY && REVERSE ? meet_checkpoint(state, p, s, head, row) : 0;
 #if !STATES_ONLY
     make_scores<REVERSE, WEIGHTED>(shared->scores, stage.q, stage.k, stage.decays, warp, p.read_scale * p.write_scale);
     Output out = {};
