@@ -58,7 +58,8 @@ local function sinks_gradient(sinks, out, grad, lse, lse_grad)
   local real = lse:dtype()
   sink_gradient_of_rows = sink_gradient_of_rows or require "tide.fuse"(function(sink, row, row_grad, total, total_grad)
     local mean = (row:to(total:dtype()) * row_grad):sum(-1, {keepdim = true})
-    return total:eq(-math.huge):where(0, (sink - total):exp() * (total_grad - mean))
+    local weight = (sink - total):minimum(0):exp() -- the GPU's total may fall short of a huge sink
+    return total:eq(-math.huge):where(0, weight * (total_grad - mean))
   end)
   ---@param x tide.Tensor [B,H,Lq]
   ---@return tide.Tensor # [B,Lq,H,1]
