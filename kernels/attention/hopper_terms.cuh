@@ -60,7 +60,8 @@ TIDE_INLINE backward_work find_work(const attention_params &p, bool by_key, unsi
   } else {
     attention_range reach = reach_of_rows(p, s, by_key, first, first + rows - 1);
     if (DQ == DQ_STORED) reach = {0, s.q.owned}; // nothing else writes the rest
-    work.start = reach.first < reach.end ? reach.first / step * step : 0;
+    if (reach.first >= reach.end) reach = {0, 0};
+    work.start = reach.first / step * step;
     work.steps_a_head = max((reach.end - work.start + step - 1) / step, 1);
   }
   if (first < (by_key ? s.k : s.q).owned) work.steps = work.steps_a_head * (by_key ? group : 1);

@@ -42,6 +42,7 @@ describe("attention's backward tiles", function()
         {math.floor(blocks / 2) + 1, 400, 250, 2, 1, {}}, -- whole tiles, then a last wave in pieces
         {blocks + 3, 300, 260, 1, 1, {causal = true}}, -- many sections, and queries that see nothing
         {3, 200, 500, 4, 2, {window = {60, 10}}}, -- keys that nothing sees
+        {2, 200, 500, 2, 1, {causal = true, align = "top_left"}}, -- likewise, after the last query
       } do
         local batch, queries, keys, heads, kv_heads, o = unpack(case)
         check(("%d over %d"):format(queries, keys),
