@@ -69,6 +69,14 @@ function support.shape(rank, most)
   return shape
 end
 
+function support.joined(leading, ...)
+  local shape = {unpack(leading)}
+  for _, size in ipairs {...} do
+    shape[#shape + 1] = size
+  end
+  return shape
+end
+
 -- A random shape that broadcasts to this one.
 function support.broadcastable(shape)
   local other = {unpack(shape, math.random(#shape + 1))}

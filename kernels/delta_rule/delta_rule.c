@@ -20,10 +20,12 @@ static tide_tensor zeros_like(const tide_tensor *x) {
 
 void delta_forward(const recurrence_args *a, bool corrects, tide_tensor *results) {
   delta_job job = job_of(a, corrects);
-  if (is_idle(&job.in))
-    job.out = zeros_like(&job.in.v);
-  else
+  if (is_idle(&job.in)) {
+    job.out = recurrence_new_rows(&job.in, job.in.v.shape[2], job.in.v.shape[3], job.out_dtype);
+    tide_fill(&job.out, 0);
+  } else {
     (a->q->device == TIDE_CUDA ? delta_forward_gpu : delta_forward_cpu)(&job);
+  }
   results[0] = recurrence_result(a, &job.out, job.out_dtype), results[2] = job.kept;
   if (a->return_state) results[1] = job.in.final;
 }

@@ -19,12 +19,11 @@ static tide_tensor run_scan(linear_scan *scan, int64_t heads, tide_dtype dtype) 
   const tide_tensor *q = &scan->q;
   scan->out = tide_empty(q->device, dtype, TIDE_SHAPE(q->shape[0], q->shape[1], heads, scan->v.shape[3]));
   bool empty = scan->sequences.count == 0 || q->shape[3] == 0 || scan->v.shape[3] == 0;
-  if (empty) {
+  tide_zero_padding(&scan->sequences, &scan->out);
+  if (empty)
     tide_fill(&scan->out, 0);
-  } else {
-    tide_zero_padding(&scan->sequences, &scan->out);
+  else
     (q->device == TIDE_CUDA ? linear_scan_gpu : linear_scan_cpu)(scan);
-  }
   return scan->out;
 }
 

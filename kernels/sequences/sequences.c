@@ -34,6 +34,7 @@ tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor 
 void tide_zero_padding(const tide_sequences *all, const tide_tensor *x) {
   if ((!all->offsets && !all->lengths) || tide_count(x) == 0) return;
   if (x->device == TIDE_CPU) {
+    if (all->offsets && all->count == 0) tide_sequence_at(all, 0); // no walk would check this lone offset
     tide_fill(x, 0);
     return;
   }

@@ -38,4 +38,20 @@ describe("attention's mask", function()
       check("decoding", patchwork {2, 2, 2, keys}, {splits = 2}, 2)
     end)
   end
+
+  for _, sizes in ipairs {{64, 192}, {576, 512}} do
+    local size, value_size = unpack(sizes)
+    support.on_gpu(("goes with sinks, score and packing, for heads of %d and %d"):format(size, value_size), function()
+      local mask, like = patchwork({1, 2, 200, 260})[1], {dtype = "bf16"}
+      support.matches_cpu("all together", support.TOLERANCE.bf16 / 2, function(q, k, v, sinks)
+        local device = q:device()
+        return tide.attention(q, k, v, {
+          mask = mask:to(device), sinks = sinks, causal = true, return_lse = true,
+          q_offsets = i32({0, 70, 70, 195}):to(device), k_offsets = i32({0, 150, 160, 255}):to(device),
+          score = function(score, _, head) return score * (1 + 0.5 * head) end,
+        })
+      end, tide.randn({200, 2, size}, like), tide.randn({260, 1, size}, like), tide.randn({260, 1, value_size}, like),
+        tide.tensor {1, 4})
+    end)
+  end
 end)

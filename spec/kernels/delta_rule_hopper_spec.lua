@@ -30,6 +30,32 @@ describe("delta_rule in chunks of 64", function()
     matches_cpu("two slices in a block", inputs_of("bf16", 1, 330, heads, heads, 128, 256))
   end)
 
+  support.on_gpu("matches the CPU with inputs that are expanded over the batch and the heads", function()
+    support.matches_cpu("expanded", support.TOLERANCE.bf16, function(...)
+      local inputs = {...}
+      for i, x in ipairs(inputs) do
+        local shape = x:shape()
+        shape[1], shape[i == 6 and 2 or 3] = 3, 2
+        inputs[i] = x:clone():expand(shape)
+      end
+      return delta(unpack(inputs))
+    end, unpack(inputs_of("bf16", 1, 130, 1, 1, 128, 128)))
+  end)
+
+  support.on_gpu("reports bad offsets in both passes, and works afterwards", function()
+    local x = tide.randn({400, 2, 128}, {dtype = "bf16", requires_grad = true})
+    local function pass(offsets)
+      local gate = tide.full({400, 2}, 0.5)
+      local out = tide.delta_rule(x, x, x, {beta = gate, decay = -gate, unit = true, offsets = support.i32(offsets)})
+      return tide.grad(out, x, {grads = x:detach()})
+    end
+    local before = pass {0, 100, 390}
+    for _, offsets in ipairs {{0, 300, 100, 400}, {0, 100, 2 ^ 30}, {0, -200, 400}, {70, 400}} do
+      support.fails(function() pass(offsets) end, "delta_rule", "offsets holds")
+    end
+    support.near(pass {0, 100, 390}, before, 0)
+  end)
+
   support.on_gpu("matches the CPU with negative, tiny and large values of beta among zeros", function()
     local inputs = inputs_of("f16", 1, 130, 1, 2, 64, 64)
     local choices = tide.tensor {0, -0.3, 1e-30, 1e-6, 0.7, 1, 1.999}

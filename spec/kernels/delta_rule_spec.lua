@@ -4,15 +4,7 @@ local support = require "spec.support"
 local tide = require "tide"
 local util = require "tide.util"
 
-local i32 = support.i32
-
-local function joined(leading, ...)
-  local shape = {unpack(leading)}
-  for _, size in ipairs {...} do
-    shape[#shape + 1] = size
-  end
-  return shape
-end
+local i32, joined = support.i32, support.joined
 
 -- `plain` is linear attention with a decay for each key channel, which has the same kernels.
 local function random_case(what, dtype, leading, offsets, plain)
@@ -244,23 +236,25 @@ describe("delta_rule", function()
     end
   end)
 
-  support.on_both("keeps a sequence's NaN, and the padding's, to itself", function()
+  support.on_both("keeps a sequence's NaN, and the padding's, to itself", function(device)
+    local first, second, rows = unpack(device == "cpu" and {5, 9, 12} or {75, 170, 200}) -- enough for Hopper's kernels
     each_family(function(kind, dtype, size)
-      local inputs, clean = inputs_of(kind, dtype, {12}, 1, 1, size, size, 2), {}
+      local inputs, clean = inputs_of(kind, dtype, {rows}, 1, 1, size, size, 2), {}
       for i = 1, 5 do
-        clean[i] = inputs[i]:narrow(1, 1, 5):unsqueeze(1):clone()
-        inputs[i]:narrow(1, 6, i == 4 and 0 or 7):fill_(0 / 0)
+        clean[i] = inputs[i]:narrow(1, 1, first):unsqueeze(1):clone()
+        inputs[i]:narrow(1, first + 1, kind == GLA and i == 4 and 0 or rows - first):fill_(0 / 0)
       end
       clean[6] = inputs[6]:narrow(1, 1, 1)
       local expected = support.results(function(...) return (kind.op(...)) end, clean, tide.detach)
       local actual = support.results(function(q, k, v, beta, decay, state)
-        local out = kind.op(q, k, v, beta, decay, state, {offsets = i32 {0, 5, 9}})
-        assert.equal(0, out:narrow(1, 10, 3):abs():sum():item())
-        return out:narrow(1, 1, 5):unsqueeze(1)
+        local out = kind.op(q, k, v, beta, decay, state, {offsets = i32 {0, first, second}})
+        assert.equal(0, out:narrow(1, second + 1, rows - second):abs():sum():item())
+        return out:narrow(1, 1, first):unsqueeze(1)
       end, inputs, tide.detach)
-      for _, i in ipairs {2, 3, 4, 6} do
-        support.near(actual[i]:narrow(1, 1, 5), expected[i]:squeeze(1), support.TOLERANCE[dtype], "gradient " .. i)
-        assert.equal(0, actual[i]:narrow(1, 10, 3):abs():sum():item())
+      for _, i in ipairs(kind == GLA and {2, 3, 4, 6} or {2, 3, 4, 5, 6}) do
+        local what = ("%s, gradient %d"):format(kind.name, i)
+        support.near(actual[i]:narrow(1, 1, first), expected[i]:squeeze(1), support.TOLERANCE[dtype], what)
+        assert.equal(0, actual[i]:narrow(1, second + 1, rows - second):abs():sum():item(), what)
       end
     end)
   end)
@@ -321,6 +315,7 @@ describe("delta_rule", function()
       ["state must have shape [1,2,8,8]"] = {x, x, x, {state = x}},
       ["normalize"] = {x, x, x, {normalize = true}},
       ["offsets holds 5,"] = {packed, packed, packed, {offsets = i32 {0, 5}}},
+      ["offsets holds 4,"] = {packed, packed, packed, {offsets = i32 {4}}},
       ["offsets holds 2,"] = {packed, packed, packed, {offsets = i32 {0, 3, 2}}},
       ["lengths holds 5,"] = {x, x, x, {lengths = i32 {5}}},
     } do

@@ -2,18 +2,10 @@ local reference = require "spec.reference.linear_attention"
 local support = require "spec.support"
 local tide = require "tide"
 
-local i32 = support.i32
+local i32, joined = support.i32, support.joined
 
 local function state_dtype(dtype)
   return dtype == "f64" and "f64" or "f32"
-end
-
-local function joined(leading, ...)
-  local shape = {unpack(leading)}
-  for _, size in ipairs {...} do
-    shape[#shape + 1] = size
-  end
-  return shape
 end
 
 local function random_case(what, dtype, leading, offsets)
@@ -201,6 +193,7 @@ describe("linear_attention", function()
       ["state must have shape [1,2,8,9]"] = {x, x, x, {state = tide.ones {1, 2, 8, 8}, normalize = true}},
       ["offsets holds 5, but must start at 0, never fall, and stay within the 4 rows"] =
         {packed, packed, packed, {offsets = i32 {0, 5}}},
+      ["offsets holds 4,"] = {packed, packed, packed, {offsets = i32 {4}}},
       ["offsets holds 2,"] = {packed, packed, packed, {offsets = i32 {0, 3, 2}}},
       ["offsets holds 1,"] = {packed, packed, packed, {offsets = i32 {1, 4}}},
     } do
