@@ -218,7 +218,10 @@ describe("attention", function()
   on_both("gives its weights, with their gradients, under random options", function(device)
     local dtype = device == "cpu" and "f64" or "f32"
     for trial = 1, device == "cpu" and 12 or 1 do
-      local q, k, v, _, o = random_case(trial == 1 and 300 or 9, {4})
+      local q, k, v, _, o = random_case(9, {4})
+      if trial == 1 then -- more keys than one call takes
+        q, k, v, o = {1, 7, 2, 4}, {1, 300, 1, 4}, {1, 300, 1, 4}, {causal = true, dropout = 0.25}
+      end
       local inputs, kept = {}, nil
       for i, shape in ipairs {q, k, {q[3]}} do
         inputs[i] = tide.randn(shape, {dtype = dtype})

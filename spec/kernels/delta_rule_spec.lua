@@ -221,6 +221,34 @@ describe("delta_rule", function()
     end)
   end)
 
+  support.on_both("gives padding no gradient, and the other tokens those that they have alone", function()
+    for _, kind in ipairs(KINDS) do
+      local inputs = inputs_of(kind, "f32", {1, 9}, 1, 2, 24, 24)
+      local actual = support.results(function(q, k, v, beta, decay, state)
+        local out, final = kind.op(q, k, v, beta, decay, state, {lengths = i32 {4}})
+        return out:narrow(2, 1, 4), final
+      end, inputs, tide.detach)
+      local expected = support.results(function(q, k, v, beta, decay, state)
+        local function real(x)
+          return x:narrow(2, 1, 4)
+        end
+        return kind.op(real(q), real(k), real(v), real(beta), real(decay), state)
+      end, inputs, tide.detach)
+      for i, result in ipairs(actual) do
+        support.near(result, expected[i], support.TOLERANCE.f32, ("%s, result %d"):format(kind.name, i))
+      end
+    end
+  end)
+
+  support.on_both("updates a state with inputs that are views of it", function()
+    local state = tide.randn {2, 2, 24, 24}
+    local copy, token = state:clone(), state:select(3, 1):narrow(2, 1, 1)
+    local q, v = token:clone(), state:select(3, 2):clone()
+    local expected = tide.delta_rule_update(q, q, v, copy, {unit = true})
+    support.near(tide.delta_rule_update(token, token, state:select(3, 2), state, {unit = true}), expected, 0)
+    support.near(state, copy, 0)
+  end)
+
   support.on_gpu("is captured, both whole and as an update", function()
     local q, k, v, beta, decay, state = unpack(inputs_of(KDA, "bf16", {2, 40}, 1, 2, 128, 128))
     local whole = tide.capture(function(values) return delta(q, k, values, beta, decay, state) end)
