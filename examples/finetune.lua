@@ -44,23 +44,6 @@ for _, name in ipairs {"data", "validation"} do -- before the model, so that a b
     and tide.data.conversations(args[name], tokenizer, {plain = args.plain, chat_template = template})
 end
 
-local function teaches_to_stop(example)
-  for _, id in ipairs(tokenizer.end_tokens) do
-    if example.targets:eq(id):any():item() then
-      return true
-    end
-  end
-end
-
-local stops = false
-for _, example in ipairs(examples.data) do
-  stops = stops or teaches_to_stop(example)
-end
-if not stops then
-  tide.dist.print("Warning: no answer has one of the model's end tokens, so replies will not stop. End each turn "
-    .. "of the template with eos_token, or add the id that ends it to eos_token_id in generation_config.json.")
-end
-
 local model = tide.models.load(args.folder, {dtype = args.dtype})
 if not args.whole then
   local targets = args.targets and {}
@@ -83,6 +66,24 @@ local function packer(name)
 end
 
 local training, validation = packer "data", examples.validation and packer "validation"
+
+local function teaches_to_stop(example)
+  for _, id in ipairs(tokenizer.end_tokens) do
+    if example.targets:eq(id):any():item() then
+      return true
+    end
+  end
+end
+
+local stops = false
+for _, example in ipairs(training.examples) do
+  stops = stops or teaches_to_stop(example)
+end
+if not stops then
+  tide.dist.print("Warning: no answer has one of the model's end tokens, so replies will not stop. End each turn "
+    .. "of the template with eos_token, or add the id that ends it to eos_token_id in generation_config.json.")
+end
+
 args.steps = args.steps or math.ceil(training:count(args.epochs) / (args.accumulate * tide.dist.size()))
 args.lr = args.lr or args.whole and 2e-5 or 2e-4
 setup.run(args, model, training, validation)

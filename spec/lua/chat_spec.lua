@@ -94,6 +94,18 @@ describe("tokenizer:chat", function()
     assert.equal("$é?>[in$]so>[ah|é ]", marked [[{% for i in range(messages|length) %}{% set m = messages[i] %}
       {%- set first = messages[0] %}{{ eos_token if m.role == 'user' else '>' }}
       {{- m.content if loop.last else m.content.split('|')[-1] }}{% endfor %}{{ '>' if add_generation_prompt }}]])
+    -- A greeting comes first. This one has a system message of its own, and insists on a user's.
+    local strict = [[{{ raise_exception('no user') if 'user' not in messages|map(attribute='role') }}
+      {%- for m in messages %}{{ 'system:as is;' if loop.first and m.role != 'system' }}{{ m.role }}:{{ m.content }};
+      {%- endfor %}{{ 'assistant:' if add_generation_prompt }}]]
+    assert.equal("system:as is;assistant:[hm|in;]user:so;", marked(strict, {TALK[2], TALK[3]}))
+    assert.equal("system:s;assistant:[hm|in;]user:so;",
+      marked(strict, {{role = "system", content = "s"}, TALK[2], TALK[3]}))
+    assert.equal("[hm|in;]", marked("{% for m in messages %}{{ m.content }};{% endfor %}"
+      .. "{{ ';next' if add_generation_prompt }}", {TALK[2]}))
+    assert.equal("user:é?;assistant:[hm|in;]user:so;assistant:[ah|é .]", marked [[{% for m in messages[:-1] %}
+      {{- m.role }}:{{ m.content }};{% endfor %}{{ messages[-1].role }}:{{ messages[-1].content }}.
+      {{- 'assistant:' if add_generation_prompt }}]])
     support.fails(function() marked "{{ messages|join }}" end, "encode_chat: cannot tell which text")
   end)
 end)

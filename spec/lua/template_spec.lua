@@ -31,6 +31,7 @@ local CASES = {
   {[=[{{ d|tojson(indent=1) }}{{ '😀<\x01'|tojson(ensure_ascii=true) }}{{ {1: 2}|tojson }}]=],
     "{\n \"z\": 1.0,\n \"items\": [],\n \"a\": {\n  \"é\\n\": null,\n  \"b\": true\n }\n}"
       .. "\"\\ud83d\\ude00<\\u0001\"{\"1\": 2}"},
+  {"{% for i in [0, 1]: %}{% if i: %}a{% else: %}b{% endif %}{% endfor %}", "ba"},
   {"{% set x = 1 %}{% for i in [1, 2] %}{% set x = x + i %}{{ x }}{% endfor %}{{ x }}", "231"},
   {"{% set n = namespace(x=1) %}{% for i in range(3) %}{% set n.x = n.x + i %}{% endfor %}{{ n.x }}", "4"},
   {"{% for i in range(9, 0, -2) if i != 7 %}{{ loop.index }}{{ loop.previtem }}{{ loop.last }} {% endfor %}",

@@ -263,6 +263,7 @@ end
 ---@return string tag
 function Parser:block(in_loop, ...)
   local outer = self.in_loop
+  self:accept ":" -- as in Python
   self:expect "%}"
   self.in_loop = in_loop
   local body, tag = self:statements(...)

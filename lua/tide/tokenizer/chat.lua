@@ -4,6 +4,7 @@ local json = require "tide.json"
 local util = require "tide.util"
 
 local END_MARK = "CONTINUE_FINAL_MESSAGE_TAG " -- transformers' own; its space shows whether the template trims
+local MAX_PREAMBLE = 2 ^ 14 -- bytes
 local OPTION_TYPES = {
   add_generation_prompt = "boolean", continue_final_message = "boolean", tools = "table", documents = "table",
   chat_template = "string",
@@ -73,13 +74,29 @@ end
 
 ---@param a string
 ---@param b string
+---@param skipped? integer bytes of b
 ---@return integer # how many bytes they start with in common
-local function shared_bytes(a, b)
+local function shared_bytes(a, b, skipped)
   local count = 0
-  while count < #a and a:byte(count + 1) == b:byte(count + 1) do
+  while count < #a and a:byte(count + 1) == b:byte((skipped or 0) + count + 1) do
     count = count + 1
   end
   return count
+end
+
+---@param header string
+---@param turn string
+---@param is_first boolean a template may then write its own system message before the header
+---@return integer # the bytes of the turn, up to the end of as much of the header as it has
+local function header_end(header, turn, is_first)
+  local most, stop = 0, 0
+  for skipped = 0, is_first and math.min(#turn, MAX_PREAMBLE) or 0 do
+    local count = shared_bytes(header, turn, skipped)
+    if count > most and (skipped == 0 or count > #header / 2) then
+      most, stop = count, skipped + count
+    end
+  end
+  return stop
 end
 
 ---What starts an assistant's turn is what the template writes after a user's, when it is asked for a prompt.
@@ -95,11 +112,26 @@ local function turn_header(name, template, variables)
     end
     probe.messages[i] = message
   end
-  probe.messages[1] = probe.messages[1] or {role = "user", content = "?"}
+  if (probe.messages[#probe.messages] or {}).role ~= "user" then
+    table.insert(probe.messages, {role = "user", content = "?"})
+  end
   local without = template:render(name, probe)
   local prompt, output = template:render(name, util.merged(probe, {add_generation_prompt = true}))
   local last_turn = output.turns[#output.turns]
   return prompt:sub(math.min(shared_bytes(prompt, without), last_turn and last_turn.stop or #prompt) + 1)
+end
+
+---Some templates write a last message of the assistant's after their loop.
+---@param messages table[]
+---@param text string
+---@param turns tide.TemplateSpan[]
+---@return table? # the turn for that
+local function turn_after_loop(messages, text, turns)
+  local last, before = messages[#messages], turns[#turns]
+  local content = last.role == "assistant" and type(last.content) == "string" and last.content:match("^%s*(.*%S)")
+  local is_after = content and before and before.message.fields.role ~= "assistant"
+    and text:find(content, before.stop + 1, true)
+  return is_after and {start = before.stop, stop = #text, message = {fields = last}} or nil
 end
 
 ---Comparing the texts of ever longer conversations would not do: many templates rewrite a turn once others follow it.
@@ -111,10 +143,11 @@ end
 ---@return tide.TemplateSpan[]
 local function assistant_turns(name, template, variables, text, turns)
   local spans, header, begun = {}, nil, {}
-  for _, turn in ipairs(turns) do
+  turns[#turns + 1] = turn_after_loop(variables.messages, text, turns)
+  for i, turn in ipairs(turns) do
     if turn.message.fields.role == "assistant" then
       header = header or turn_header(name, template, variables)
-      local skipped = begun[turn.message] and 0 or shared_bytes(header, text:sub(turn.start + 1, turn.stop))
+      local skipped = begun[turn.message] and 0 or header_end(header, text:sub(turn.start + 1, turn.stop), i == 1)
       spans[#spans + 1], begun[turn.message] = {start = turn.start + skipped, stop = turn.stop, is_turn = true}, true
     end
   end
