@@ -182,6 +182,23 @@ describe("the engine", function()
     assert_no_leak(model)
   end)
 
+  on_both("shares a page only if all before it agree, and it still holds all its ids", function()
+    local model, a, b = new_model(LLAMA):eval(), random_ids(32), random_ids(32)
+    local function joined(first, second) return table.move(second, 1, #second, #first + 1, {unpack(first)}) end
+    local function check(prompt)
+      local rows, details = tide.generate(model, {prompt},
+        {temperature = 0, max_tokens = 2, reuse = true, cache_tokens = 128, details = true})
+      check_greedy(model, {prompt}, rows, details, 2e-3)
+      return joined(prompt, rows[1])
+    end
+    check(random_ids(3, joined(a, b)))
+    check(random_ids(3, joined(b, a))) -- the same pages in other places
+    check(random_ids(120)) -- takes them all
+    check(random_ids(3, joined(b, a)))
+    check(random_ids(3, check(random_ids(30)))) -- a page's last id was drawn, but never fed
+    assert_no_leak(model)
+  end)
+
   on_cpu("feeds a prompt once for all its samples, with recurrent layers too", function()
     local model, prompt, options = new_model(CASES[3]), random_ids(70), merged(GREEDY, {samples = 3})
     local alone = tide.generate(model, {prompt}, options)[1]
@@ -307,7 +324,7 @@ describe("the engine", function()
       options.cache.steps = (options.cache.steps or tide.zeros {}):add_(1)
       return tide.arange(VOCAB):to "f32":eq(options.cache.steps):to "f32":reshape(1, 1, VOCAB)
     end
-    assert.same({{0, 1, 2, 3, 4, 5}}, with_field(plan, "on_cpu", true, tide.generate, Counter(), {{7, 7}}, GREEDY))
+    assert.same({{0, 1, 2, 3, 4, 5}}, tide.generate(Counter(), {{7, 7}}, GREEDY))
   end)
 
   on_cpu("gives batches to the user's code wherever it stands for a layer, but for an activation", function()
