@@ -91,8 +91,9 @@ KERNEL(attention_forward, attention_params, WARPS *WARP, RESIDENT) {
       tile.fetch_from(s.k.used - key, size, [&, index = s.index, last = s.k.used - 1](unsigned row) {
         // Steps and pages are powers of two, so the compiler can tell which of a thread's rows share a page.
         __builtin_assume(threadIdx.x < WARPS * WARP);
-        unsigned page = tide_page_of(&p.pages, index, min(key + int(row / PAGE * PAGE), last), PAGE);
-        unsigned in_page = (PAGE > KEYS ? key % PAGE : 0) + row % PAGE;
+        constexpr int SIZE = PAGE ? PAGE : 1; // the compiler also reads this branch when there are no pages
+        unsigned page = tide_page_of(&p.pages, index, min(key + int(row / SIZE * SIZE), last), SIZE);
+        unsigned in_page = (SIZE > KEYS ? key % SIZE : 0) + row % SIZE;
         return static_cast<const T *>(x.data) + kv_head * x.head + in_page * x.row + page * x.batch;
       });
   };
