@@ -126,7 +126,7 @@ end
 ---@param options tide.GenerateOptions
 ---@return string[]
 local function stop_texts(model, options)
-  local stop, source = options.stop, model.source_files
+  local stop, source = options.stop --[[@as any]], model.source_files
   local kind = type(stop)
   check.that(stop == nil or kind == "string" or kind == "table" or kind == "function", "generate", "stop",
     "a text, a list of texts or a function", stop)

@@ -39,11 +39,14 @@ local function survey(model)
   local parts, seen, writes, own = {watch.world.changes}, {}, 0, true
   ---@param holder table
   local function walk(holder)
-    local class = module.is_module(holder) and getmetatable(holder)
-    for _, name in ipairs(class and not seen[class] and SEE_LAYOUT or {}) do
-      own = own and not is_users(class[name])
+    local class = getmetatable(holder) -- only a module has one here
+    if class and not seen[class] then
+      seen[class] = true
+      for _, name in ipairs(SEE_LAYOUT) do
+        own = own and not is_users(class[name])
+      end
     end
-    seen[holder], seen[class] = true, true
+    seen[holder] = true
     for key, value in pairs(holder) do
       parts[#parts + 1], parts[#parts + 2] = key, value
       if native.is_tensor(value) then
@@ -98,8 +101,8 @@ local function make_room(shelf, model, demand, options, parts)
   local step = sizes.rounded(demand.pages) / 8 -- room to spare, as the next call will differ a little
   local wanted = util.merged(demand,
     {pages = fixed or math.max(math.ceil((math.floor(demand.pages / step) + 1) * step), demand.width)})
-  for _, key in ipairs(old and {"slots", "width", "pages"} or {}) do
-    wanted[key] = math.max(wanted[key], old[key])
+  for _, key in ipairs {"slots", "width", "pages"} do
+    wanted[key] = math.max(wanted[key], old and old[key] or 0)
   end
   shelf.kept = nil
   local made = sizes.choose(model, wanted, options)
