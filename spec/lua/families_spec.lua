@@ -431,10 +431,12 @@ describe("a family's folder", function()
       {"SmolLM3", {layer_types = gone, no_rope_layers = gone, no_rope_layer_interval = 2}},
       {"Gemma3", {layer_types = gone, sliding_window_pattern = 2, rope_parameters = gone}},
       {"Gemma4", {global_head_dim = 512, per_layer_config = {["1"] = {head_dim = 8}, ["03"] = {head_dim = 8}}}},
+      {"Gemma4", {layer_types = gone, sliding_window_pattern = 1},
+        {layers = 2, shared_layers = 0, layer_types = {"sliding_attention", FULL}}},
       {"Lfm2", {layer_types = gone, full_attn_idxs = {1}, block_ff_dim = 20, block_auto_adjust_ff_dim = true,
         block_multiple_of = 8}},
     } do
-      local model = new_model(case_of(case[1]))
+      local model = new_model(case_of(case[1]), case[3])
       local folder = saved(model)
       write_config(folder, util.merged(read_config(folder), case[2]))
       loads_as(saved(loads_as(folder, model)), model)

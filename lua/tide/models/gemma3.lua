@@ -80,7 +80,7 @@ return families.define("gemma3", {
     return parts.block(config, {mixer = attention, feed_forward = parts.mlp(config), output_norms = true})
   end,
   read = function(settings, config)
-    config.layer_types = config.layer_types
-      or parts.every(config, settings:size("sliding_window_pattern", 6), FULL, SLIDING)
+    local period = config.query_divisor and settings:size("sliding_window_pattern") or 6 -- Gemma 4 has neither key
+    config.layer_types = config.layer_types or parts.every(config, period, FULL, SLIDING)
   end,
 })
