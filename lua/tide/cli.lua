@@ -67,7 +67,7 @@ local function run(options, script_arguments)
     error(("TIDE_DEVICE must be cpu or cuda, got '%s'"):format(device), 0)
   end
   local environment = strict_globals()
-  local command = options.is_command and load_example(options.script .. ".lua", environment)
+  local command = options.is_command and load_example(options.script .. ".lua", strict_globals()) -- with its own dofile
   terminal.catch_interrupts()
   if options.i or not options.script and #options.e == 0 then
     return require("tide.repl")(environment, options.e, options.script, script_arguments)

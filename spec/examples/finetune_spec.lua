@@ -52,6 +52,13 @@ describe("tide finetune", function()
     assert.matches("its lora is.*another out folder", run(flags .. " --alpha 3", 1))
   end)
 
+  support.on_cpu("takes a family that -e registers from a file", function()
+    local run, folder = prepare()
+    files.replace("spec", folder .. "/own.lua", 'require("tide").models.family("own", {like = "qwen3"})')
+    assert.matches("parameters of a own", run("sed -i 's/\"qwen3\"/\"own\"/' base/config.json && "
+      .. FINETUNE:gsub("finetune", [[-e 'dofile "own.lua"' finetune]]) .. "--steps 1"))
+  end)
+
   support.on_cpu("warns of a template that teaches no end token", function()
     local run = prepare()
     assert.is_nil(run(FINETUNE .. "--steps 1"):find("Warning"))

@@ -295,6 +295,18 @@ describe("a family's folder", function()
     fails(function() Narrow {vocab = 2, layers = 1, heads = 1, width = 2, tap = 1} end, "tap")
   end)
 
+  on_cpu("holds layers whose fields are named as those that join projections", function()
+    local function block(config, layer)
+      local mixer = models.parts.attention(config, layer)
+      mixer.qkv = nn.Linear(config.width, 3 * config.width)
+      return nn.Block {mixer = mixer, feed_forward = nn.Experts {width = 16, hidden = 4, experts = 3, top = 2}}
+    end
+    local model = new_model({}, nil, models.family("spec_mixed", {block = block}))
+    loads_as(saved(model), model)
+    local Joined = models.family("spec_mixed", {block = block, names = {["blocks.*.mixer.qkv"] = {"q.*", "kv.*"}}})
+    fails(function() saved(new_model({}, nil, Joined)) end, "is stored as 2 tensors")
+  end)
+
   on_both("holds a subclass, or a changed model", function()
     local Scaled = nn.Module("Scaled", models.Qwen3)
     function Scaled:init(config)

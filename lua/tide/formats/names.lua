@@ -2,7 +2,8 @@
 --
 -- A key is the path of a parameter, or of a layer for all of its parameters, with * for a block's number. A part of a
 -- block may go by its class in place of its field, as in "blocks.*.Experts.down", and such a key comes first. What has
--- no key is stored under its own path.
+-- no key is stored under its own path, and so is a layer that only shares its field's name with one that joins
+-- projections, as the `gate_up` of experts does.
 local check = require "tide.check"
 
 ---A stored tensor, as a view of the parameter that it holds.
@@ -93,10 +94,12 @@ function names.parts(family, model, path, tensor, has)
   for _, key in ipairs(spellings(model, path)) do
     local layer, field = key:match("^(.*)(%.[^.]*)$")
     local rule, suffix = family.names[key] or family.names[layer], family.names[key] and "" or field
-    if rule then
+    local sizes = names.member(model, layer_path).sizes
+    local fits = sizes or type(rule) ~= "table" or not rule[2]
+    if rule and (fits or (family.given_names or {})[suffix == "" and key or layer]) then
       local parts = type(rule) == "function" and rule(tensor, has and function(name)
         return has((name:gsub("%*", number))) ~= nil
-      end) or joined(rule, names.member(model, layer_path).sizes, tensor, path)
+      end) or joined(rule, sizes, tensor, path)
       for _, part in ipairs(parts) do
         part.name = part.name:gsub("%*", number) .. suffix
       end

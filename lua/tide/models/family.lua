@@ -40,6 +40,7 @@ local nn = tide.nn
 ---@field name string
 ---@field class tide.Module
 ---@field keys table<string, tide.FamilyKey>
+---@field given_names? table the `names` of a script's own definition, which must fit its layers
 ---@field steps {configure: function[], read: function[], write: function[]}
 
 ---@class tide.FamilyConfig: tide.DecoderConfig

@@ -64,7 +64,9 @@ local models = {
 ---@param definition tide.FamilyDefinition
 ---@return tide.Module # its class of models
 function models.family(name, definition)
-  return (families.define(name, definition))
+  local class = families.define(name, definition)
+  class.family.given_names = definition.names
+  return class
 end
 
 ---Opens a folder of Hugging Face's layout, of any family; if it has other towers, its text model. Every name and shape
