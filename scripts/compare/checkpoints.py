@@ -119,6 +119,9 @@ CASES = {
                                  towers=True),
     "gemma4": Case("gemma4_text", dict(GEMMA4, num_kv_shared_layers=2, use_double_wide_mlp=True,
                                        final_logit_softcapping=30.0), trains=True),
+    # The one above drifts by 5e-3 in PyTorch itself if its weights start 1e-7 apart, so it may miss the tolerance.
+    "gemma4, a lower rate": Case("gemma4_text", dict(GEMMA4, num_kv_shared_layers=2, use_double_wide_mlp=True,
+                                                     final_logit_softcapping=30.0), trains=True, rate=3e-4),
     # At the usual rate, this one drifts by 1e-2 in PyTorch itself if its weights start 1e-7 apart.
     "gemma4, experts, keys as values": Case(
         "gemma4_text", dict(GEMMA4, hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=1,
