@@ -7,15 +7,15 @@ enum { DEFAULT_BASE = 10000 };
 typedef struct {
   const tide_tensor *x, *offsets, *positions, *frequencies;
   tide_operand start;
-  double base;  // -INFINITY if left out
-  int64_t size; // INT64_MIN if left out
+  double base;         // -INFINITY if left out
+  int64_t size, heads; // INT64_MIN if left out
   bool interleaved;
 } rotary_args;
 
 typedef struct {
   tide_tensor x, out;    // [B,L,H,D]
   tide_tensor positions; // [B,L], or none
-  int64_t pairs;
+  int64_t pairs, heads;  // that are turned
   double base, direction;
 } rotary_job;
 
@@ -111,7 +111,7 @@ static void rotary_cpu(const rotary_args *a, const rotary_job *job) {
     for (int64_t head = 0; head < heads; head++) {
       int64_t offset = batch * x->stride[0] + token * x->stride[1] + head * x->stride[2];
       tide_load(values, tide_element(x, offset), x->dtype, x->stride[3], size);
-      turn_head(values, cosines, sines, pairs, a->interleaved);
+      if (head < job->heads) turn_head(values, cosines, sines, pairs, a->interleaved);
       tide_store(tide_element(&job->out, (row * heads + head) * size), x->dtype, 1, values, size);
     }
   }
@@ -130,7 +130,8 @@ static void rotary_gpu(const rotary_args *a, const rotary_job *job) {
                          TIDE_TYPE("POSITION", a->positions ? a->positions->dtype : TIDE_I64),
                          TIDE_TYPE("FREQUENCY", a->frequencies ? a->frequencies->dtype : TIDE_F32),
                          TIDE_INT("HEADS", x->shape[2]), TIDE_INT("D", x->shape[3]), TIDE_INT("PAIRS", job->pairs),
-                         TIDE_INT("INTERLEAVED", a->interleaved), TIDE_INT("WIDTH", width), TIDE_INT("TOKENS", tokens)},
+                         TIDE_INT("TURNED_HEADS", job->heads), TIDE_INT("INTERLEAVED", a->interleaved),
+                         TIDE_INT("WIDTH", width), TIDE_INT("TOKENS", tokens)},
                         .blocks = x->shape[0] * tide_ceil_div(x->shape[1], tokens),
                         .threads = ROTARY_THREADS,
                         .tuned = true};
@@ -153,11 +154,14 @@ static tide_tensor turned(const rotary_args *a, double direction) {
   rotary_job job = {tide_with_batch(a->x), .pairs = checked_size(a) / 2,
                     .base = a->base == -INFINITY ? DEFAULT_BASE : a->base, .direction = direction};
   if (!(job.base > 0 && isfinite(job.base))) tide_fail("base must be finite and greater than 0, got %g", job.base);
+  job.heads = a->heads == INT64_MIN ? job.x.shape[2] : a->heads;
+  if (job.heads < 0 || job.heads > job.x.shape[2])
+    tide_fail("heads must be from 0 to the heads of x %s, got %" PRId64, TIDE_SHAPE_TEXT(a->x), job.heads);
   job.positions = checked_positions(a, job.x.shape[0], job.x.shape[1]);
   tide_check_array(a->start.tensor, "start", TIDE_I32, 1, job.x.shape);
   if (!a->start.tensor && !(fabs(a->start.number) <= 0x1p53 && a->start.number == floor(a->start.number)))
     tide_fail("start must be an integer or an i32 tensor, got %g", a->start.number);
-  if (job.pairs == 0) return tide_clone(a->x, a->x->dtype);
+  if (job.pairs == 0 || job.heads == 0) return tide_clone(a->x, a->x->dtype);
   tide_tensor out = tide_empty_like(a->x, a->x->dtype);
   job.out = tide_with_batch(&out);
   if (tide_count(&out) > 0) (out.device == TIDE_CUDA ? rotary_gpu : rotary_cpu)(a, &job);
@@ -182,6 +186,6 @@ static void rotary_backward(const rotary_args *a, tide_tensor *results) { result
 #define OPTIONS                                                                                                        \
   TIDE_OPTION(interleaved), TIDE_OPTION(offsets), TIDE_OPTION(positions), TIDE_OPTION(start),                          \
       TIDE_OPTION(frequencies), TIDE_OPTION(base, .fallback = -INFINITY),                                              \
-      TIDE_OPTION(size, .fallback = (double)INT64_MIN)
+      TIDE_OPTION(size, .fallback = (double)INT64_MIN), TIDE_OPTION(heads, .fallback = (double)INT64_MIN)
 TIDE_OP(rotary_forward, rotary_args, TIDE_ARG(x), OPTIONS)
 TIDE_OP(rotary_backward, rotary_args, TIDE_PARAMETER("grad", x), OPTIONS)

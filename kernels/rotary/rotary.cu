@@ -1,4 +1,4 @@
-// Rotary embedding: turns each of a head's first PAIRS pairs of columns by position * frequency, and copies the rest.
+// Rotary embedding: turns the first PAIRS pairs of the first TURNED_HEADS by position * frequency, and copies the rest.
 //
 // Tile    A block owns TOKENS tokens of one batch entry, with all their HEADS. It puts each token's cosines and sines
 //         in shared memory once, while its first loads are in flight.
@@ -85,6 +85,7 @@ TIDE_INLINE void turn_piece(const rotary_params &p, Tile tile, Place at, const A
   load<REAL>(cosines, angles.cosines, at.token * PAIRS + at.part * PIECE_PAIRS);
   load<REAL>(sines, angles.sines, at.token * PAIRS + at.part * PIECE_PAIRS);
   UNROLL for (int i = 0; i < PIECE_PAIRS; i++) {
+    if (TURNED_HEADS < HEADS && at.head >= TURNED_HEADS) continue;
     REAL &first = values[0][PIECE_VECTORS == 1 ? 2 * i : i];
     REAL &second = values[PIECE_VECTORS - 1][PIECE_VECTORS == 1 ? 2 * i + 1 : i];
     REAL turned = first * cosines[i] - second * sines[i];

@@ -8,7 +8,7 @@ local function reference(x, o)
   local half = o.frequencies and o.frequencies.shape[1] or (o.size or x.shape[rank]) / 2
   return array.build(x.shape, function(at)
     local batch, token, column = rank == 4 and at[1] or 1, at[rank - 2], at[rank] - 1
-    if column >= 2 * half then
+    if column >= 2 * half or at[rank - 1] > (o.heads or math.huge) then
       return array.get(x, at)
     end
     local pair = o.interleaved and math.floor(column / 2) or column % half
@@ -56,7 +56,7 @@ describe("rotary", function()
         or math.random(math.floor(size / 2))
       local positions = not packed and support.maybe {batch, length} or {length}
       local options = {
-        interleaved = support.maybe(true),
+        interleaved = support.maybe(true), heads = case % 3 == 0 and math.random(0, heads) or nil,
         positions = support.maybe(support.integers(positions, 0, 200, support.pick {"i64", "i32", "u8"})),
         start = support.maybe(support.pick {-3, 11, support.integers({packed and 1 or batch}, 0, 99, "i32")}),
         frequencies = support.maybe(random_frequencies(half, support.pick {"f32", "f64"})),
@@ -128,6 +128,8 @@ describe("rotary", function()
       {"at most 4096 columns", {}, tide.zeros {1, 1, 4098}},
       {"size must be even", {size = 10}},
       {"size must be even", {size = -2}},
+      {"heads must be from 0 to the heads of x [2,3,1,8], got 2", {heads = 2}},
+      {"heads must be from 0", {heads = -1}},
       {"base must be finite and greater than 0", {base = 0}},
       {"positions must be i64, i32 or u8", {positions = tide.zeros {3}}},
       {"positions must be [L] or [B,L] for x [2,3,1,8], got [2,1]", {positions = i32 {{0}, {1}}}},

@@ -112,6 +112,12 @@ local function unturned(self, x)
   return q, k, v, gate
 end
 
+---@param rotary? tide.Module
+---@return boolean? # whether `tide.rotary` with its frequencies does all its work, and it has no hook
+local function is_plain(rotary)
+  return rotary and module.may_bypass(rotary, Rotary.forward) and not rotary.gain
+end
+
 ---The projections of x, with q and k normalised and turned as the layer's options say.
 ---@param x tide.Tensor [B,L,width], or packed [total,width]
 ---@param positions? tide.Tensor
@@ -123,18 +129,17 @@ end
 ---@return tide.Tensor? gate of q's shape, if the layer has one
 function Attention:project(x, positions, start, offsets)
   local places = {positions = positions, start = start, offsets = offsets}
-  if self.q_norm or self.gated or not self.rotary then
-    local q, k, v, gate = unturned(self, x)
-    if self.rotary then
-      q, k = self.rotary(q, places), self.rotary(k, places)
-    end
-    return q, k, v, gate
+  if is_plain(self.rotary) and not (self.q_norm or self.gated) then
+    places.frequencies, places.heads = self.rotary.frequencies[x:device()], self.heads + self.kv_heads
+    local qkv = sequences.by_head(self.qkv(x), self.head_size):rotary(places)
+    return unpack(qkv:split({self.heads, self.kv_heads, self.kv_heads}, -2))
   end
-  local qkv = sequences.by_head(self.qkv(x), self.head_size)
-  local qk, v = unpack(qkv:split({self.heads + self.kv_heads, self.kv_heads}, -2))
-  qk = self.rotary(qk, places)
-  local q, k = unpack(qk:split({self.heads, self.kv_heads}, -2))
-  return q, k, v.requires_grad and v:clone() or v -- as a view, it would keep the unturned q and k until backward
+  local q, k, v, gate = unturned(self, x)
+  if self.rotary then
+    q, k = self.rotary(q, places), self.rotary(k, places)
+    v = v.requires_grad and not (self.q_norm or gate) and v:clone() or v -- a view would keep the unturned q and k
+  end
+  return q, k, v, gate
 end
 
 ---The attention between the two projections, over a cache if there is one.
@@ -164,10 +169,9 @@ end
 ---@param options tide.AttentionLayerOptions
 ---@return boolean # whether the cache can turn q and k as it takes them, and no code of the user's would miss them
 local function cache_turns(self, options)
-  local cache, rotary = options.cache --[[@as any]], self.rotary
-  return type(cache) == "table" and cache.append_turned and not (options.positions or options.offsets) and rotary
-    and module.may_bypass(rotary, Rotary.forward) and not rotary.gain and self.project == Attention.project
-    and self.attend == Attention.attend
+  local cache = options.cache --[[@as any]]
+  return type(cache) == "table" and cache.append_turned and not (options.positions or options.offsets)
+    and is_plain(self.rotary) and self.project == Attention.project and self.attend == Attention.attend
 end
 
 ---@param x tide.Tensor [B,L,width], or packed [total,width]

@@ -19,6 +19,8 @@ local functions = {}
 ---@field frequencies? tide.Tensor f32 or f64 [R/2], in radians per position; instead of `base` and `size`
 ---@field base? number pair i, from 0, has the frequency base ^ (-2i / R); by default 10000
 ---@field size? integer R, the columns that are turned; by default D
+---@field heads? integer the leading heads that are turned, such as q's and k's in a projection that has v too; by
+---  default H
 
 local NO_OPTIONS = {}
 
