@@ -1,5 +1,6 @@
 // The frame around an epilogue's BODY: statements for one element, as in elementwise.cu. INPUT(0) is the product, and
-// with GATED, INPUT(1) is the second. OPERANDS lists the other inputs, and then the outputs.
+// with GATED, INPUT(1) is the second; with SWAP, it is the same one at `column ^ SWAP`, which lies in the same tile.
+// OPERANDS lists the other inputs, and then the outputs.
 //
 // A warp takes a patch of 64 x 64 results at a time. A lane has one vector of columns, in every fourth row.
 #pragma once
@@ -7,7 +8,7 @@
 #include "kernels/matmul/main_loop.cuh"
 #include "kernels/rows/totals.cuh"
 
-constexpr int PRODUCTS = 1 + GATED, PATCHES_ACROSS = TILE_WIDTH / PATCH;
+constexpr int PRODUCTS = GATED || SWAP ? 2 : 1, PATCHES_ACROSS = TILE_WIDTH / PATCH;
 constexpr int BATCH = LOADED_BYTES <= 4 ? 4 : LOADED_BYTES <= 10 ? 2 : 1; // the rows that a lane has in hand
 
 // Where the multiplying warps leave a tile, rounded. Each half has its own barriers.
@@ -68,21 +69,24 @@ template <int KIND> TIDE_INLINE float row_statistic(float (&values)[WIDTH], bool
 }
 
 // A lane's part of operand K. An input's rows are loaded a batch ahead of their use.
-template <int K, class Item, int KIND> struct Operand {
+template <int K, class Item, int KIND, bool REPEATS, bool IS_SWAPPED> struct Operand {
   static constexpr bool IS_INPUT = K < INPUTS;
   using Loaded = Choose<KIND == PER_ELEMENT, Words<Item>, Item>;
   Item *first;
+  unsigned top; // the lane's first row, if the operand repeats
   Loaded now[BATCH], ahead[BATCH] = {};
   Choose<is_half<Item>, f32, Item> at[WIDTH] = {};
   float totals[WIDTH] = {};
 
   TIDE_INLINE Item *address(const product_params &p, int row) const {
-    return moved(first, row, p.operand[K].row_bytes);
+    return moved(first, REPEATS ? int((top + row) % p.operand[K].rows) : row, p.operand[K].row_bytes);
   }
 
   TIDE_INLINE void start(const product_params &p, Place place) {
     first = static_cast<Item *>(p.operand[K].data);
-    if (KIND == PER_ELEMENT || KIND == PER_ROW) first = address(p, place.row);
+    if (IS_SWAPPED) place.column ^= SWAP;
+    if (REPEATS) top = place.row, place.column %= p.operand[K].columns;
+    if (!REPEATS && (KIND == PER_ELEMENT || KIND == PER_ROW)) first = address(p, place.row);
     if (KIND == PER_ELEMENT || KIND == PER_COLUMN || KIND == COLUMN_SUMS) first += place.column;
     if (KIND >= ROW_SUMS) first += i64(place.column / PATCH) * p.rows + place.row;
     if (SCHEDULE == SCHEDULE_ROW_GROUPS && IS_INPUT) first += place.group * p.operand[K].group_stride;
@@ -124,7 +128,10 @@ template <int K, class Item, int KIND> struct Operand {
   template <class To, class From> static TIDE_INLINE void assign(To &to, From from) { to = convert<To>(from); }
   template <class From> TIDE_INLINE void set(int i, From value) { assign(at[i], value); }
 };
-template <int K, class Item, int KIND> TIDE_INLINE auto &operand(Operand<K, Item, KIND> &one) { return one; }
+template <int K, class Item, int KIND, bool REPEATS, bool IS_SWAPPED>
+TIDE_INLINE auto &operand(Operand<K, Item, KIND, REPEATS, IS_SWAPPED> &one) {
+  return one;
+}
 
 template <class... All> struct Patch : All... {
   float products[PRODUCTS][WIDTH];
@@ -139,7 +146,7 @@ template <class... All> struct Patch : All... {
   template <class Body>
   TIDE_INLINE void finish(const product_params &p, Place place, const T *staged, Barrier &filled, int parity,
                           Body body) {
-    int rows = min(place.rows, PATCH);
+    int rows = min(place.rows, PATCH), second = GATED ? TILE_WIDTH : (place.column ^ SWAP) - place.column;
     (All::start(p, place), ...);
     (All::load_ahead(p, 0, rows), ...);
     filled.await(parity);
@@ -149,7 +156,7 @@ template <class... All> struct Patch : All... {
       Vector<T, WIDTH> rounded[BATCH][PRODUCTS];
       UNROLL for (int i = 0; i < BATCH; i++) {
         UNROLL for (int k = 0; k < PRODUCTS; k++) rounded[i][k] =
-            fetch<T, WIDTH>(staged, (first + 4 * i) * (TILE_COLUMNS + WIDTH) + k * TILE_WIDTH);
+            fetch<T, WIDTH>(staged, (first + 4 * i) * (TILE_COLUMNS + WIDTH) + k * second);
       }
       UNROLL for (int i = 0; i < BATCH; i++) {
         int row = first + 4 * i;

@@ -6,6 +6,7 @@
 #include "kernels/reduce/reduce.h"
 
 enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 28, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
+enum { MOST_SWAP = 128 }; // half of the widest tile
 enum { BAND_ROWS = 2048, CACHED_BYTES = 8 << 20, LEAST_GROUP_TO_PAIR = 4096, MOST_SPLITS = 16, LEAST_SPLIT_STEPS = 16 };
 
 // `step` is the time of one step of depth, in cycles: narrower tiles load more for each sum. The widest product leaves
@@ -105,9 +106,15 @@ static const char *read_second_term(const product_plan *plan, const tide_product
 
 static bool has_vectors(const tide_tensor *x) { return stride_of(x, 0) == 1 && tide_moves_in_vectors(x, WIDTH); }
 
+static bool repeats(const product_plan *plan, const tide_tensor *x) {
+  return (size_of(x, 1) > 1 && size_of(x, 1) < plan->rows) || (size_of(x, 0) > 1 && size_of(x, 0) < plan->columns);
+}
+
 // Both give -1 for an operand that the epilogue cannot take.
 static int input_kind(const product_plan *plan, const tide_tensor *x) {
   int64_t shape[] = {plan->schedule == SCHEDULE_ROW_GROUPS ? plan->groups : 1, plan->rows, plan->columns};
+  for (int back = 0; back < 2 && tide_count(x) > 0; back++)
+    if (shape[2 - back] % size_of(x, back) == 0) shape[2 - back] = size_of(x, back);
   if (!tide_try_expand(x, 3, shape, &(tide_tensor){0})) return -1;
   if (stride_of(x, 0) == 0) return stride_of(x, 1) == 0 ? PER_TENSOR : PER_ROW;
   return !has_vectors(x) ? -1 : stride_of(x, 1) == 0 ? PER_COLUMN : PER_ELEMENT;
@@ -130,6 +137,9 @@ static const char *read_epilogue(product_plan *plan, const tide_product *p) {
   if ((p->operands && p->outputs < 1) || p->inputs + p->outputs > PRODUCT_MAX_OPERANDS ||
       p->numbers > PRODUCT_MAX_NUMBERS)
     return "it takes an output, and at most 16 inputs and outputs and 32 numbers";
+  if ((p->swap || p->swapped) && (p->swap < WIDTH || p->swap > MOST_SWAP || (p->swap & (p->swap - 1)) != 0 ||
+                                  plan->columns % (2 * p->swap) != 0 || p->b2 || !p->body))
+    return "swap must be a power of two from 8 to 128 that divides N / 2, with a body and without b2";
   if (!p->operands) return NULL;
   if (!p->body && (p->inputs > 0 || p->outputs > 1 || p->b2)) return "inputs, b2 and further outputs need a body";
   const tide_tensor *first = &p->operands[p->inputs];
@@ -144,7 +154,7 @@ static const char *read_epilogue(product_plan *plan, const tide_product *p) {
       if (factors[i] && tide_may_overlap(x, factors[i])) return "an output overlaps a or b";
     plan->kinds[k] = k < p->inputs ? input_kind(plan, x) : output_kind(plan, p, k - p->inputs);
     if (plan->kinds[k] < 0 || stride_of(x, 1) > MOST_SIZE)
-      return k < p->inputs ? "an input must broadcast to [M,N], in aligned vectors of 8 if it varies along N"
+      return k < p->inputs ? "an input must broadcast or repeat to [M,N], in aligned vectors of 8 if it varies along N"
                            : "an output must be [M,N] in aligned vectors of 8, or a reduction of its rows or columns";
   }
   return NULL;
@@ -197,6 +207,7 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   double least = INFINITY;
   for (trial.tile = TILES; trial.tile < TILES + sizeof TILES / sizeof *TILES; trial.tile++) {
     if ((p->columns && trial.tile->columns != p->columns) || tile_width(p, trial.tile) % PATCH != 0) continue;
+    if (p->swap && trial.tile->columns % (2 * p->swap) != 0) continue;
     if (trial.tile->parts > 1 && !is_bound_by_arithmetic(plan, p)) continue;
     for (trial.splits = 1; trial.splits <= (may_split ? MOST_SPLITS : 1); trial.splits++) {
       if (p->splits ? trial.splits != p->splits : trial.splits > 1 && steps_of(plan) < trial.splits * LEAST_SPLIT_STEPS)
@@ -254,17 +265,18 @@ static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const
     TIDE_DEFINE(kernel, TIDE_TYPE("RESULT", p->operands->dtype), TIDE_INT("ADDS", p->added & 1 && plan->splits == 1));
     return;
   }
-  char list[PRODUCT_MAX_OPERANDS * 32];
+  char list[PRODUCT_MAX_OPERANDS * 40];
   int64_t loaded_bytes = 0;
   for (int k = 0, length = 0; k < p->inputs + p->outputs; k++) {
     tide_dtype dtype = plan->kinds[k] >= COLUMN_SUMS ? TIDE_F32 : p->operands[k].dtype;
-    length += snprintf(list + length, sizeof list - (size_t)length, "%sOperand<%d,%s,%d>", k > 0 ? "," : "", k,
-                       tide_dtype_names[dtype], plan->kinds[k]);
+    length += snprintf(list + length, sizeof list - (size_t)length, "%sOperand<%d,%s,%d,%d,%d>", k > 0 ? "," : "", k,
+                       tide_dtype_names[dtype], plan->kinds[k], k < p->inputs && repeats(plan, &p->operands[k]),
+                       k < p->inputs && p->swapped >> k & 1);
     if (k < p->inputs && plan->kinds[k] == PER_ELEMENT) loaded_bytes += tide_dtype_size(dtype);
   }
   TIDE_DEFINE(kernel, TIDE_TEXT("BODY", p->body ? p->body : "OUTPUT(0, INPUT(0, f32))"),
               TIDE_TEXT("OPERANDS", tide_intern(list)), TIDE_INT("INPUTS", p->inputs),
-              TIDE_INT("LOADED_BYTES", loaded_bytes));
+              TIDE_INT("LOADED_BYTES", loaded_bytes), TIDE_INT("SWAP", p->swap));
 }
 
 static void launch(const product_params *params, const product_plan *plan, const tide_product *p) {
@@ -331,7 +343,8 @@ void tide_run_product(const tide_product *p) {
   for (int k = 0; k < p->inputs + p->outputs; k++) {
     const tide_tensor *x = &p->operands[k];
     params.operand[k] =
-        (product_operand){x->data, stride_of(x, 2), (uint32_t)(stride_of(x, 1) * tide_dtype_size(x->dtype))};
+        (product_operand){x->data, stride_of(x, 2), (uint32_t)(stride_of(x, 1) * tide_dtype_size(x->dtype)),
+                          (uint32_t)size_of(x, 1), (uint32_t)size_of(x, 0)};
     if (parts_of(&plan, k) == 0) continue;
     partials[k] = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(1, parts_of(&plan, k), tide_count(x)));
     params.operand[k] =

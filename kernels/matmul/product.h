@@ -12,13 +12,16 @@ typedef struct {
   // As epilogue.cuh describes; the text must last. With no body the product is the one output, and if that is f32, it
   // is never rounded.
   const char *entry, *body;
-  // Inputs broadcast to [M,N], or are [E,1,N] for groups of rows. An output is [M,N]; or [N] or [1,N], for the sums of
-  // the columns; or [M,1], for those of the rows.
+  // Inputs broadcast to [M,N], or repeat if their sides divide those, or are [E,1,N] for groups of rows. An output is
+  // [M,N]; or [N] or [1,N], for the sums of the columns; or [M,1], for those of the rows.
   int inputs, outputs, numbers;
   const tide_tensor *operands;
   const map_number *number;
   // A bit for each output: sums that are added to it; rows that are reduced in another way.
   unsigned added, row_max, row_logsumexp;
+  // In place of b2's, the body sees the product with each `swap` columns and the next in each other's places, as rotary
+  // does. `swapped` has a bit for each input that it sees so.
+  int64_t swap, swapped;
   // i32 [E+1]. If b is [E,K,N] they cut up a's rows; otherwise K, and the output is [E,M,N].
   const tide_tensor *offsets;
   // i32: the rows, as they lie in memory, that stand for a or for b. One that does not exist is zeros.

@@ -6,7 +6,7 @@ typedef struct {
   const tide_tensor *a, *b, *b2, *next_a, *next_b, *next_b2, *offsets, *a_rows, *b_rows, *a_scale, *b_scale;
   tide_tensors inputs, outputs;
   const char *body, *numbers;
-  int64_t added, row_max, row_logsumexp, columns, cluster, splits;
+  int64_t added, row_max, row_logsumexp, swap, swapped, columns, cluster, splits;
   bool costly;
 } product_args;
 
@@ -31,6 +31,8 @@ static tide_product product_of(const product_args *args, const tide_tensor *a) {
                         .added = (unsigned)args->added,
                         .row_max = (unsigned)args->row_max,
                         .row_logsumexp = (unsigned)args->row_logsumexp,
+                        .swap = args->swap,
+                        .swapped = args->swapped,
                         .offsets = args->offsets,
                         .a_rows = args->a_rows,
                         .b_rows = args->b_rows,
@@ -51,7 +53,8 @@ static void product(const product_args *args, tide_tensor *results) {
   TIDE_OPTION(body), TIDE_OPTION(inputs), TIDE_OPTION(numbers), TIDE_OPTION(b2), TIDE_OPTION(next_a),                  \
       TIDE_OPTION(next_b), TIDE_OPTION(next_b2), TIDE_OPTION(added), TIDE_OPTION(row_max), TIDE_OPTION(row_logsumexp), \
       TIDE_OPTION(offsets), TIDE_OPTION(a_rows), TIDE_OPTION(b_rows), TIDE_OPTION(a_scale), TIDE_OPTION(b_scale),      \
-      TIDE_OPTION(costly), TIDE_OPTION(columns), TIDE_OPTION(cluster), TIDE_OPTION(splits)
+      TIDE_OPTION(swap), TIDE_OPTION(swapped), TIDE_OPTION(costly), TIDE_OPTION(columns), TIDE_OPTION(cluster),        \
+      TIDE_OPTION(splits)
 TIDE_OP(product, product_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_ARG(outputs, .written = true), OPTIONS)
 
 // Raises the error that `product` would, and does nothing. An `a` or outputs that are left out are taken to be

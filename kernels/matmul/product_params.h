@@ -22,7 +22,8 @@ enum { PER_ELEMENT, PER_COLUMN, PER_ROW, PER_TENSOR, COLUMN_SUMS, ROW_SUMS, ROW_
 typedef struct {
   void *data; // for a reduced output, its f32 partial results: [parts,columns] or [parts,rows]
   int64_t group_stride;
-  uint32_t row_bytes; // 32 bits make an address one instruction
+  uint32_t row_bytes;     // 32 bits make an address one instruction
+  uint32_t rows, columns; // after which an input repeats
 } product_operand;
 
 typedef struct {

@@ -12,5 +12,7 @@ if tide.gpu().architecture == 90 then
     {b2 = weights, offsets = offsets, a_rows = rows, body = "OUTPUT(0, INPUT(0, f32) * INPUT(1, f32))", columns = 256})
   tide.kernels.product(x, x, {x:clone()}, {next_a = x, next_b = x, columns = 256})
   tide.kernels.product(x, x, {x:clone()}, {body = "OUTPUT(0, tanh(INPUT(0, f32)))", costly = true, columns = 256})
+  tide.kernels.product(x, x, {x:clone()}, {inputs = {randn {64, 32}, randn {64, 64}}, swap = 32, columns = 256,
+    body = "OUTPUT(0, INPUT(0, f32) * INPUT(2, f32) + INPUT(1, f32) * INPUT(3, f32))"})
   tide.kernels.product(x:transpose(), x, {randn {2, 256, 256}}, {offsets = offsets, b_rows = rows, columns = 256})
 end

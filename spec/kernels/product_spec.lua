@@ -124,6 +124,29 @@ describe("product", function()
     end
   end)
 
+  on_hopper("an epilogue sees swapped columns, and inputs that repeat", function()
+    for _, case in ipairs {{8, 192}, {32, 192}, {64, 128}, {64, 256}, {128, 256}} do
+      local swap, period, laps = case[1], case[1] == 8 and 3 or 111, 4
+      local m, n = period * laps, 6 * swap
+      local a, b, out = random {m, 40}, random {40, n}, framed({m, n}, "f32")
+      local repeating, of_row, of_column, whole = random({period, 2 * swap}, "f32"), random {period, 1},
+        random {1, 2 * swap}, random {m, n}
+      local function seen(x, is_swapped)
+        local rows, columns = unpack(x:shape())
+        x = exact(x):reshape(1, rows, 1, columns):expand(m / rows, rows, n / columns, columns):reshape(m, -1, 2, swap)
+        return (is_swapped and x:flip(3) or x):reshape(m, n)
+      end
+      product(a, b, {out}, {
+        inputs = {repeating, of_row, of_column, whole}, swap = swap, swapped = 4 + 8, columns = case[2],
+        body = "OUTPUT(0, INPUT(0, f32) * INPUT(2, f32) + INPUT(1, f32) * INPUT(3, f32) + 8 * INPUT(4, f32)"
+          .. " - 8 * INPUT(5, f32))",
+      })
+      local y = exact(a):matmul(exact(b))
+      support.near(out, y * seen(repeating) + seen(y, true) * seen(of_row) + 8 * seen(of_column, true)
+        - 8 * seen(whole, true), HALF, "swap " .. swap)
+    end
+  end)
+
   on_hopper("sums a second term of any depth, also for a gated pair", function()
     for case, depth in ipairs {8, 48, 64, 150} do
       local a_turned, b_turned, gated = case == 3, case % 2 == 0, case <= 2
@@ -223,6 +246,7 @@ describe("product", function()
       ["one more element"] = {x, random {2, 16, 16}, out, {offsets = support.i32 {0, 16}}},
       ["a factor for each"] = {x, x, out, {next_a = x}},
       ["aligned sides of the first"] = {x, x, out, {next_a = x, next_b = x:transpose()}},
+      ["swap must be"] = {x, x, out, {swap = 16, body = ""}},
       ["no such tile"] = {x, x, out, {columns = 7}},
     } do
       support.fails(function() product(unpack(call)) end, "product: ", message)

@@ -98,6 +98,41 @@ describe("the ops after a product", function()
     assert.equal(fuses, text:find(steps) ~= nil, text)
   end, true)
 
+  planned("may turn whole heads or the leading ones, also with a bias or a second term", function(fuses)
+    for _, case in ipairs {{size = 16, heads = 7}, {size = 128, turned = 3}, {size = 256, is_pair = true}} do
+      local heads, options = case.heads or 4, {heads = case.turned, start = 5}
+      local width = heads * case.size
+      local text = check(function(x, weight, bias)
+        local y = case.is_pair and x:linear(weight, bias) + x:tanh():linear(weight) or x:linear(weight, bias)
+        return y:reshape(4, 9, heads, case.size):rotary(options)
+      end, randn {4, 9, 24}, randn({width, 24}, "bf16", 0.2), randn {width})
+      local maker = case.is_pair and "matmul_pair" or "linear_forward"
+      assert.equal(fuses, text:find("  " .. maker .. " rotary_forward") ~= nil, text)
+    end
+  end, true)
+
+  planned("may be rotary alone, as in an attention layer, and leave the product for others", function(fuses)
+    local layer, x = tide.nn.Attention {width = 64, heads = 4, kv_heads = 2, rotary = {}}:to "bf16", randn {2, 70, 64}
+    local function both()
+      local y = x:linear(layer.out.weight):reshape(4, 35, 4, 16)
+      return {y, y:rotary(), layer:project(x)}
+    end
+    local captured = tide.capture(function() return tide.no_grad(both) end)
+    for i, expected in ipairs(tide.no_grad(both)) do
+      support.near(captured()[i], expected, 2e-2, "result " .. i)
+    end
+    local text = tide.explain(captured)
+    assert.equal(fuses and 2 or 0, select(2, text:gsub("  linear_forward rotary_forward%f[ \n]", "")), text)
+  end, true)
+
+  planned("may read tensors that repeat along its rows or columns", function(fuses)
+    local of_head, of_position = randn {24}, randn {50, 1, 24}
+    local text = check(function(x, weight)
+      return (x:linear(weight):reshape(3, 50, 5, 24) * of_head:to(x:device()) + of_position:to(x:device())):tanh()
+    end, randn {3, 50, 16}, randn({120, 16}, "bf16", 0.2))
+    assert.equal(fuses, text:find "  linear_forward mul add tanh" ~= nil, text)
+  end, true)
+
   planned("never write over a factor, though they are the last to read it", function()
     local x, weight = randn {300, 264}, randn({264, 264}, "bf16", 0.1)
     local function layers()
@@ -115,7 +150,7 @@ describe("the ops after a product", function()
       ["use another view of its result"] = function() return x:linear(weight):narrow(2, 1, 4):exp() end,
       ["write to what it reads"] = function() return x:copy_(x:linear(weight):tanh()) end,
       ["walk their tensors in another order"] = function()
-        return x:linear(weight):reshape(4, 4, 16) * x:narrow(1, 1, 4)
+        return x:linear(weight):reshape(4, 4, 16) * x:narrow(1, 1, 4):unsqueeze(2)
       end,
     } do
       assert.matches("linear_forward +has no epilogue: the ops after it " .. reason, tide.explain(tide.capture(fn)))

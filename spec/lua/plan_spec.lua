@@ -111,7 +111,7 @@ describe("a plan", function()
     assert.same({"random_key", "dropout"}, steps(tide.capture(function() return x:dropout(0.4) end)))
   end)
 
-  planned("uses dropout's mask, and not its key, when the rest of its group has moved away", function()
+  planned("runs dropout itself, and keeps its key, when the rest of its group has moved away", function()
     local x = tide.randn {7, 11}
     local function moved()
       local kept = x:dropout(0.4)
@@ -126,7 +126,16 @@ describe("a plan", function()
     for _, op in ipairs(tide.profile(tide.capture(moved), {device = "cpu"}).ops) do
       ran[op.op] = true
     end
-    assert.same({true}, {ran["fused dropout"], ran.dropout})
+    assert.same({true}, {ran.dropout, ran["fused dropout"]})
+  end)
+
+  planned("turns by the positions as they were, though they change before its kernel runs", function()
+    plan_of(function(x)
+      local positions = tide.arange(5)
+      local before = x:rotary {positions = positions}
+      local after = x:rotary {positions = positions:mul_(3)}
+      return before:cumsum() + after:cumsum()
+    end, tide.randn {4, 5, 4, 8})
   end)
 
   planned("makes one pass over the logits of a loss that is written by hand, and reports a bad id", function()

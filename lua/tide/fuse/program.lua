@@ -268,33 +268,56 @@ function Program:as_epilogue(columns)
   return epilogue
 end
 
+---@param x tide.Tensor a matrix
+---@param shape integer[]
+---@param swap? integer
+---@return tide.Tensor # of that shape, as the matrix kernel reads it
+local function repeated(x, shape, swap)
+  local height, width = unpack(native.shape(x))
+  x = kernels.expand(kernels.reshape(x, {1, height, 1, width}), {shape[1] / height, height, shape[2] / width, width})
+  return kernels.reshape(swap and kernels.flip(kernels.reshape(x, {-1, 2, swap}), 2) or x, shape)
+end
+
 ---Runs inside the matrix kernel. The first positions are the products'.
----@param factors tide.Tensor[]
----@param count 1|2 these two as for `multiply`
----@param tensors tide.Tensor[] [M,N], for the positions after those
+---@param factors tide.Tensor[] as for `multiply`
+---@param tensors tide.Tensor[] matrices that repeat to [M,N], for the positions after those
 ---@param numbers number[]
 ---@param outputs tide.Tensor[] [M,N]; or [1,N] for a "sum_rows", and [M,1] for a reduction of each row
----@param costly boolean as for `kernels.product`
-function Program:run_as_epilogue(factors, count, tensors, numbers, outputs, costly)
-  local a, next_a, all, leaves, inputs, kinds = factors[1], factors[count + 2], {}, {}, {}, {}
-  for k = 1, count do
-    leaves[k] = {dtype = native.dtype(a)}
-    all[k] = native.device(a) == "cpu" and (next_a and kernels.matmul_pair(a, factors[1 + k], next_a,
-      factors[count + 2 + k]) or kernels.matmul(a, factors[1 + k]))
-  end
-  if all[1] then
-    self:on_cpu(table.move(tensors, 1, #tensors, count + 1, all), numbers, outputs, 1, native.shape(all[1]))
+---@param form {count: 1|2, costly: boolean?, swap: integer?, swapped: table<integer, integer>} as for `multiply` and
+---`kernels.product`, but `swapped` has the swap of each such tensor
+function Program:run_as_epilogue(factors, tensors, numbers, outputs, form)
+  local a, count, next_a, swap = factors[1], form.count, factors[form.count + 2], form.swap
+  local shape, sums = {native.size(a, 1), native.size(factors[2], 2)}, swap and 2 or count
+  if native.device(a) == "cpu" then
+    local all = {}
+    for k = 1, count do
+      all[k] = next_a and kernels.matmul_pair(a, factors[1 + k], next_a, factors[count + 2 + k])
+        or kernels.matmul(a, factors[1 + k])
+    end
+    all[2] = swap and repeated(all[1], shape, swap) or all[2]
+    for k, x in ipairs(tensors) do
+      all[sums + k] = repeated(x, shape, form.swapped[k])
+    end
+    self:on_cpu(all, numbers, outputs, 1, shape)
     return
   end
+  local leaves, inputs, kinds, swapped = {}, {}, {}, 0
+  for k = 1, sums do
+    leaves[k] = {dtype = native.dtype(a)}
+  end
   for _, leaf in ipairs(self.tensors) do
-    leaves[leaf.detail <= count and leaf.detail or #leaves + 1] = leaf
-    inputs[#inputs + 1] = tensors[leaf.detail - count]
+    leaves[leaf.detail <= sums and leaf.detail or #leaves + 1] = leaf
+    swapped = swapped + (form.swapped[leaf.detail - sums] and 2 ^ #inputs or 0)
+    inputs[#inputs + 1] = tensors[leaf.detail - sums]
   end
   for k, output in ipairs(outputs) do
     kinds[k] = native.dtype(output)
   end
-  local epilogue = assert(self:as_epilogue(native.size(factors[2], 2)))
-  local options = {inputs = inputs, row_max = epilogue.row_max, row_logsumexp = epilogue.row_logsumexp, costly = costly}
+  local epilogue = assert(self:as_epilogue(shape[2]))
+  local options = {
+    inputs = inputs, row_max = epilogue.row_max, row_logsumexp = epilogue.row_logsumexp, costly = form.costly,
+    swap = swap, swapped = swapped,
+  }
   options.body, options.numbers = epilogue.program:inlined(leaves, kinds, numbers)
   Program.multiply(kernels.product, factors, count, outputs, options)
 end

@@ -1,6 +1,7 @@
 -- Makes a group that follows a product the matrix kernel's epilogue, where that is faster. The choice depends on shapes
 -- alone, so every call of a function makes the same one. On the CPU, which only serves tests, any that fits is taken.
 local Program = require "tide.fuse.program"
+local dtypes = require "tide.dtypes"
 local formulas = require "tide.plan.formulas"
 local generate = require "tide.plan.generate"
 local group = require "tide.plan.group"
@@ -10,7 +11,7 @@ local trace = require "tide.trace"
 local util = require "tide.util"
 local views = require "tide.plan.views"
 
-local NEAR = 8 -- steps from a product to its group
+local NEAR = 12 -- steps from a product to its group
 
 -- Costs are in the time that memory takes to move a byte.
 local FLOPS_A_BYTE = 180
@@ -38,6 +39,8 @@ local epilogues = {WORK = WORK}
 ---@class tide.Product a [rows,depth] times b [depth,columns], or times each of a pair; and perhaps a second such term
 ---@field factors tide.View[] each term's a, followed by its b or its pair
 ---@field sums tide.Access[] stand for the results, which the kernel has without loading them
+---@field count 1|2 of each term's b
+---@field swap? integer the second sum is the first with its columns swapped, as `views.as_repeated` says
 ---@field rows integer
 ---@field columns integer of each result
 ---@field depth integer of all the terms
@@ -67,24 +70,30 @@ local function kernel_obstacle(program, step)
       if access.dtype == "f64" then
         return "the ops after it use f64"
       end
-      operands[i][k] = views.in_loop(access, {product.rows, step.count}, i == 2)
+      operands[i][k] = views.as_repeated(access, product.rows, product.columns)
     end
   end
   local roots, numbers = generate.graph_of(step)
   local options = {body = "", numbers = Program.new(roots):numbers_text(numbers), inputs = operands[1]}
+  options.swap = product.swap
   local ok, refusal = program:trace_more(step, Program.multiply, native.kernels.check_product, product.factors,
-    #product.sums, operands[2], options)
+    product.count, operands[2], options)
   return not ok and "its kernel refuses: " .. refusal:match "check_product: (.*)" or nil
 end
 
 ---@param step tide.Step a group
 ---@return integer
 local function traffic(step)
+  return views.traffic(step.loads) + views.traffic(step.stores)
+end
+
+---@param step tide.Step an epilogue
+---@return integer # the bytes that it takes from the cache, of tables that repeat
+local function repeated_traffic(step)
   local bytes = 0
-  for _, list in ipairs {step.loads, step.stores} do
-    for _, access in ipairs(list) do
-      bytes = bytes + views.bytes(access)
-    end
+  for _, access in ipairs(step.loads) do
+    local rows, columns = unpack(assert(views.as_repeated(access, step.product.rows, step.product.columns)).shape)
+    bytes = bytes + (rows > 1 and columns > 1 and (step.count - access.count) * dtypes.bytes[access.dtype] or 0)
   end
   return bytes
 end
@@ -94,7 +103,7 @@ end
 ---@return number # of one result of it
 local function cost_of(product)
   local each = 2 * product.depth / FLOPS_A_BYTE
-  return each * product.rows * product.columns * #product.sums, each
+  return each * product.rows * product.columns * product.count, each
 end
 
 ---@param step tide.Step an epilogue, with the loads and stores that it would have by itself
@@ -102,7 +111,8 @@ end
 function epilogues.pays(step)
   local bytes, work, loop, each = traffic(step), work_of(step), cost_of(step.product)
   local arithmetic = (FRAME + OPERATION_IN_EPILOGUE * work) * step.count
-  local together = math.max((1 + LOSS) * loop + EXPOSED * bytes, SLOWNESS * bytes, arithmetic) + TAIL * each
+  local moving = SLOWNESS * (bytes + repeated_traffic(step))
+  local together = math.max((1 + LOSS) * loop + EXPOSED * bytes, moving, arithmetic) + TAIL * each
   return together < loop + math.max(bytes, OPERATION * work * step.count)
 end
 
@@ -116,10 +126,12 @@ epilogues.kernel_obstacle = kernel_obstacle
 
 ---@param step tide.Step a group
 ---@param result tide.View [rows,columns], a whole storage
----@return tide.Access[]? # all of it, or its left and right halves: if the group uses those, and no other view
+---@return tide.Access[]? # all of it, or that and a swapped view, or its left and right halves: if the group uses no
+---other view
+---@return integer? swap
 local function parts_used(step, result)
   local rows, columns = unpack(result.shape)
-  local count, parts, keys = rows * columns / step.count, {}, {}
+  local count, parts, keys, swap = rows * columns / step.count, {}, {}, nil
   for i = 1, (count == 1 or count == 2 and columns % 2 == 0) and count or 0 do
     local shape = {rows, columns / count}
     parts[i] = views.access(views.new(result.storage, result.dtype, (i - 1) * shape[2], shape, result.strides), shape)
@@ -128,11 +140,15 @@ local function parts_used(step, result)
   for _, list in ipairs {step.loads, step.stores} do
     for _, access in ipairs(list) do
       if access.storage == result.storage and not keys[access.key] then
-        return nil
+        local matrix, distance = views.as_repeated(access, rows, columns)
+        if #parts ~= 1 or not (matrix and distance and views.are_same(matrix, result)) then
+          return nil
+        end
+        parts[2], keys[access.key], swap = access, true, distance
       end
     end
   end
-  return parts[1] and parts or nil
+  return parts[1] and parts or nil, swap
 end
 
 ---@param maker tide.Step
@@ -161,9 +177,14 @@ local function obstacle(maker, step, product)
       end
     end
   end
-  local ends = group.dimensions(step.members, step.count, columns)
-  return (rows < 2 or columns < 2 or not ends or #ends > 2) and "the ops after it walk their tensors in another order"
-    or nil
+  local fits = rows > 1 and columns > 1 and group.dimensions(step.members, step.count, columns) ~= nil
+  for _, list in ipairs {step.loads, step.stores} do
+    for _, access in ipairs(list) do
+      local matrix, swap = views.as_repeated(access, rows, columns)
+      fits = fits and matrix ~= nil and (not swap or swap == product.swap and list == step.loads)
+    end
+  end
+  return not fits and "the ops after it walk their tensors in another order" or nil
 end
 
 ---@param steps tide.Step[]
@@ -183,21 +204,23 @@ end
 ---@param step tide.Step a group
 ---@return tide.Product? # if the maker is one whose result the group loads as a matrix, or as a pair
 ---@return tide.Access[]? parts of the result
----@return tide.View? bias
+---@return tide.Access? bias for each element of the result
 local function read_product(maker, step)
   local whole = assert(products.read(maker))
-  local parts, factors, depth = parts_used(step, whole.result), {}, 0
+  local parts, swap = parts_used(step, whole.result)
   if not parts then
     return nil
   end
-  local rows, columns = whole.result.shape[1], whole.result.shape[2] / #parts
+  local count, factors, depth = swap and 1 or #parts, {}, 0
+  local rows, columns = whole.result.shape[1], whole.result.shape[2] / count
   for _, term in ipairs {{whole.a, whole.b}, whole.next_a and {whole.next_a, whole.next_b}} do
     factors[#factors + 1], depth = term[1], depth + term[1].shape[2]
-    for _, part in ipairs(parts) do
-      factors[#factors + 1] = views.columns(term[2], part.offset, columns)
+    for i = 1, count do
+      factors[#factors + 1] = views.columns(term[2], parts[i].offset, columns)
     end
   end
-  return {factors = factors, sums = {}, rows = rows, columns = columns, depth = depth}, parts, whole.bias
+  return {factors = factors, sums = {}, count = count, swap = swap, rows = rows, columns = columns, depth = depth},
+    parts, whole.bias and views.access(whole.bias, whole.result.shape)
 end
 
 ---@param f tide.Builder
@@ -213,8 +236,8 @@ end
 ---@return tide.Step? head nil if it needs a result of the tail
 ---@return tide.Step? tail
 local function split(step)
-  local head = util.merged(step, {members = {}, stores = {}})
-  local tail, made, wanted = util.merged(step, {members = {}}), {}, {}
+  local head = util.merged(step, {members = {}, loads = {}, stores = {}})
+  local tail, made, wanted, read = util.merged(step, {members = {}}), {}, {}, {}
   for _, member in ipairs(step.members) do
     local formula = member.formula
     local is_late = formula.count < step.count
@@ -222,10 +245,13 @@ local function split(step)
       if made[input.key] and not is_late then
         return nil
       end
-      wanted[input.key] = wanted[input.key] or is_late
+      wanted[input.key], read[input.key] = wanted[input.key] or is_late, read[input.key] or not is_late
     end
     table.insert((is_late and tail or head).members, member)
     tail.count, made[formula.output.key] = is_late and formula.count or tail.count, is_late or nil
+  end
+  for _, load in ipairs(step.loads) do
+    head.loads[#head.loads + 1] = read[load.key] and load or nil
   end
   for _, store in ipairs(step.stores) do
     wanted[store.key] = true
@@ -252,18 +278,19 @@ local function joined(program, maker, step)
     return nil, "the ops after it use another view of its result"
   end
   local both = util.merged(step, {product = product, members = {}, loads = {unpack(step.loads)}})
-  local shape = {product.rows, product.columns}
   for i, part in ipairs(parts) do
     local sum = program:temporary(part.dtype, step.count)
-    local operands = {sum, bias and views.access(views.new(bias.storage, bias.dtype,
-      bias.offset + part.offset * bias.strides[1], {shape[2]}, bias.strides), shape)}
+    local operands = {sum, bias and assert(views.compose(bias, step.count * product.count, part))}
     sum.is_sum, product.sums[i], both.loads[#both.loads + 1] = true, sum, operands[2]
     both.members[i] = formulas.step(util.merged(maker, {index = maker.order}), {
       count = step.count, operands = operands, inputs = operands, output = part, build = with_bias, needs_kernel = true,
     })
   end
+  if product.swap then -- only the first may store the result
+    both.members[2].is_swapped, both.members[2].is_repeat = true, true
+  end
   table.move(step.members, 1, #step.members, #parts + 1, both.members)
-  both.row, product.is_costly = shape[2], work_of(both) >= SPECIAL
+  both.row, product.is_costly = product.columns, work_of(both) >= SPECIAL
   local reason = obstacle(maker, both, product) or program.device == "cuda"
     and (kernel_obstacle(program, both) or not epilogues.pays(both) and "two kernels are faster")
   return not reason and both or nil, reason or nil

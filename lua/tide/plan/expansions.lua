@@ -5,6 +5,7 @@ local autograd = require "tide.autograd"
 local dtypes = require "tide.dtypes"
 local formulas = require "tide.plan.formulas"
 local native = require "tide.native"
+local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local expansions = {}
@@ -82,10 +83,26 @@ local function angles(program, shape, dtype, options)
     k.ramp(-1, 2, signs)
     k.lt(k.expand(signs, {2, half}), 0, units)
     local turned = k.reshape(program:as_it_is("rotary_forward",
-      k.expand(k.reshape(units, {1, 1, -1}), {length, 1, 2 * half}), options), {length, 1, 2, half})
+      k.expand(k.reshape(units, {1, 1, -1}), {length, 1, 2 * half}), util.merged(options, {heads = 1})),
+      {length, 1, 2, half})
     program.prepared[name] = {cosines = k.narrow(turned, 3, 1, 1), sines = k.mul(k.narrow(turned, 3, 2, 1), signs)}
   end
   return program.prepared[name]
+end
+
+---@param program tide.Program
+---@param shape integer[] of what is turned
+---@param heads integer
+---@return tide.View # bool [H,2,D/2]: whether each column is in one of that many leading heads
+local function turned_columns(program, shape, heads)
+  local k, size = program.kernels, shape[#shape]
+  local name = identity(program, "heads", shape[#shape - 1], size, heads)
+  if not program.prepared[name] then
+    local columns = k.empty({shape[#shape - 1] * size}, "i64", program.device)
+    k.ramp(0, 1, columns)
+    program.prepared[name] = k.reshape(k.lt(columns, heads * size), {-1, 2, size / 2})
+  end
+  return program:view(program.prepared[name])
 end
 
 ---@param view tide.View
@@ -104,18 +121,20 @@ for name, combine in pairs {rotary_forward = "add", rotary_backward = "sub"} do
     local shape, view = native.shape(x), program:view(x)
     local rank, half = #shape, shape[#shape] / 2
     options = options or {}
-    if not formulas.has_only(options, "base", "start", "positions", "frequencies") or native.is_tensor(options.start)
-      or options.positions and native.rank(options.positions) > 1 or shape[rank - 2] < 2 or half < 1
-      or options.frequencies and native.numel(options.frequencies) ~= half
+    if not formulas.has_only(options, "base", "start", "positions", "frequencies", "heads")
+      or native.is_tensor(options.start) or options.positions and native.rank(options.positions) > 1
+      or shape[rank - 2] < 2 or half < 1 or options.frequencies and native.numel(options.frequencies) ~= half
       or native.numel(x) < 16 * shape[rank - 2] * shape[rank] then
       return nil
     end
     local tables = angles(program, shape, dtypes.accumulator[view.dtype], options)
     local own = halved(view, 1)
     local operands = {own, halved(view, -1), program:view(tables.cosines), program:view(tables.sines)}
+    operands[5] = options.heads and turned_columns(program, shape, options.heads)
     return formulas.over(own.shape, halved(program:view(results[1]), 1), operands, {
-      is_substitute = true, build = function(f, this, other, cosine, sine)
-        return f.graph:apply(combine, f.graph:apply("mul", this, cosine), f.graph:apply("mul", other, sine))
+      is_substitute = true, build = function(f, this, other, cosine, sine, is_turned)
+        local turned = f.graph:apply(combine, f.graph:apply("mul", this, cosine), f.graph:apply("mul", other, sine))
+        return is_turned and f.graph:apply("where", is_turned, turned, this) or turned
       end,
     })
   end

@@ -7,14 +7,9 @@ local views = require "tide.plan.views"
 ---@param step tide.Step
 ---@return integer # that it reads and writes; for an op that is not fused, an estimate from its tensors
 local function bytes_moved(step)
-  local bytes = 0
+  local bytes = views.traffic(step.loads or {}) + views.traffic(not step.cast and step.stores or {})
   ---@param access tide.Access
   local function add(access) bytes = bytes + views.bytes(access) end
-  for _, list in ipairs {step.loads, not step.cast and step.stores or nil} do
-    for _, access in ipairs(list) do
-      add(access)
-    end
-  end
   for _, factor in ipairs(step.product and step.product.factors or {}) do
     add(views.access(factor, factor.shape))
   end
@@ -38,9 +33,9 @@ local function describe(step)
   for _, storage in ipairs(step.reads) do
     loaded[storage] = true
   end
-  for i, member in ipairs(step.members) do
+  for _, member in ipairs(step.members) do
     local apart = not member.is_repeat and member.apart
-    names[i] = member.is_repeat and "(" .. member.name .. ")" or member.name
+    names[#names + 1] = not member.is_swapped and (member.is_repeat and "(%s)" or "%s"):format(member.name) or nil
     if apart and note == "" and loaded[apart.from.formula.output.storage] then
       note = ("%s is apart from %s at %s: %s"):format(member.name, apart.from.name, apart.from.place, apart.reason)
     end

@@ -153,14 +153,20 @@ local function make_kernel(step, f)
   ---@param targets tide.Tensor[]
   function step.op(given, targets) program:run(given, numbers, targets, row_dims, shape) end
   step.arguments, step.allocations, step.is_cold, step.works_in_place = {n = 2, inputs, outputs}, {}, true, true
-  if step.product then
+  local product = step.product
+  if product then
+    local form = {count = product.count, swap = product.swap, swapped = {}, costly = product.is_costly}
+    for k, input in ipairs(step.loads) do
+      inputs[k], form.swapped[k] = views.as_repeated(input, product.rows, product.columns)
+    end
+    for k, output in ipairs(step.stores) do
+      outputs[k] = views.as_repeated(output, product.rows, product.columns)
+    end
     ---@param given tide.Tensor[]
     ---@param targets tide.Tensor[]
     ---@param factors tide.Tensor[]
-    function step.op(given, targets, factors)
-      program:run_as_epilogue(factors, #step.product.sums, given, numbers, targets, step.product.is_costly == true)
-    end
-    step.arguments = {n = 3, inputs, outputs, step.product.factors}
+    function step.op(given, targets, factors) program:run_as_epilogue(factors, given, numbers, targets, form) end
+    step.arguments = {n = 3, inputs, outputs, product.factors}
   end
   step.is_generated = true
   if step.use_program then

@@ -374,7 +374,7 @@ end
 ---@return tide.Step[] # the step; or the ops themselves, if it is a group of nothing but their substitutes
 local function unless_substitutes(step)
   for _, member in ipairs(step.members or NONE) do
-    if not member.formula.is_substitute then
+    if member.is_repeat or member.formula.needs_kernel or not member.formula.is_substitute then
       return {step}
     end
   end
@@ -406,12 +406,19 @@ function group.run(program)
     steps[#steps + 1], step.needs, step.feeds = not step.is_merged and step or nil, nil, nil
   end
   table.sort(steps, group.is_before)
-  program.steps = {}
-  for _, step in ipairs(steps) do
+  program.steps = steps
+end
+
+---Has ops run as they are if nothing has joined their substitutes, not even a product.
+---@param program tide.Program
+function group.restore_ops(program)
+  local steps = {}
+  for _, step in ipairs(program.steps) do
     for _, kept in ipairs(unless_substitutes(step)) do
-      table.insert(program.steps, kept)
+      steps[#steps + 1] = kept
     end
   end
+  program.steps = steps
 end
 
 return group

@@ -123,6 +123,9 @@ function Program:append(step, of_results)
   for _, new in ipairs(steps) do
     for _, storage in ipairs(new.writes) do
       storage.writer = new
+      for _, formula in ipairs(storage.substitutes or {}) do
+        formula.needs_kernel = true -- the op would have to run before this write
+      end
     end
     self.steps[#self.steps + 1] = new
   end
@@ -195,6 +198,10 @@ function Program:call(name, op, ...)
     local written = self.steps[i].writes[1]
     self.steps[i].within = step
     self.steps[i].is_incidental = written ~= step.writes[1] and not (made[1] and written == made[1].storage)
+  end
+  for i = 2, type(expanded) == "table" and expanded.is_substitute and #step.reads or 0 do
+    step.reads[i].substitutes = step.reads[i].substitutes or {}
+    table.insert(step.reads[i].substitutes, expanded)
   end
   if expanded ~= true then
     step.has_effects = step.has_effects and not expanded -- an expansion checks what the op would

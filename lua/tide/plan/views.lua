@@ -15,6 +15,7 @@ local native = require "tide.native"
 ---@field returned? boolean
 ---@field is_cleared? boolean the function fills it with zeros
 ---@field writer? tide.Step the last so far
+---@field substitutes? tide.Formula[] of the ops so far that read it, where those may read what was prepared from it
 ---@field is_furnished? boolean it was traced and lasts, and has been given memory
 ---@field block? tide.Block its place in the arena
 ---@field memory? tide.Tensor while the plan runs
@@ -238,6 +239,39 @@ function views.as_matrix(access, rows, columns)
   return views.in_loop(access, {rows, rows * columns}, false)
 end
 
+---What the matrix kernel can read in a loop over [rows,columns]: a matrix that repeats along either side.
+---@param access tide.Access
+---@param rows integer
+---@param columns integer
+---@return tide.View?
+---@return integer? swap if so many columns and the next as many are in each other's places
+function views.as_repeated(access, rows, columns)
+  local runs, shape, strides, outer, swap = access.runs, {1, 1}, {0, 0}, rows * columns, nil
+  local halves, half = runs[#runs - 1], runs[#runs]
+  if halves and halves.size == 2 and halves.stride == -half.size and half.stride == 1
+    and columns % (2 * half.size) == 0 then
+    runs, swap = {unpack(runs)}, half.size
+    runs[#runs - 1] = {size = 2, stride = swap}
+    access = walk(access, access.rank, access.offset - swap, runs)
+  end
+  for _, run in ipairs(access.runs) do
+    local inner = outer / run.size
+    if run.stride ~= 0 then
+      if inner ~= 1 and inner ~= columns or math.max(outer, columns) % math.min(outer, columns) ~= 0 then
+        return nil
+      elseif outer > columns then
+        shape[1], strides[1] = outer / columns, run.stride * columns / inner
+      end
+      if inner == 1 then
+        shape[2], strides[2] = math.min(outer, columns), run.stride
+      end
+    end
+    outer = inner
+  end
+  local matrix = views.new(access.storage, access.dtype, access.offset, shape, strides)
+  return (outer == 1 or not swap) and matrix or nil, swap
+end
+
 ---@param matrix tide.View
 ---@return tide.View
 function views.transposed(matrix)
@@ -265,6 +299,18 @@ end
 ---@return integer
 function views.bytes(access)
   return access.count * dtypes.bytes[access.dtype]
+end
+
+---@param accesses tide.Access[] that one kernel loads, or stores
+---@return integer # their bytes; the cache serves those that visit a storage again
+function views.traffic(accesses)
+  local left, total = {}, 0
+  for _, access in ipairs(accesses) do
+    local storage = access.storage
+    local bytes = math.min(views.bytes(access), left[storage] or storage.bytes)
+    left[storage], total = (left[storage] or storage.bytes) - bytes, total + bytes
+  end
+  return total
 end
 
 ---@param access tide.Access
