@@ -296,6 +296,23 @@ describe("a planned training step", function()
     assert.matches("mean [%w ]*rotary_forward", text)
   end)
 
+  planned("keeps the sums for an output layer's gradient in that gradient, and scales them there", function()
+    local weight, x, targets = tide.randn({1024, 256}, {requires_grad = true}), tide.randn {4, 256}, tide.arange(4)
+    local optimizer = tide.optim.SGD({weight}, {lr = 0})
+    local function gradient()
+      optimizer:zero_grad()
+      tide.linear_cross_entropy(x, weight, targets):backward()
+    end
+    gradient()
+    local expected, step = weight.grad:clone(), tide.capture(gradient)
+    for _ = 1, 3 do
+      step()
+      support.near(weight.grad, expected, 1e-5)
+    end
+    local text = tide.explain(step)
+    assert.is_true(tonumber(text:match "arena of ([%d.]+) MiB") < 0.5, text)
+  end)
+
   planned("normalises a view whose squares overflow", function()
     local x = tide.tensor {{3e30, 4e30, 0}, {3, 4, 0}}
     local y = tide.capture(function() return tide.add_norm(x:narrow(2, 1, 2), nil, {kind = "rms"}) end)()

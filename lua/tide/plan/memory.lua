@@ -106,9 +106,22 @@ local function find_lifetimes(program)
   return blocks
 end
 
+---@param step tide.Step
+---@param storage tide.Storage that it writes
+---@return tide.Block? # of an input that it could write that over
+local function source_of(step, storage)
+  for _, input in ipairs(step.works_in_place and step.loads or {}) do
+    if input.storage.block and input.count == step.count and (step.is_generated or views.is_whole(input))
+      and can_share(step, input.storage, storage) then
+      return input.storage.block
+    end
+  end
+end
+
 ---A gradient is cleared as a step begins, but nothing needs it until backward writes it whole.
 ---@param program tide.Program
----@return {storage: tide.Storage, needed: integer, used: integer}[] # such storages, by the step that first needs them
+---@return {storage: tide.Storage, needed: integer, used: integer, source: tide.Block?}[] # such storages, by the step
+---that first needs them. That step could as well make one in place from its `source`
 local function find_hosts(program)
   local hosts, touched = {}, {}
   for at, step in ipairs(program.has_foreign and {} or program.steps) do
@@ -121,7 +134,7 @@ local function find_hosts(program)
     for _, output in ipairs(step.stores or {step.overwrites}) do
       local storage = output.storage
       if storage.lasts and storage.is_cleared and not touched[storage] and views.is_whole(output) then
-        hosts[#hosts + 1] = {storage = storage, needed = at, used = 0}
+        hosts[#hosts + 1] = {storage = storage, needed = at, used = 0, source = source_of(step, storage)}
       end
       touched[storage] = true
     end
@@ -156,7 +169,8 @@ local function lodge(program, blocks)
   local hosts, busiest, rest = find_hosts(program), busiest_step(blocks, #program.steps + 1), {}
   for _, block in ipairs(blocks) do
     for _, host in ipairs(0 < block.first and block.first <= busiest and busiest <= block.last and hosts or {}) do
-      if block.last < host.needed and host.used + block.bytes <= host.storage.bytes then
+      local last_free = block == host.source and host.needed or host.needed - 1
+      if block.last <= last_free and host.used + block.bytes <= host.storage.bytes then
         block.host, block.offset, host.used = host.storage, host.used, host.used + block.bytes
         break
       end
