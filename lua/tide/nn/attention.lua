@@ -130,9 +130,9 @@ end
 function Attention:project(x, positions, start, offsets)
   local places = {positions = positions, start = start, offsets = offsets}
   if is_plain(self.rotary) and not (self.q_norm or self.gated) then
-    places.frequencies, places.heads = self.rotary.frequencies[x:device()], self.heads + self.kv_heads
-    local qkv = sequences.by_head(self.qkv(x), self.head_size):rotary(places)
-    return unpack(qkv:split({self.heads, self.kv_heads, self.kv_heads}, -2))
+    local qkv = sequences.by_head(self.qkv(x), self.head_size)
+    places.frequencies, places.heads = self.rotary.frequencies[qkv:device()], self.heads + self.kv_heads
+    return unpack(qkv:rotary(places):split({self.heads, self.kv_heads, self.kv_heads}, -2))
   end
   local q, k, v, gate = unturned(self, x)
   if self.rotary then
