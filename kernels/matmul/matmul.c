@@ -1,10 +1,11 @@
 // The ops matmul and linear, and the sum of two products.
 #include "kernels/matmul/matmul.h"
 #include "kernels/matmul/product.h"
+#include "kernels/reduce/reduce.h"
 
 typedef struct {
   const tide_tensor *a, *b, *next_a, *next_b, *bias;
-  tide_tensor *into;
+  tide_tensor *into, *a_sums;
   int dtype;
   bool overwrite;
 } matmul_args;
@@ -22,6 +23,26 @@ static tide_tensor as_batches(const tide_tensor *x, tide_integers batch) {
 static tide_tensor as_one_matrix(const tide_tensor *x) {
   tide_tensor around = tide_around(x, x->rank - 1);
   return tide_reshape(&around, TIDE_SHAPE(1, around.shape[0], around.shape[1]));
+}
+
+// Adds the sums of a's rows to `a_sums`, and says whether it has made the product too.
+static bool sum_rows_of_a(const matmul_args *args, const tide_tensor *c, bool accumulate) {
+  // With more columns, the library's better tiles gain more than a pass over a costs.
+  enum { LEAST_ELEMENTS = 1 << 22, MOST_COLUMNS = 2048 };
+  const tide_tensor *a = args->a, *b = args->b, *sums = args->a_sums;
+  if (a->rank != 2 || b->rank != 2) tide_fail("with a_sums, a and b must be matrices");
+  tide_check_buffer(sums, "a_sums", tide_accumulator(a->dtype), 1, a->shape);
+  if (tide_may_overlap(sums, a) || tide_may_overlap(sums, b) || tide_may_overlap(sums, c))
+    tide_fail("a_sums overlaps an input or the result");
+  tide_product both = {*a, *b, .outputs = 1, .operands = c, .added = accumulate, .a_sums = sums};
+  bool joins = tide_count(a) >= LEAST_ELEMENTS && b->shape[1] <= MOST_COLUMNS && !tide_product_obstacle(&both);
+  if (joins) {
+    tide_run_product(&both);
+  } else {
+    tide_tensor columns = tide_transpose(a, 0, 1), around = tide_around(&columns, 0);
+    tide_sum_into(sums, &around, true);
+  }
+  return joins;
 }
 
 // [...,m,k] by [...,k,n], with the leading dimensions broadcast. Half-precision inputs may give an f32 result, and
@@ -48,14 +69,16 @@ static void matmul(const matmul_args *args, tide_tensor *results) {
   }
   tide_tensor c = args->into ? *args->into : tide_empty(a->device, dtype, shape.count, shape.at);
   if (!args->into) results[0] = c;
+  bool accumulate = args->into && !args->overwrite;
+  if (args->a_sums && sum_rows_of_a(args, &c, accumulate)) return;
   c = b->rank == 2 ? as_one_matrix(&c) : as_batches(&c, batch);
   if (b->rank == 2)
-    tide_multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, args->into && !args->overwrite);
+    tide_multiply(as_one_matrix(a), as_one_matrix(b), NULL, &c, accumulate);
   else
-    tide_multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, args->into && !args->overwrite);
+    tide_multiply(as_batches(a, batch), as_batches(b, batch), NULL, &c, accumulate);
 }
 TIDE_OP(matmul, matmul_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_OPTION(into), TIDE_OPTION(dtype, TIDE_DTYPES),
-        TIDE_OPTION(overwrite))
+        TIDE_OPTION(overwrite), TIDE_OPTION(a_sums))
 
 void tide_check_linear(const tide_tensor *x, const tide_tensor *weight, const tide_tensor *bias) {
   tide_check_floating(x, "x");

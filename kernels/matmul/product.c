@@ -6,6 +6,7 @@
 #include "kernels/reduce/reduce.h"
 
 enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 28, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
+enum { SUMMERS = 2 };     // warps, one for each panel of a
 enum { MOST_SWAP = 128 }; // half of the widest tile
 enum { BAND_ROWS = 2048, CACHED_BYTES = 8 << 20, LEAST_GROUP_TO_PAIR = 4096, MOST_SPLITS = 16, LEAST_SPLIT_STEPS = 16 };
 
@@ -146,6 +147,8 @@ static const char *read_epilogue(product_plan *plan, const tide_product *p) {
   bool by_depth = plan->schedule == SCHEDULE_DEPTH_GROUPS;
   plan->direct = !p->body && (first->dtype == TIDE_F32 || (by_depth && tide_is_half(first->dtype))) &&
                  size_of(first, 1) == plan->rows && size_of(first, 0) == plan->columns;
+  if (p->a_sums && (!plan->direct || plan->a_dense_in_depth || p->offsets || p->next_a))
+    return "a_sums needs an a that is dense along M, and one plain product in f32";
   if (by_depth && !plan->direct) return "groups along K take no body, and an output of [E,M,N] in f32, bf16 or f16";
   for (int k = 0; k < p->inputs + p->outputs; k++) {
     const tide_tensor *x = &p->operands[k];
@@ -281,8 +284,9 @@ static void define_epilogue(tide_kernel *kernel, const product_plan *plan, const
 
 static void launch(const product_params *params, const product_plan *plan, const tide_product *p) {
   int columns = plan->tile->columns, finishers = plan->direct ? 0 : plan->tile->finishers;
-  int loaders = plan->gather && plan->direct ? 4 : 1;
-  int warps = MULTIPLIERS + finishers + (plan->tile->parts > 1 ? 4 : loaders); // whole warpgroups trade registers
+  int loaders = plan->gather && plan->direct ? 4 : 1, summers = p->a_sums ? SUMMERS : 0;
+  int warps =
+      MULTIPLIERS + finishers + summers + (plan->tile->parts > 1 ? 4 : loaders); // whole warpgroups trade registers
   int stage_bytes = (PRODUCT_ROWS + columns) * PRODUCT_DEPTH * UNIT_BYTES;
   int other_bytes = BARRIER_BYTES + (plan->direct ? 0 : PRODUCT_ROWS * (columns + WIDTH) * UNIT_BYTES);
   int stages = (int)tide_min((tide_gpu()->shared_bytes - other_bytes) / stage_bytes, MOST_STAGES);
@@ -304,6 +308,7 @@ static void launch(const product_params *params, const product_plan *plan, const
   if (plan->fp8) // PTX names the formats as the dtypes are named, without "f8"
     TIDE_DEFINE(&kernel, TIDE_TEXT("A_FORMAT", tide_dtype_names[p->a.dtype] + 2),
                 TIDE_TEXT("B_FORMAT", tide_dtype_names[p->b.dtype] + 2));
+  TIDE_DEFINE(&kernel, TIDE_INT("SUMMERS", summers));
   define_epilogue(&kernel, plan, p);
   tide_launch(&kernel, params);
 }
@@ -350,7 +355,14 @@ void tide_run_product(const tide_product *p) {
     params.operand[k] =
         (product_operand){partials[k].data, tide_count(x), (uint32_t)(plan.columns * (int64_t)sizeof(float))};
   }
+  tide_tensor a_parts = {0};
+  if (p->a_sums) {
+    int64_t parts = plan.splits * tide_ceil_div(plan.columns, plan.tile->columns);
+    a_parts = tide_empty(TIDE_CUDA, TIDE_F32, TIDE_SHAPE(1, parts, plan.rows));
+    params.a_sums = (float *)a_parts.data;
+  }
   launch(&params, &plan, p);
+  if (p->a_sums) tide_sum_into(p->a_sums, &a_parts, true);
   for (int k = p->inputs; k < p->inputs + p->outputs; k++) {
     int kind = plan.kinds[k] == ROW_MAXIMA       ? REDUCE_MAX
                : plan.kinds[k] == ROW_LOGSUMEXPS ? REDUCE_EXPONENTIALS

@@ -6,11 +6,12 @@
 // Warps   Two warpgroups multiply 64 rows each (main_loop.cuh), leave the rounded products in shared memory, and go on.
 //         FINISHERS run the epilogue on them meanwhile (epilogue.cuh), so the tensor cores do not wait for it. With
 //         no finishers, the sums go from the registers to a RESULT, or with ADDS are added to it.
+//         SUMMERS may then add up a's rows from the same stages, as a bias's gradient needs beside its weight's.
 //         LOADERS come last. One of their threads drives the copy engine, and all of them gather rows.
 //         With 16 WARPS, the last four give up registers, and a product is made in PARTS, as the compiler allows no
 //         instruction more registers than a thread starts with.
 // Invariants
-//   - A stage is refilled only after the multiplying warps of the whole cluster have released it.
+//   - A stage is refilled only after the multiplying and summing warps of the whole cluster have released it.
 //   - What lies outside a and b, or past a group's depth, arrives as zeros. What lies outside a result is never stored.
 //   - No block ends while another may still write to its shared memory.
 #include "kernels/matmul/main_loop.cuh"
@@ -83,6 +84,41 @@ TIDE_INLINE void multiply_tiles(const product_params &p, Shared &shared, int hal
   });
 }
 
+#if SUMMERS
+// A warp has one panel of a, and a lane has one vector of it, at every fourth step of depth. The tiles that lie side by
+// side have the same a, so they take turns, and each leaves a partial sum.
+TIDE_INLINE void sum_tiles(const product_params &p, Shared &shared, int panel) {
+  static_assert(SUMMERS * PANEL == PRODUCT_ROWS && !A_DENSE_IN_DEPTH && TERMS == 1);
+  Multiplier reader = {shared.stages, shared.ring, panel};
+  int lane = threadIdx.x % WARP, across = (p.columns + TILE_WIDTH - 1) / TILE_WIDTH;
+  each_tile(p, [&](const Tile &tile) {
+    float totals[WIDTH] = {};
+#pragma unroll 1
+    for (int depth = tile.near, wait = tile.left / TILE_WIDTH; depth < tile.far; depth += PRODUCT_DEPTH) {
+      shared.ring.await_loaded(reader.use);
+      if (wait-- == 0) {
+        wait = across - 1;
+        UNROLL for (int i = 0; i < PRODUCT_DEPTH / 4; i++) {
+          int at = 4 * i + lane / 8;
+          float values[WIDTH];
+          load<T>(values, shared.stages.a[reader.use % STAGES].bytes[panel][at], (lane % 8 ^ at % 8) * WIDTH);
+          UNROLL for (int k = 0; k < WIDTH; k++) totals[k] += values[k];
+        }
+      }
+      __syncwarp();
+      reader.release(reader.use++);
+    }
+    int row = tile.top + panel * PANEL + lane % 8 * WIDTH;
+    float *to = p.a_sums + (i64(tile.group) * across + tile.left / TILE_WIDTH) * p.rows + row;
+    UNROLL for (int k = 0; k < WIDTH; k++) {
+      totals[k] += __shfl_xor_sync(ALL_LANES, totals[k], 8);
+      totals[k] += __shfl_xor_sync(ALL_LANES, totals[k], 16);
+      if (lane < 8 && row + k < tile.bottom) to[k] = totals[k];
+    }
+  });
+}
+#endif
+
 TIDE_INLINE void meet_cluster() {
   if (CLUSTER == 1) __syncthreads();
   if (CLUSTER == 2) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -97,7 +133,7 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(WARPS *WARP, 1)
     ENTRY(const __grid_constant__ product_params p) {
   extern __shared__ Shared shared[];
   if (threadIdx.x == 0) {
-    shared->ring.start(CLUSTER * MULTIPLIERS, 1 + (GATHER ? LOADERS * WARP : 0));
+    shared->ring.start(CLUSTER * (MULTIPLIERS + SUMMERS), 1 + (GATHER ? LOADERS * WARP : 0));
 #if FINISHERS
     for (int half = 0; half < 2; half++)
       shared->handover.filled[half].start(MULTIPLIERS / 2), shared->handover.emptied[half].start(PATCHES_ACROSS);
@@ -113,10 +149,13 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(WARPS *WARP, 1)
 #if FINISHERS
   } else if (warp < MULTIPLIERS + FINISHERS) {
     finish_tiles(p, shared->handover, warp - MULTIPLIERS);
+#elif SUMMERS
+  } else if (warp < MULTIPLIERS + SUMMERS) {
+    sum_tiles(p, *shared, warp - MULTIPLIERS);
 #endif
   } else {
     if (PARTS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
-    if (warp < MULTIPLIERS + FINISHERS + LOADERS) load_tiles(p, shared->stages, shared->ring);
+    if (warp < MULTIPLIERS + FINISHERS + SUMMERS + LOADERS) load_tiles(p, shared->stages, shared->ring);
   }
   __syncwarp();
   meet_cluster();

@@ -27,8 +27,10 @@ typedef struct {
   // i32: the rows, as they lie in memory, that stand for a or for b. One that does not exist is zeros.
   const tide_tensor *a_rows, *b_rows;
   const tide_tensor *a_scale, *b_scale; // f32 scalars that multiply a product of FP8
-  bool costly;                          // the body has a special function, or as much arithmetic
-  int columns, cluster, splits;         // of a tile, its blocks and the depth, in place of the usual choice
+  // f32 [M], contiguous: the sums of a's rows are added to it. For an a that is dense along M, and a plain f32 result.
+  const tide_tensor *a_sums;
+  bool costly;                  // the body has a special function, or as much arithmetic
+  int columns, cluster, splits; // of a tile, its blocks and the depth, in place of the usual choice
 } tide_product;
 
 // Why the kernel cannot run it, or NULL. With no `operands`, they are taken to be suitable.

@@ -40,6 +40,7 @@ typedef struct {
     uint32_t rows, columns, row_bytes;
   } gathered;
   const float *scales[2]; // of FP8 operands, or NULL
+  float *a_sums;          // [groups,tiles across,rows]: partial sums of a's rows
   product_operand operand[PRODUCT_MAX_OPERANDS];
   map_number number[PRODUCT_MAX_NUMBERS];
 } product_params;

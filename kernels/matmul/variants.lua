@@ -15,4 +15,6 @@ if tide.gpu().architecture == 90 then
   tide.kernels.product(x, x, {x:clone()}, {inputs = {randn {64, 32}, randn {64, 64}}, swap = 32, columns = 256,
     body = "OUTPUT(0, INPUT(0, f32) * INPUT(2, f32) + INPUT(1, f32) * INPUT(3, f32))"})
   tide.kernels.product(x:transpose(), x, {randn {2, 256, 256}}, {offsets = offsets, b_rows = rows, columns = 256})
+  tide.kernels.matmul(randn({8192, 2048}, "bf16"):transpose(), randn({8192, 1024}, "bf16"),
+    {dtype = "f32", a_sums = randn {2048}})
 end

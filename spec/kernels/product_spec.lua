@@ -59,6 +59,17 @@ describe("product", function()
     end
   end)
 
+  on_hopper("sums the rows of a for matmul, in whole and split sums, whether it adds or overwrites", function()
+    for case, sizes in ipairs {{1101, 776, 4100}, {9000, 2048, 470}, {100, 8, 42001}} do
+      local m, n, k = unpack(sizes)
+      local dtype, overwrite = case == 3 and "f16" or "bf16", case == 1
+      local a, b, out, sums = random({m, k}, dtype, true), random({k, n}, dtype), tide.ones {m, n}, tide.ones {m}
+      tide.kernels.matmul(a, b, {into = out, overwrite = overwrite, a_sums = sums})
+      support.near(out, exact(a):matmul(exact(b)) + (overwrite and 0 or 1), 10 * SINGLE, "product " .. case)
+      support.near(sums, exact(a):sum(2) + 1, SINGLE, "sums " .. case)
+    end
+  end)
+
   on_hopper("gives f32 unrounded, adds to it, and splits a long sum", function()
     local a, b = random({201, 1100}, "bf16", true), random {1100, 328}
     local expected = exact(a):matmul(exact(b))

@@ -173,6 +173,18 @@ describe("the gradient of a bias", function()
       assert.is_nil(text:find "sum_into", text)
     end
   end)
+
+  planned("is otherwise summed with its weight's, and is added to what was there", function()
+    local layer, x, mix = tide.nn.Linear(24, 40), randn({3, 50, 24}, "f32"), randn({8, 40}, "f32")
+    local step = tide.capture(function() layer(x):linear(mix):sum():backward() end)
+    local grad = mix:to "f64":sum(1)
+    for calls = 1, 3 do
+      step()
+      support.near(layer.bias.grad, grad * (150 * calls), 1e-5)
+      support.near(layer.weight.grad, grad:unsqueeze(2) * x:to "f64":sum {1, 2} * calls, 1e-5)
+    end
+    assert.is_nil(tide.explain(step):find "sum_into")
+  end)
 end)
 
 describe("a sum of two products", function()

@@ -1,4 +1,5 @@
 -- Plans a traced function, and runs the plan. docs/architecture.md describes the passes.
+local biases = require "tide.plan.biases"
 local drop_copies = require "tide.plan.drop_copies"
 local drop_dead = require "tide.plan.drop_dead"
 local epilogues = require "tide.plan.epilogues"
@@ -7,7 +8,6 @@ local group = require "tide.plan.group"
 local keep_slopes = require "tide.plan.keep_slopes"
 local losses = require "tide.plan.losses"
 local native = require "tide.native"
-local norm_biases = require "tide.plan.norm_biases"
 local observe = require "tide.observe"
 local pair_products = require "tide.plan.pairs"
 local place_memory = require "tide.plan.memory"
@@ -85,7 +85,7 @@ function plan.make(program)
     if are_separate then
       losses(program)
       pair_products(program)
-      norm_biases(program)
+      biases.into_norms(program)
     end
     prepare.keep_timed_work(program)
     if are_separate then
@@ -109,6 +109,7 @@ function plan.make(program)
     drop_dead(program)
     keep_slopes(program)
     drop_dead(program)
+    biases.into_products(program)
     prologues(program)
     generate.run(program)
   end
