@@ -11,6 +11,7 @@ static const char *const families[] = {"best", "mma", NULL};
 typedef struct {
   const tide_tensor *q, *k, *v, *key, *bias, *mask, *alibi, *offsets, *q_offsets, *k_offsets, *q_lengths, *k_lengths;
   const tide_tensor *grad, *out, *statistics, *lse_grad, *sinks, *pages;
+  tide_tensor *v_grad;
   double scale, softcap, dropout;
   tide_integers window;
   int64_t splits;
@@ -274,6 +275,15 @@ static tide_tensor output_like(const tide_tensor *x, const char *name, const att
   return laid_out(x);
 }
 
+// A plan may say where v's gradient goes: in a matrix, with a row for each position.
+static tide_tensor place_for_dv(const attention_job *job, const tide_tensor *rows) {
+  const int64_t *shape = job->v.shape;
+  tide_check_array(rows, "v_grad", job->v.dtype, TIDE_SHAPE(shape[0] * shape[1], shape[2] * shape[3]));
+  if (rows->stride[1] != 1 || rows->stride[0] < rows->shape[1] || !tide_rows_aligned(rows, TIDE_VECTOR_BYTES))
+    tide_fail("v_grad must have dense rows that are apart, and aligned to 16 bytes");
+  return tide_reshape(rows, 4, shape);
+}
+
 // Gives the gradients of q, k and v and, if it is wanted, one that broadcasts from the bias's.
 static void attention_backward(const attention_args *a, tide_tensor *results) {
   attention_job job = start_job(a);
@@ -292,10 +302,10 @@ static void attention_backward(const attention_args *a, tide_tensor *results) {
     results[3] = tide_zeros(job.q.device, real, apart ? 4 : a->bias->rank, apart ? scores : a->bias->shape);
     job.bias_grad = over_scores(&results[3], "bias", &job);
   }
-  if (!mirror_packed_qkv(&job)) {
+  if (a->v_grad || !mirror_packed_qkv(&job)) {
     job.dq = tide_empty_like(&job.q, job.q.dtype);
     job.dk = tide_empty_like(&job.k, job.q.dtype);
-    job.dv = tide_empty_like(&job.v, job.q.dtype);
+    job.dv = a->v_grad ? place_for_dv(&job, a->v_grad) : tide_empty_like(&job.v, job.q.dtype);
   }
   if (tide_count(&job.q) > 0 && tide_count(&job.k) > 0) {
     run(&job);
@@ -306,4 +316,4 @@ static void attention_backward(const attention_args *a, tide_tensor *results) {
 }
 TIDE_OP(attention_backward, attention_args, TIDE_ARG(grad), TIDE_ARG(q), TIDE_ARG(k), TIDE_ARG(v), TIDE_ARG(out),
         TIDE_ARG(statistics), TIDE_OPTIONAL(key), TIDE_OPTIONAL(lse_grad), TIDE_OPTIONAL(wants_bias_grad),
-        SHARED_PARAMETERS)
+        SHARED_PARAMETERS, TIDE_OPTION(v_grad))

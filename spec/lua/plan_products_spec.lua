@@ -187,6 +187,22 @@ describe("the gradient of a bias", function()
   end)
 end)
 
+describe("attention's gradient of v", function()
+  planned("is written into that of the joined projection, unless something else reads it", function()
+    for _, case in ipairs {{64, 1}, {20, 1}, {64, 2}} do
+      local size, readers = unpack(case)
+      local text = check(function(x, weight)
+        local q, k, v = unpack(x:linear(weight):reshape(2, 70, 3, 2, size):unbind(3))
+        local y = tide.attention(q:tanh(), k:tanh(), v, {causal = true})
+        return readers == 2 and y + v or y
+      end, randn {2, 70, 16}, randn({6 * size, 16}, "bf16", 0.2))
+      if size == 64 and readers == 1 then
+        assert.equal(2, select(2, text:match "attention_backward(.-)matmul":gsub(" copy", "")), text)
+      end
+    end
+  end)
+end)
+
 describe("a sum of two products", function()
   planned("is one product, with its epilogue, and so is the gradient of their input", function(fuses)
     local text = check(function(x, weight, bias, down, up)

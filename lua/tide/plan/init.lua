@@ -86,13 +86,14 @@ function plan.make(program)
       losses(program)
       pair_products(program)
       biases.into_norms(program)
+      write_in_place.of_attention(program)
     end
     prepare.keep_timed_work(program)
     if are_separate then
       drop_copies(program)
       skip_zeros(program)
       drop_dead(program)
-      write_in_place(program)
+      write_in_place.of_formulas(program)
       reindex(program)
       drop_dead(program)
     end

@@ -2,6 +2,7 @@
 -- does as much for one elementwise maker; this is for parts, and for sums over the rows, which end a kernel.
 local dtypes = require "tide.dtypes"
 local formulas = require "tide.plan.formulas"
+local util = require "tide.util"
 local views = require "tide.plan.views"
 
 ---@param step tide.Step that uses the target's storage
@@ -58,7 +59,7 @@ local function retargeted(steps, uses, at)
 end
 
 ---@param program tide.Program
-return function(program)
+local function of_formulas(program)
   local steps, uses, epoch, kept = program.steps, {}, 0, {}
   for at, step in ipairs(steps) do
     epoch = epoch + (step.is_barrier and 1 or 0)
@@ -90,3 +91,51 @@ return function(program)
   end
   program.steps = kept
 end
+
+---@param users table<tide.Storage, tide.Step[]>
+---@param attention tide.Step a backward pass
+---@return tide.Step? copy of v's gradient, if nothing else reads that
+---@return tide.View? target as a matrix, if the pass could as well write there
+local function copy_of_dv(users, attention)
+  local dv = attention.results[3]
+  local storage, own = dv.storage, users[dv.storage]
+  local copy = not (own[3] or storage.lasts or storage.returned) and own[2]
+  for i = 1, 2 do
+    copy = not attention.results[i].storage.lasts and copy
+  end
+  local formula, count = copy and copy.epoch == attention.epoch and copy.formula, views.count(dv.shape)
+  if not (formula and formula.is_copy and formula.count == count and count > 0 and formula.inputs[1]) then
+    return nil
+  end
+  local from, to, width = formula.inputs[1], formula.output, views.count(dv.shape, #dv.shape - 1)
+  local fits = from.key == views.access(dv, dv.shape).key and views.is_whole(from) and to.storage ~= storage
+    and not views.is_whole(to) -- which is for drop_copies
+  for _, step in ipairs(users[to.storage]) do
+    fits = fits and (step.position < attention.position or step.position >= copy.position or writes_beside(step, to))
+  end
+  return copy, fits and views.as_matrix(to, count / width, width) or nil
+end
+
+---Between a joined projection and attention, q and k often pass through other ops, and v does not.
+---@param program tide.Program
+local function of_attention(program)
+  local users, changes, k = program:users(), {}, program.kernels
+  for _, step in ipairs(program.steps) do
+    local copy, target
+    if step.name == "attention_backward" and not (step.results[4] or step.is_barrier) then
+      copy, target = copy_of_dv(users, step)
+    end
+    if copy and target then
+      local arguments = util.merged(step.arguments, {[10] = util.merged(step.arguments[10] or {}, {v_grad = target})})
+      changes[step] = program:trace_more(step, function(dq, dk, ...)
+        local new_dq, new_dk = k.attention_backward(...)
+        k.copy(new_dq, dq) -- which drop_copies takes out
+        k.copy(new_dk, dk)
+      end, step.results[1], step.results[2], unpack(arguments, 1, 10))
+      changes[copy] = changes[step] and {}
+    end
+  end
+  program:replace(changes)
+end
+
+return {of_formulas = of_formulas, of_attention = of_attention}
