@@ -56,8 +56,9 @@ KERNEL(add_norm_backward, add_norm_params, THREADS, RESIDENT) {
   if (!CACHED) each_vector(p, true, store_sums);
 
   for (i64 first = i64(blockIdx.x) * BLOCK_ROWS; first < p.rows; first += i64(gridDim.x) * BLOCK_ROWS) {
-    i64 row = first + block_row;
-    bool active = row < p.rows;
+    bool active = first + block_row < p.rows;
+    // The forms that do more have no register to spare for going backwards.
+    i64 row = RESIDENT > 1 && !DROPOUT ? p.rows - 1 - first - block_row : first + block_row;
     RowInfo at = row_info(p, row, active);
     REAL mean = CENTRED && active && at.has_y ? load_one<REAL, REAL>(p.statistics, 2 * row) : 0;
     REAL scale = active && at.has_y ? load_one<REAL, REAL>(p.statistics, 2 * row + 1) : 0;

@@ -38,7 +38,7 @@ TIDE_INLINE void measure_scaled(const add_norm_params &p, bool wanted, REAL &mea
 }
 
 KERNEL(add_norm_forward, add_norm_params, THREADS) {
-  i64 row = i64(blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
+  i64 row = i64(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
   bool active = BLOCK_ROWS == 1 || row < p.rows;
   RowInfo at = row_info(p, row, active);
   Values sum[SLOTS];

@@ -2,6 +2,8 @@
 // that their loads coalesce. With VECTORS above 0, that many for each thread cover the row and stay in registers. A
 // wider row has VECTORS 0, and is read again for each pass. If they cover it EXACTLY, no branch lies between a thread's
 // vectors, so their loads overlap.
+//
+// Rows go from the last, which the product before has left in the cache, to the first, which the next one starts with.
 #pragma once
 #include "kernels/add_norm/params.h"
 #include "kernels/common/dropout.cuh"

@@ -21,6 +21,7 @@ enum {
 typedef struct {
   int operands, row_axes, axes; // axes run from the innermost out, the row's first
   int64_t size[MAX_AXES], stride[ROWS_MAX_OPERANDS][MAX_AXES];
+  int64_t start[ROWS_MAX_OPERANDS]; // in elements
   int layout[ROWS_MAX_OPERANDS];
   bool single[ROWS_MAX_OPERANDS];
   int64_t width, vector_bytes, lanes, teams, vectors, whole_vectors;
@@ -179,6 +180,15 @@ static void share_out(row_plan *plan, const row_map *map) {
   if (plan->resident && vectors % (plan->lanes * plan->vectors) == 0) plan->whole_vectors = plan->vectors;
 }
 
+// The kernels before and after this one most often go forwards. So the last rows are still in the cache, and the first
+// ones will be wanted first.
+static void walk_backwards(row_plan *plan) {
+  for (int k = 0; k < plan->operands; k++) {
+    for (int axis = plan->row_axes; axis < plan->axes && plan->layout[k] != ROWS_SUMMED; axis++)
+      plan->start[k] += (plan->size[axis] - 1) * plan->stride[k][axis], plan->stride[k][axis] *= -1;
+  }
+}
+
 // A bound on every index, and on every offset in elements.
 static int64_t reach(const row_plan *plan) {
   int64_t most = tide_max(plan->range.rows, plan->range.length);
@@ -244,7 +254,7 @@ static void launch(row_plan *plan, const row_map *map) {
     memcpy(word, &size, sizeof size);
   }
   for (int k = 0; k < plan->operands; k++) {
-    *word++ = (int64_t)(uintptr_t)map->operands[k].data;
+    *word++ = (int64_t)(uintptr_t)map->operands[k].data + plan->start[k] * tide_dtype_size(map->operands[k].dtype);
     for (int axis = 0; axis < plan->axes; axis++) *word++ = plan->stride[k][axis];
   }
   for (int k = 0; k < map->numbers; k++) *word++ = map->number[k].as_i64;
@@ -274,6 +284,7 @@ void tide_map_rows(const row_map *map) {
     bool summed = k >= map->inputs && map->summed >> (k - map->inputs) & 1, single = is_single(map, x);
     if (summed && single) *x = new_parts(x, outer.count, outer.at); // each row is a part
     plan.layout[k] = summed && !single ? ROWS_SUMMED : ROWS_STRIDED;
+    plan.start[k] = 0;
     plan.sums_rows |= plan.layout[k] == ROWS_SUMMED;
   }
   plan.range = (rows_range){.length = add_axes(&plan, map, map->row_axes)};
@@ -291,5 +302,7 @@ void tide_map_rows(const row_map *map) {
     else if (map->summed >> (k - map->inputs) & 1)
       *x = tide_reshape(x, TIDE_SHAPE(1, rows, 1));
   }
-  if (rows > 0) launch(&plan, map);
+  if (rows == 0) return;
+  if (!plan.across) walk_backwards(&plan);
+  launch(&plan, map);
 }
