@@ -132,7 +132,8 @@ function Attention:project(x, positions, start, offsets)
   if is_plain(self.rotary) and not (self.q_norm or self.gated) then
     local qkv = sequences.by_head(self.qkv(x), self.head_size)
     places.frequencies, places.heads = self.rotary.frequencies[qkv:device()], self.heads + self.kv_heads
-    return unpack(qkv:rotary(places):split({self.heads, self.kv_heads, self.kv_heads}, -2))
+    local parts = qkv:rotary(places):split({self.heads, self.kv_heads, self.kv_heads}, -2)
+    return parts[1], parts[2], parts[3]
   end
   local q, k, v, gate = unturned(self, x)
   if self.rotary then
