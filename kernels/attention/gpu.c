@@ -7,12 +7,14 @@ typedef void attention_launcher(const attention_job *job);
 
 static bool suits_hopper(const attention_job *job) {
   const attention_params *p = &job->params;
-  int64_t mean_queries = p->queries.rows / (p->queries.offsets ? tide_max(p->queries.count, 1) : 1);
+  // Forward's tiles are of queries and backward's of keys. With few rows they would be mostly empty.
+  int64_t rows = tide_max(p->queries.rows, job->grad.storage ? p->keys.rows : 0);
+  int64_t mean_rows = rows / (p->queries.offsets ? tide_max(p->queries.count, 1) : 1);
   int64_t tiles = tide_max(attention_tiles(p, false, GROUP_ROWS), attention_tiles(p, true, GROUP_ROWS));
   return tide_on_hopper() && !job->force_mma && tide_max(p->head_size, p->value_size) <= WIDEST_SUMS &&
-         tide_is_half(job->q.dtype) && mean_queries > GROUP_ROWS / 2 && // fewer would leave its tiles mostly empty
-         p->keys.rows > 0 && tiles * p->heads < INT32_MAX && tide_has_plain_strides(&job->q) &&
-         tide_has_plain_strides(&job->k) && tide_has_plain_strides(&job->v) && tide_has_plain_strides(&job->grad);
+         tide_is_half(job->q.dtype) && mean_rows > GROUP_ROWS / 2 && p->queries.rows > 0 && p->keys.rows > 0 &&
+         tiles * p->heads < INT32_MAX && tide_has_plain_strides(&job->q) && tide_has_plain_strides(&job->k) &&
+         tide_has_plain_strides(&job->v) && tide_has_plain_strides(&job->grad);
 }
 
 static attention_launcher *choose_forward(const attention_job *job) {

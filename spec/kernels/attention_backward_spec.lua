@@ -43,6 +43,8 @@ describe("attention's backward tiles", function()
         {blocks + 3, 300, 260, 1, 1, {causal = true}}, -- many sections, and queries that see nothing
         {3, 200, 500, 4, 2, {window = {60, 10}}}, -- keys that nothing sees
         {2, 200, 500, 2, 1, {causal = true, align = "top_left"}}, -- likewise, after the last query
+        {blocks + 3, 20, 520, 1, 1, {}}, -- tiles of one step each
+        {9, 1, 300, 4, 2, {causal = true}}, -- a lone query
       } do
         local batch, queries, keys, heads, kv_heads, o = unpack(case)
         check(("%d over %d"):format(queries, keys),
