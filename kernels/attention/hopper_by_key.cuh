@@ -73,6 +73,7 @@ TIDE_INLINE unsigned entry_of(const backward_schedule &order, unsigned draw) {
 }
 
 TIDE_INLINE void load_all(const backward_params &h, Tiles &tiles, Books &books) {
+  constexpr int SHORT_WALK = 2;
   const attention_params &p = h.attention;
   unsigned tile = 0, step = 0;
   for (unsigned entry = entry_of(h.schedule, blockIdx.x), taken = 0; entry < h.schedule.entries; taken++) {
@@ -87,6 +88,11 @@ TIDE_INLINE void load_all(const backward_params &h, Tiles &tiles, Books &books) 
       continue;
     }
     auto keys = [&] { return source_of(p, work.s, true, work.first, work.kv_head); };
+    // A short walk cannot hide the wait for memory, so its keys and values wait for their buffers in the cache.
+    if (tile > 0 && work.steps <= SHORT_WALK) {
+      UNROLL for (int column = 0; column < D; column += PANEL) prefetch_box(h.k, keys(), column);
+      UNROLL for (int column = 0; column < DV; column += PANEL) prefetch_box(h.v, keys(), column);
+    }
     if (K_STAGES > 1) fetch_when_free(books.k_ring, tiles.k, tile, h.k, keys());
     if (V_STAGES > 1) fetch_when_free(books.v_ring, tiles.v, tile, h.v, keys());
 #pragma unroll 1
