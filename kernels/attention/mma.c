@@ -58,7 +58,7 @@ static forward_tile choose_tile(const attention_job *job, int64_t rows, bool tun
 // The count of parts that takes least time, by an estimate in one block's steps. The busiest multiprocessor counts
 // most, though it gets some of the bandwidth that the others leave.
 static int64_t choose_splits(const attention_job *job, const forward_tile *t, int64_t blocks, int64_t rows) {
-  const double START = 0.3, BUSIEST = 0.35, LATE_BLOCKS = 0.4, FILLING_BYTES = 64 << 10, MERGE_BYTES = 128 << 10;
+  const double START = 0.3, BUSIEST = 0.35, LATE_BLOCKS = 0.4, FILLING_BYTES = 64 << 10, MERGE_BYTES = 192 << 10;
   const attention_params *p = &job->params;
   int64_t steps = tide_ceil_div(tide_min(p->keys.rows, (int64_t)p->left + p->right + p->queries.rows), t->keys);
   int64_t by_registers = t->key_warps == 1 || t->value_size * t->keys > 128L * 64 ? 2 : t->size > 64 ? 3 : 4;
