@@ -25,6 +25,10 @@ attention("bf16", 160, {causal = true})
 attention("bf16", 64, {bias = randn({4096, 4096}, "bf16")})
 attention("bf16", 128, {mask = tide.full({4096, 4096}, true)})
 
+local pool, pages = tide.zeros({4, 32, 2, 64}, {dtype = "bf16"}), tide.zeros({2, 64}, {dtype = "i32"})
+tide.kernels.paged_attention(tide.zeros({2, 100, 4, 64}, {dtype = "bf16"}), pool, pool, pages,
+  tide.zeros({2}, {dtype = "i32"}), {causal = true, splits = 2})
+
 tide.deterministic(true)
 local prefix, biases = tide.zeros({2}, {dtype = "i32"}), tide.zeros {8, 129}
 attention("bf16", 64, {visible = function(b, _, i, j) return j:lt(prefix[b]):logical_or(j:le(i)) end})
