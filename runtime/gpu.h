@@ -49,6 +49,7 @@ typedef struct {
   int64_t blocks; // grids have one dimension, the only one whose limit is far off
   int threads;
   int shared_bytes;
+  bool starts_early;    // in a graph, even though it has tiles in shared memory: see tide_launch
   bool tuned;           // a register spill in it is a defect
   bool may_not_compile; // a user wrote it, so even a dry run tries at once
 } tide_kernel;
@@ -89,3 +90,6 @@ void tide_graph_abandon(tide_graph *graph); // ends a recording that went wrong
 void tide_graph_drop(tide_graph *graph);    // never calls CUDA
 bool tide_graph_recording(void);
 void tide_graph_hold(tide_storage *written); // each replay counts as a write to it
+// How many ops of the graph being recorded write this memory, the current one included; INT64_MAX if that is not known.
+// A kernel may read what no earlier op writes before it awaits the earlier kernels.
+int64_t tide_graph_writes(const tide_storage *storage);

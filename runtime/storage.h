@@ -13,9 +13,9 @@ struct tide_storage {
   tide_block *block;               // NULL for borrowed memory
   void (*give_back)(void *lender); // for borrowed memory; must not fail or call CUDA
   void *lender;
-  int64_t traced; // while a trace has it: which of its op's allocations it is, from 1
-  bool planned;   // it is part of a plan's memory
-  int64_t holder; // the last graph to hold it
+  int64_t traced;        // while a trace has it: which of its op's allocations it is, from 1
+  bool planned;          // it is part of a plan's memory
+  int64_t holder, holds; // the last graph to hold it, and how many of its ops write it
 };
 
 // Storage over memory that no pool owns. It starts with nobody to give that back to.

@@ -37,11 +37,21 @@ TIDE_INLINE void measure_scaled(const add_norm_params &p, bool wanted, REAL &mea
   if (wanted) mean = ldexp(centre, exponent), scale = 1 / hypot(deviation, sqrt(REAL(p.eps)));
 }
 
-KERNEL(add_norm_forward, add_norm_params, THREADS) {
+KERNEL_ENTRY(add_norm_forward, add_norm_params, THREADS) {
+  if constexpr (FEW_ROWS && given<WEIGHT>)
+    each_vector(p, true, [&](int, i64 column) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const Choose<given<WEIGHT>, WEIGHT, char> *>(p.weight) +
+                                                    column));
+    });
+  await_earlier_kernels();
   i64 row = i64(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
   bool active = BLOCK_ROWS == 1 || row < p.rows;
   RowInfo at = row_info(p, row, active);
-  Values sum[SLOTS];
+  Values sum[SLOTS], weight[SLOTS], bias[SLOTS];
+  if (FEW_ROWS) // nothing else would hide the wait for them
+    each_vector(p, active, [&](int slot, i64 column) {
+      load_or<WEIGHT>(weight[slot], p.weight, column, 1), load_or<BIAS>(bias[slot], p.bias, column, 0);
+    });
   auto make_sum = [&](int slot, i64 column) {
     Values residual, x2;
     load_or_zero<X>(at.has_x, sum[slot], p.x, at.x_row, column);
@@ -94,7 +104,9 @@ KERNEL(add_norm_forward, add_norm_params, THREADS) {
 
   Values y[SLOTS];
   auto make_y = [&](int slot, i64 column) {
-    apply_weight<WEIGHT, BIAS>(y[slot], sum[slot], mean, scale, p.weight, p.bias, column);
+    if (!FEW_ROWS) return apply_weight<WEIGHT, BIAS>(y[slot], sum[slot], mean, scale, p.weight, p.bias, column);
+    UNROLL for (int i = 0; i < WIDTH; i++) y[slot][i] =
+        bias[slot][i] + normalised(sum[slot][i], mean, scale) * weight[slot][i];
   };
   constexpr bool WEIGHTS_FIRST = EXACTLY && !given<WEIGHT2>; // the parallel form has no registers for both y and sum
   if (WEIGHTS_FIRST) each_vector(p, active && at.has_y, make_y);

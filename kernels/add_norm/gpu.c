@@ -14,6 +14,9 @@ static int64_t round_up_threads(int64_t count) {
   return count < TIDE_WARP ? tide_power_of_two_above(count) : tide_ceil_div(count, TIDE_WARP) * TIDE_WARP;
 }
 
+// As in decoding, where the time is that of one row.
+static bool has_few_rows(const add_norm_job *job) { return job->rows <= 2L * tide_gpu()->multiprocessors; }
+
 static row_plan plan_rows(const add_norm_job *job, bool backward) {
   row_plan plan = {WIDTH, MAX_ROW_THREADS, 0, 0};
   const tide_tensor *tensors[] = {&job->x,       &job->residual, &job->sum,         &job->y,  &job->grad_sum,
@@ -24,10 +27,12 @@ static row_plan plan_rows(const add_norm_job *job, bool backward) {
   int64_t row_vectors = job->columns / plan.width, least_slots = INT64_MAX;
   int64_t max_vectors = plan.width == 1 ? 8 : backward ? MAX_BACKWARD_VECTORS : MAX_FORWARD_VECTORS;
   if (job->statistics.dtype == TIDE_F64) max_vectors /= 2;
-  // The fewest idle threads. On a tie, forward takes fewer for a row, and backward, short of registers, more.
+  // The fewest idle threads. On a tie, forward takes fewer for a row; but more if rows are few, and so does backward,
+  // which is short of registers.
+  bool spreads = backward || has_few_rows(job);
   for (int64_t vectors = 1; vectors <= max_vectors; vectors++) {
     int64_t row_threads = round_up_threads(tide_ceil_div(row_vectors, vectors)), slots = row_threads * vectors;
-    if (row_threads > MAX_ROW_THREADS || slots > least_slots - backward || (vectors > 1 && row_threads < TIDE_WARP / 2))
+    if (row_threads > MAX_ROW_THREADS || slots > least_slots - spreads || (vectors > 1 && row_threads < TIDE_WARP / 2))
       continue;
     least_slots = slots, plan.row_threads = row_threads, plan.vectors = vectors;
   }
@@ -87,8 +92,9 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
         tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(add_norm_column_grads(job), blocks, job->columns));
   }
   // Where a block holds several rows, the registers that this takes cost more than it gains.
-  bool exactly =
-      !backward && plan.threads == plan.row_threads && plan.threads * plan.vectors * plan.width == job->columns;
+  bool few_rows = !backward && has_few_rows(job) && plan.vectors == 1;
+  bool exactly = !backward && (plan.threads == plan.row_threads || few_rows) &&
+                 plan.row_threads * plan.vectors * plan.width == job->columns;
   tide_kernel kernel = {backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",
                         backward ? "add_norm_backward" : "add_norm_forward",
                         {TIDE_TYPE("X", job->y.dtype), TYPE_OR_NONE("RESIDUAL", job->residual),
@@ -105,7 +111,7 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),
               TIDE_INT("OUTPUT_ROWS", job->output_rows.storage != NULL), TIDE_INT("EXACTLY", exactly),
-              TIDE_INT("SUMS_X", job->sums_x));
+              TIDE_INT("SUMS_X", job->sums_x), TIDE_INT("FEW_ROWS", few_rows));
   add_norm_params params = params_of(job);
   tide_launch(&kernel, &params);
 }

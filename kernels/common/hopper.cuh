@@ -61,6 +61,32 @@ struct Barrier {
   }
 };
 
+// As KERNEL_ENTRY, for a kernel that may define CLUSTER, the blocks in each of its clusters.
+#if CLUSTER > 1
+#define IN_CLUSTERS __cluster_dims__(CLUSTER)
+#else
+#define IN_CLUSTERS
+#endif
+#define CLUSTER_KERNEL(name, params_type, ...)                                                                         \
+  extern "C" __global__ void IN_CLUSTERS __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p)
+
+template <int BLOCKS> TIDE_INLINE void meet_cluster() {
+  if (BLOCKS == 1) __syncthreads();
+  if (BLOCKS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A block must not end while others read its shared memory.
+template <int BLOCKS> TIDE_INLINE void leave_cluster() {
+  if (BLOCKS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of a block of the cluster.
+template <class Item> TIDE_INLINE const Item &in_block(int block, const Item &own) {
+  const Item *other;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(&own), "r"(block));
+  return *other;
+}
+
 // The barriers of BUFFERS buffers that one thread fills and the computing warps read. Uses are counted from 0.
 template <int BUFFERS> struct Ring {
   Barrier loaded[BUFFERS], released[BUFFERS];
@@ -96,17 +122,27 @@ TIDE_INLINE const void *map_for(const tile_map &map, int row, int column) {
   return row < map.rows && column < map.columns ? map.shifted : map.unshifted;
 }
 
-// With TO_PAIR, the box and its count of bytes reach the same places in both blocks of a cluster.
-template <bool TO_PAIR = false>
+enum class Fetch {
+  PLAIN,
+  TO_PAIR, // the box and its count of bytes reach the same places in both blocks of a cluster
+  ONCE,    // it is the first to leave the L2 cache
+};
+
+template <Fetch HOW = Fetch::PLAIN>
 TIDE_INLINE void fetch_box(void *to, const tile_map &map, Source from, int column, Barrier &loaded) {
-#define FETCH_BOX(multicast, mask)                                                                                     \
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast                 \
-               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" mask ";" ::"r"(shared_address(to)),                           \
+#define FETCH_BOX(modifier, operand, ...)                                                                              \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier                  \
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" operand ";" ::"r"(shared_address(to)),                        \
                "l"(map_for(map, from.row, column)), "r"(shared_address(&loaded)), "r"(column), "r"(from.row),          \
-               "r"(from.head), "r"(from.end), "r"(from.batch), "h"(uint16_t(3))                                        \
+               "r"(from.head), "r"(from.end), "r"(from.batch), __VA_ARGS__                                             \
                : "memory")
-  if constexpr (TO_PAIR) FETCH_BOX(".multicast::cluster", ", %8");
-  if constexpr (!TO_PAIR) FETCH_BOX("", "");
+  if constexpr (HOW == Fetch::PLAIN) FETCH_BOX("", "", "n"(0));
+  if constexpr (HOW == Fetch::TO_PAIR) FETCH_BOX(".multicast::cluster", ", %8", "h"(uint16_t(3)));
+  if constexpr (HOW == Fetch::ONCE) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    FETCH_BOX(".L2::cache_hint", ", %8", "l"(policy));
+  }
 }
 
 TIDE_INLINE void prefetch_map(const tile_map &map) {

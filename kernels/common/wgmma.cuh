@@ -32,7 +32,8 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
 #define BLOCK(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define SUMS_16 BLOCK(0), BLOCK(1)
+#define SUMS_8 BLOCK(0)
+#define SUMS_16 SUMS_8, BLOCK(1)
 #define SUMS_32 SUMS_16, BLOCK(2), BLOCK(3)
 #define SUMS_48 SUMS_32, BLOCK(4), BLOCK(5)
 #define SUMS_64 SUMS_48, BLOCK(6), BLOCK(7)
@@ -48,7 +49,8 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
 #define SUMS_224 SUMS_208, BLOCK(26), BLOCK(27)
 #define SUMS_240 SUMS_224, BLOCK(28), BLOCK(29)
 #define SUMS_256 SUMS_240, BLOCK(30), BLOCK(31)
-#define NAMES_16 "%6, %7, %8, %9, %10, %11, %12, %13"
+#define NAMES_8 "%6, %7, %8, %9"
+#define NAMES_16 NAMES_8 ", %10, %11, %12, %13"
 #define NAMES_32 NAMES_16 ", %14, %15, %16, %17, %18, %19, %20, %21"
 #define NAMES_48 NAMES_32 ", %22, %23, %24, %25, %26, %27, %28, %29"
 #define NAMES_64 NAMES_48 ", %30, %31, %32, %33, %34, %35, %36, %37"
@@ -76,6 +78,7 @@ template <int ROWS> TIDE_INLINE uint32_t moved_to(uint32_t descriptor, int row, 
                : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), SUMS_##N)
 #define WGMMA_IF(WIDTH, operands) if constexpr (N == WIDTH) WGMMA(WIDTH, operands)
 #define WGMMA_ANY_WIDTH(operands)                                                                                      \
+  WGMMA_IF(8, operands);                                                                                               \
   WGMMA_IF(16, operands); WGMMA_IF(32, operands); WGMMA_IF(48, operands); WGMMA_IF(64, operands);                      \
   WGMMA_IF(80, operands); WGMMA_IF(96, operands); WGMMA_IF(112, operands); WGMMA_IF(128, operands);                    \
   WGMMA_IF(144, operands); WGMMA_IF(160, operands); WGMMA_IF(176, operands); WGMMA_IF(192, operands);                  \
@@ -97,7 +100,7 @@ enum class Operands {
 template <int N, Operands FORM>
 TIDE_INLINE void wgmma(float (*d)[4], uint32_t b, int adds, uint32_t a0, uint32_t a1 = 0, uint32_t a2 = 0,
                        uint32_t a3 = 0) {
-  static_assert(N % 16 == 0 && N <= 256);
+  static_assert((N == 8 || N % 16 == 0) && N <= 256);
   if constexpr (FORM == Operands::ROWS_BY_ROWS) {
     WGMMA_ANY_WIDTH("a, b, adds, 1, 1, 0, 0");
   } else if constexpr (FORM == Operands::ROWS_BY_COLUMNS) {

@@ -30,8 +30,6 @@ struct map_params {
   map_number number[NUMBERS + 1];
 };
 
-template <int K, class First, class... Rest> struct Nth : Nth<K - 1, Rest...> {};
-template <class First, class... Rest> struct Nth<0, First, Rest...> { using Type = First; };
 template <int K> using Stored = typename Nth<K, DTYPES>::Type;
 template <int K> using Wide = Choose<is_floating<Stored<K>> && sizeof(Stored<K>) < 4, f32, Stored<K>>;
 template <int K> constexpr bool is_absent = ABSENT >> K & 1;

@@ -72,3 +72,6 @@ template <class Number, bool FAST> struct Math {
 #undef FUNCTION
 #undef CURVE
 };
+
+template <int K, class First, class... Rest> struct Nth : Nth<K - 1, Rest...> {};
+template <class First, class... Rest> struct Nth<0, First, Rest...> { using Type = First; };

@@ -20,9 +20,6 @@ constexpr int RUN = sizeof(uint4), RUNS = TILE / RUN; // bytes that a thread sto
 constexpr int WORD = sizeof(uint32_t);
 static_assert(THREADS == RUNS * TILE / WORD);
 
-template <int K, class First, class... Rest> struct Nth : Nth<K - 1, Rest...> {};
-template <class First, class... Rest> struct Nth<0, First, Rest...> { using Type = First; };
-
 // One row's vector of each of the inputs from 0 to K.
 template <int K> struct Inputs : Inputs<K - 1> {
   using Item = typename Nth<K, DTYPES>::Type;

@@ -60,23 +60,14 @@ static void write_gpu(paged_write_params *p, const tide_tensor *from, const tide
   tide_launch(&kernel, p);
 }
 
-static int64_t checked_pairs(const paged_write_args *a, paged_write_params *p) {
-  if (!a->q != !a->frequencies) tide_fail("give both q and frequencies, or neither");
-  if (!a->q) return 0;
-  int64_t pairs = tide_count(a->frequencies);
-  tide_check_array(a->frequencies, "frequencies", TIDE_F64, 1, &pairs);
-  if (2 * pairs > a->cache_k->shape[3]) tide_fail("frequencies must be at most half as many as a head's columns");
-  p->frequencies = (const double *)tide_contiguous(a->frequencies).data;
-  return pairs;
-}
-
 static void paged_write(const paged_write_args *a, tide_tensor *results) {
   static const char *const names[] = {"k", "v", "q"};
   paged_write_params p = {.pages = tide_pages_of(a->pages, a->cache_k, a->cache_v)};
   const tide_tensor *given[] = {a->k, a->v, a->q};
   tide_tensor from[3], to[3] = {*a->cache_k, *a->cache_v};
   int packed = a->offsets != NULL, parts = a->q ? 3 : 2;
-  int64_t count = a->pages->shape[0], pairs = checked_pairs(a, &p);
+  if (!a->q != !a->frequencies) tide_fail("give both q and frequencies, or neither");
+  int64_t count = a->pages->shape[0], pairs = tide_pairs_of(a->frequencies, a->cache_k, &p.frequencies);
   for (int part = 0; part < parts; part++) {
     const tide_tensor *x = given[part];
     if (x->rank != 4 - packed || x->shape[x->rank - 2] > MAX_HEADS || x->shape[x->rank - 1] > MAX_SIZE)

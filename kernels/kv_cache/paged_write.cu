@@ -2,11 +2,10 @@
 // which saves a step of decoding a launch in each layer.
 //
 // A thread owns one vector of one head of k, v or q. To turn it, it also reads the vector in the head's other half.
-#include "kernels/common/device.cuh"
 #include "kernels/kv_cache/paged_write.h"
+#include "kernels/kv_cache/turn.cuh"
 
 constexpr int VECTORS = D / WIDTH, ALL_HEADS = 2 * HEADS + Q_HEADS;
-constexpr double TURNS_PER_RADIAN = 0.15915494309189533577;
 
 TIDE_INLINE i64 offset_in(const tide_heads &x, i64 entry, i64 row, int head, int column) {
   return entry * x.stride[0] + row * x.stride[1] + head * x.stride[2] + column * (WIDTH > 1 ? 1 : x.stride[3]);
@@ -34,11 +33,7 @@ KERNEL(paged_write, paged_write_params, PAGED_WRITE_THREADS) {
 
   REAL values[WIDTH], others[WIDTH];
   widen(values, own), widen(others, other);
-  UNROLL for (int i = 0; i < WIDTH && turns; i++) {
-    double angle = double(token.position) * (frequencies[i] * TURNS_PER_RADIAN);
-    REAL sine, cosine;
-    sincospi(2 * REAL(angle - rint(angle)), &sine, &cosine);
-    values[i] = values[i] * cosine + others[i] * (is_first ? -sine : sine);
-  }
+  UNROLL for (int i = 0; i < WIDTH && turns; i++) values[i] =
+      Turn<REAL>(token.position, frequencies[i]).of(values[i], others[i], is_first);
   store<T>(to.data, offset_in(to, batch, row, head, column), values);
 }

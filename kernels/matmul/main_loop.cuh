@@ -76,9 +76,9 @@ TIDE_INLINE void fetch_b(const product_params &p, int term, const Tile &tile, in
     if (piece % CLUSTER != blockIdx.x % CLUSTER) continue;
     int column = tile.left + piece * PIECE % TILE_WIDTH;
     Source from = B_DENSE_IN_DEPTH ? Source{column, 0, 0, batch} : at_depth(p, tile, depth, batch);
-    fetch_box<CLUSTER == 2>(reinterpret_cast<char *>(&b) + piece * PIECE * PANEL_ROW_BYTES,
-                            p.term[term].b[piece * PIECE / TILE_WIDTH], from, B_DENSE_IN_DEPTH ? depth : column,
-                            loaded);
+    fetch_box<CLUSTER == 2 ? Fetch::TO_PAIR : Fetch::PLAIN>(
+        reinterpret_cast<char *>(&b) + piece * PIECE * PANEL_ROW_BYTES, p.term[term].b[piece * PIECE / TILE_WIDTH],
+        from, B_DENSE_IN_DEPTH ? depth : column, loaded);
   }
 }
 

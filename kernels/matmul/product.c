@@ -229,6 +229,19 @@ static const char *make_plan(product_plan *plan, const tide_product *p) {
   return obstacle ? obstacle : choose_tiles(plan, p);
 }
 
+static bool has_few_rows(const product_plan *plan, const tide_product *p) {
+  bool plain = p->body && p->operands && !p->entry && !p->next_a && !p->offsets && !p->a_rows && !p->swap &&
+               !p->a_sums && !p->columns && !p->cluster;
+  for (int k = 0; k < p->inputs + p->outputs && plain; k++)
+    plain = plan->kinds[k] < COLUMN_SUMS && !repeats(plan, &p->operands[k]) && p->operands[k].rank <= 2;
+  return plain && tide_suits_few_rows(&p->a, &p->b) && (!p->b2 || tide_suits_few_rows(&p->a, p->b2));
+}
+
+bool tide_has_few_rows(const tide_product *product) {
+  product_plan plan = {0};
+  return !make_plan(&plan, product) && has_few_rows(&plan, product);
+}
+
 const char *tide_product_obstacle(const tide_product *product) { return make_plan(&(product_plan){0}, product); }
 
 // `dense` counts back from the last axis. The dimensions are those of `at_depth` in main_loop.cuh.
@@ -330,6 +343,10 @@ void tide_run_product(const tide_product *p) {
   product_plan plan = {0};
   const char *obstacle = make_plan(&plan, p);
   if (obstacle) tide_fail("%s; a is %s and b is %s", obstacle, TIDE_SHAPE_TEXT(&p->a), TIDE_SHAPE_TEXT(&p->b));
+  if (has_few_rows(&plan, p)) {
+    tide_run_few_rows(p, p->a.dtype);
+    return;
+  }
   int64_t split_steps = tide_ceil_div(steps_of(&plan), plan.splits);
   plan.splits = tide_ceil_div(steps_of(&plan), split_steps); // so that none is empty
   product_params params = {.rows = (int)plan.rows,

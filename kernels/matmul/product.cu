@@ -119,18 +119,7 @@ TIDE_INLINE void sum_tiles(const product_params &p, Shared &shared, int panel) {
 }
 #endif
 
-TIDE_INLINE void meet_cluster() {
-  if (CLUSTER == 1) __syncthreads();
-  if (CLUSTER == 2) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-#if CLUSTER == 2
-#define IN_CLUSTERS __cluster_dims__(2)
-#else
-#define IN_CLUSTERS
-#endif
-extern "C" __global__ void IN_CLUSTERS __launch_bounds__(WARPS *WARP, 1)
-    ENTRY(const __grid_constant__ product_params p) {
+CLUSTER_KERNEL(ENTRY, product_params, WARPS *WARP, 1) {
   extern __shared__ Shared shared[];
   if (threadIdx.x == 0) {
     shared->ring.start(CLUSTER * (MULTIPLIERS + SUMMERS), 1 + (GATHER ? LOADERS * WARP : 0));
@@ -140,7 +129,7 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(WARPS *WARP, 1)
 #endif
     publish_shared();
   }
-  meet_cluster();
+  meet_cluster<CLUSTER>();
   await_earlier_kernels();
   int warp = uniform(threadIdx.x / WARP);
   if (warp < MULTIPLIERS) {
@@ -158,5 +147,5 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(WARPS *WARP, 1)
     if (warp < MULTIPLIERS + FINISHERS + SUMMERS + LOADERS) load_tiles(p, shared->stages, shared->ring);
   }
   __syncwarp();
-  meet_cluster();
+  meet_cluster<CLUSTER>();
 }

@@ -36,3 +36,9 @@ typedef struct {
 // Why the kernel cannot run it, or NULL. With no `operands`, they are taken to be suitable.
 const char *tide_product_obstacle(const tide_product *product);
 void tide_run_product(const tide_product *product);
+
+// Whether it has no obstacle, so few rows that reading b is all the work, and an epilogue of single elements.
+// tide_run_product then leaves it to tide_run_few_rows, whose epilogue sees the products rounded to `sums`.
+bool tide_has_few_rows(const tide_product *product);
+bool tide_suits_few_rows(const tide_tensor *a, const tide_tensor *b);
+void tide_run_few_rows(const tide_product *product, tide_dtype sums);

@@ -7,7 +7,7 @@ typedef struct {
   tide_tensors inputs, outputs;
   const char *body, *numbers;
   int64_t added, row_max, row_logsumexp, swap, swapped, columns, cluster, splits;
-  bool costly;
+  bool costly, few_rows;
 } product_args;
 
 static tide_product product_of(const product_args *args, const tide_tensor *a) {
@@ -68,5 +68,7 @@ static void check_product(const product_args *args, tide_tensor *results) {
   if (p.inputs + p.outputs == 0) p.operands = NULL;
   const char *obstacle = tide_product_obstacle(&p);
   if (obstacle) tide_fail("%s", obstacle);
+  if (args->few_rows && !tide_has_few_rows(&p)) tide_fail("it is not one for the kernel for few rows");
 }
-TIDE_OP(check_product, product_args, TIDE_OPTIONAL(a), TIDE_ARG(b), TIDE_OPTIONAL(outputs), OPTIONS)
+TIDE_OP(check_product, product_args, TIDE_OPTIONAL(a), TIDE_ARG(b), TIDE_OPTIONAL(outputs), OPTIONS,
+        TIDE_OPTION(few_rows))

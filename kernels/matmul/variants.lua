@@ -6,6 +6,7 @@ for _, inputs in ipairs {512, 8192} do
 end
 
 if tide.gpu().architecture == 90 then
+  tide.linear(randn({64, 256}, "bf16"), randn({16384, 256}, "bf16"), randn({16384}, "bf16"))
   local x, weights = randn({256, 256}, "bf16"), randn({2, 256, 256}, "bf16")
   local offsets, rows = tide.zeros({3}, {dtype = "i32"}), tide.zeros({256}, {dtype = "i32"})
   tide.kernels.product(x, weights, {x:clone()},

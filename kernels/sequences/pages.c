@@ -19,3 +19,12 @@ tide_pages tide_pages_of(const tide_tensor *table, const tide_tensor *k, const t
   return (tide_pages){(const int32_t *)rows.data, rows.stride[0], (int)rows.shape[1], (int)k->shape[1],
                       (int)k->shape[0]};
 }
+
+int64_t tide_pairs_of(const tide_tensor *frequencies, const tide_tensor *k, const double **data) {
+  if (!frequencies) return 0;
+  int64_t pairs = tide_count(frequencies);
+  tide_check_array(frequencies, "frequencies", TIDE_F64, 1, &pairs);
+  if (2 * pairs > k->shape[3]) tide_fail("frequencies must be at most half as many as a head's columns");
+  *data = (const double *)tide_contiguous(frequencies).data;
+  return pairs;
+}

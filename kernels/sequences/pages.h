@@ -22,4 +22,6 @@ TIDE_INLINE unsigned tide_page_of(const tide_pages *pages, int sequence, unsigne
 
 #ifndef __CUDACC__
 tide_pages tide_pages_of(const tide_tensor *table, const tide_tensor *k, const tide_tensor *v); // checks all three
+// Checks the frequencies that turn keys on their way to the pool k, if there are any. Gives their count and their data.
+int64_t tide_pairs_of(const tide_tensor *frequencies, const tide_tensor *k, const double **data);
 #endif

@@ -58,7 +58,8 @@ tide_graph *tide_graph_begin(void) {
 
 void tide_graph_hold(tide_storage *written) {
   tide_graph *graph = recording;
-  if (written->holder == graph->serial) return;
+  written->holds = written->holder == graph->serial ? written->holds + 1 : 1;
+  if (written->holds > 1) return;
   if (graph->hold_count == graph->hold_capacity) {
     int64_t capacity = 2 * graph->hold_capacity + 64;
     graph->holds = (tide_storage **)tide_checked(realloc((void *)graph->holds, (size_t)capacity * sizeof(void *)));
@@ -66,6 +67,16 @@ void tide_graph_hold(tide_storage *written) {
   }
   written->holder = graph->serial;
   tide_retain(graph->holds[graph->hold_count++] = written);
+}
+
+int64_t tide_graph_writes(const tide_storage *storage) {
+  if (!recording || !storage->block) return INT64_MAX; // writes to a plan's memory, or to borrowed memory, go unseen
+  int64_t writes = 0;
+  for (int64_t i = 0; i < recording->hold_count; i++) {
+    const tide_storage *held = recording->holds[i];
+    if (held->data < storage->data + storage->bytes && storage->data < held->data + held->bytes) writes += held->holds;
+  }
+  return writes;
 }
 
 static CUresult stop_recording(CUgraph *recorded) {

@@ -80,7 +80,7 @@ void tide_launch(const tide_kernel *kernel, const void *params) {
   // multiprocessors that free up first, which slows the kernels with few, long blocks: those with tiles in shared
   // memory, unless a block takes so much of it that no second one fits.
   bool may_crowd = kernel->shared_bytes > 0 && 2 * kernel->shared_bytes <= tide_gpu()->shared_bytes;
-  bool overlaps = tide_graph_recording() && tide_gpu()->architecture == 90 && !may_crowd;
+  bool overlaps = tide_graph_recording() && tide_gpu()->architecture == 90 && (!may_crowd || kernel->starts_early);
   CUlaunchAttribute overlap = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
   CUlaunchConfig config = {.gridDimX = (unsigned)kernel->blocks,

@@ -15,6 +15,7 @@ static _Noreturn void refuse(void) { tide_fail("no GPU to use: %s", tide_gpu_abs
 
 bool tide_gpu_started(void) { return false; }
 bool tide_graph_recording(void) { return false; }
+int64_t tide_graph_writes(const tide_storage *storage) { return INT64_MAX; }
 void tide_graph_drop(tide_graph *graph) {}
 void tide_settle_kernels(bool wanted) {}
 

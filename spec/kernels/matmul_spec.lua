@@ -71,8 +71,9 @@ describe("matmul", function()
   end)
 
   support.on_gpu("a few rows match the CPU, and read nothing beside their inputs", function()
-    for case = 1, 16 do
-      local rows, inputs, outputs = math.random(3), 8 * math.random(32, 600), support.pick {1, 17, 300, 4500}
+    for case, rows in ipairs {1, 1, 1, 2, 2, 3, 7, 8, 9, 16, 17, 31, 33, 64, 65, 100, 128, 129, 256} do
+      local outputs = ({1, 17, 300, 1500, 2700, 9001})[case % 6 + 1]
+      local inputs = 8 * math.random(32, outputs > 2000 and 200 or 900)
       local like = {dtype = case % 2 == 0 and "bf16" or "f16"}
       local function amid_nans(count)
         return tide.full({count + 1, inputs + 16}, 0 / 0, like):narrow(1, 1, count):narrow(2, 9, inputs)
@@ -85,14 +86,15 @@ describe("matmul", function()
     end
   end)
 
-    support.on_gpu("kernels that overlap in a graph see what the one before wrote", function()
+  support.on_gpu("kernels that overlap in a graph see what the one before wrote", function()
     local x, weight = tide.ones({1, 256}, {dtype = "bf16"}), tide.zeros({8192, 256}, {dtype = "bf16"})
     local step = tide.capture(function()
       local before = x:linear(weight)
-      return before, x:linear(weight:add_(1))
+      return before, x:linear(weight:add_(1)), x:linear(weight + 1)
     end)
     for count = 0, 20 do
-      local before, after = step()
+      local before, after, of_new = step()
+      assert.is_true(of_new:eq(256 * count + 512):all():item())
       assert.is_true(before:eq(256 * count):logical_and(after:eq(256 * count + 256)):all():item())
     end
   end)

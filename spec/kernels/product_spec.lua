@@ -126,6 +126,24 @@ describe("product", function()
     end
   end)
 
+  on_hopper("an epilogue of few rows reads every kind of input, and may write over one", function()
+    for case, m in ipairs {1, math.random(2, 8), math.random(9, 32), math.random(33, 64)} do
+      local n, k = 8 * math.random(300), 8 * math.random(32, 300)
+      local a, b, b2 = random {m, k}, random({k, n}, "bf16", true), random({k, n}, "bf16", true)
+      local residual, bias, of_row = random({m, n}, "f32"), tide.randn({n}, {dtype = "f16"}), random {m, 1}
+      local old, out, frame = exact(residual), framed({m, n}, "f16")
+      local options = {
+        b2 = b2, inputs = {residual, bias, of_row}, numbers = require("tide.dtypes").traits.f32.code .. "-2 ",
+        body = [[OUTPUT(0, INPUT(0, f32) + NUMBER(0, f32) * INPUT(1, f32) + INPUT(3, f32) * INPUT(4, f32))]]
+          .. [[OUTPUT(1, INPUT(2, f32) + row - column % 7)]],
+      }
+      product(a, b, {residual, out}, options)
+      support.near(residual, exact(a):matmul(exact(b) - 2 * exact(b2)) + exact(bias) * exact(of_row), 2 * HALF, "case " .. case)
+      support.near(out, old + tide.arange(m):reshape {m, 1} - tide.arange(n) % 7, HALF, "case " .. case)
+      assert.equal(m * n, written(frame))
+    end
+  end)
+
   on_hopper("an epilogue sees a gated pair", function()
     for _, tile in ipairs {{256, true}, {256, false}, {128, true}} do
       local a, weights, out = random {300, 136}, random({136, 400}, "bf16", tile[2]), framed({300, 200}, "bf16")

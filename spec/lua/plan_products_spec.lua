@@ -82,6 +82,26 @@ describe("the ops after a product", function()
     assert.equal(fuses, text:find "  %(silu%) %(mul%) linear_forward [%w_ ]*silu_backward copy copy copy" ~= nil, text)
   end, true)
 
+  planned("join a product of few rows, or of one", function(fuses)
+    for _, rows in ipairs {1, 11} do
+      local text = check(gated, randn {rows, 1, 264}, randn({272, 264}, "bf16", 0.05), randn({272}, "bf16", 0.2),
+        randn({32, 136}, "bf16", 0.1))
+      assert.equal(fuses, text:find "  linear_forward linear_forward silu mul" ~= nil, text)
+    end
+  end)
+
+  planned("leave the reductions of one row to a kernel of their own", function()
+    local x, weight = randn {1, 264}, randn({200, 264}, "bf16", 0.1)
+    for _, after in ipairs {
+      function(y) return y:relu():sum(-1) end, function(y) return y:relu():sum(1) end,
+      function(y) return y:exp():sum() end, function(y) return y:softmax(-1) end,
+      function(y) return y:reshape {25, 8} * y:narrow(2, 1, 8) end,
+    } do
+      local function run() return after(x:linear(weight)) end
+      support.near(tide.capture(run)(), run(), 2e-2)
+    end
+  end, true)
+
   planned("may reduce its rows, and what they do to those results comes after", function(fuses)
     local x, weight, of_column = randn {130, 16}, randn({200, 16}, "bf16", 0.5), randn({200}, "f32")
     local function statistics(a, b, scales)

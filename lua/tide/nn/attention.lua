@@ -143,13 +143,15 @@ function Attention:project(x, positions, start, offsets)
   return q, k, v, gate
 end
 
----The attention between the two projections, over a cache if there is one.
+---As `attend`. With `frequencies`, the cache turns q and k.
+---@param self tide.Module
 ---@param q tide.Tensor
----@param k? tide.Tensor nil if the cache has the chunk's keys already
+---@param k? tide.Tensor
 ---@param v? tide.Tensor
 ---@param options? tide.AttentionLayerOptions
----@return tide.Tensor ... as from tide.attention
-function Attention:attend(q, k, v, options)
+---@param frequencies? tide.Tensor
+---@return tide.Tensor ...
+local function attend(self, q, k, v, options, frequencies)
   local merged = check.with_defaults("attend", {
     causal = self.causal, window = self.window, dropout = self.training and self.dropout or nil, scale = self.scale,
     softcap = self.softcap, sinks = self.sinks,
@@ -160,10 +162,22 @@ function Attention:attend(q, k, v, options)
   check.that(cache == nil or type(cache) == "table" and cache.attend, "Attention", "cache", "a KVCache", cache)
   if not cache then
     return tide.attention(q, k --[[@as tide.Tensor]], v --[[@as tide.Tensor]], merged)
+  elseif k and cache.extend then
+    return cache:extend(q, k, v, frequencies, merged)
   elseif k then
     cache:append(k, v, {offsets = merged.offsets, lengths = merged.q_lengths})
   end
   return cache:attend(q, merged)
+end
+
+---The attention between the two projections, over a cache if there is one.
+---@param q tide.Tensor
+---@param k? tide.Tensor nil if the cache has the chunk's keys already
+---@param v? tide.Tensor
+---@param options? tide.AttentionLayerOptions
+---@return tide.Tensor ... as from tide.attention
+function Attention:attend(q, k, v, options)
+  return attend(self, q, k, v, options)
 end
 
 ---@param self tide.Module
@@ -171,7 +185,7 @@ end
 ---@return boolean # whether the cache can turn q and k as it takes them, and no code of the user's would miss them
 local function cache_turns(self, options)
   local cache = options.cache --[[@as any]]
-  return type(cache) == "table" and cache.append_turned and not (options.positions or options.offsets)
+  return type(cache) == "table" and cache.extend and not (options.positions or options.offsets)
     and is_plain(self.rotary) and self.project == Attention.project and self.attend == Attention.attend
 end
 
@@ -182,15 +196,15 @@ end
 function Attention:forward(x, options)
   options = check.with_defaults("forward", {}, options)
   local cache, positions = options.cache, options.positions
-  local q, k, v, gate
+  local q, k, v, gate, results
   if cache_turns(self, options) then
     q, k, v, gate = unturned(self, x)
-    q, k, v = cache:append_turned(q, k, v, self.rotary.frequencies[x:device()]), nil, nil
+    results = {attend(self, q, k, v, options, self.rotary.frequencies[x:device()])}
   else
     q, k, v, gate = self:project(x, positions, not positions and type(cache) == "table" and cache.lengths or nil,
       not positions and options.offsets or nil)
+    results = {self:attend(q, k, v, options)}
   end
-  local results = {self:attend(q, k, v, options)}
   return self.out((gate and results[1] * gate:sigmoid() or results[1]):flatten(-2)), unpack(results, 2)
 end
 

@@ -61,8 +61,9 @@ end
 
 ---@param program tide.Program
 ---@param step tide.Step an epilogue
+---@param few_rows? boolean asks about the kernel for those, in which an epilogue costs nothing
 ---@return string? # why the GPU's kernel cannot take it
-local function kernel_obstacle(program, step)
+local function kernel_obstacle(program, step, few_rows)
   local product, operands = assert(step.product), {}
   for i, list in ipairs {step.loads, step.stores} do
     operands[i] = {}
@@ -75,7 +76,7 @@ local function kernel_obstacle(program, step)
   end
   local roots, numbers = generate.graph_of(step)
   local options = {body = "", numbers = Program.new(roots):numbers_text(numbers), inputs = operands[1]}
-  options.swap = product.swap
+  options.swap, options.few_rows = product.swap, few_rows
   local ok, refusal = program:trace_more(step, Program.multiply, native.kernels.check_product, product.factors,
     product.count, operands[2], options)
   return not ok and "its kernel refuses: " .. refusal:match "check_product: (.*)" or nil
@@ -165,7 +166,7 @@ local function obstacle(maker, step, product)
   end
   for _, member in ipairs(step.members) do
     local formula = member.formula
-    epilogue = (formula.row == columns or not (formula.row or formula.reduces)) and epilogue or nil
+    epilogue = (formula.row == columns and rows > 1 or not (formula.row or formula.reduces)) and epilogue or nil
   end
   if not epilogue then
     return "the ops after it need whole rows"
@@ -177,7 +178,7 @@ local function obstacle(maker, step, product)
       end
     end
   end
-  local fits = rows > 1 and columns > 1 and group.dimensions(step.members, step.count, columns) ~= nil
+  local fits = columns > 1 and group.dimensions(step.members, step.count, columns) ~= nil
   for _, list in ipairs {step.loads, step.stores} do
     for _, access in ipairs(list) do
       local matrix, swap = views.as_repeated(access, rows, columns)
@@ -292,7 +293,8 @@ local function joined(program, maker, step)
   table.move(step.members, 1, #step.members, #parts + 1, both.members)
   both.row, product.is_costly = product.columns, work_of(both) >= SPECIAL
   local reason = obstacle(maker, both, product) or program.device == "cuda"
-    and (kernel_obstacle(program, both) or not epilogues.pays(both) and "two kernels are faster")
+    and (kernel_obstacle(program, both)
+      or not epilogues.pays(both) and kernel_obstacle(program, both, true) and "two kernels are faster")
   return not reason and both or nil, reason or nil
 end
 
