@@ -93,7 +93,8 @@ void attention_mma_forward(const attention_job *job) {
                        (attention_tiling){false, (int)tile_rows, (int)t.keys, (int)group, (int)group, 0});
 
   attention_split_keys(job, &p, p.splits);
-  bool crowded = p.pages.table && p.splits > 1 && t.key_warps == 1; // too much for a quarter of the registers
+  bool crowded = (p.pages.table && p.splits > 1 && t.key_warps == 1) ||
+                 t.key_warps == 2; // too much for a quarter of the registers
   bool is_small = kernel.tuned && t.size == 64 && t.strips == 1 && !crowded && tide_gpu()->architecture <= 90;
   TIDE_DEFINE(&kernel, TIDE_INT("D", t.size), TIDE_INT("DV", t.value_size), TIDE_INT("WARPS", warps),
               TIDE_INT("KEY_WARPS", t.key_warps), TIDE_INT("STRIPS", t.strips), TIDE_INT("KEYS", t.keys),
