@@ -107,6 +107,7 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
                         .blocks = blocks,
                         .threads = (int)plan.threads,
                         .tuned = plan.width > 1};
+  kernel.tuned &= !job->dropout.key || tide_gpu()->architecture <= 90; // later cards' code for it needs more registers
   TIDE_DEFINE(&kernel, TYPE_OR_NONE("X2", job->x2), TYPE_OR_NONE("WEIGHT2", job->weight2),
               TYPE_OR_NONE("BIAS2", job->bias2), TYPE_OR_NONE("COLUMN_SCALE", job->column_scale),
               TIDE_INT("ROW_SCALE", add_norm_scales_rows(job)), TIDE_INT("INPUT_ROWS", job->input_rows.storage != NULL),

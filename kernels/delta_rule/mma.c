@@ -69,6 +69,7 @@ static plan prepare(const delta_job *job) {
                                  tide_ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS);
   TIDE_DEFINE(&kernel, TIDE_INT("D", state_size), TIDE_INT("CHANNELS", by_channel(&p)),
               TIDE_TYPE("Decay", p.decay_dtype));
+  kernel.tuned &= !by_channel(&p) || tide_gpu()->architecture >= 90; // room for a third block may cost a few words
   tide_launch(&kernel, &p.chunks);
   return p;
 }

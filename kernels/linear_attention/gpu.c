@@ -41,15 +41,16 @@ static void launch_scan(const linear_scan *scan, linear_scan_params *p) {
     bool longer = states_only && chunk < 64 &&
                   shared_bytes(2 * chunk, size, warps, element, true) + RESERVED_SHARED_BYTES <= room / resident;
     int64_t tokens = longer ? 2 * chunk : chunk;
-    tide_kernel kernel = {
-        "kernels/linear_attention/scan.cu",
-        "linear_scan",
-        {TIDE_TYPE("T", dtype), TIDE_INT("D", size), TIDE_INT("WARPS", warps), TIDE_INT("CHUNK", tokens),
-         TIDE_INT("REVERSE", scan->reverse), TIDE_INT("WEIGHTED", linear_is_weighted(scan)),
-         TIDE_INT("FOR_DECAY", scan->partner.storage && !states_only), TIDE_INT("STATES_ONLY", states_only)},
-        .blocks = blocks,
-        .threads = (int)warps * TIDE_WARP,
-        .tuned = size <= (half ? 128 : 64)};
+    bool for_decay = scan->partner.storage && !states_only; // later cards' code for it needs more registers
+    tide_kernel kernel = {"kernels/linear_attention/scan.cu",
+                          "linear_scan",
+                          {TIDE_TYPE("T", dtype), TIDE_INT("D", size), TIDE_INT("WARPS", warps),
+                           TIDE_INT("CHUNK", tokens), TIDE_INT("REVERSE", scan->reverse),
+                           TIDE_INT("WEIGHTED", linear_is_weighted(scan)), TIDE_INT("FOR_DECAY", for_decay),
+                           TIDE_INT("STATES_ONLY", states_only)},
+                          .blocks = blocks,
+                          .threads = (int)warps * TIDE_WARP,
+                          .tuned = size <= (half ? 128 : 64) && (!for_decay || tide_gpu()->architecture <= 90)};
     tide_give_shared(&kernel, shared_bytes(tokens, size, warps, element, states_only));
     tide_launch(&kernel, p);
   }
