@@ -10,7 +10,8 @@ local on_gpu = tide.default_device() == "cuda"
 -- The flags of any run. `defaults` has those of steps, lr and weight_decay.
 function setup.run_flags(parser, defaults)
   parser:option("--out", "The folder for the checkpoint, the metrics and the model. A run there is resumed.", "run")
-  parser:option("--optimizer", "muon leaves embeddings, experts and vectors to AdamW.", "adamw"):choices {"adamw", "muon"}
+  parser:option("--optimizer", "muon leaves embeddings, experts and vectors to AdamW.", "adamw")
+    :choices {"adamw", "muon"}
   parser:option("--dtype", "Of the weights.", on_gpu and "bf16" or "f32"):choices {"bf16", "f32"}
   parser:flag("--recompute", "Saves memory by running each block again in backward.")
   parser:flag("--shard", "Under mpirun, saves memory by dealing the optimiser's state out among the ranks.")

@@ -10,7 +10,7 @@ enum { INVERT_WARP_BYTES = 15 << 10, VECTOR = TIDE_VECTOR_BYTES / ELEMENT_BYTES 
 bool delta_hopper_takes(const delta_job *job) {
   const recurrence *in = &job->in;
   int64_t size = in->q.shape[3], value_size = in->v.shape[3];
-  bool heads_fit = size <= 2 * PANEL && size > PANEL / 4 && value_size > HOPPER_SLICE / 4 && size % VECTOR == 0 &&
+  bool heads_fit = size <= 2L * PANEL && size > PANEL / 4 && value_size > HOPPER_SLICE / 4 && size % VECTOR == 0 &&
                    value_size % VECTOR == 0;
   return tide_on_hopper() && heads_fit && job->corrects && in->decay.rank != 4 && tide_is_half(in->q.dtype) &&
          in->q.shape[0] * in->q.shape[1] > in->sequences.count * (HOPPER_CHUNK / 4);
@@ -76,8 +76,8 @@ static void invert(const recurrence *in, records all) {
                             .key_heads = (int)in->k.shape[2],
                             .group = group_size(in),
                             .size = (int)in->k.shape[3]};
-  tide_kernel kernel =
-      kernel_for(in, "kernels/delta_rule/hopper_invert.cu", "delta_invert", HOPPER_INVERT_WARPS * INVERT_WARP_BYTES);
+  tide_kernel kernel = kernel_for(in, "kernels/delta_rule/hopper_invert.cu", "delta_invert",
+                                  (int64_t)HOPPER_INVERT_WARPS * INVERT_WARP_BYTES);
   define_gates(&kernel, in);
   kernel.blocks = tide_ceil_div(p.chunk_count * p.key_heads, HOPPER_INVERT_WARPS);
   kernel.threads = HOPPER_INVERT_WARPS * TIDE_WARP;
