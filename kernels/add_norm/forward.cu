@@ -40,8 +40,8 @@ TIDE_INLINE void measure_scaled(const add_norm_params &p, bool wanted, REAL &mea
 KERNEL_ENTRY(add_norm_forward, add_norm_params, THREADS) {
   if constexpr (FEW_ROWS && given<WEIGHT>)
     each_vector(p, true, [&](int, i64 column) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const Choose<given<WEIGHT>, WEIGHT, char> *>(p.weight) +
-                                                    column));
+      using Weight = Choose<given<WEIGHT>, WEIGHT, char>; // outside a template, even a discarded branch must compile
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const Weight *>(p.weight) + column));
     });
   await_earlier_kernels();
   i64 row = i64(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;
@@ -104,9 +104,12 @@ KERNEL_ENTRY(add_norm_forward, add_norm_params, THREADS) {
 
   Values y[SLOTS];
   auto make_y = [&](int slot, i64 column) {
-    if (!FEW_ROWS) return apply_weight<WEIGHT, BIAS>(y[slot], sum[slot], mean, scale, p.weight, p.bias, column);
-    UNROLL for (int i = 0; i < WIDTH; i++) y[slot][i] =
-        bias[slot][i] + normalised(sum[slot][i], mean, scale) * weight[slot][i];
+    if (FEW_ROWS) {
+      UNROLL for (int i = 0; i < WIDTH; i++) y[slot][i] =
+          bias[slot][i] + normalised(sum[slot][i], mean, scale) * weight[slot][i];
+    } else {
+      apply_weight<WEIGHT, BIAS>(y[slot], sum[slot], mean, scale, p.weight, p.bias, column);
+    }
   };
   constexpr bool WEIGHTS_FIRST = EXACTLY && !given<WEIGHT2>; // the parallel form has no registers for both y and sum
   if (WEIGHTS_FIRST) each_vector(p, active && at.has_y, make_y);

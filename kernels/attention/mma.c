@@ -145,8 +145,8 @@ static void launch_backward(const attention_job *job, attention_params params, b
   int64_t step =
       tide_min(walked, roomy && strips == 1 && (kernel.tuned || (sharers == 2 && by_key)) && !p->dropout.key ? 64 : 32);
   // These take every register, and may spill a few words.
-  if ((strips == 2 && p->dropout.key) || (step == 64 && size > 64 && tide_gpu()->architecture < 90))
-    kernel.tuned = false;
+  bool is_full = strips == 2 || (step == 64 && size > 64);
+  if (is_full && (p->dropout.key || tide_gpu()->architecture < 90)) kernel.tuned = false;
 
   TIDE_DEFINE(&kernel, TIDE_INT("D", size), TIDE_INT("DV", value_size), TIDE_INT("WARPS", warps),
               TIDE_INT("STRIPS", strips), TIDE_INT("SHARERS", sharers), TIDE_INT("WALKED", walked),

@@ -317,8 +317,8 @@ static void launch(const product_params *params, const product_plan *plan, const
       .blocks = plan->cluster * tide_min(tiles_of(plan, p), tide_gpu()->multiprocessors / plan->cluster),
       .threads = warps * TIDE_WARP,
       .shared_bytes = stages * stage_bytes + other_bytes,
-      .tuned = true};
-  if (plan->fp8) // PTX names the formats as the dtypes are named, without "f8"
+      .tuned = p->inputs + p->outputs <= 6}; // the addresses of more may spill
+  if (plan->fp8)                             // PTX names the formats as the dtypes are named, without "f8"
     TIDE_DEFINE(&kernel, TIDE_TEXT("A_FORMAT", tide_dtype_names[p->a.dtype] + 2),
                 TIDE_TEXT("B_FORMAT", tide_dtype_names[p->b.dtype] + 2));
   TIDE_DEFINE(&kernel, TIDE_INT("SUMMERS", summers));

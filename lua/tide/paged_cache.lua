@@ -93,8 +93,8 @@ end
 ---@return tide.Tensor ... as from `tide.attention`
 function PagedCache:extend(q, k, v, frequencies, options)
   if is_step(self, q, options) then
-    return (write(self, kernels.paged_step, q, k, v,
-      {frequencies = frequencies, scale = options.scale, window = options.window}))
+    local settings = {frequencies = frequencies, scale = options.scale, window = options.window}
+    return (assert(write(self, kernels.paged_step, q, k, v, settings)))
   end
   local turning = {q = frequencies and q, frequencies = frequencies, offsets = options.offsets}
   return self:attend(write(self, kernels.paged_write, k, v, turning) or q, options)

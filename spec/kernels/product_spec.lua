@@ -138,7 +138,8 @@ describe("product", function()
           .. [[OUTPUT(1, INPUT(2, f32) + row - column % 7)]],
       }
       product(a, b, {residual, out}, options)
-      support.near(residual, exact(a):matmul(exact(b) - 2 * exact(b2)) + exact(bias) * exact(of_row), 2 * HALF, "case " .. case)
+      local expected = exact(a):matmul(exact(b) - 2 * exact(b2)) + exact(bias) * exact(of_row)
+      support.near(residual, expected, 2 * HALF, "case " .. case)
       support.near(out, old + tide.arange(m):reshape {m, 1} - tide.arange(n) % 7, HALF, "case " .. case)
       assert.equal(m * n, written(frame))
     end
