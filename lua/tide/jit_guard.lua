@@ -2,9 +2,13 @@
 -- exchange of the pointer that its helper returns (LuaJIT's bug 829). And a side trace that returns through a recursion
 -- moves the C stack each time round (bug 1169). Such a trace is thrown away before it runs, and its function is left to
 -- the interpreter.
+--
+-- When it gives up on a loop over `pairs`, the loop goes on by key instead of by index. Older traces still take that
+-- key for an index, and so end the loop early or never (bug 827). They are thrown away too.
 local jit, jit_util = jit --[[@as any]], require "jit.util" --[[@as any]] -- LuaLS declares them wrongly
 
 local CALL_THEN_EXCHANGE = "\xE8()....\x92" -- call rel32; xchg edx, eax
+local ITERN = 70 -- the bytecode of a loop that goes by index
 
 ---@param address number
 ---@return boolean # whether one of the VM's helpers starts there, so that the bytes are not parts of other code
@@ -32,14 +36,24 @@ local function exchanges_result(trace)
   return false
 end
 
+---@param fn function
+---@param pc integer
+---@return boolean
+local function goes_by_index(fn, pc)
+  return bit.band(jit_util.funcbc(fn, pc), 0xFF) == ITERN
+end
+
 ---@param event string
 ---@param trace integer
 ---@param fn function
----@param _ integer
+---@param pc integer
 ---@param parent? integer
-local function check_trace(event, trace, fn, _, parent)
+local function check_trace(event, trace, fn, pc, parent)
   if event == "start" then
     started.within, started.is_side = jit_util.funcinfo(fn).linedefined and fn or started.within, parent ~= nil
+    started.loop = not parent and started.within == fn and goes_by_index(fn, pc) and pc
+  elseif event == "abort" and started.loop and not goes_by_index(started.within, started.loop) then
+    jit.flush()
   elseif event == "stop"
     and (started.is_side and jit_util.traceinfo(trace).linktype == "down-recursion" or exchanges_result(trace)) then
     if started.within then

@@ -1,7 +1,7 @@
 local jit_util = require "jit.util"
 
--- No Lua is known that makes the compiler err at will, so the guard is shown made-up machine code.
 describe("the guard against LuaJIT's bad traces", function()
+  -- No Lua is known that makes the compiler err so at will, so the guard is shown made-up machine code.
   local function traces_left(code, start)
     local tracemc, numbers, sum = jit_util.tracemc, {}, 0
     for i = 1, 1000 do
@@ -42,5 +42,24 @@ describe("the guard against LuaJIT's bad traces", function()
     end
     assert.equal(0, side_traces "down-recursion")
     assert.is_true(side_traces "root" > 0)
+  end)
+
+  it("keeps a loop over pairs whole after the compiler gives up on it", function()
+    local first_wrong_round = assert(load [[
+      local rows = {a = {1, 2, 3}, b = {4, 5, 6}, c = {7, 8, 9}, d = {1, 2, 3}, e = {4, 5, 6}}
+      local function leave_trace(...) for _ = 1, 100 do end end
+      for round = 1, 2e5 do
+        leave_trace()
+        local seen = 0
+        for _, row in pairs(rows) do
+          for _ in pairs(row) do end
+          seen = seen + 1
+          if seen > 5 then break end
+        end
+        if seen ~= 5 then return round end
+      end
+    ]])
+    jit.flush()
+    assert.is_nil(first_wrong_round())
   end)
 end)
