@@ -69,7 +69,7 @@ static bool in_one_pass(const low_rank_args *a, const tide_tensor *low_grad) {
                         .blocks = (int64_t)p.slabs * p.groups,
                         .threads = LOW_RANK_THREADS,
                         .shared_bytes = SHARED_BYTES,
-                        .tuned = true};
+                        .tuned = tide_gpu()->architecture <= 90}; // later cards' code spills a few words
   tide_launch(&kernel, &p);
   kernel.entry = "add_partial_sums", kernel.shared_bytes = 0;
   kernel.blocks = pieces((tide_count(a->b) + tide_count(a->low)) / 4, LOW_RANK_THREADS);
