@@ -104,10 +104,7 @@ static void read_score_options(const attention_args *a, attention_job *job) {
   p->over_scale_log2 = 1 / p->scale_log2;
   p->dropout = tide_dropout_of(a->dropout, a->key);
 
-  tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;
-  if (window.count != 2 || window.at[0] < -1 || window.at[1] < -1)
-    tide_fail("window must be {left, right}, each a count of keys or -1, got %s",
-              tide_sizes_text(window.count, window.at).chars);
+  tide_integers window = tide_window_of(a->window);
   p->left = window_side(window.at[0]), p->right = a->causal ? 0 : window_side(window.at[1]);
   p->top_left = a->align == TOP_LEFT;
 

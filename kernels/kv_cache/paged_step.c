@@ -40,10 +40,7 @@ static void read_options(const paged_step_args *a, paged_step_params *p) {
   double scale = a->scale == -INFINITY ? 1 / sqrt((double)a->q->shape[3]) : a->scale;
   p->scale_log2 = (float)(scale * M_LOG2E);
   if (!isfinite(p->scale_log2)) tide_fail("scale must be finite, got %g", scale);
-  tide_integers window = a->window.count < 0 ? (tide_integers){2, {-1, -1}} : a->window;
-  if (window.count != 2 || window.at[0] < -1 || window.at[1] < -1)
-    tide_fail("window must be {left, right}, each a count of keys or -1, got %s",
-              tide_sizes_text(window.count, window.at).chars);
+  tide_integers window = tide_window_of(a->window);
   p->left = (int)(window.at[0] < 0 ? NO_WINDOW : tide_min(window.at[0], NO_WINDOW));
   if (a->splits < 0 || a->splits > MOST_SPLITS) tide_fail("splits must be from 0 to 8, got %" PRId64, a->splits);
 }

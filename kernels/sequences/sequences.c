@@ -31,6 +31,14 @@ tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor 
   return tide_named_sequences(batch, rows, offsets, "offsets", lengths, "lengths");
 }
 
+tide_integers tide_window_of(tide_integers given) {
+  tide_integers window = given.count < 0 ? (tide_integers){2, {-1, -1}} : given;
+  if (window.count != 2 || window.at[0] < -1 || window.at[1] < -1)
+    tide_fail("window must be {left, right}, each a count of keys or -1, got %s",
+              tide_sizes_text(window.count, window.at).chars);
+  return window;
+}
+
 void tide_zero_padding(const tide_sequences *all, const tide_tensor *x) {
   if ((!all->offsets && !all->lengths) || tide_count(x) == 0) return;
   if (x->device == TIDE_CPU) {

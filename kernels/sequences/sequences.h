@@ -106,6 +106,8 @@ tide_sequences tide_named_sequences(int64_t batch, int64_t rows, const tide_tens
                                     const tide_tensor *lengths, const char *lengths_name);
 tide_sequences tide_sequences_of(int64_t batch, int64_t rows, const tide_tensor *offsets, const tide_tensor *lengths);
 const int32_t *tide_counts(const tide_tensor *x, const char *name, int64_t count); // of i32 [count], or NULL for none
+// Checks attention's option: the keys that a query sees to its left and its right, where -1, the default, is all.
+tide_integers tide_window_of(tide_integers given);
 // Of a new, contiguous [B,L,...]. The rows that sequences use may be left with any values.
 void tide_zero_padding(const tide_sequences *all, const tide_tensor *x);
 
