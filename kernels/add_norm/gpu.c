@@ -91,8 +91,8 @@ void tide_add_norm_gpu(add_norm_job *job, bool backward) {
     job->partials =
         tide_empty(TIDE_CUDA, job->statistics.dtype, TIDE_SHAPE(add_norm_column_grads(job), blocks, job->columns));
   }
-  // Where a block holds several rows, the registers that this takes cost more than it gains.
   bool few_rows = !backward && has_few_rows(job) && plan.vectors == 1 && !job->dropout.key;
+  // Where a block holds several rows, the registers that this takes cost more than it gains.
   bool exactly = !backward && (plan.threads == plan.row_threads || few_rows) &&
                  plan.row_threads * plan.vectors * plan.width == job->columns;
   tide_kernel kernel = {backward ? "kernels/add_norm/backward.cu" : "kernels/add_norm/forward.cu",

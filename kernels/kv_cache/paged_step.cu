@@ -4,8 +4,7 @@
 // Warps   Each takes whole pages in turn, and has the copy engine refill its keys while it sums the values, and the
 //         other way round. Their sums meet at the end: in each block, and then in the cluster's first.
 // Early   A warp asks for its first page before the kernels ahead of this one end. Which page that is does not depend
-// on
-//         the length, unless there is a window. The new token goes into the page after it arrives.
+//         on the length, unless there is a window. The new token goes into the page after it arrives.
 // Invariant: values outside the sequence or the window are zeroed, because 0 * NaN is NaN.
 #include "kernels/common/hopper.cuh"
 #include "kernels/common/mma.cuh"

@@ -133,7 +133,7 @@ CLUSTER_KERNEL(ENTRY, product_params, WARPS *WARP, 1) {
   await_earlier_kernels();
   int warp = uniform(threadIdx.x / WARP);
   if (warp < MULTIPLIERS) {
-    if (PARTS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
+    if (PARTS > 1) keep_registers<168, 4>();
     multiply_tiles(p, *shared, warp / 4);
 #if FINISHERS
   } else if (warp < MULTIPLIERS + FINISHERS) {
@@ -143,7 +143,7 @@ CLUSTER_KERNEL(ENTRY, product_params, WARPS *WARP, 1) {
     sum_tiles(p, *shared, warp - MULTIPLIERS);
 #endif
   } else {
-    if (PARTS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+    if (PARTS > 1) keep_registers<48, 4>();
     if (warp < MULTIPLIERS + FINISHERS + SUMMERS + LOADERS) load_tiles(p, shared->stages, shared->ring);
   }
   __syncwarp();
