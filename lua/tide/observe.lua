@@ -27,7 +27,7 @@ local observed ---@type function? the function that is being run
 ---@param frame debuginfo
 ---@return boolean # whether it is the user's code, or a model's, which says more than the line that called the model
 local function is_telling(frame)
-  local module = frame.source:match("^@lua/tide/(.*)")
+  local module = check.library_file(frame.source)
   return frame.currentline > 0 and (not module or module:find("^models/") ~= nil or module == "nn/block.lua")
 end
 

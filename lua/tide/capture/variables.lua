@@ -1,5 +1,6 @@
 -- The user's Lua variables that a captured function may read. A graph holds the values that they had when it was
 -- recorded, so they are noted then, and compared before each replay. The library's own state goes through tide.watch.
+local check = require "tide.check"
 local names_in = require "tide.capture.bytecode"
 local native = require "tide.native"
 local watch = require "tide.watch"
@@ -32,7 +33,7 @@ local variables = {}
 ---@type table<any, boolean> whether a value is one of tide's own Lua functions
 local of_library = setmetatable({}, {__mode = "k", __index = function(known, value)
   if type(value) == "function" then
-    known[value] = debug.getinfo(value, "S").source:find("^@lua/tide/") ~= nil
+    known[value] = check.library_file(debug.getinfo(value, "S").source) ~= nil
   end
   return rawget(known, value)
 end})

@@ -5,6 +5,12 @@ local check = {}
 
 check.HOW_TO_COMPARE = "tensors compare with :lt, :le, :gt and :ge, or after :item()"
 
+---@param source string a chunk's name, from `debug.getinfo`
+---@return string? # its path in the library, unless it is the user's code
+function check.library_file(source)
+  return (source:match "^@lua/tide/(.*)")
+end
+
 ---Words an error that nothing caught. Lua raises its own for `x < 2`, without asking the tensor.
 ---@param problem any
 ---@return string
@@ -22,7 +28,7 @@ function check.with_callers(problem)
   local lines, seen = {text}, {}
   for level = 2, 100 do
     local frame = debug.getinfo(level, "Sl")
-    if frame and frame.currentline > 0 and not frame.source:find("^@lua/tide/") then
+    if frame and frame.currentline > 0 and not check.library_file(frame.source) then
       local place = frame.short_src .. ":" .. frame.currentline
       local named = text:find(place .. ":", 1, true) or text == "interrupted" and not next(seen)
       lines[#lines + 1] = not (named or seen[place]) and place or nil

@@ -1,4 +1,5 @@
 -- Writes the CUDA text around a user's kernel, with #line directives so that errors point into their Lua file.
+local check = require "tide.check"
 local dtypes = require "tide.dtypes"
 local files = require "tide.files"
 local signature = require "tide.kernel.signature"
@@ -13,7 +14,7 @@ local source = {}
 local function users_frame()
   for level = 3, 100 do
     local frame = debug.getinfo(level, "Sl")
-    if not frame or frame.currentline > 0 and not frame.source:find("^@lua/tide/") then
+    if not frame or frame.currentline > 0 and not check.library_file(frame.source) then
       return frame
     end
   end
