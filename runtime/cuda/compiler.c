@@ -21,7 +21,7 @@
 
 static struct nvrtc_symbols { NVRTC_SYMBOLS(TIDE_DECLARE_SYMBOL) } nvrtc;
 
-enum { MAX_COMPILERS = 16, MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 5 };
+enum { MAX_COMPILERS = 16, MAX_FILES = 32, MAX_OPTIONS = TIDE_MAX_DEFINES + 4 };
 
 typedef struct {
   tide_cleanup cleanup; // destroys the program
@@ -84,12 +84,6 @@ static const char *option_text(const char *prefix, const char *name, const char 
   return option;
 }
 
-// To see that a kernel compiles takes far less time than to optimise it. NVRTC has had the option since 12.9.
-static bool is_only_checked(const tide_kernel *kernel) {
-  const char *setting = getenv("TIDE_OPTIMIZE");
-  return CUDA_VERSION >= 12090 && tide_compile_only && !kernel->tuned && setting && strcmp(setting, "tuned") == 0;
-}
-
 static void add_options(job *j, const tide_kernel *kernel) {
   int architecture = tide_gpu()->architecture;
   char target[16];
@@ -99,7 +93,6 @@ static void add_options(job *j, const tide_kernel *kernel) {
   j->options[j->option_count++] = "--std=c++20";
   j->options[j->option_count++] = "--device-as-default-execution-space";
   j->options[j->option_count++] = "--ptxas-options=--verbose";
-  if (is_only_checked(kernel)) j->options[j->option_count++] = "--Ofast-compile=max";
   for (const tide_define *define = kernel->defines; define < kernel->defines + TIDE_MAX_DEFINES && define->name;
        define++)
     j->options[j->option_count++] = option_text("-D", define->name, define->text, define->number);
