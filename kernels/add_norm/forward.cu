@@ -37,7 +37,11 @@ TIDE_INLINE void measure_scaled(const add_norm_params &p, bool wanted, REAL &mea
   if (wanted) mean = ldexp(centre, exponent), scale = 1 / hypot(deviation, sqrt(REAL(p.eps)));
 }
 
-KERNEL_ENTRY(add_norm_forward, add_norm_params, THREADS) {
+// Where a multiprocessor holds three of the widest blocks, the compiler would spill to fit the third. 0 sets no bound.
+constexpr bool HOLDS_THREE = __CUDA_ARCH__ > 800 && __CUDA_ARCH__ < 900 && THREADS == 512;
+constexpr int LEAST_BLOCKS = HOLDS_THREE && DROPOUT && INPUT_ROWS && VECTORS == 1 && is_same<REAL, f32> ? 2 : 0;
+
+KERNEL_ENTRY(add_norm_forward, add_norm_params, THREADS, LEAST_BLOCKS) {
   if constexpr (FEW_ROWS && given<WEIGHT>)
     each_vector(p, true, [&](int, i64 column) {
       using Weight = Choose<given<WEIGHT>, WEIGHT, char>; // outside a template, even a discarded branch must compile
