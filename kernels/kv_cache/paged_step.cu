@@ -9,7 +9,7 @@
 #include "kernels/common/hopper.cuh"
 #include "kernels/common/mma.cuh"
 #include "kernels/kv_cache/paged_step.h"
-#include "kernels/kv_cache/turn.cuh"
+#include "kernels/rotary/turn.cuh"
 
 constexpr int PANELS = (D + PANEL - 1) / PANEL, COLUMNS = PANELS * PANEL, THREADS = WARPS * WARP, PAGE = STEP_PAGE;
 constexpr int HALVES = GROUP > 8 ? 2 : 1; // of the 16 rows of a product, that have heads

@@ -3,7 +3,7 @@
 //
 // A thread owns one vector of one head of k, v or q. To turn it, it also reads the vector in the head's other half.
 #include "kernels/kv_cache/paged_write.h"
-#include "kernels/kv_cache/turn.cuh"
+#include "kernels/rotary/turn.cuh"
 
 constexpr int VECTORS = D / WIDTH, ALL_HEADS = 2 * HEADS + Q_HEADS;
 

@@ -5,12 +5,11 @@
 // Pieces  A piece is the fewest vectors of WIDTH elements that hold whole pairs: one if INTERLEAVED, or else one from
 //         each half. With WIDTH 1 it is one pair, and the columns may have any stride.
 // Angles  They are reduced to half a turn either way in f64, so they lose nothing at large positions.
-#include "kernels/common/device.cuh"
 #include "kernels/rotary/params.h"
+#include "kernels/rotary/turn.cuh"
 
 constexpr int PIECE_VECTORS = INTERLEAVED && WIDTH > 1 ? 1 : 2, PIECE_PAIRS = PIECE_VECTORS * WIDTH / 2;
 constexpr int THREAD_PIECES = ROTARY_THREAD_VECTORS / PIECE_VECTORS;
-constexpr double TURNS_PER_RADIAN = 0.15915494309189533577;
 static_assert(PAIRS % PIECE_PAIRS == 0 && D % WIDTH == 0 && TOKENS * PAIRS <= ROTARY_MAX_ANGLES);
 
 using Index = Choose<(i64(TOKENS) * HEADS * D < (1 << 30)), int, i64>; // within a tile
@@ -67,13 +66,11 @@ TIDE_INLINE void fill_angles(Angles &angles, const rotary_params &p, Tile tile) 
   for (int pair = threadIdx.x % ACROSS; pair < PAIRS; pair += ACROSS) {
     double frequency = p.frequencies.data ? load_one<FREQUENCY, f64>(p.frequencies.data, pair * p.frequencies.stride[0])
                                           : exp2(pair * p.log2_ratio);
-    double turns_per_position = frequency * p.direction * TURNS_PER_RADIAN;
+    frequency *= p.direction;
 #pragma unroll 1
     for (int token = first_token; token < tile.tokens; token += DOWN) {
-      double turns = double(position_of(p, tile.batch, tile.first + token)) * turns_per_position;
-      REAL sine, cosine;
-      sincospi(2 * REAL(turns - rint(turns)), &sine, &cosine);
-      angles.cosines[token * PAIRS + pair] = cosine, angles.sines[token * PAIRS + pair] = sine;
+      Turn<REAL> turn(position_of(p, tile.batch, tile.first + token), frequency);
+      angles.cosines[token * PAIRS + pair] = turn.cosine, angles.sines[token * PAIRS + pair] = turn.sine;
     }
   }
 }
