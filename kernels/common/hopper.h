@@ -11,3 +11,4 @@ bool tide_on_hopper(void);
 bool tide_has_plain_strides(const tide_tensor *x);
 // Maps aligned [B,L,H,D], if there is one, as `source_in` reads it.
 void tide_map_heads(tile_map *map, const tide_tensor *x, int64_t box_rows);
+void tide_map_pages(tile_map *map, const tide_tensor *pool); // aligned [pages,size,H,D], a whole page in each box

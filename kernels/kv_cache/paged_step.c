@@ -45,14 +45,6 @@ static void read_options(const paged_step_args *a, paged_step_params *p) {
   if (a->splits < 0 || a->splits > MOST_SPLITS) tide_fail("splits must be from 0 to 8, got %" PRId64, a->splits);
 }
 
-static void map_pool(tile_map *map, const tide_tensor *pool) {
-  int64_t bytes[3];
-  for (int axis = 0; axis < 3; axis++)
-    bytes[axis] = pool->shape[axis] > 1 ? pool->stride[axis] * ELEMENT_BYTES : TIDE_VECTOR_BYTES;
-  tide_map_tiles(map, pool->data, 0, (int64_t[]){pool->shape[3], STEP_PAGE, pool->shape[2], 1, pool->shape[0]},
-                 (int64_t[]){bytes[1], bytes[2], bytes[1], bytes[0]}, STEP_PAGE);
-}
-
 static void launch(const paged_step_args *a, const paged_step_params *p, int64_t pairs) {
   int64_t size = a->q->shape[3], group = a->q->shape[2] / p->kv_heads, clusters = a->q->shape[0] * p->kv_heads;
   int64_t columns = tide_ceil_div(size, PANEL) * PANEL, page_bytes = columns * 2 * STEP_PAGE * ELEMENT_BYTES;
@@ -86,7 +78,7 @@ static void paged_step(const paged_step_args *a, tide_tensor *results) {
   p.starts = tide_counts(a->starts, "starts", count), p.counts = tide_counts(a->counts, "counts", count);
   p.token[0] = tide_heads_of(a->q), p.token[1] = tide_heads_of(a->k), p.token[2] = tide_heads_of(a->v);
   results[0] = tide_empty_like(a->q, a->q->dtype), p.out = results[0].data;
-  map_pool(&p.maps[0], a->cache_k), map_pool(&p.maps[1], a->cache_v);
+  tide_map_pages(&p.maps[0], a->cache_k), tide_map_pages(&p.maps[1], a->cache_v);
   p.is_settled = p.left >= p.pages.width * STEP_PAGE && (const char *)p.pages.table == a->pages->data &&
                  tide_graph_writes(a->pages->storage) == 0 && tide_graph_writes(a->cache_k->storage) == 1 &&
                  tide_graph_writes(a->cache_v->storage) == 1; // which is this op's
