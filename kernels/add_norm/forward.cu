@@ -45,7 +45,7 @@ KERNEL_ENTRY(add_norm_forward, add_norm_params, THREADS, LEAST_BLOCKS) {
   if constexpr (FEW_ROWS && given<WEIGHT>)
     each_vector(p, true, [&](int, i64 column) {
       using Weight = Choose<given<WEIGHT>, WEIGHT, char>; // outside a template, even a discarded branch must compile
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const Weight *>(p.weight) + column));
+      tide_prefetch(static_cast<const Weight *>(p.weight) + column);
     });
   await_earlier_kernels();
   i64 row = i64(gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS + threadIdx.x / ROW_THREADS;

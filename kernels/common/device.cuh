@@ -47,6 +47,8 @@ TIDE_INLINE void await_earlier_kernels() {
 #endif
 }
 
+TIDE_INLINE void tide_prefetch(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 #define KERNEL_ENTRY(name, params_type, ...)                                                                           \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ params_type p)
 #if __CUDA_ARCH__ == 900

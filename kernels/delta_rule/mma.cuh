@@ -48,7 +48,5 @@ template <class Item> TIDE_INLINE Item *row_of(const linear_rows &x, const linea
   return static_cast<Item *>(x.data) + linear_row_offset(&x, &s, row, head);
 }
 
-TIDE_INLINE void prefetch(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 // The hardware's exponential is exact enough for half precision.
 TIDE_INLINE float factor_of(float decay) { return exp_for<T>(decay); }

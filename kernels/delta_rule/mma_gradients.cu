@@ -281,9 +281,9 @@ KERNEL(delta_gradients, delta_mma_gradient_params, SPAN, 3) {
       to[0] = mix.q_scale[lane % CHUNK], to[1] = mix.k_scale[lane % CHUNK], to[2] = mix.beta[lane % CHUNK];
   }
   if (lane < s.length && channel - lane < in.size) {
-    prefetch(row_of<T>(in.q, s, lane, head) + channel - lane),
-        prefetch(row_of<T>(in.k, s, lane, head) + channel - lane);
-    if (CHANNELS) prefetch(row_of<Decay>(in.decay, s, lane, head) + channel - lane);
+    tide_prefetch(row_of<T>(in.q, s, lane, head) + channel - lane);
+    tide_prefetch(row_of<T>(in.k, s, lane, head) + channel - lane);
+    if (CHANNELS) tide_prefetch(row_of<Decay>(in.decay, s, lane, head) + channel - lane);
   }
   sum_over_columns(*shared, p, s, checkpoint, head, top);
   __syncthreads();

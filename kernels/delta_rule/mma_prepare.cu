@@ -106,7 +106,7 @@ template <class Item> TIDE_INLINE void prefetch_row(const Item *row, int size) {
   constexpr int LINE = 128 / sizeof(Item);
   UNROLL for (int first = 0; first < (D < 256 ? D : 256); first += 4 * LINE) {
     int column = first + threadIdx.x % 4 * LINE;
-    if (column < size) prefetch(row + column);
+    if (column < size) tide_prefetch(row + column);
   }
 }
 

@@ -117,8 +117,7 @@ template <int K, class Item, int LAYOUT, bool SINGLE> struct Operand {
   TIDE_INLINE void prefetch(const rows_params &p, OfRow next, InRow place) const {
     if constexpr (IS_INPUT && LAYOUT == ROWS_DENSE) {
       i64 offset = next.offset(p.operand[K].stride, 1) + place.offset(p.operand[K].stride, 1);
-      if (p.operand[K].stride[ROW_AXES] != 0)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<Item *>(p.operand[K].data) + offset));
+      if (p.operand[K].stride[ROW_AXES] != 0) tide_prefetch(static_cast<Item *>(p.operand[K].data) + offset);
     }
   }
   TIDE_INLINE void unpack(int v) {
