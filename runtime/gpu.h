@@ -50,6 +50,7 @@ typedef struct {
   int threads;
   int shared_bytes;
   bool starts_early;    // in a graph, even though it has tiles in shared memory: see tide_launch
+  bool wide_clusters;   // of more than 8 blocks
   bool tuned;           // a register spill in it is a defect
   bool may_not_compile; // a user wrote it, so even a dry run tries at once
 } tide_kernel;

@@ -5,9 +5,11 @@
 #include "kernels/common/hopper.h"
 #include "kernels/elementwise/copy.h"
 
-enum { WIDTH = TIDE_VECTOR_BYTES / ELEMENT_BYTES, MOST_SIZE = 256, MOST_SPLITS = 8, NO_WINDOW = 1 << 30 };
-enum { TILE_BYTES = 96 << 10 }; // of a block, which leaves room for a second, or for one of a product of few rows
-enum { LONG_BYTES = 2 << 20 };  // of keys and values: a block with more may finish long after the others
+enum { WIDTH = TIDE_VECTOR_BYTES / ELEMENT_BYTES, MOST_SIZE = 256, NO_WINDOW = 1 << 30 };
+enum { MOST_SPLITS = 12, MOST_LONE_SPLITS = 8 }; // more were slower; every card takes a cluster of 8 multiprocessors
+enum { TILE_BYTES = 96 << 10 };  // of a block, which leaves room for a second, or for one of a product of few rows
+enum { CROWD_BYTES = 64 << 10 }; // where blocks come in waves: two then load while a third starts or ends
+enum { LONG_BYTES = 2 << 20 };   // of keys and values: a block with more may finish long after the others
 
 typedef struct {
   tide_tensor *cache_k, *cache_v;
@@ -42,7 +44,7 @@ static void read_options(const paged_step_args *a, paged_step_params *p) {
   if (!isfinite(p->scale_log2)) tide_fail("scale must be finite, got %g", scale);
   tide_integers window = tide_window_of(a->window);
   p->left = (int)(window.at[0] < 0 ? NO_WINDOW : tide_min(window.at[0], NO_WINDOW));
-  if (a->splits < 0 || a->splits > MOST_SPLITS) tide_fail("splits must be from 0 to 8, got %" PRId64, a->splits);
+  if (a->splits < 0 || a->splits > MOST_SPLITS) tide_fail("splits must be from 0 to 12, got %" PRId64, a->splits);
 }
 
 static void launch(const paged_step_args *a, const paged_step_params *p, int64_t pairs) {
@@ -51,18 +53,21 @@ static void launch(const paged_step_args *a, const paged_step_params *p, int64_t
   int64_t bytes = tide_min(p->pages.width, p->left / STEP_PAGE + 2) * page_bytes, sms = tide_gpu()->multiprocessors;
   int64_t filling = tide_min(tide_ceil_div(sms * 3 / 4, clusters), tide_ceil_div(bytes, 2L * TILE_BYTES));
   int64_t splits = a->splits ? a->splits : tide_min(tide_max(filling, tide_ceil_div(bytes, LONG_BYTES)), MOST_SPLITS);
-  int64_t warps = tide_max(TILE_BYTES / page_bytes, 2);
+  int64_t warps = tide_max((clusters * splits > 3 * sms ? CROWD_BYTES : TILE_BYTES) / page_bytes, 2);
   int64_t others = columns / PANEL * STEP_TOKEN_ROWS * (PANEL + WIDTH) * ELEMENT_BYTES + // the token
                    (group * (columns + 2) + 2) * (int64_t)sizeof(float) + warps * 2 * (int64_t)sizeof(uint64_t);
   int64_t shared_bytes = warps * page_bytes + tide_ceil_div(others, 1024) * 1024;
+  int64_t resident = tide_gpu()->shared_bytes / (shared_bytes + 1024);
+  splits = resident > 1 ? splits : tide_min(splits, MOST_LONE_SPLITS);
   tide_kernel kernel = {"kernels/kv_cache/paged_step.cu",
                         "paged_step",
                         {TIDE_TYPE("T", a->q->dtype), TIDE_INT("D", size), TIDE_INT("PAIRS", pairs),
                          TIDE_INT("GROUP", group), TIDE_INT("WARPS", warps), TIDE_INT("CLUSTER", splits),
-                         TIDE_INT("RESIDENT", tide_gpu()->shared_bytes / (shared_bytes + 1024))},
+                         TIDE_INT("RESIDENT", resident)},
                         .blocks = clusters * splits,
                         .threads = (int)warps * TIDE_WARP,
                         .starts_early = true,
+                        .wide_clusters = splits > MOST_LONE_SPLITS,
                         .tuned = true};
   tide_give_shared(&kernel, shared_bytes);
   tide_launch(&kernel, p);

@@ -36,6 +36,8 @@ static void load(const tide_kernel *kernels, int count) {
     CUmodule module = NULL;
     TIDE_DRIVER_WITH_MEMORY(cuModuleLoadData, &module, cubins[i].data);
     TIDE_DRIVER_WITH_MEMORY(cuModuleGetFunction, &found->function, module, kernels[i].entry);
+    if (kernels[i].wide_clusters)
+      TIDE_DRIVER(cuFuncSetAttribute, found->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     found->loaded = true;
   }
 }
