@@ -1,7 +1,9 @@
 #pragma once
 #include "kernels/matmul/product_params.h"
 
-enum { FEW_ROWS_THREADS = 256, FEW_ROWS_LOADS = 4 }; // the loads that a thread has in flight
+enum { FEW_ROWS_THREADS = 256, FEW_ROWS_LOADS = 4 };      // the loads that a thread has in flight
+enum { FEW_ROWS_WIDTH = 4 };                              // the columns of a thread in Hopper's epilogue
+enum { FEW_ROWS_PART = 64, FEW_ROWS_HEADROOM = 1 << 16 }; // see `squares` in product.h
 
 typedef struct {
   const void *x, *weight, *bias; // [rows,inputs], [outputs,inputs], and [outputs] or NULL
@@ -17,8 +19,11 @@ typedef struct {
 
 typedef struct {
   tile_map x, weight[2];
-  int rows, outputs, steps;
+  int rows, tile_rows, outputs, steps, parts;
   bool is_settled; // no earlier kernel of the graph writes the weights
+  double *squares;
+  const double *x_squares;
+  double per_input, eps;
   few_rows_operand operand[PRODUCT_MAX_OPERANDS];
   map_number number[PRODUCT_MAX_NUMBERS];
 } hopper_few_rows_params;

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "kernels/matmul/params.h"
 #include "kernels/reduce/reduce.h"
 
 enum { WIDTH = 8, UNIT_BYTES = 2, MOST_SIZE = 1 << 28, MULTIPLIERS = 8, BARRIER_BYTES = 1 << 10, MOST_STAGES = 6 };
@@ -222,19 +223,39 @@ static const char *choose_tiles(product_plan *plan, const tide_product *p) {
   return least < INFINITY ? NULL : "there is no such tile, or no such split";
 }
 
-static const char *make_plan(product_plan *plan, const tide_product *p) {
-  const char *obstacle = read_matrices(plan, p);
-  if (!obstacle) obstacle = read_second_term(plan, p);
-  if (!obstacle) obstacle = read_epilogue(plan, p);
-  return obstacle ? obstacle : choose_tiles(plan, p);
-}
-
 static bool has_few_rows(const product_plan *plan, const tide_product *p) {
   bool plain = p->body && p->operands && !p->entry && !p->next_a && !p->offsets && !p->a_rows && !p->swap &&
                !p->a_sums && !p->columns && !p->cluster;
   for (int k = 0; k < p->inputs + p->outputs && plain; k++)
     plain = plan->kinds[k] < COLUMN_SUMS && !repeats(plan, &p->operands[k]) && p->operands[k].rank <= 2;
-  return plain && tide_suits_few_rows(&p->a, &p->b) && (!p->b2 || tide_suits_few_rows(&p->a, p->b2));
+  return plain && tide_suits_few_rows(p);
+}
+
+static bool is_table_of_squares(const tide_tensor *x, int64_t rows, int64_t columns) {
+  return !x || (x->dtype == TIDE_F64 && tide_is_contiguous(x) &&
+                tide_has_shape(x, TIDE_SHAPE(tide_ceil_div(columns, FEW_ROWS_PART), rows)));
+}
+
+static const char *read_squares(const product_plan *plan, const tide_product *p) {
+  if (!p->squares && !p->a_squares) return NULL;
+  if (!has_few_rows(plan, p)) return "squares and a_squares are only for the kernel for few rows";
+  if (!is_table_of_squares(p->squares, plan->rows, plan->columns) ||
+      !is_table_of_squares(p->a_squares, plan->rows, plan->depth))
+    return "squares must be contiguous f64 [ceil(N / 64),M], and a_squares [ceil(K / 64),M]";
+  const tide_tensor *others[] = {&p->a, &p->b, p->b2, p->a_squares};
+  for (int k = 0; p->squares && k < 4 + p->inputs + p->outputs; k++) {
+    const tide_tensor *other = k < 4 ? others[k] : &p->operands[k - 4];
+    if (other && tide_may_overlap(p->squares, other)) return "squares overlaps another tensor";
+  }
+  return p->eps >= 0 && p->eps < INFINITY ? NULL : "eps must be finite and at least 0";
+}
+
+static const char *make_plan(product_plan *plan, const tide_product *p) {
+  const char *obstacle = read_matrices(plan, p);
+  if (!obstacle) obstacle = read_second_term(plan, p);
+  if (!obstacle) obstacle = read_epilogue(plan, p);
+  if (!obstacle) obstacle = read_squares(plan, p);
+  return obstacle ? obstacle : choose_tiles(plan, p);
 }
 
 bool tide_has_few_rows(const tide_product *product) {

@@ -29,6 +29,12 @@ typedef struct {
   const tide_tensor *a_scale, *b_scale; // f32 scalars that multiply a product of FP8
   // f32 [M], contiguous: the sums of a's rows are added to it. For an a that is dense along M, and a plain f32 result.
   const tide_tensor *a_sums;
+  // An RMS norm between two products of few rows, each f64 [parts,M] and contiguous. The first product stores in
+  // `squares` those of its first output, summed over each 64 columns. The second takes them as `a_squares`, and scales
+  // each row of its sums by 2^16 / sqrt(their mean + eps). So its a is the norm's input times its weight, over 2^16,
+  // which keeps those sums finite.
+  const tide_tensor *squares, *a_squares;
+  double eps;
   bool costly;                  // the body has a special function, or as much arithmetic
   int columns, cluster, splits; // of a tile, its blocks and the depth, in place of the usual choice
 } tide_product;
@@ -37,8 +43,8 @@ typedef struct {
 const char *tide_product_obstacle(const tide_product *product);
 void tide_run_product(const tide_product *product);
 
-// Whether it has no obstacle, so few rows that reading b is all the work, and an epilogue of single elements.
+// Whether it has no obstacle, so few rows that another kernel is faster, and an epilogue of single elements.
 // tide_run_product then leaves it to tide_run_few_rows, whose epilogue sees the products rounded to `sums`.
 bool tide_has_few_rows(const tide_product *product);
-bool tide_suits_few_rows(const tide_tensor *a, const tide_tensor *b);
+bool tide_suits_few_rows(const tide_product *product);
 void tide_run_few_rows(const tide_product *product, tide_dtype sums);

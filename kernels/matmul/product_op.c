@@ -4,6 +4,9 @@
 
 typedef struct {
   const tide_tensor *a, *b, *b2, *next_a, *next_b, *next_b2, *offsets, *a_rows, *b_rows, *a_scale, *b_scale;
+  const tide_tensor *a_squares;
+  tide_tensor *squares;
+  double eps;
   tide_tensors inputs, outputs;
   const char *body, *numbers;
   int64_t added, row_max, row_logsumexp, swap, swapped, columns, cluster, splits;
@@ -38,6 +41,9 @@ static tide_product product_of(const product_args *args, const tide_tensor *a) {
                         .b_rows = args->b_rows,
                         .a_scale = args->a_scale,
                         .b_scale = args->b_scale,
+                        .squares = args->squares,
+                        .a_squares = args->a_squares,
+                        .eps = args->eps,
                         .costly = args->costly,
                         .columns = (int)args->columns,
                         .cluster = (int)args->cluster,
@@ -54,7 +60,7 @@ static void product(const product_args *args, tide_tensor *results) {
       TIDE_OPTION(next_b), TIDE_OPTION(next_b2), TIDE_OPTION(added), TIDE_OPTION(row_max), TIDE_OPTION(row_logsumexp), \
       TIDE_OPTION(offsets), TIDE_OPTION(a_rows), TIDE_OPTION(b_rows), TIDE_OPTION(a_scale), TIDE_OPTION(b_scale),      \
       TIDE_OPTION(swap), TIDE_OPTION(swapped), TIDE_OPTION(costly), TIDE_OPTION(columns), TIDE_OPTION(cluster),        \
-      TIDE_OPTION(splits)
+      TIDE_OPTION(splits), TIDE_OPTION(squares), TIDE_OPTION(a_squares), TIDE_OPTION(eps)
 TIDE_OP(product, product_args, TIDE_ARG(a), TIDE_ARG(b), TIDE_ARG(outputs, .written = true), OPTIONS)
 
 // Raises the error that `product` would, and does nothing. An `a` or outputs that are left out are taken to be

@@ -127,7 +127,7 @@ describe("product", function()
   end)
 
   on_hopper("an epilogue of few rows reads every kind of input, and may write over one", function()
-    for case, m in ipairs {1, math.random(2, 8), math.random(9, 32), math.random(33, 64)} do
+    for case, m in ipairs {1, math.random(2, 8), math.random(9, 32), math.random(33, 64), 65, 131, 256} do
       local n, k = 8 * math.random(300), 8 * math.random(32, 300)
       local a, b, b2 = random {m, k}, random({k, n}, "bf16", true), random({k, n}, "bf16", true)
       local residual, bias, of_row = random({m, n}, "f32"), tide.randn({n}, {dtype = "f16"}), random {m, 1}
@@ -142,6 +142,44 @@ describe("product", function()
       support.near(residual, expected, 2 * HALF, "case " .. case)
       support.near(out, old + tide.arange(m):reshape {m, 1} - tide.arange(n) % 7, HALF, "case " .. case)
       assert.equal(m * n, written(frame))
+    end
+  end)
+
+  on_hopper("an epilogue of few rows sums its squares by parts, and scales its rows by those of another", function()
+    local cases = {{1, 2056, 9000}, {256, 8192, 512}, {200, 6000, 328}, {256, 2048, 4096}, {97, 64, 8200}}
+    for i = 1, 10 do
+      cases[#cases + 1] = {math.random(i * i * 2), 8 * math.random(300), 8 * math.random(32, 300)}
+    end
+    for _, case in ipairs(cases) do
+      local m, n, k = unpack(case)
+      local a, b, out, frame = random {m, k}, random({k, n}, "bf16", true), framed({m, n}, "f32")
+      local b2, parts = n == 8192 and random({k, n}, "bf16", true) or nil, math.ceil(n / 64)
+      local given = tide.rand({math.ceil(k / 64), m}, {dtype = "f64"}) * tide.rand {m} * 50
+      local padded = tide.full({parts + 1, m}, -1, {dtype = "f64"})
+      product(a, b, {out}, {
+        b2 = b2, body = b2 and "OUTPUT(0, INPUT(0, f32) - INPUT(1, f32))" or "OUTPUT(0, INPUT(0, f32))",
+        squares = padded:narrow(1, 1, parts), a_squares = given, eps = 0.25,
+      })
+      local scales, name = 2 ^ 16 * (given:sum(1) / k + 0.25):rsqrt():unsqueeze(2), table.concat(case, " ")
+      support.near(out, exact(a):matmul(b2 and exact(b) - exact(b2) or exact(b)) * scales, HALF, name)
+      assert.equal(m * n, written(frame))
+      local whole = tide.cat({exact(out), tide.zeros({m, 64 * parts - n}, {dtype = "f64"})}, 2)
+      support.near(padded:narrow(1, 1, parts), whole:square():reshape(m, parts, 64):sum(3):transpose(), 1e-12, name)
+      assert.is_true(padded[parts + 1]:eq(-1):all():item())
+    end
+  end)
+
+  on_hopper("refuses squares that it cannot take", function()
+    local a, b, out = random {4, 256}, random({256, 256}, "bf16", true), {random {4, 256}}
+    local squares, body = tide.ones({4, 4}, {dtype = "f64"}), "OUTPUT(0, INPUT(0, f32))"
+    for message, options in pairs {
+      ["only for the kernel for few rows"] = {squares = squares},
+      ["squares must be contiguous f64"] = {body = body, squares = squares:to "f32"},
+      ["a_squares [ceil(K / 64),M]"] = {body = body, a_squares = squares:narrow(1, 1, 3)},
+      ["squares overlaps"] = {body = body, squares = squares, a_squares = squares},
+      ["eps must be"] = {body = body, a_squares = squares, eps = -1},
+    } do
+      support.fails(function() product(a, b, out, options) end, "product: ", message)
     end
   end)
 

@@ -283,8 +283,8 @@ end
 ---@param tensors tide.Tensor[] matrices that repeat to [M,N], for the positions after those
 ---@param numbers number[]
 ---@param outputs tide.Tensor[] [M,N]; or [1,N] for a "sum_rows", and [M,1] for a reduction of each row
----@param form {count: 1|2, costly: boolean?, swap: integer?, swapped: table<integer, integer>} as for `multiply` and
----`kernels.product`, but `swapped` has the swap of each such tensor
+---@param form table `count` as for `multiply`; `costly`, `swap`, `a_squares` and `eps` as for `kernels.product`; and
+---`swapped`, with the swap of each such tensor
 function Program:run_as_epilogue(factors, tensors, numbers, outputs, form)
   local a, count, next_a, swap = factors[1], form.count, factors[form.count + 2], form.swap
   local shape, sums = {native.size(a, 1), native.size(factors[2], 2)}, swap and 2 or count
@@ -316,7 +316,7 @@ function Program:run_as_epilogue(factors, tensors, numbers, outputs, form)
   local epilogue = assert(self:as_epilogue(shape[2]))
   local options = {
     inputs = inputs, row_max = epilogue.row_max, row_logsumexp = epilogue.row_logsumexp, costly = form.costly,
-    swap = swap, swapped = swapped,
+    swap = swap, swapped = swapped, a_squares = form.a_squares, eps = form.eps,
   }
   options.body, options.numbers = epilogue.program:inlined(leaves, kinds, numbers)
   Program.multiply(kernels.product, factors, count, outputs, options)

@@ -44,6 +44,7 @@ local epilogues = {WORK = WORK}
 ---@field rows integer
 ---@field columns integer of each result
 ---@field depth integer of all the terms
+---@field norm? {a_squares: tide.View, eps: number} whose second half it does
 ---@field is_costly? boolean its epilogue has a special function, or as much work
 
 ---@param step tide.Step a group

@@ -4,6 +4,7 @@ local dtypes = require "tide.dtypes"
 local group = require "tide.plan.group"
 local native = require "tide.native"
 local trace = require "tide.trace"
+local util = require "tide.util"
 local views = require "tide.plan.views"
 
 local LEAST_ROW, BEST_ROW = 64, 2048
@@ -165,8 +166,11 @@ local function make_kernel(step, f)
     ---@param given tide.Tensor[]
     ---@param targets tide.Tensor[]
     ---@param factors tide.Tensor[]
-    function step.op(given, targets, factors) program:run_as_epilogue(factors, given, numbers, targets, form) end
-    step.arguments = {n = 3, inputs, outputs, product.factors}
+    ---@param norm? table
+    function step.op(given, targets, factors, norm)
+      program:run_as_epilogue(factors, given, numbers, targets, util.merged(form, norm))
+    end
+    step.arguments = {n = 4, inputs, outputs, product.factors, product.norm}
   end
   step.is_generated = true
   if step.use_program then

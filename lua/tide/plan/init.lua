@@ -3,6 +3,7 @@ local biases = require "tide.plan.biases"
 local drop_copies = require "tide.plan.drop_copies"
 local drop_dead = require "tide.plan.drop_dead"
 local epilogues = require "tide.plan.epilogues"
+local fold_norms = require "tide.plan.norms"
 local generate = require "tide.plan.generate"
 local group = require "tide.plan.group"
 local keep_slopes = require "tide.plan.keep_slopes"
@@ -112,6 +113,7 @@ function plan.make(program)
     drop_dead(program)
     biases.into_products(program)
     prologues(program)
+    fold_norms(program)
     generate.run(program)
   end
   if program.device == "cuda" then
