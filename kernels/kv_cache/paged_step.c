@@ -7,9 +7,9 @@
 
 enum { WIDTH = TIDE_VECTOR_BYTES / ELEMENT_BYTES, MOST_SIZE = 256, NO_WINDOW = 1 << 30 };
 enum { MOST_SPLITS = 12, MOST_LONE_SPLITS = 8 }; // more were slower; every card takes a cluster of 8 multiprocessors
-enum { TILE_BYTES = 96 << 10 };  // of a block, which leaves room for a second, or for one of a product of few rows
-enum { CROWD_BYTES = 64 << 10 }; // where blocks come in waves: two then load while a third starts or ends
-enum { LONG_BYTES = 2 << 20 };   // of keys and values: a block with more may finish long after the others
+enum { TILE_BYTES = 96 << 10 }; // of a block, which leaves room for a second, or for one of a product of few rows
+enum { CROWD = 8, CROWD_BYTES = 64 << 10 }; // with that many blocks for each multiprocessor, smaller ones are faster
+enum { LONG_BYTES = 2 << 20 };              // of keys and values: a block with more may finish long after the others
 
 typedef struct {
   tide_tensor *cache_k, *cache_v;
@@ -53,7 +53,7 @@ static void launch(const paged_step_args *a, const paged_step_params *p, int64_t
   int64_t bytes = tide_min(p->pages.width, p->left / STEP_PAGE + 2) * page_bytes, sms = tide_gpu()->multiprocessors;
   int64_t filling = tide_min(tide_ceil_div(sms * 3 / 4, clusters), tide_ceil_div(bytes, 2L * TILE_BYTES));
   int64_t splits = a->splits ? a->splits : tide_min(tide_max(filling, tide_ceil_div(bytes, LONG_BYTES)), MOST_SPLITS);
-  int64_t warps = tide_max((clusters * splits > 3 * sms ? CROWD_BYTES : TILE_BYTES) / page_bytes, 2);
+  int64_t warps = tide_max((clusters * splits > CROWD * sms ? CROWD_BYTES : TILE_BYTES) / page_bytes, 2);
   int64_t others = columns / PANEL * STEP_TOKEN_ROWS * (PANEL + WIDTH) * ELEMENT_BYTES + // the token
                    (group * (columns + 2) + 2) * (int64_t)sizeof(float) + warps * 2 * (int64_t)sizeof(uint64_t);
   int64_t shared_bytes = warps * page_bytes + tide_ceil_div(others, 1024) * 1024;

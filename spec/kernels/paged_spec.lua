@@ -57,7 +57,7 @@ describe("a paged cache's kernels", function()
     {size = 64, group = 7, pairs = 8, lengths = {3000, 63, 383}, dtype = "f16", options = {scale = -0.3}},
     {size = 128, group = 16, pairs = 64, lengths = {700, 1, 94}, options = {splits = 3}},
     {size = 64, group = 2, pairs = 32, lengths = {9000, 2, 400}, options = {splits = 12}},
-    {size = 128, group = 2, lengths = {300, 33, 64}, heads = 140},
+    {size = 128, group = 2, lengths = {300, 33, 64}, heads = 360},
     {size = 256, group = 16, lengths = {1200, 5, 64}, heads = 1, options = {splits = 12}},
     {size = 80, group = 1, lengths = {500, 40, 190}, options = {window = {44, 0}}},
     {size = 256, group = 2, pairs = 32, lengths = {31, 900, 300}, options = {window = {300, -1}, splits = 8}},

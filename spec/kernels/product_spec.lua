@@ -157,11 +157,11 @@ describe("product", function()
       local given = tide.rand({math.ceil(k / 64), m}, {dtype = "f64"}) * tide.rand {m} * 50
       local padded = tide.full({parts + 1, m}, -1, {dtype = "f64"})
       product(a, b, {out}, {
-        b2 = b2, body = b2 and "OUTPUT(0, INPUT(0, f32) - INPUT(1, f32))" or "OUTPUT(0, INPUT(0, f32))",
+        b2 = b2, body = b2 and "OUTPUT(0, INPUT(0, f32) - INPUT(1, f32) + 9)" or "OUTPUT(0, INPUT(0, f32) + 9)",
         squares = padded:narrow(1, 1, parts), a_squares = given, eps = 0.25,
       })
       local scales, name = 2 ^ 16 * (given:sum(1) / k + 0.25):rsqrt():unsqueeze(2), table.concat(case, " ")
-      support.near(out, exact(a):matmul(b2 and exact(b) - exact(b2) or exact(b)) * scales, HALF, name)
+      support.near(out, exact(a):matmul(b2 and exact(b) - exact(b2) or exact(b)) * scales + 9, HALF, name)
       assert.equal(m * n, written(frame))
       local whole = tide.cat({exact(out), tide.zeros({m, 64 * parts - n}, {dtype = "f64"})}, 2)
       support.near(padded:narrow(1, 1, parts), whole:square():reshape(m, parts, 64):sum(3):transpose(), 1e-12, name)
