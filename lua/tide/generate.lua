@@ -36,6 +36,7 @@ local util = require "tide.util"
 ---@field stop? string the text that ended it
 ---@field text? string with a tokenizer: the row's, up to any such text
 
+local FIRST_STEPMUL = 20 -- a tenth of Lua's default
 local DEFAULTS = {
   max_tokens = 128, samples = 1, temperature = 1, repetition_penalty = 1, banned = {}, batch = 1024, chunk = 4096,
 }
@@ -246,6 +247,23 @@ local function taker(options, texts)
   end
 end
 
+---Has Lua's collector take small steps until the first id, as the GPU waits for the host until then.
+---@param run fun(take: function)
+---@param take function
+local function with_quick_start(run, take)
+  local usual = collectgarbage("setstepmul", FIRST_STEPMUL) ---@type integer?
+  local function restore()
+    if usual then
+      collectgarbage("setstepmul", usual)
+      usual = nil
+    end
+  end
+  util.finally(restore, pcall(run, function(...)
+    restore()
+    return take(...)
+  end))
+end
+
 ---Continues each prompt until it draws an end token, meets `stop`, has `max_tokens` new ones, or fills the model's
 ---context. Rows join and leave the batch at every step, and wait if memory is short. The model is in eval mode
 ---meanwhile. `temperature`, `top_k`, `top_p`, `min_p` and `generator` are those of `sample`, so a temperature of 0
@@ -274,7 +292,8 @@ local function generate(model, prompts, options)
     request.details.reason = request.limit == 0 and "max_tokens" or nil
   end
   if unfinished[1] then
-    module.evaluating(model, engine.run, model, device, unfinished, options, taker(options, texts))
+    with_quick_start(function(take) module.evaluating(model, engine.run, model, device, unfinished, options, take) end,
+      taker(options, texts))
   end
   if options.details then
     return rows, details

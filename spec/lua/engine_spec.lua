@@ -256,6 +256,13 @@ describe("the engine", function()
     assert.same(tide.generate(new_model(LLAMA), prompts, GREEDY), tide.generate(model:clone(), prompts, GREEDY))
   end)
 
+  on_cpu("gives the collector its pace back before a callback, and after an error", function()
+    local model, before, seen = new_model(LLAMA), collectgarbage("setstepmul", 250), nil
+    tide.generate(model, {{1}}, {max_tokens = 1, on_token = function() seen = collectgarbage("setstepmul", 250) end})
+    fails(function() tide.generate(model, {{1}}, {on_logits = function() error "early" end}) end, "early")
+    assert.same({250, 250}, {seen, collectgarbage("setstepmul", before)})
+  end)
+
   on_both("lets a callback append to the prompts", function()
     local model, prompt, options = new_model(LLAMA), random_ids(5), {seed = 1, max_tokens = 6, samples = 3, batch = 1}
     local expected = tide.generate(model, {prompt}, options)
