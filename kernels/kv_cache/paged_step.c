@@ -6,7 +6,8 @@
 #include "kernels/elementwise/copy.h"
 
 enum { WIDTH = TIDE_VECTOR_BYTES / ELEMENT_BYTES, MOST_SIZE = 256, NO_WINDOW = 1 << 30 };
-enum { MOST_SPLITS = 12, MOST_LONE_SPLITS = 8 }; // more were slower; every card takes a cluster of 8 multiprocessors
+enum { MOST_SPLITS = 12 };      // more were slower
+enum { PORTABLE_CLUSTER = 8 };  // multiprocessors, which every card can give to one cluster
 enum { TILE_BYTES = 96 << 10 }; // of a block, which leaves room for a second, or for one of a product of few rows
 enum { CROWD = 8, CROWD_BYTES = 64 << 10 }; // with that many blocks for each multiprocessor, smaller ones are faster
 enum { LONG_BYTES = 2 << 20 };              // of keys and values: a block with more may finish long after the others
@@ -58,7 +59,7 @@ static void launch(const paged_step_args *a, const paged_step_params *p, int64_t
                    (group * (columns + 2) + 2) * (int64_t)sizeof(float) + warps * 2 * (int64_t)sizeof(uint64_t);
   int64_t shared_bytes = warps * page_bytes + tide_ceil_div(others, 1024) * 1024;
   int64_t resident = tide_gpu()->shared_bytes / (shared_bytes + 1024);
-  splits = resident > 1 ? splits : tide_min(splits, MOST_LONE_SPLITS);
+  splits = resident > 1 ? splits : tide_min(splits, PORTABLE_CLUSTER);
   tide_kernel kernel = {"kernels/kv_cache/paged_step.cu",
                         "paged_step",
                         {TIDE_TYPE("T", a->q->dtype), TIDE_INT("D", size), TIDE_INT("PAIRS", pairs),
@@ -67,7 +68,7 @@ static void launch(const paged_step_args *a, const paged_step_params *p, int64_t
                         .blocks = clusters * splits,
                         .threads = (int)warps * TIDE_WARP,
                         .starts_early = true,
-                        .wide_clusters = splits > MOST_LONE_SPLITS,
+                        .wide_clusters = splits > PORTABLE_CLUSTER,
                         .tuned = true};
   tide_give_shared(&kernel, shared_bytes);
   tide_launch(&kernel, p);

@@ -22,8 +22,8 @@ struct Place {
 
 using TileSums = float[X_ROWS][GROUPS * GROUP_ROWS + 4]; // padded, to spread a column over the banks
 
-// Finds what the norm would have multiplied each row by, while the first rows of x are on their way. A warp of its own
-// was slower: beside the main loop, its loads and its f64 crawl.
+// Finds what the norm would have multiplied each row by, while the first rows of x are on their way. A warp that did
+// so beside the main loop took longer than that loop.
 TIDE_INLINE void measure_rows(const hopper_few_rows_params &p, Place at, float (&scales)[OWN_ROWS]) {
   constexpr int EACH = MULTIPLIERS / OWN_ROWS, TEAM = EACH >= 16 ? 16 : EACH >= 4 ? 4 : EACH >= 2 ? 2 : 1;
   constexpr int LOADS = (TEAM < 16 ? 32 : 64) / TEAM; // in flight
@@ -89,9 +89,9 @@ struct Result : Elements<INPUTS + OUTPUTS - 1> {
 // It loads a batch of rows before it stores any, as an output may be an input. A thread that lies outside the result
 // works on the nearest elements inside, and stores nothing.
 struct Finisher {
-  static constexpr int BATCH = OWN_ROWS > 2 * ROWS_AT_ONCE &&INPUTS <= 2 && X_ROWS > 64 ? 4
-                               : OWN_ROWS > ROWS_AT_ONCE                                ? 2
-                                                                                        : 1;
+  static constexpr int PASSES = (OWN_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+  static constexpr bool HAS_ROOM = RESIDENT == 1 && INPUTS <= 2; // in its registers
+  static constexpr int BATCH = PASSES == 1 ? 1 : (PASSES > 2 && HAS_ROOM) ? 4 : 2;
   const hopper_few_rows_params &p;
   Place at;
   Result results[BATCH];

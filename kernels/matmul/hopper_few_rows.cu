@@ -1,8 +1,7 @@
 // x weight^T for few rows of x, at the speed of reading the weights once, and then few_rows_epilogue.cuh.
 //
-// Tile    Up to X_ROWS rows of x. The copy engine is slow to fill in rows that do not exist, so those hold anything,
-// and
-//         their sums are dropped. The weights are wgmma's left side, so few rows waste nothing.
+// Tile    Up to X_ROWS rows of x. The copy engine is slow to fill in absent rows, so those hold anything, and their
+//         sums are dropped. The weights are wgmma's left side, so few rows waste nothing.
 // Warps   Each of GROUPS warpgroups has 64 outputs; with two PRODUCTS, those of its own matrix. The last warp drives
 //         the copy engine.
 // Splits  That many blocks, a cluster, take the steps of one tile in turn. Each then leaves its sums in its ring, and

@@ -29,10 +29,10 @@ typedef struct {
   const tide_tensor *a_scale, *b_scale; // f32 scalars that multiply a product of FP8
   // f32 [M], contiguous: the sums of a's rows are added to it. For an a that is dense along M, and a plain f32 result.
   const tide_tensor *a_sums;
-  // An RMS norm between two products of few rows, each f64 [parts,M] and contiguous. The first product stores in
-  // `squares` those of its first output, summed over each 64 columns. The second takes them as `a_squares`, and scales
-  // each row of its sums by 2^16 / sqrt(their mean + eps). So its a is the norm's input times its weight, over 2^16,
-  // which keeps those sums finite.
+  // For an RMS norm between two products of few rows; contiguous f64 [parts,M]. The first product stores in `squares`
+  // those of its first output, summed over each 64 columns. The second takes them as `a_squares`, and scales each row
+  // of its sums by 2^16 / sqrt(the mean square + eps). So its a is the norm's input times its weight, over 2^16, which
+  // keeps those sums finite.
   const tide_tensor *squares, *a_squares;
   double eps;
   bool costly;                  // the body has a special function, or as much arithmetic
