@@ -11,8 +11,8 @@ local LONG_CHUNK = 1024 -- tokens of one prompt that are worth a copy of its key
 -- The options with which attention can read the pages where they lie.
 local IN_PLACE = {causal = 1, window = 1, scale = 1, softcap = 1, sinks = 1, offsets = 1, q_lengths = 1, splits = 1}
 
--- Likewise for `paged_step`, and its limits: a head's size, and the heads of q for each of keys. At most 12 blocks share
--- a head of keys, so long ones need several heads in the batch to keep the card busy.
+-- Likewise for `paged_step`, and its limits: a head's size, and the heads of q for each of keys. At most 12 blocks
+-- share a head of keys, so long ones need several heads in the batch to keep the card busy.
 local IN_STEP = {causal = 1, window = 1, scale = 1, q_lengths = 1}
 local STEP_SIZE, STEP_GROUP, STEP_HEADS, STEP_ELEMENTS = 256, 16, 6, 2 ^ 20
 

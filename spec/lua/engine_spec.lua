@@ -169,6 +169,17 @@ describe("the engine", function()
     end
   end)
 
+  on_gpu("serves models that are wide enough for the products of few rows, from 100 rows down to one", function()
+    for _, family in ipairs {"Qwen2", "Gemma3"} do
+      local config = {vocab = VOCAB, layers = 2, width = 256, hidden = 512, head_size = 64, heads = 4, kv_heads = 2}
+      local model, prompts, wanted = tide.models[family](config):to "bf16":eval(), random_load(100, 8)
+      wanted[7] = 12
+      local rows, details = tide.generate(model, prompts, {temperature = 0, max_tokens = wanted, details = true})
+      check_greedy(model, prompts, rows, details, support.TOLERANCE.bf16)
+      assert_no_leak(model)
+    end
+  end)
+
   on_cpu("feeds what prompts have in common once, and a chat's earlier turns too", function()
     local model, prompt, options = new_model(LLAMA), random_ids(70), merged(GREEDY, {samples = 3})
     local alone = tide.generate(model, {prompt}, options)[1]

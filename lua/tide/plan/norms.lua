@@ -132,7 +132,7 @@ local function folded(program, users, norm, maker)
     return nil
   end
   local first, squares = first_half(program, norm, matrices)
-  if not first then
+  if not (first and squares) then
     return nil
   end
   first[1].name = maker.name .. " " .. norm.name
